@@ -1,0 +1,23 @@
+"""Which kernel runs a table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lightning_shard.plan.placement import Shard
+from lightning_shard.plan.specs import Cluster, TableSpec
+
+FBGEMM_RULES = ("sgd", "adagrad", "row_wise_adagrad")
+_WIDEST = 2048
+
+
+def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
+    """ "fbgemm" if it is wanted and can take every shard of the table, otherwise "torch"."""
+    wanted = cluster.kernel == "fbgemm" or (cluster.kernel == "auto" and cluster.device == "cuda")
+    if not wanted or spec.dtype != "float32" or spec.update.rule not in (*FBGEMM_RULES, "none"):
+        return "torch"
+    widths = {len(shard.cols) for shard in shards}
+    if any(width % 4 or width > _WIDEST for width in widths):
+        return "torch"
+    # fbgemm averages a row's squared gradient over the columns it sees, which is wrong for part of a row.
+    return "torch" if spec.update.rule == "row_wise_adagrad" and widths != {spec.cols} else "fbgemm"

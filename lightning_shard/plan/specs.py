@@ -1,0 +1,57 @@
+"""What the planner is told: the tables, their traffic and the machines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateSpec:
+    """How a table is trained.
+
+    `rule` is "none" (frozen, or in no optimizer), "dense" (the optimizer steps a dense gradient of the whole shard) or
+    one of the touched-rows rules "sgd", "adagrad", "row_wise_adagrad" and "adam".
+    """
+
+    rule: str = "none"
+    state_per_element: int = 0  # optimizer tensors shaped like the shard, in the table's dtype
+    state_per_row: int = 0  # optimizer tensors with one value a row, in the table's dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    """One table, as far as planning needs to know it."""
+
+    name: str
+    rows: int
+    cols: int
+    dtype: str = "float32"  # or "float64", "float16", "bfloat16"
+    poolable: bool = False  # an EmbeddingBag that sums or averages
+    update: UpdateSpec = field(default_factory=UpdateSpec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """What one rank asks of one table in one step, on average, as measured."""
+
+    ids: float
+    bags: float  # output rows; equal to `ids` for an Embedding
+    edges: tuple[int, ...]  # row boundaries, from 0 to the table's row count
+    rows: tuple[float, ...]  # rows requested between each two edges: distinct ones if fetched, all if pooled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """The ranks to plan for. Sizes are bytes a rank, and `None` is no limit."""
+
+    world_size: int
+    ranks_per_host: int
+    device: str = "cpu"  # or "cuda"
+    memory: int | None = None  # of the compute device: RAM on CPU
+    host_memory: int | None = None  # for storage="host" beside a GPU
+    disk: int | None = None  # for storage="disk"
+    batch_size: int = 1024  # samples a rank a step
+    kernel: str = "torch"  # "auto", "fbgemm" or "torch"; "torch" wherever fbgemm does not import
+    dense_weights: int = 0  # parameters and buffers outside the planned tables
+    dense_optimizer_state: int = 0
+    dense_buffers: int = 0  # their gradients and DDP's buckets

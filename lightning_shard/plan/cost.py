@@ -1,0 +1,134 @@
+"""The step-time model: the seconds that a table adds to a rank's step.
+
+All tables share each round, so a round's latency is the same under every plan and is left out. What remains has two
+parts: every rank pays to ask (`request_seconds`), and a shard's owner pays to answer and update (`serve_seconds`).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lightning_shard.plan.demand import Demand
+from lightning_shard.plan.specs import Cluster
+
+_ROW_BYTES = 256  # the constants are for rows of 64 float32 values
+_ROW_OVERHEAD = 0.25  # the part of a row's cost that does not shrink with its width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speeds:
+    """Nanoseconds that one kind of device spends on each unit of work."""
+
+    route: float  # an id: sort and remove duplicates
+    search: float  # an id: find its row band
+    pool: float  # an id: add its row to a bag, or its gradient to a row
+    read: float  # a row: gather it from a shard
+    copy: float  # a row: a sequential copy, or adding it to a sum
+    update: float  # a distinct row: the optimizer's update
+    dense_update: float  # every row of a shard whose optimizer needs a dense gradient
+    within_host: float  # a row, one way, shared between sender and receiver
+    between_hosts: float
+    host: float  # a distinct row of a shard in host memory: the cache's upkeep and misses
+    disk: float
+    shard: float  # a shard, on its owner
+    column_band: float  # a column band, on every rank
+    replica: float  # a data-parallel table, on every rank
+
+
+SPEEDS = {
+    "cpu": Speeds(
+        route=40,
+        search=3,
+        pool=30,
+        read=80,
+        copy=50,
+        update=350,
+        dense_update=250,
+        within_host=250,
+        between_hosts=500,
+        host=400,
+        disk=2000,
+        shard=60_000,
+        column_band=100_000,
+        replica=1_000_000,
+    ),
+    # Estimates from data sheets (2 TB/s memory, NVLink, 200 Gb/s between hosts, PCIe 4, NVMe), never measured.
+    "cuda": Speeds(
+        route=0.5,
+        search=0.05,
+        pool=0.2,
+        read=0.4,
+        copy=0.3,
+        update=1.5,
+        dense_update=1.2,
+        within_host=1.5,
+        between_hosts=12,
+        host=25,
+        disk=1000,
+        shard=10_000,
+        column_band=20_000,
+        replica=100_000,
+    ),
+}
+
+
+def request_seconds(demand: Demand, row_bands: int, col_bands: int) -> float:
+    """What every rank spends on its own lookups in a table that is cut into this grid."""
+    speeds, spec = SPEEDS[demand.cluster.device], demand.spec
+    ways = 1 if spec.update.rule == "none" else 2
+    scale = col_bands * _scale(spec.cols / col_bands * demand.element_size)
+    received = demand.received(row_bands)
+    time = col_bands * (speeds.column_band + demand.ids * (speeds.route + speeds.search * (row_bands > 1)))
+    time += ways * scale * received * _wire(demand.cluster) / 2
+    time += ways * scale * (received * speeds.copy if demand.pooled(row_bands) else demand.ids * speeds.pool)
+    if col_bands > 1:
+        time += ways * scale * received * 2 * speeds.copy
+    return time * 1e-9
+
+
+def serve_seconds(demand: Demand, rows: range, width: int, row_bands: int, storage: str) -> float:
+    """What the owner of a shard spends on all ranks' lookups in it, and on its update."""
+    cluster, rule = demand.cluster, demand.spec.update.rule
+    speeds, scale = SPEEDS[cluster.device], _scale(width * demand.element_size)
+    trained = rule != "none"
+    ids, asked, touched = demand.within(rows)
+    wire = (1 + trained) * _wire(cluster) / 2
+    if demand.pooled(row_bands):
+        each = trained * ids * speeds.route + scale * ((1 + trained) * ids * speeds.pool + demand.bags * wire)
+    else:
+        each = scale * asked * (speeds.read + wire + trained * speeds.copy)
+    time = speeds.shard + cluster.world_size * each
+    time += scale * (len(rows) * speeds.dense_update if rule == "dense" else trained * touched * speeds.update)
+    if storage != "device":
+        time += scale * touched * (speeds.host if storage == "host" else speeds.disk)
+    return time * 1e-9
+
+
+def replica_seconds(demand: Demand) -> float:
+    """What every rank spends on a data-parallel table: a local lookup, the reduction and the whole update."""
+    spec, cluster = demand.spec, demand.cluster
+    speeds = SPEEDS[cluster.device]
+    time = demand.ids * speeds.read
+    if spec.update.rule == "dense":
+        time += demand.ids * speeds.pool + spec.rows * (2 * _wire(cluster) + speeds.dense_update)
+    elif spec.update.rule != "none":
+        time += demand.ids * speeds.pool + cluster.world_size * demand.distinct * (_wire(cluster) + speeds.copy)
+        time += demand.within(range(spec.rows))[2] * speeds.update
+    return (speeds.replica + time * _scale(spec.cols * demand.element_size)) * 1e-9
+
+
+def transfer_seconds(size: int, cluster: Cluster) -> float:
+    """The time for one rank to send or receive `size` bytes and put them in place."""
+    speeds = SPEEDS[cluster.device]
+    link = speeds.between_hosts if cluster.world_size > cluster.ranks_per_host else speeds.within_host
+    return size / _ROW_BYTES * (link + speeds.copy) * 1e-9
+
+
+def _scale(row_bytes: float) -> float:
+    return _ROW_OVERHEAD + (1 - _ROW_OVERHEAD) * row_bytes / _ROW_BYTES
+
+
+def _wire(cluster: Cluster) -> float:
+    """Nanoseconds a row one way, averaged over a rank's peers. Rows that it sends to itself are free."""
+    speeds, near = SPEEDS[cluster.device], min(cluster.ranks_per_host, cluster.world_size)
+    return ((near - 1) * speeds.within_host + (cluster.world_size - near) * speeds.between_hosts) / cluster.world_size

@@ -1,0 +1,116 @@
+"""When the tables do not fit: which to offload, and what to say if that is not enough."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lightning_shard.plan.board import Board, Job, limits, tiers
+from lightning_shard.plan.memory import dense_memory
+from lightning_shard.plan.sizes import format_size
+
+
+class DoesNotFitError(ValueError):
+    """The planner found no placement within the ranks' memory."""
+
+
+def offload(jobs: Sequence[Job], undecided: set[str], board: Board | None) -> list[Job]:
+    """Move `undecided` tables off the device: enough to cover the excess of `board`, or all without one.
+
+    Tables that save the most bytes for each row that a step touches go first.
+    """
+    if not jobs:
+        return []
+    cluster = jobs[0].demand.cluster
+    host_limit = limits(cluster)[1]
+    host_left = host_limit * cluster.world_size - sum(job.whole_needs[1] for job in jobs)
+    excess = board.excess[:, 0] if board else np.ones(cluster.world_size)
+    wanted = excess.sum() if board else math.inf
+    moved = {}
+    for job in sorted(jobs, key=lambda job: -job.whole_needs[0] / (job.demand.distinct + 1)):
+        holders = list(board.usages[job.name].shards if board else job.ranks)
+        if job.name not in undecided or job.table.storage != "device" or job.table.replicated:
+            continue
+        if wanted <= 0 or not excess[holders].any():
+            continue
+        other = replace(job, table=replace(job.table, storage="host"))
+        reach = 1 if job.table.sharding == "table_wise" else len(job.ranks)
+        if cluster.device == "cpu" or other.whole_needs[1] > min(host_left, host_limit * reach):
+            if job.demand.spec.update.rule == "dense":
+                continue
+            other = replace(job, table=replace(job.table, storage="disk"))
+        if (saved := job.whole_needs[0] - other.whole_needs[0]) > 0:
+            moved[job.name] = other
+            wanted, host_left = wanted - saved, host_left - other.whole_needs[1]
+    return [moved.get(job.name, job) for job in jobs]
+
+
+def explain(jobs: Sequence[Job], board: Board, as_asked: Board) -> str:
+    """The shortfall of `board`, which offloads all it may. `as_asked` offloads only what the user asked for."""
+    cluster = board.cluster
+    tier = int(np.flatnonzero(board.excess.any(0))[0])
+    rank = int(board.excess[:, tier].argmax())
+    short, limit = int(board.excess[rank, tier]), int(board.limits[tier])
+    what = ("RAM" if cluster.device == "cpu" else "device memory", "host memory", "disk")[tier]
+    lines = [
+        f"The model does not fit: rank {rank} needs {format_size(limit + short)} of {what} and has "
+        f"{format_size(limit)}, a shortfall of {format_size(short)}."
+    ]
+    held = {name: int(tiers(use.shards[rank][1])[tier]) for name, use in board.usages.items() if rank in use.shards}
+    largest = sorted((name for name in held if held[name]), key=lambda name: -held[name])[:5]
+    if largest:
+        lines.append("The largest tables on that rank, with their optimizer state and buffers:")
+    for name in largest:
+        table = board.tables[name]
+        lines.append(
+            f"  {name}: {format_size(held[name])} ({table.rows:,} x {table.cols}, {table.sharding}, {table.storage})"
+        )
+    if tier == 0 and (dense := dense_memory(cluster).total):
+        lines.append(f"The rest of the model takes {format_size(dense)} on every rank.")
+    remedies = _remedies([job for job in jobs if job.name in largest], board, tier, limit + short, as_asked)
+    return "\n".join([*lines, "What would help it fit:", *(f"  - {remedy}" for remedy in remedies)])
+
+
+def _remedies(largest: Sequence[Job], board: Board, tier: int, needed: int, as_asked: Board) -> list[str]:
+    cluster = board.cluster
+    setting = ("memory_per_rank", "host memory a rank", "free disk a rank under storage_dir")[tier]
+    remedies = [f"{setting} of at least {_rounded_up(needed)}"]
+    on_device = int(as_asked.used[:, 0].max()) + as_asked.request_bytes
+    if tier == 0 and on_device > needed:
+        remedies[0] += f", or {_rounded_up(on_device)} to offload nothing more than you asked for"
+    shared = dense_memory(cluster).total + board.request_bytes if tier == 0 else 0
+    if shared < board.limits[tier]:
+        divisible = board.used[:, tier].sum() + cluster.world_size * (board.request_bytes * (tier == 0) - shared)
+        ranks = math.ceil(divisible / (board.limits[tier] - shared))
+        if ranks > cluster.world_size:
+            remedies.append(f"more ranks: about {ranks} instead of {cluster.world_size}")
+    if tier == 0 and 20 * board.request_bytes > needed:
+        remedies.append(f"a batch smaller than {cluster.batch_size}, for smaller exchange buffers")
+
+    tables, on_cpu = board.tables, cluster.device == "cpu"
+    unhelpful = ("device", "host") if on_cpu else ("device",)
+    advice = {
+        "sharding='row_wise' over all ranks": lambda job: (
+            cluster.world_size > 1
+            and (tables[job.name].replicated or len(tables[job.name].shards) < cluster.world_size)
+        ),
+        f"storage={'disk' if on_cpu else 'host'!r}": lambda job: tier == 0 and job.table.storage in unhelpful,
+        "sparse_updates=True with Adam or AdamW, which needs no dense gradient and allows storage='disk',": (
+            lambda job: job.demand.spec.update.rule == "dense"
+        ),
+        "a lower cache_load_factor or max_l1_cache_size": lambda job: tier == 0 and job.table.storage != "device",
+        "RowWiseAdagrad, whose state is one value a row,": lambda job: job.demand.spec.update.state_per_element > 0,
+    }
+    for text, applies in advice.items():
+        if names := [job.name for job in largest if applies(job)]:
+            remedies.append(f"{text} for {', '.join(names)}")
+    return remedies
+
+
+def _rounded_up(size: int) -> str:
+    """As `format_size`, but never less than `size`, so that the figure can be used as it is printed."""
+    unit = 1024 ** ((size.bit_length() - 1) // 10)
+    return format_size(math.ceil(math.ceil(size / unit * 10) / 10 * unit))

@@ -1,0 +1,82 @@
+"""The memory estimate: the bytes that tables take on each rank."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from lightning_shard.plan.demand import Demand
+from lightning_shard.plan.placement import Shard, TablePlan
+from lightning_shard.plan.specs import Cluster
+
+_INDEX_BYTES_A_ROW = 4
+_INDEX_BYTES_A_SLOT = 17
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Bytes on one rank. `total` is what its compute device holds (RAM on CPU); `host` and `disk` are beyond it."""
+
+    weights: int = 0
+    optimizer_state: int = 0
+    cache: int = 0
+    buffers: int = 0
+    host: int = 0
+    disk: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer_state + self.cache + self.buffers
+
+    def __add__(self, other: Memory) -> Memory:
+        return Memory(
+            self.weights + other.weights,
+            self.optimizer_state + other.optimizer_state,
+            self.cache + other.cache,
+            self.buffers + other.buffers,
+            self.host + other.host,
+            self.disk + other.disk,
+        )
+
+
+def cache_rows(table: TablePlan, shard: Shard, element_size: int) -> int:
+    """The rows in an offloaded shard's cache: its share by the load factor, within the cap. None on the device."""
+    if table.storage == "device":
+        return 0
+    # Rounding first keeps 100 × 0.07, which is 7.000000000000001, at 7 rows.
+    rows = max(1, math.ceil(round(len(shard.rows) * table.cache_load_factor, 6)))
+    if table.max_l1_cache_size is None:
+        return rows
+    return min(rows, int(table.max_l1_cache_size * 2**20) // (len(shard.cols) * element_size))
+
+
+def dense_memory(cluster: Cluster) -> Memory:
+    return Memory(cluster.dense_weights, cluster.dense_optimizer_state, buffers=cluster.dense_buffers)
+
+
+def request_bytes(demand: Demand, row_bands: int) -> int:
+    """Every rank's buffers for the rows that it receives and the gradients that it returns."""
+    return int(2 * demand.received(row_bands) * demand.spec.cols * demand.element_size)
+
+
+def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int) -> Memory:
+    """What the owner of `shard` holds for it."""
+    update, rows = demand.spec.update, len(shard.rows)
+    row_bytes = len(shard.cols) * demand.element_size
+    state_bytes = update.state_per_element * row_bytes + update.state_per_row * demand.element_size
+    weights, state = rows * row_bytes, rows * state_bytes
+    gradient = weights if update.rule == "dense" else 0
+    if table.replicated:
+        return Memory(weights, state, buffers=gradient or int(2 * demand.distinct * row_bytes))
+    buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes)
+    if table.storage == "device":
+        return Memory(weights, state, buffers=buffers + gradient)
+
+    slots = cache_rows(table, shard, demand.element_size)
+    buffers += rows * _INDEX_BYTES_A_ROW + slots * _INDEX_BYTES_A_SLOT
+    cache, cached_state = slots * row_bytes, slots * state_bytes
+    if table.storage == "disk":
+        return Memory(0, cached_state, cache, buffers, disk=weights + state)
+    if demand.cluster.device == "cpu":
+        return Memory(weights, state + cached_state, cache, buffers + gradient)
+    return Memory(0, cached_state, cache, buffers, host=weights + state + gradient)

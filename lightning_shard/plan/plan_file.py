@@ -1,0 +1,207 @@
+"""A plan as JSON. People edit these files, so reading trusts nothing and fills in what can be inferred."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any
+
+from lightning_shard.plan.demand import ELEMENT_SIZES
+from lightning_shard.plan.layout import check_table, even_shards, sharding_of
+from lightning_shard.plan.options import KERNELS, TableOptions, choice
+from lightning_shard.plan.placement import Shard, TablePlan
+from lightning_shard.plan.sizes import parse_size
+from lightning_shard.plan.specs import Cluster, TableSpec, Traffic, UpdateSpec
+
+if TYPE_CHECKING:
+    from lightning_shard.plan.plan import ShardingPlan
+
+FORMAT = 1
+_RULES = ("none", "dense", "sgd", "adagrad", "row_wise_adagrad", "adam")
+_OPTIONS = ("sharding", "ranks", "storage", "cache_load_factor", "max_l1_cache_size", "ids_per_sample")
+_TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update")
+
+
+def encode(plan: ShardingPlan) -> dict[str, Any]:
+    tables = {}
+    for name, table in plan.tables.items():
+        spec = plan.specs[name]
+        entry = {field.name: getattr(table, field.name) for field in fields(table)}
+        entry["shards"] = [
+            {"rank": s.rank, "rows": [s.rows.start, s.rows.stop], "cols": [s.cols.start, s.cols.stop]}
+            for s in table.shards
+        ]
+        entry |= {"dtype": spec.dtype, "poolable": spec.poolable, "update": asdict(spec.update)}
+        entry["ids_per_sample"] = plan.ids_per_sample.get(name)
+        tables[name] = {key: value for key, value in entry.items() if value is not None}
+    traffic = {
+        name: {"ids": seen.ids, "bags": seen.bags, "edges": list(seen.edges), "rows": list(seen.rows)}
+        for name, seen in plan.traffic.items()
+    }
+    data = {"format": FORMAT, "cluster": asdict(plan.cluster), "tables": tables}
+    return data | {key: value for key, value in (("unsharded", dict(plan.unsharded)), ("traffic", traffic)) if value}
+
+
+def decode(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `ShardingPlan`."""
+    with _reading("The plan"):
+        version = whole_number("format", _mapping(data).get("format", FORMAT))
+        if version > FORMAT:
+            raise ValueError(
+                f"It has format {version}, and this version reads up to {FORMAT}. Upgrade lightning-shard."
+            )
+        entries = _mapping(_mapping(data, ("format", "cluster", "tables", "unsharded", "traffic"))["tables"])
+        unsharded = dict(_mapping(data.get("unsharded") or {}))
+    tables, specs, hints = {}, {}, {}
+    for name, entry in entries.items():
+        with _reading(f"The plan for table {name!r}"):
+            tables[name], specs[name], hints[name] = _table(name, _mapping(entry, _TABLE_KEYS))
+    with _reading("The plan's cluster"):
+        highest = max((shard.rank for table in tables.values() for shard in table.shards), default=0)
+        cluster = _cluster(data.get("cluster") or {}, max(highest, 0) + 1)
+    for name, table in tables.items():
+        check_table(name, table, cluster.world_size)
+    with _reading("The plan's traffic"):
+        measured = _mapping(data.get("traffic") or {})
+        traffic = {name: _traffic(measured[name], tables[name].rows) for name in measured if name in tables}
+    given = {name: hint for name, hint in hints.items() if hint is not None}
+    return dict(tables=tables, specs=specs, cluster=cluster, unsharded=unsharded, ids_per_sample=given, traffic=traffic)
+
+
+def dumps(value: Any, indent: str = "") -> str:
+    """JSON with one line for each setting and each shard."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value and len(indent) < 6:
+        lines = [f"{inner}{json.dumps(key, ensure_ascii=False)}: {dumps(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def loads(content: bytes) -> Any:
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)  # detects UTF-8, -16 and a byte-order mark
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"This is not JSON in UTF-8: {error}.") from None
+
+
+def whole_number(what: str, value: Any, least: int | None = 1) -> int:
+    """An integer, however it was typed: 1000000, 1e6, "1_000_000"."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = 0.5
+    if isinstance(value, bool) or not number.is_integer() or (least is not None and number < least):
+        limit = "" if least is None else f" of at least {least}"
+        raise ValueError(f"{what} must be a whole number{limit}, not {value!r}.")
+    return value if isinstance(value, int) else int(number)
+
+
+def flag(what: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{what} must be true or false, not {value!r}.")
+    return value
+
+
+def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, float | None]:
+    entry = {key: value for key, value in entry.items() if value is not None}
+    options = TableOptions(**{key: entry[key] for key in _OPTIONS if key in entry})
+    size = {axis: whole_number(axis, entry[axis]) for axis in ("rows", "cols") if axis in entry}
+    if ("shards" in entry) == bool(options.ranks):
+        raise ValueError("Give either 'shards', or 'ranks' for an even split.")
+    if options.ranks:
+        shards = even_shards(size["rows"], size["cols"], options.sharding, options.ranks)
+    elif isinstance(entry["shards"], list) and entry["shards"]:
+        listed = [_shard(_mapping(shard, ("rank", "rows", "cols")), size) for shard in entry["shards"]]
+        shards = tuple(sorted(listed, key=lambda shard: (shard.rows.start, shard.cols.start, shard.rank)))
+    else:
+        raise ValueError("'shards' must be a list of at least one shard.")
+    rows = size.get("rows") or max(shard.rows.stop for shard in shards)
+    cols = size.get("cols") or max(shard.cols.stop for shard in shards)
+
+    # The shards are the truth. The name stays if it can describe them: a small table may fill only part of its layout.
+    shape = sharding_of(shards)
+    named = options.sharding.replace("table_row", "row")
+    describes = named in ("grid", "data_parallel", shape) or (shape == "table_wise" and named != "auto")
+    table = TablePlan(
+        rows=rows,
+        cols=cols,
+        sharding=options.sharding if describes else shape,
+        shards=shards,
+        storage=options.storage or "device",
+        kernel=choice("kernel", entry.get("kernel", "torch"), KERNELS[1:]),
+        cache_load_factor=options.cache_load_factor or TablePlan.cache_load_factor,
+        max_l1_cache_size=options.max_l1_cache_size,
+    )
+    update = dict(_mapping(entry.get("update", {}), [field.name for field in fields(UpdateSpec)]))
+    rule = choice("rule", update.pop("rule", "none"), _RULES)
+    spec = TableSpec(
+        name=name,
+        rows=rows,
+        cols=cols,
+        dtype=choice("dtype", entry.get("dtype", "float32"), list(ELEMENT_SIZES)),
+        poolable=flag("poolable", entry.get("poolable", False)),
+        update=UpdateSpec(rule=rule, **{key: whole_number(key, count, 0) for key, count in update.items()}),
+    )
+    return table, spec, options.ids_per_sample
+
+
+def _shard(entry: Mapping[str, Any], size: Mapping[str, int]) -> Shard:
+    spans = []
+    for axis in ("rows", "cols"):
+        span = entry[axis] if axis in entry else [0, size[axis]]
+        if not isinstance(span, list | tuple) or len(span) != 2:
+            raise ValueError(f"A shard's {axis} are [start, stop], with stop excluded; got {span!r}.")
+        spans.append(range(*(whole_number(f"A boundary of {axis}", edge, None) for edge in span)))
+    return Shard(whole_number("rank", entry["rank"], None), *spans)
+
+
+def _cluster(entry: Mapping[str, Any], ranks_used: int) -> Cluster:
+    values: dict[str, Any] = {"world_size": ranks_used}
+    for key, value in _mapping(entry, [field.name for field in fields(Cluster)]).items():
+        if value is None:
+            continue
+        if key in ("device", "kernel"):
+            values[key] = choice(key, value, KERNELS if key == "kernel" else ("cpu", "cuda"))
+        elif key in ("world_size", "ranks_per_host", "batch_size"):
+            values[key] = whole_number(key, value)
+        else:
+            values[key] = 0 if value in (0, "0") else parse_size(value)
+    return Cluster(**{"ranks_per_host": values["world_size"]} | values)
+
+
+def _traffic(entry: Mapping[str, Any], rows: int) -> Traffic:
+    edges, counts = tuple(map(int, entry["edges"])), tuple(map(float, entry["rows"]))
+    if edges[:1] + edges[-1:] != (0, rows) or len(edges) != len(counts) + 1:
+        raise ValueError("It does not match the table's rows. Delete 'traffic'.")
+    return Traffic(ids=float(entry["ids"]), bags=float(entry["bags"]), edges=edges, rows=counts)
+
+
+def _mapping(value: Any, keys: Collection[str] | None = None) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"Expected an object in braces, not {value!r:.60}.")
+    if keys is not None and (unknown := [key for key in value if key not in keys]):
+        raise ValueError(f"Unknown key {unknown[0]!r}. Choose from: {', '.join(keys)}.")
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in merged:
+            raise ValueError(f"The key {key!r} appears twice in one object.")
+        merged[key] = value
+    return merged
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{what} lacks the key {error}.") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what}: {error}") from None

@@ -36,6 +36,11 @@ class Demand:
     def pooled(self, row_bands: int) -> bool:
         return self.spec.poolable and pools_on_owner(self.ids, self.bags, self.spec.rows, row_bands)
 
+    def borderline(self, row_bands: int) -> bool:
+        """Whether a tenth more or fewer ids than were measured would switch between pooling and fetching."""
+        low, high = (pools_on_owner(self.ids * scale, self.bags, self.spec.rows, row_bands) for scale in (0.9, 1.1))
+        return self.measured and self.spec.poolable and low != high
+
     def within(self, rows: range) -> tuple[float, float, float]:
         """In `rows`: one rank's ids, one rank's distinct rows, and the distinct rows of all ranks together."""
         if self.measured:
@@ -74,10 +79,15 @@ class Demand:
         return bins
 
 
-@lru_cache(maxsize=8192)
 def distinct_rows(ids: float, rows: int) -> float:
     """The expected number of different rows among `ids` draws from a Zipf law over `rows`."""
+    return sum(-size * math.expm1(-ids * chance) for size, chance in _zipf_bins(rows))
+
+
+@lru_cache(maxsize=2048)
+def _zipf_bins(rows: int) -> list[tuple[int, float]]:
+    """Groups of about equally popular rows: how many there are, and the chance that a draw hits a given one."""
     edges = sorted({round((rows + 1) ** (step / 32)) for step in range(33)})
     bins = [(stop - start, (start * (stop - 1)) ** (-_ZIPF / 2)) for start, stop in pairwise(edges)]
     total = sum(size * weight for size, weight in bins)
-    return sum(-size * math.expm1(-ids * weight / total) for size, weight in bins)
+    return [(size, weight / total) for size, weight in bins]

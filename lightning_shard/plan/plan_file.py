@@ -50,7 +50,7 @@ def decode(data: Mapping[str, Any]) -> dict[str, Any]:
         version = whole_number("format", _mapping(data).get("format", FORMAT))
         if version > FORMAT:
             raise ValueError(
-                f"It has format {version}, and this version reads up to {FORMAT}. Upgrade lightning-shard."
+                f"It has format {version}, and this release reads up to {FORMAT}. Upgrade lightning-shard."
             )
         entries = _mapping(_mapping(data, ("format", "cluster", "tables", "unsharded", "traffic"))["tables"])
         unsharded = dict(_mapping(data.get("unsharded") or {}))
@@ -109,7 +109,7 @@ def flag(what: str, value: Any) -> bool:
 def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, float | None]:
     entry = {key: value for key, value in entry.items() if value is not None}
     options = TableOptions(**{key: entry[key] for key in _OPTIONS if key in entry})
-    size = {axis: whole_number(axis, entry[axis]) for axis in ("rows", "cols") if axis in entry}
+    size: dict[str, int] = {axis: whole_number(axis, entry[axis]) for axis in ("rows", "cols") if axis in entry}
     if ("shards" in entry) == bool(options.ranks):
         raise ValueError("Give either 'shards', or 'ranks' for an even split.")
     if options.ranks:

@@ -10,6 +10,7 @@ import numpy as np
 from lightning_shard.plan.board import Board, Job, least_request_bytes
 from lightning_shard.plan.layout import bands, by_host, even_shards
 from lightning_shard.plan.specs import Cluster
+from lightning_shard.plan.splitting import cut, place
 
 # Whole tables win unless splitting is faster by this share. They do not depend on where in a table the hot rows are.
 SPLIT_MARGIN = 0.03
@@ -33,15 +34,19 @@ def search(jobs: Sequence[Job], cluster: Cluster) -> Board:
     if best.load.max() - best.load.mean() <= SPLIT_MARGIN * best.busiest:
         return best
 
-    # Splitting adds work, so the level to aim for is only known afterwards: aim, then correct by what was reached.
-    split, target = best, float(best.load.mean())
-    for slack in (1.005, 1.005, 1.02, 1.05, 1.12):
-        board = _balanced(jobs, cluster, reserve, target * slack)
-        split, reserve = _faster(split, board), max(reserve, board.request_bytes)
-        if not board.excess.any() and board.load.max() <= 1.015 * target:
+    # Pouring the largest table over the others often spares them a split, but cuts that one finer.
+    boards = []
+    for slack, largest_last in ((1.005, True), (1.005, False), (1.03, False), (1.1, False), (1.25, False)):
+        board = _balanced(jobs, cluster, reserve, slack, largest_last)
+        if board.excess.any() and board.request_bytes > reserve:
+            reserve = board.request_bytes * 21 // 20
+            board = _balanced(jobs, cluster, reserve, slack, largest_last)
+        boards += [] if board.excess.any() else [board]
+        if boards and not largest_last and board.load.max() <= (slack + 0.03) * board.load.mean():
             break
-        target = float(split.load.mean() if split is not best else board.load.mean())
-    return _faster(best, split, SPLIT_MARGIN)
+    fastest = min((board.busiest for board in boards), default=0)
+    close = [board for board in boards if board.busiest <= 1.01 * fastest]
+    return _faster(best, min(close, key=_shard_count, default=best), SPLIT_MARGIN)
 
 
 def evenly(jobs: Sequence[Job], cluster: Cluster) -> Board:
@@ -71,17 +76,26 @@ def _start(jobs: Sequence[Job], cluster: Cluster, reserve: int, follow_traffic: 
         else:
             continue
         if job.demand.measured and follow_traffic:
-            shards = board.cut(job, np.array([shard.rank for shard in shards]).reshape(bands(shards))) or shards
+            shards = cut(board, job, np.array([shard.rank for shard in shards]).reshape(bands(shards))) or shards
         board.add(job, shards)
     return board, [job for job in unsettled if job.name not in board.tables]
 
 
-def _balanced(jobs: Sequence[Job], cluster: Cluster, reserve: int, target: float) -> Board:
-    """The costliest table first, each on the idlest rank. Tables with fewer choices go before the others."""
+def _balanced(jobs: Sequence[Job], cluster: Cluster, reserve: int, slack: float, largest_last: bool = False) -> Board:
+    """The costliest table first, each on the idlest rank, and split if it takes that past `slack` × the mean load."""
     board, free = _start(jobs, cluster, reserve)
-    limited = bool(sum(job.whole_needs[0] for job in free) > board.free[:, 0].min())
-    for job in sorted(free, key=lambda job: (len(job.ranks), limited and job.table.sharding == "auto")):
-        board.place(job, target)
+    waiting = sum(job.whole_seconds for job in free)
+    largest = free[0] if free and largest_last else None
+    tight = sum(job.whole_needs[0] for job in free) > board.free[:, 0].min()
+
+    def order(job: Job) -> tuple[int, bool, bool]:
+        """Tables with fewer choices go before the others."""
+        splittable = job.table.sharding == "auto"
+        return len(job.ranks), tight and splittable, splittable and job is largest
+
+    for job in sorted(free, key=order):
+        place(board, job, slack * (board.load.sum() + waiting) / cluster.world_size)  # splits raise the mean
+        waiting -= job.whole_seconds
     _swap(board, [job for job in free if len(board.tables[job.name].shards) == 1])
     return board
 
@@ -97,7 +111,7 @@ def _greedy(jobs: Sequence[Job], cluster: Cluster, reserve: int, weight: Callabl
             totals[rank] += weight(job)
             board.add(job, job.whole_on(rank))
         else:
-            board.place(job, math.inf)
+            place(board, job, math.inf)
     return board
 
 
@@ -120,7 +134,7 @@ def _swap(board: Board, jobs: Sequence[Job]) -> None:
         legal = allowed[mine][:, owner] & allowed[:, busiest] & (growth <= free[owner]).all(2)
         legal &= (-growth <= free[busiest]).all(2)
         after = np.where(legal, np.maximum(board.load[busiest] - relief, board.load[owner] + relief), np.inf)
-        row, other = np.unravel_index(after.argmin(), after.shape)
+        row, other = divmod(int(after.argmin()), len(owner))
         if after[row, other] >= 0.9995 * board.load[busiest]:
             return
         for index, rank in ((mine[row], owner[other]), (other, busiest)):
@@ -131,6 +145,10 @@ def _swap(board: Board, jobs: Sequence[Job]) -> None:
 
 def _faster(first: Board, second: Board, margin: float = 1e-9) -> Board:
     return second if not second.excess.any() and second.busiest < (1 - margin) * first.busiest else first
+
+
+def _shard_count(board: Board) -> int:
+    return sum(len(table.shards) for table in board.tables.values())
 
 
 def _size(job: Job) -> float:

@@ -33,7 +33,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # Numbers stay text until their use is known, because YAML reads 010 as eight and 1e6 as a string.
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda loader, node: node.value)
 
 
 def read_tables(path: str | os.PathLike, update: UpdateSpec) -> tuple[list[TableSpec], dict[str, TableOptions]]:
@@ -54,6 +54,9 @@ def read_tables(path: str | os.PathLike, update: UpdateSpec) -> tuple[list[Table
                 raise ValueError("An earlier table has the same name.")
             specs.append(spec)
             options[spec.name] = given
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ValueError(f"{where}{line}: This is not valid YAML: {error.problem}.") from None
     except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{where}: {error}") from None
     return specs, options

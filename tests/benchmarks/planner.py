@@ -41,24 +41,36 @@ def lower_bound(plan):
     all, and share that work perfectly. The step is at least that, and at least S plus the cheapest requests. The bound
     is the least such figure over S.
     """
-    ranks = plan.cluster.world_size
     tables, requests = [], 0.0
-    for name, spec in plan.specs.items():
-        demand = plan.demand(name)
-        layouts = [(0.0, replica_seconds(demand), replica_seconds(demand))]  # mean shard, request, work a rank
-        for col_bands in range(1, min(ranks, spec.cols) + 1):
-            most, width = min(ranks // col_bands, spec.rows), spec.cols / col_bands
-            for row_bands in range(1, most + 1):
-                fixed = serve_seconds(demand, range(0), width, row_bands, "device")
-                band = serve_seconds(demand, range(spec.rows), width, row_bands, "device") + (row_bands - 1) * fixed
-                request = request_seconds(demand, row_bands, col_bands)
-                layouts.append((band / row_bands, request, request + band * col_bands / ranks))
-        shard, request, work = np.array(sorted(layouts)).T
+    for name in plan.specs:
+        layouts = _layouts(plan.demand(name))
+        shard, request, work = layouts[:, layouts[0].argsort()]
         tables.append((shard, np.minimum.accumulate(work)))
         requests += request.min()
     levels = np.unique(np.concatenate([shard for shard, _ in tables]))
     shared = sum(work[np.searchsorted(shard, levels, side="right") - 1] for shard, work in tables)
     return float(np.maximum(shared, levels + requests).min())
+
+
+def _layouts(demand):
+    """[3, layouts]: the seconds of the mean shard, of a rank's requests, and of all work shared over the ranks."""
+    spec, ranks = demand.spec, demand.cluster.world_size
+    last_pooled = sum(map(demand.pooled, range(1, ranks + 1)))
+    found = [np.array([[0.0], [replica_seconds(demand)], [replica_seconds(demand)]])]
+    for col_bands in range(1, min(ranks, spec.cols) + 1):
+        most, width = min(ranks // col_bands, spec.rows), spec.cols / col_bands
+        # Costs are linear in the number of row bands between these.
+        corners = sorted({count for count in (1, 2, last_pooled, last_pooled + 1, most) if 1 <= count <= most})
+        served = [
+            serve_seconds(demand, range(spec.rows), width, count, "device")
+            + (count - 1) * serve_seconds(demand, range(0), width, count, "device")
+            for count in corners
+        ]
+        counts = np.arange(1, most + 1)
+        band = np.interp(counts, corners, served)
+        request = np.interp(counts, corners, [request_seconds(demand, count, col_bands) for count in corners])
+        found.append(np.array([band / counts, request, request + band * col_bands / ranks]))
+    return np.hstack(found)
 
 
 def greedy(plan, weight):

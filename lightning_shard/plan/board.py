@@ -144,3 +144,8 @@ class Board:
 
 def least_request_bytes(jobs: Sequence[Job]) -> int:
     return sum(job.settled_usage.request_bytes if job.table.shards else request_bytes(job.demand, 1) for job in jobs)
+
+
+def total_shortfall(jobs: Sequence[Job], cluster: Cluster) -> np.ndarray:
+    """For each tier, the bytes by which the tables exceed all ranks' memory together; negative if they do not."""
+    return sum((job.whole_needs for job in jobs), np.zeros(3)) - Board(cluster, least_request_bytes(jobs)).free.sum(0)

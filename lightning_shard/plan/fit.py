@@ -8,9 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_shard.plan.board import Board, Job, limits, tiers
+from lightning_shard.plan.board import Board, Job, limits, tiers, total_shortfall
 from lightning_shard.plan.memory import dense_memory
 from lightning_shard.plan.sizes import format_size
+
+_PACKING_ROOM = 0.04  # the share of memory that offloading frees beyond the shortfall, since no packing is perfect
 
 
 class DoesNotFitError(ValueError):
@@ -29,6 +31,8 @@ def offload(jobs: Sequence[Job], undecided: set[str], board: Board | None) -> li
     host_left = host_limit * cluster.world_size - sum(job.whole_needs[1] for job in jobs)
     excess = board.excess[:, 0] if board else np.ones(cluster.world_size)
     wanted = excess.sum() if board else math.inf
+    if board and (shortfall := total_shortfall(jobs, cluster)[0]) > 0:
+        wanted = min(wanted, shortfall + _PACKING_ROOM * cluster.world_size * board.limits[0])
     moved = {}
     for job in sorted(jobs, key=lambda job: -job.whole_needs[0] / (job.demand.distinct + 1)):
         holders = list(board.usages[job.name].shards if board else job.ranks)

@@ -38,7 +38,8 @@ def propose(
     """Propose a move if `horizon` steps of `traffic` repay it.
 
     `options` holds what must stay fixed; a table that is fixed as row-wise may still have its boundaries shifted.
-    Storage never changes. A table that is missing from `traffic` counts as unused.
+    Storage never changes, and a data-parallel table stays so, because the model may read its weight directly. A table
+    that is missing from `traffic` counts as unused.
     """
     unused = {name: Traffic(ids=0, bags=0, edges=(0, spec.rows), rows=(0,)) for name, spec in plan.specs.items()}
     now = replace(plan, traffic={name: traffic.get(name, unused[name]) for name in plan.tables})
@@ -73,7 +74,7 @@ def _candidates(now: ShardingPlan, options: Mapping[str, TableOptions]) -> Itera
     """A fresh plan, and plans that move only what the overloaded ranks must shed."""
     fixed = {}
     for name, table in now.tables.items():
-        given = options.get(name, TableOptions())
+        given = TableOptions(sharding="data_parallel") if table.replicated else options.get(name, TableOptions())
         fixed[name] = replace(
             given,
             storage=table.storage,

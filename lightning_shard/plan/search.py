@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lightning_shard.plan.board import Board, Job, least_request_bytes
+from lightning_shard.plan.board import Board, Job, least_request_bytes, total_shortfall
 from lightning_shard.plan.layout import bands, by_host, even_shards
 from lightning_shard.plan.specs import Cluster
 from lightning_shard.plan.splitting import cut, place
@@ -19,6 +19,8 @@ SPLIT_MARGIN = 0.03
 def search(jobs: Sequence[Job], cluster: Cluster) -> Board:
     """The fastest placement found that fits, or else one that overflows."""
     reserve = least_request_bytes(jobs)
+    if (total_shortfall(jobs, cluster) > 0).any():
+        return evenly(jobs, cluster)  # too large in sum, so there is nothing to search for
     for _ in range(3):
         best = _balanced(jobs, cluster, reserve, math.inf)
         if not best.excess.any() or best.request_bytes <= reserve:

@@ -20,7 +20,7 @@ _DOUBLING = 0.01  # twice as many shards must shorten the step by this share of 
 def place(board: Board, job: Job, target: float) -> None:
     """Keep the table whole if that leaves a rank's load near `target`; otherwise split it if that is faster."""
     ranks, splittable = board.fitting(job), job.table.sharding == "auto"
-    near = board.load + job.whole_seconds <= target * (1 + _DOUBLING)
+    near = board.load + job.whole_seconds <= max(target * (1 + _DOUBLING), board.load.max())
     if math.isfinite(target) and len(job.home) == 1 and job.home[0] in ranks and near[job.home[0]]:
         return board.add(job, job.whole_on(job.home[0]))
     if len(ranks) and (near[ranks[0]] or not splittable):
@@ -75,8 +75,7 @@ def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.nd
     """Grids of ranks that could hold the table, each with what it would add to the step."""
     rows, cols, ranks = job.table.rows, job.table.cols, np.array(job.ranks)
     load, room = board.load[ranks], _room(job, board.free[ranks], cols, 1)
-    if room.sum() < 0.5:
-        return
+    most_held = np.cumsum(np.sort(room)[::-1])  # roughly the share of the table that so many ranks could hold
     # The best ranks can take the largest part of the table without running out of memory or time.
     best = ranks[np.lexsort((load, -np.minimum(room, (target - load) / job.whole_seconds), room <= 0))]
     roomiest = ranks[np.lexsort((load, -room))]
@@ -85,8 +84,10 @@ def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.nd
     for col_bands in _ladder(min(len(ranks), cols)):
         if col_bands > 1 and cols % (4 * col_bands) and rows >= len(ranks):
             continue  # widths that are multiples of four keep every kernel usable
-        width = -(-cols // col_bands)
+        width, before = -(-cols // col_bands), lowest
         for row_bands in _ladder(min(len(ranks) // col_bands, rows)):
+            if most_held[row_bands * col_bands - 1] < 0.5:
+                continue
             fixed, work = _work(job, width, row_bands)
             added = (work + row_bands * fixed) * col_bands / len(board.load)
             added += request_seconds(job.demand, row_bands, col_bands) + doubling * math.log2(row_bands * col_bands)
@@ -101,6 +102,8 @@ def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.nd
                     lowest = min(lowest, score := added + max(level - target, 0))
                     yield score, cells
                     break
+        if lowest == before < math.inf:
+            return  # narrower columns have stopped helping
 
 
 def _level(board: Board, job: Job, cells: np.ndarray, width: int) -> tuple[float, np.ndarray]:

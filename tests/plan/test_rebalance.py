@@ -85,6 +85,11 @@ def test_fixed_options_and_storage_are_respected():
     assert (after.tables["2"].storage, after.tables["2"].cache_load_factor) == ("host", 0.5)
 
 
+def test_a_data_parallel_table_stays_so():
+    plan = start([0, 0, TableOptions(sharding="data_parallel")])
+    assert propose(plan, {}, dict.fromkeys("012", scattered(20_000)), FOREVER).plan.tables["2"] == plan.tables["2"]
+
+
 def test_no_move_is_proposed_that_would_not_fit():
     traffic = dict.fromkeys("01", scattered(2000))
     assert propose(start([0, 0, 1, 1]), {}, traffic, FOREVER).plan is not None

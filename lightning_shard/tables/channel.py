@@ -1,0 +1,222 @@
+"""Meetings: how ranks learn what the others are doing, so that none waits for something that will not come.
+
+Note [Every wait is a meeting]
+Before a rank enters a collective, it swaps a fixed-size header with all ranks on a gloo group of its own. The header
+says where the rank is: asking for rows, failed, or at a named point such as "the backward pass". A rank at a named
+point answers those who ask until nobody does. So ranks may make different lookups and have different numbers of
+evaluation batches; one rank's exception is raised on all; and ranks at different points get an error, not a hang.
+"""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+Words = Sequence[Sequence[int]]  # one list of integers for each rank
+
+ASKING = "the answer to a lookup"
+_FAILED = "the other ranks to hear of a failure"
+_HEADER_WORDS = 64
+_GRACE = timedelta(seconds=10)
+_FAILURE_KEY = "lightning_shard/failure"
+
+
+class RankError(RuntimeError):
+    """Another rank failed, vanished, or is waiting for something else."""
+
+
+def _code(point: str) -> int:
+    return zlib.crc32(point.encode())
+
+
+class Channel:
+    """This rank's line to the others. With one rank it has no group and every call returns at once."""
+
+    _control_groups: ClassVar[dict[Any, Any]] = {}
+
+    def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+        self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
+        self.serve: Callable[[Words], None] | None = None
+        self.bytes_sent = 0
+        self._settled: BaseException | None = None  # the last exception that all ranks already know of
+        self._broken = False
+        self._group: Any = None
+        if size > 1:
+            if dist.group.WORLD not in self._control_groups:
+                self._control_groups.clear()
+                self._control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
+            self._group = self._control_groups[dist.group.WORLD]
+
+    def ask(self, words: Words) -> Words:
+        """Open a round. Returns what each rank asks of this one."""
+        codes, heard = self._talk(ASKING, words)
+        return self._requests(codes, heard)
+
+    def meet(
+        self, point: str, words: Words | None = None, *, oblige: Mapping[str, Callable[[], Any]] | None = None
+    ) -> Words:
+        """Answer lookups until every rank is at `point`, and return the words that each sent to this one.
+
+        `oblige` names other points at which ranks may stop meanwhile, with this rank's part in what they do there.
+        """
+        while True:
+            codes, heard = self._gather_at(point, words)
+            if len(set(codes)) == 1:
+                return heard
+            duty = next((duty for other, duty in (oblige or {}).items() if _code(other) in codes), None)
+            if duty is None:
+                self._disagree(point)
+            duty()
+
+    def meet_or_pass(self, point: str, passed: str) -> bool:
+        """Like `meet`, but ranks that oblige `point` from `passed` count as well. Returns whether there were none."""
+        codes, _ = self._gather_at(point, None)
+        if not set(codes) <= {_code(point), _code(passed)}:
+            self._disagree(point)
+        return len(set(codes)) == 1
+
+    def vote(self, point: str, value: int) -> list[int]:
+        """Every rank's `value`."""
+        return [words[0] for words in self.meet(point, [[value]] * self.size)]
+
+    def share(self, point: str, value: Any) -> list[Any]:
+        """Every rank's picklable `value`."""
+        self.meet(point)
+        return self.gather(point, value)
+
+    def gather(self, point: str, value: Any) -> list[Any]:
+        """`share`, for ranks that have just met."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self.waiting_for(point), torch.inference_mode(False):
+                dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    @contextmanager
+    def together(self, point: str) -> Iterator[None]:
+        """Run local work of any length, and raise on every rank if it fails on one."""
+        try:
+            yield
+        except Exception as error:
+            self.announce(error, self.timeout)
+            raise
+        self.meet(point)
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Turn a transport error, which names no rank and no cause, into one that says what is known."""
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, RankError) or not is_transport_error(error):
+                raise
+            raise RankError(self.lose(what)) from error
+
+    def lose(self, what: str) -> str:
+        """Give up on the connections. Returns the best explanation there is."""
+        self._broken = True
+        with suppress(RuntimeError):
+            store = self._group.get_group_store()
+            if store.check([_FAILURE_KEY]):
+                return str(store.get(_FAILURE_KEY).decode())
+        return (
+            f"Rank {self.rank} lost contact with another rank while waiting for {what}. That rank was killed, or did "
+            f"not get there within the strategy's `timeout` ({self.timeout}); its own output may say why."
+        )
+
+    def announce(self, error: BaseException, patience: timedelta = _GRACE) -> None:
+        """Make the other ranks raise too.
+
+        Ranks that reach a meeting within `patience` hear it there, and the groups stay usable. Otherwise they may be
+        stuck in a collective that is not ours, such as DDP's: the message is left in the store and the connections
+        are closed under them.
+        """
+        if self.size == 1 or self._broken or error is self._settled or isinstance(error, RankError):
+            return
+        self._settled = error
+        message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+        try:
+            store = self._group.get_group_store()
+            store.set(_FAILURE_KEY, message)
+            self._swap_headers(_FAILED, None, patience)
+            store.delete_key(_FAILURE_KEY)
+            self.gather(_FAILED, message)
+        except RuntimeError:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._broken = True
+        with suppress(RuntimeError):
+            if dist.get_backend() == "gloo":  # gloo has no abort, but it closes its sockets when a wait times out
+                never = torch.empty(1, device="cpu")
+                work = dist.irecv(never, (self.rank + 1) % self.size, tag=_code(_FAILED) >> 1)
+                assert work is not None
+                work.wait(timedelta(milliseconds=1))
+            else:
+                self._control_groups.clear()
+                dist.group.WORLD.abort()  # type: ignore[union-attr]
+        time.sleep(1)  # the store may live in this process, and the others have yet to read it
+
+    def _gather_at(self, point: str, words: Words | None) -> tuple[list[int], Words]:
+        while True:
+            codes, heard = self._talk(point, words)
+            if _code(ASKING) not in codes:
+                return codes, heard
+            assert self.serve is not None
+            self.serve(self._requests(codes, heard))
+
+    @staticmethod
+    def _requests(codes: list[int], heard: Words) -> Words:
+        return [words if code == _code(ASKING) else [] for code, words in zip(codes, heard, strict=True)]
+
+    def _talk(self, point: str, words: Words | None) -> tuple[list[int], Words]:
+        if self.size == 1:
+            return [_code(point)], words or [[]]
+        if self._broken:
+            raise RankError(f"Cannot wait for {point}: an earlier failure closed the connections between the ranks.")
+        with self.waiting_for(point):
+            headers = self._swap_headers(point, words, self.timeout)
+            codes = headers[:, 0].tolist()
+            if _code(_FAILED) in codes:
+                raise RankError("\n".join(filter(None, self.gather(_FAILED, None))))
+            longest = int(headers[:, 2].max())
+            if longest + 3 > _HEADER_WORDS:
+                headers = self._swap_headers(point, words, self.timeout, longest + 3)
+        return codes, [header[3 : 3 + header[1]].tolist() for header in headers]
+
+    def _swap_headers(
+        self, point: str, words: Words | None, timeout: timedelta, length: int = _HEADER_WORDS
+    ) -> np.ndarray:
+        # A header is: the point, the count of words, the largest count sent to any rank, the words that fit.
+        outgoing = np.zeros((self.size, length), dtype=np.int64)
+        outgoing[:, 0] = _code(point)
+        for header, message in zip(outgoing, words or (), strict=False):
+            header[1] = len(message)
+            header[3 : 3 + len(message)] = message[: length - 3]
+        outgoing[:, 2] = outgoing[:, 1].max()
+        incoming = np.empty_like(outgoing)
+        options = dist.AllToAllOptions()
+        options.timeout = timeout
+        with torch.inference_mode(False):  # gloo writes from its own thread, which is never in inference mode
+            self._group.alltoall_base(torch.from_numpy(incoming), torch.from_numpy(outgoing), [], [], options).wait()
+        self.bytes_sent += outgoing[1:].nbytes
+        return incoming
+
+    def _disagree(self, point: str) -> NoReturn:
+        ranks_at: dict[str, list[int]] = {}
+        for rank, other in enumerate(self.gather(point, point)):
+            ranks_at.setdefault(other, []).append(rank)
+        places = "; ".join(f"ranks {ranks} are waiting for {other}" for other, ranks in ranks_at.items())
+        raise RankError(f"The ranks are out of step: {places}. Every rank must make the same collective calls.")
+
+
+def is_transport_error(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error))

@@ -1,0 +1,149 @@
+"""One call of a table's module: its checked arguments, and later its result and gradient."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightning_shard import internals
+from lightning_shard.tables.table import Table
+
+
+@dataclass(frozen=True)
+class LocalPooling:
+    """Pooling that is not a fixed weighted sum (`max`, learned sample weights), left to stock torch."""
+
+    mode: str
+    starts: Tensor
+    include_last_offset: bool
+    padded: Tensor | None  # which ids are `padding_idx`
+
+    def __call__(self, rows: Tensor, factors: Tensor | None) -> Tensor:
+        """`rows` has one row for each id."""
+        positions, padding = torch.arange(len(rows), device=rows.device), None
+        if self.padded is not None or not len(rows):
+            padding, rows = len(rows), F.pad(rows, (0, 0, 0, 1))
+        if self.padded is not None:
+            positions = positions.masked_fill(self.padded, len(positions))
+        return F.embedding_bag(
+            positions,
+            rows,
+            self.starts,
+            mode=self.mode,
+            per_sample_weights=factors,
+            include_last_offset=self.include_last_offset,
+            padding_idx=padding,
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Lookup:
+    """Every lookup is a list of weighted sums of rows. An Embedding's are sums of one row."""
+
+    table: Table
+    ids: Tensor  # [ids]
+    shape: tuple[int, ...]  # of the result
+    bags: int
+    device: torch.device  # of the result
+    starts: Tensor | None = None  # [bags]; None when every bag has `len(ids) / bags` ids
+    end: Tensor | None = None  # [1]; the last offset under `include_last_offset`
+    factors: Tensor | None = None  # [ids]
+    mean: bool = False
+    skip: int = -1  # the id that bags leave out
+    pooling: LocalPooling | None = None  # applied to the rows, which are then fetched one an id
+    learned_factors: Tensor | None = None  # `pooling`'s sample weights
+
+    watched: tuple[tuple[Tensor, int], ...] = ()
+    rows: Tensor | None = None  # what `pooling` was applied to
+    value: Tensor | None = None
+    gradient: Tensor | None = None  # [bags, cols]
+
+    def hold_inputs(self, differentiable: bool) -> None:
+        """The caller may write to its tensors before the round reads them.
+
+        Torch forbids that where backward needs them, so there it is enough to notice. Elsewhere they are copied.
+        """
+        for name in ("ids", "starts", "end", "factors"):
+            tensor = getattr(self, name)
+            if tensor is None:
+                continue
+            if differentiable and not tensor.is_inference():
+                self.watched += ((tensor, internals.version(tensor)),)
+            else:
+                setattr(self, name, tensor.clone())
+
+    def check_inputs(self) -> None:
+        if any(internals.version(tensor) != version for tensor, version in self.watched):
+            raise RuntimeError(
+                f"The ids, offsets or sample weights given to table '{self.table.name}' were changed in place while "
+                "the lookup still needed them. Pass a copy: `table(ids.clone())`."
+            )
+
+
+def embedding_lookup(table: Table, ids: Tensor) -> Lookup:
+    _check_integers(table, "ids", ids)
+    flat = ids.reshape(-1).to(table.exchange.channel.device)
+    return Lookup(table, flat, (*ids.shape, table.cols), len(flat), ids.device)
+
+
+def bag_lookup(
+    table: Table, module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, factors: Tensor | None
+) -> Lookup:
+    has_end = module.include_last_offset
+    if ids.is_nested:
+        ids, offsets, has_end = ids.values(), ids.offsets(), True  # type: ignore[attr-defined]
+        factors = None if factors is None else factors.values()
+    _check_bag_arguments(table, module.mode, ids, offsets, factors, has_end)
+    device = table.exchange.channel.device
+    has_end &= offsets is not None
+    bags = len(ids) if offsets is None else len(offsets) - has_end
+    lookup = Lookup(table, ids.reshape(-1).to(device), (bags, table.cols), bags, ids.device)
+    offsets = None if offsets is None else offsets.to(device)
+    factors = None if factors is None else factors.reshape(-1).to(device, table.dtype)
+
+    if module.mode == "max" or (factors is not None and factors.requires_grad and torch.is_grad_enabled()):
+        starts = (
+            torch.arange(bags, device=device) * ids.shape[1] if offsets is None else offsets.to(torch.int64, copy=True)
+        )
+        padded = None if table.padding_idx is None else lookup.ids == table.padding_idx
+        lookup.pooling = LocalPooling(module.mode, starts, has_end, padded)
+        lookup.learned_factors, lookup.bags = factors, len(lookup.ids)
+        return lookup
+    if offsets is not None:
+        lookup.starts, lookup.end = (offsets[:-1], offsets[-1:]) if has_end else (offsets, None)
+    if not bags:
+        lookup.ids, factors = lookup.ids[:0], None
+    lookup.factors = None if factors is None else factors.detach()
+    lookup.mean = module.mode == "mean"
+    lookup.skip = -1 if table.padding_idx is None else table.padding_idx
+    return lookup
+
+
+def _check_integers(table: Table, what: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int64, torch.int32):
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"Table '{table.name}' needs its {what} as an int64 or int32 tensor, not {found}.")
+
+
+def _check_bag_arguments(
+    table: Table, mode: str, ids: Tensor, offsets: Tensor | None, factors: Tensor | None, has_end: bool
+) -> None:
+    _check_integers(table, "ids", ids)
+    if offsets is not None:
+        _check_integers(table, "offsets", offsets)
+    if mode not in ("sum", "mean", "max"):
+        problem = f"its mode is {mode!r}, not 'sum', 'mean' or 'max'"
+    elif ids.dim() != (2 if offsets is None else 1) or (offsets is not None and offsets.dim() != 1):
+        problem = f"it takes 2-D ids alone, or 1-D ids with 1-D offsets, and got {ids.dim()}-D ids"
+    elif offsets is not None and has_end and not len(offsets):
+        problem = "`include_last_offset` needs at least one offset"
+    elif factors is not None and mode != "sum":
+        problem = f"`per_sample_weights` need mode='sum', not {mode!r}"
+    elif factors is not None and factors.shape != ids.shape:
+        problem = f"`per_sample_weights` have shape {tuple(factors.shape)} and the ids {tuple(ids.shape)}"
+    else:
+        return
+    raise ValueError(f"Table '{table.name}' cannot do this lookup: {problem}.")

@@ -1,0 +1,168 @@
+"""Results that are not there yet.
+
+Note [A lookup returns at once]
+A lookup queues its ids and returns a `Pending` tensor whose autograd node already exists. Views of it stay pending;
+the first real operation flushes the whole queue. So any number of separate modules cost one round. The wrapper works
+below autograd, in `__torch_dispatch__`, because that is the one place that every operator passes through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lightning_shard import internals
+from lightning_shard.tables.lookups import Lookup
+
+_aten = torch.ops.aten
+# These never copy. `reshape` and `flatten` arrive whole only in inference mode, and are checked for it.
+_VIEWS = {
+    *(_aten.view, _aten._unsafe_view, _aten.squeeze, _aten.unsqueeze, _aten.select, _aten.slice, _aten.expand),
+    *(_aten.t, _aten.transpose, _aten.permute, _aten.detach, _aten.alias),
+}
+_VIEWS_IF_CONTIGUOUS = {_aten.reshape, _aten.flatten, _aten.contiguous}
+
+
+class Pending(Tensor):
+    """Has the shape of a lookup's result, and gives way to that result in any operation."""
+
+    _compute: Callable[[], Tensor] | None
+    _value: Tensor
+    _lookup: Lookup
+
+    __torch_function__ = internals.no_torch_function
+
+    @staticmethod
+    def of(lookup: Lookup) -> Pending:
+        pending = internals.wrapper_tensor(Pending, lookup.shape, lookup.table.dtype, lookup.device)
+        pending._compute, pending._lookup = lambda: _value_of(lookup), lookup
+        return pending
+
+    def resolve(self) -> Tensor:
+        if self._compute is not None:
+            self._value, self._compute = self._compute(), None
+        return self._value
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first = kwargs or {}, args[0]
+        if isinstance(first, Pending) and first._lookup.value is None:
+            packet = func.overloadpacket
+            if packet in _VIEWS or (packet in _VIEWS_IF_CONTIGUOUS and first.is_contiguous()):
+                return first._view(func, args[1:], kwargs)
+        if func is _aten.cat.default or func is _aten.stack.default:  # the usual first use, spared the general walk
+            return func([plain(tensor) for tensor in first], *args[1:], **kwargs)
+        plain_args, plain_kwargs = internals.tree_map_only(Pending, Pending.resolve, (args, kwargs))
+        result = func(*plain_args, **plain_kwargs)
+        if isinstance(first, Pending) and result is plain_args[0]:
+            if torch.Tag.inplace_view in func.tags:  # such as `squeeze_`: the wrapper's shape must follow
+                with internals.no_dispatch():
+                    func(*args, **kwargs)
+            return first
+        return result
+
+    def _view(self, func: Any, args: Any, kwargs: Any) -> Pending:
+        with internals.no_dispatch():
+            twin = torch.empty(self._lookup.shape, dtype=self._lookup.table.dtype, device="meta").view(self.dtype)
+            shaped = func(twin.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs)
+        view = internals.wrapper_tensor(Pending, shaped.shape, shaped.dtype, self.device, like=shaped)
+        base = self._compute or self.resolve
+        view._compute, view._lookup = lambda: func(base(), *args, **kwargs), self._lookup
+        return view
+
+    # What reads memory without going through an operator:
+    def _readable(self) -> Tensor:
+        return self.resolve().detach().requires_grad_(self.requires_grad)
+
+    def tolist(self) -> Any:
+        return self.resolve().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._readable().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self.resolve().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.resolve().untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._readable().__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.resolve().clone().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.resolve().clone().requires_grad_(self.requires_grad)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.resolve(), format_spec)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return repr(self.resolve())
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.resolve() if isinstance(tensor, Pending) else tensor
+
+
+def _value_of(lookup: Lookup) -> Tensor:
+    if lookup.value is None:
+        lookup.table.exchange.flush()
+    if lookup.value is None:
+        raise RuntimeError(f"This lookup in table '{lookup.table.name}' has no result, because its round failed.")
+    return lookup.value
+
+
+class _Node(torch.autograd.Function):
+    """Ties a result to the table's parameter, so that freezing and `backward(inputs=...)` mean what they say."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, factors: Tensor | None, lookup: Lookup, lazy: bool) -> Tensor:
+        ctx.lookup = lookup
+        ctx.set_materialize_grads(False)
+        return Pending.of(lookup) if lazy else _value_of(lookup).clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        lookup: Lookup = ctx.lookup
+        if gradient is None:
+            return None, None, None, None
+        table, factor_gradient = lookup.table, None
+        gradient = plain(gradient).to(lookup.ids.device, table.lanes[0].bank.kind.dtype).reshape(-1, table.cols)
+        if lookup.pooling is not None:
+            assert lookup.rows is not None
+            with torch.enable_grad():
+                rows = lookup.rows.detach().requires_grad_()
+                factors = (
+                    None if lookup.learned_factors is None else plain(lookup.learned_factors).detach().requires_grad_()
+                )
+                inputs = [rows] if factors is None else [rows, factors]
+                gradient, *rest = torch.autograd.grad(lookup.pooling(rows, factors), inputs, gradient)
+            factor_gradient = rest[0] if rest else None
+        if ctx.needs_input_grad[0] and internals.will_accumulate(ctx.next_functions[0][0]):
+            lookup.check_inputs()
+            table.exchange.record(lookup, gradient)
+        return None, factor_gradient, None, None
+
+
+def look_up(lookup: Lookup) -> Tensor:
+    table, exchange = lookup.table, lookup.table.exchange
+    if internals.in_backward():
+        raise RuntimeError(
+            f"Table '{table.name}' was looked up during the backward pass, when no rank is serving. Activation "
+            "checkpointing does that: look the table up outside the checkpointed function and pass the result in, "
+            "or make the table data_parallel."
+        )
+    # Ids or weights that are themselves pending would otherwise flush the queue from inside this lookup's round.
+    lookup.factors = None if lookup.factors is None else plain(lookup.factors)
+    if lookup.learned_factors is not None:
+        plain(lookup.learned_factors)
+    lookup.hold_inputs(torch.is_grad_enabled() and table.weight.requires_grad)
+    exchange.enqueue(lookup)
+    return _Node.apply(table.weight, lookup.learned_factors, lookup, exchange.in_step and exchange.lazy)

@@ -1,0 +1,255 @@
+"""The requester's side of a round: from lookups to what each owner is asked, and from its answers back.
+
+Note [Two ways to answer]
+*Fetch*: duplicate ids are removed, each distinct row travels once, and the requester sums its bags. *Pool*: all ids
+travel, and each owner returns one sum for its part of each bag. Either way the result is a linear map of the rows
+that arrive, and the gradients that travel back are that map's transpose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_shard.plan.placement import pools_on_owner
+from lightning_shard.tables.arrays import (
+    Groups,
+    bag_of_each,
+    lengths_of,
+    repeat,
+    repeat_again,
+    starts_of,
+    sum_bags,
+)
+from lightning_shard.tables.banks import Bank, Lane
+from lightning_shard.tables.lookups import Lookup
+
+Piece = tuple[Lookup, Lane]
+
+
+class Kind(NamedTuple):
+    """Pieces that agree in all of this are handled by the same few operators."""
+
+    pooled: bool
+    weighted: bool
+    ragged: bool
+    split: bool  # pooled over several row bands
+
+    @property
+    def code(self) -> int:
+        return sum(flag << bit for bit, flag in enumerate(self))
+
+    @classmethod
+    def from_code(cls, code: int) -> Kind:
+        return cls(*(bool(code >> bit & 1) for bit in range(len(cls._fields))))
+
+
+def make_parcels(lookups: Sequence[Lookup]) -> list[Parcel]:
+    """Raises on a bad id or offset, before anything has been sent."""
+    _drop_ids_past_the_end([lookup for lookup in lookups if lookup.end is not None])
+    pieces: dict[tuple[Bank, Kind], list[Piece]] = {}
+    for lookup in lookups:
+        lookup.check_inputs()
+        bands = len(lookup.table.lanes[0].shards)
+        pooled = pools_on_owner(len(lookup.ids), lookup.bags, lookup.table.rows, bands)
+        kind = Kind(pooled, lookup.factors is not None, lookup.starts is not None, pooled and bands > 1)
+        for lane in lookup.table.lanes:
+            pieces.setdefault((lane.bank, kind), []).append((lookup, lane))
+    return [(Pooled if kind.pooled else Fetched)(bank, kind, group) for (bank, kind), group in pieces.items()]
+
+
+def _drop_ids_past_the_end(lookups: list[Lookup]) -> None:
+    ends = torch.cat([lookup.end for lookup in lookups if lookup.end is not None]).tolist() if lookups else []
+    for lookup, end in zip(lookups, ends, strict=True):
+        if not 0 <= end <= len(lookup.ids):
+            raise _bad_offsets(lookup)
+        lookup.ids, lookup.end = lookup.ids[:end], None
+        lookup.factors = None if lookup.factors is None else lookup.factors[:end]
+
+
+def _bad_offsets(lookup: Lookup) -> ValueError:
+    return ValueError(
+        f"Table '{lookup.table.name}' got bad offsets: they must start at 0, never fall, and not pass the "
+        f"count of ids ({len(lookup.ids)})."
+    )
+
+
+class Parcel:
+    """Lookups of one kind in one bank, flattened into one list of bags."""
+
+    # What travels, grouped by owner:
+    keys: Tensor
+    key_counts: list[int]
+    row_counts: list[int]  # rows that each owner returns, and gradients that it gets
+    sent_lengths: Tensor | None = None
+    sent_factors: Tensor | None = None
+
+    def __init__(self, bank: Bank, kind: Kind, pieces: list[Piece]) -> None:
+        self.bank, self.kind, self.pieces = bank, kind, pieces
+        self.bag_counts = tuple(lookup.bags for lookup, _ in pieces)
+        self.bags = sum(self.bag_counts)
+        self._id_counts = tuple(len(lookup.ids) for lookup, _ in pieces)
+        lookups = [lookup for lookup, _ in pieces]
+
+        ids = torch.cat([lookup.ids for lookup in lookups]).long()
+        if ((ids < 0) | (ids >= self._per_id([lookup.table.rows for lookup in lookups]))).any():
+            for lookup in lookups:
+                lookup.table.check_ids(lookup.ids)
+        if all(len(lane.shards) == 1 for _, lane in pieces):
+            keys = ids + self._per_id([lane.first_keys[0] for _, lane in pieces])
+        else:
+            keys = bank.keys(ids + self._per_id([lane.base for _, lane in pieces]))
+        self._factors = torch.cat([x.factors for x in lookups if x.factors is not None]) if kind.weighted else None
+
+        self._lengths = self._bag_lengths(lookups)  # None if every bag is one unweighted id
+        self._bag_of = None if self._lengths is None else bag_of_each(self._lengths, len(ids))
+        if any(lookup.skip >= 0 for lookup in lookups):
+            keys = self._keep(keys, ids != self._per_id([lookup.skip for lookup in lookups]))
+        self._divisors = None
+        if self._lengths is not None and any(lookup.mean for lookup in lookups):
+            is_mean = self._per_bag([lookup.mean for lookup in lookups])
+            self._divisors = (self._lengths * is_mean).clamp_(min=1)[:, None]
+        self._route(keys)
+
+    def _per_id(self, values: Sequence[int]) -> Tensor:
+        return repeat_again(tuple(values), self._id_counts, self.bank.device)
+
+    def _per_bag(self, values: Sequence[int]) -> Tensor:
+        return repeat_again(tuple(values), self.bag_counts, self.bank.device)
+
+    def _bag_lengths(self, lookups: list[Lookup]) -> Tensor | None:
+        if not self.kind.ragged:
+            if not self.kind.weighted and all(len(x.ids) == x.bags and x.skip < 0 for x in lookups):
+                return None
+            return self._per_bag([len(lookup.ids) // max(lookup.bags, 1) for lookup in lookups])
+        starts = torch.cat([lookup.starts for lookup in lookups if lookup.starts is not None]).long()
+        firsts = [
+            first for first, bags in zip(accumulate(self.bag_counts, initial=0), self.bag_counts, strict=False) if bags
+        ]
+        lengths = lengths_of(starts + self._per_bag([0, *accumulate(self._id_counts[:-1])]), sum(self._id_counts))
+        if (lengths < 0).any() | starts[firsts].any():
+            for lookup in lookups:
+                assert lookup.starts is not None
+                if lookup.starts[:1].any() or (lookup.bags and (lengths_of(lookup.starts, len(lookup.ids)) < 0).any()):
+                    raise _bad_offsets(lookup)
+        return lengths if self.bags else starts
+
+    def _keep(self, keys: Tensor, wanted: Tensor) -> Tensor:
+        assert self._bag_of is not None
+        kept = wanted.nonzero().squeeze(1)
+        self._bag_of = self._bag_of.index_select(0, kept)
+        self._lengths = torch.bincount(self._bag_of, minlength=self.bags)
+        self._factors = None if self._factors is None else self._factors.index_select(0, kept)
+        return keys.index_select(0, kept)
+
+    def expand(self, rows: Tensor) -> Sequence[Tensor]:
+        """Each piece's result, from the owners' answers."""
+        sums = self._expand(rows)
+        return (sums if self._divisors is None else sums.div_(self._divisors)).split(self.bag_counts)
+
+    def reduce(self) -> Tensor:
+        """The gradients of the owners' answers, from those of the lookups."""
+        gradients = []
+        for lookup, lane in self.pieces:
+            assert lookup.gradient is not None
+            whole = len(lane.cols) == lookup.table.cols
+            gradients.append(lookup.gradient if whole else lookup.gradient[:, lane.cols.start : lane.cols.stop])
+        if self._divisors is not None:
+            return self._reduce(torch.cat(gradients).div_(self._divisors), None)
+        return self._reduce(*_as_one_matrix(gradients))
+
+    def _route(self, keys: Tensor) -> None:
+        raise NotImplementedError
+
+    def _expand(self, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+
+class Fetched(Parcel):
+    def _route(self, keys: Tensor) -> None:
+        self._groups = Groups(keys, self.bank.key_limit)
+        self.keys = self._groups.keys
+        self.key_counts = self.row_counts = torch.searchsorted(self.keys, self.bank.rank_edges).diff().tolist()
+
+    def _expand(self, rows: Tensor) -> Tensor:
+        if self._lengths is None:
+            return rows.index_select(0, self._groups.inverse)
+        return sum_bags(rows, self._groups.inverse, starts_of(self._lengths), self._factors)
+
+    def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
+        return self._groups.sum(gradients, _through(self._bag_of, row_of_bag), self._factors)
+
+
+class Pooled(Parcel):
+    def __init__(self, bank: Bank, kind: Kind, pieces: list[Piece]) -> None:
+        super().__init__(bank, kind, sorted(pieces, key=lambda piece: piece[1].shards[0].rank))
+
+    def _route(self, keys: Tensor) -> None:
+        assert self._lengths is not None and self._bag_of is not None
+        ranks = len(self.bank.sizes)
+        self._bag_of_sum: Tensor | None = None
+        if self.kind.split:
+            # A bag becomes one sum for each owner of its ids.
+            groups = Groups(keys // self.bank.stride * self.bags + self._bag_of, ranks * self.bags)
+            self.keys, self.sent_lengths = keys.index_select(0, groups.order), lengths_of(groups.starts, len(keys))
+            self.sent_factors = None if self._factors is None else self._factors.index_select(0, groups.order)
+            self._bag_of_sum = groups.keys % self.bags
+            edges = torch.searchsorted(groups.keys, torch.arange(ranks + 1, device=keys.device) * self.bags)
+        else:
+            self.keys, self.sent_lengths, self.sent_factors = keys, self._lengths, self._factors
+            counts = [0] * ranks
+            for lookup, lane in self.pieces:
+                counts[lane.shards[0].rank] += lookup.bags
+            edges = torch.tensor([0, *accumulate(counts)], device=keys.device)
+        key_edges = torch.cat([edges[:1], self.sent_lengths.cumsum(0)])[edges]
+        self.row_counts, self.key_counts = torch.stack([edges, key_edges]).diff().tolist()
+
+    def _expand(self, rows: Tensor) -> Tensor:
+        if self._bag_of_sum is None:
+            return rows
+        starts = starts_of(torch.bincount(self._bag_of_sum, minlength=self.bags))
+        return sum_bags(rows, Groups(self._bag_of_sum, self.bags).order, starts)
+
+    def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
+        rows = _through(self._bag_of_sum, row_of_bag)
+        return gradients if rows is None else gradients.index_select(0, rows)
+
+
+def _through(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Compose two index maps, where None is the identity."""
+    if first is None or second is None:
+        return second if first is None else first
+    return second.index_select(0, first)
+
+
+def _as_one_matrix(pieces: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """The pieces' rows in one matrix, and where each is in it (None: in order, in a new tensor).
+
+    The gradients of results that went into one `cat` or `stack` are slices of one tensor, and are read in place.
+    """
+    first, width = pieces[0], pieces[0].shape[1]
+    storage, origin = first.untyped_storage(), first.storage_offset() % width
+    layout = []
+    for piece in pieces:
+        offset, (step, inner) = piece.storage_offset() - origin, piece.stride()
+        if piece.untyped_storage() is not storage or inner != 1 or step % width or offset % width:
+            return torch.cat(pieces), None
+        layout.append((offset // width, step // width, len(piece)))
+    rows = (storage.nbytes() // first.element_size() - origin) // width
+    return first.as_strided((rows, width), (width, 1), origin), _strided_rows(tuple(layout), first.device)
+
+
+@lru_cache(maxsize=8)
+def _strided_rows(layout: tuple[tuple[int, int, int], ...], device: torch.device) -> Tensor:
+    offsets, steps, counts = zip(*layout, strict=True)
+    edges = list(accumulate(counts, initial=0))
+    bases = [offset - step * start for offset, step, (start, _) in zip(offsets, steps, pairwise(edges), strict=True)]
+    return torch.arange(edges[-1], device=device) * repeat(steps, counts, device) + repeat(bases, counts, device)

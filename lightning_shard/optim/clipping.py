@@ -1,0 +1,76 @@
+"""Gradient clipping that sees all shards, and sparse gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from lightning_shard import internals
+from lightning_shard.tables import wire
+from lightning_shard.tables.table import table_of
+
+
+def _values(parameter: Tensor) -> Tensor:
+    """A gradient's values, to be changed in place."""
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return parameter.grad
+    if not parameter.grad.is_coalesced():
+        parameter.grad = parameter.grad.coalesce()
+    return parameter.grad.values()
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_` for a model with sharded tables. Every rank must call it.
+
+    Torch's own function would use only this rank's shards, so each rank would scale by another factor.
+
+    Returns:
+        The norm of the whole model's gradient before clipping, the same on every rank.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    order, channel = float(norm_type), None
+    if order <= 0:
+        raise ValueError(f"norm_type must be positive or inf, not {norm_type}.")
+    shards: list[Tensor] = []
+    copies: list[Tensor] = []
+    for parameter in parameters:
+        table = table_of(parameter)
+        is_shard = table is not None and not table.replicated
+        if table is not None and is_shard:
+            channel = table.exchange.channel
+        if parameter.grad is not None and (values := _values(parameter)).numel():
+            (shards if is_shard else copies).append(values)
+
+    device = channel.device if channel else parameters[0].device if parameters else torch.device("cpu")
+    # One slot a rank, then one for what all ranks hold. Summing gathers them, which also serves the maximum.
+    norms = torch.zeros((channel.size if channel else 0) + 1, dtype=torch.float64, device=device)
+    if channel is not None:
+        norms[channel.rank] = _norm(shards, order, device)
+        channel.meet("the gradient norm")
+        (norms,) = wire.all_sum(channel, "the gradient norm", [norms])
+    norms[-1] = _norm(copies, order, device)
+    total = torch.linalg.vector_norm(norms, order)
+    if error_if_nonfinite and not math.isfinite(total):
+        raise RuntimeError(f"The total norm of order {norm_type} of the gradients is {float(total)}.")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for where in {values.device for values in shards + copies}:
+        internals.scale_each([values for values in shards + copies if values.device == where], factor.to(where))
+    return total if parameters and parameters[0].dtype == torch.float64 else total.float()
+
+
+def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor:
+    return nn.utils.get_total_norm(gradients, order).to(device) if gradients else torch.zeros((), device=device)
+
+
+@torch.no_grad()
+def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            _values(parameter).clamp_(-clip_value, clip_value)

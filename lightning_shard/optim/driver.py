@@ -1,0 +1,170 @@
+"""Keeping the user's optimizer in charge of sharded tables.
+
+Its object, groups, settings, state and scheduler all stay. Hooks on `step` apply the tables' row updates once the
+closure has run, and hide those gradients from the optimizer until it returns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer, SparseAdam
+from torch.profiler import record_function
+
+from lightning_shard import internals
+from lightning_shard.optim.partition import Partition
+from lightning_shard.optim.row_updates import update_rows
+from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
+from lightning_shard.optim.rules import Behaviour, Group, observe, rule_name, state_dimensions
+from lightning_shard.optim.table_state import TableState
+from lightning_shard.plan.specs import UpdateSpec
+from lightning_shard.tables.banks import caches_of
+from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.table import Table, table_of
+
+
+class Driver:
+    """Runs one optimizer."""
+
+    def __init__(self, optimizer: Optimizer, channel: Channel, partition: bool, keep_whole: Collection[Tensor]) -> None:
+        self.optimizer, self._channel, self._keep_whole = optimizer, channel, keep_whole
+        self.state = TableState(optimizer)
+        self.partition = Partition(optimizer, channel)
+        # Row-wise state is small and needs whole rows; SparseAdam takes no dense parameters.
+        self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
+        self._behaviours: dict[int, Behaviour] = {}
+        self._hidden: dict[Table, Tensor | None] = {}
+        self._partition_new_parameters()
+
+    def groups(self) -> dict[Table, Group]:
+        """The optimizer's tables. Read anew each time, since groups can be added or replaced during a fit."""
+        return {
+            table: group
+            for group in self.optimizer.param_groups
+            for parameter in group["params"]
+            if (table := table_of(parameter)) is not None
+        }
+
+    def behaviour(self, group: Group) -> Behaviour:
+        index = next(index for index, other in enumerate(self.optimizer.param_groups) if other is group)
+        if index not in self._behaviours:
+            self._behaviours[index] = observe(self.optimizer, group, self._channel.device)
+        return self._behaviours[index]
+
+    def describe(self, table: Table, group: Group) -> UpdateSpec:
+        table.rule = rule_name(self.optimizer, group, table)
+        if not table.weight.requires_grad:
+            dimensions = [array.dim() for array in self.state.arrays(table).values()]
+        elif table.rule == "dense":
+            dimensions = [2] * len(self.behaviour(group).arrays)
+        else:
+            dimensions = list(state_dimensions(table.rule, group).values())
+        rule = table.rule if table.weight.requires_grad else "none"
+        return UpdateSpec(rule=rule, state_per_element=dimensions.count(2), state_per_row=dimensions.count(1))
+
+    def dense_state_bytes(self) -> int:
+        total = 0.0
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if table_of(parameter) is not None or not parameter.requires_grad:
+                    continue
+                if isinstance(self.optimizer, RowWiseAdagrad):
+                    total += parameter.shape[:1].numel() * parameter.element_size()
+                else:
+                    ranks = self._channel.size if parameter in self.partition.parts else 1
+                    total += len(self.behaviour(group).arrays) * parameter.nbytes / ranks
+        return int(total)
+
+    def check(self, table: Table, group: Group, replicated: bool) -> None:
+        """Refuse to split a table under an optimizer whose mathematics that would change."""
+        if table.rule == "dense" and not replicated and (obstacle := self.behaviour(group).obstacle):
+            raise ValueError(
+                f"Table '{table.name}' cannot be sharded under this optimizer: {obstacle}. Train the table with an "
+                "element-wise optimizer such as Adagrad or Adam, or make it data_parallel."
+            )
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if internals.has_hooks(self.optimizer):
+                stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step))
+                stack.enter_context(self.optimizer.register_step_post_hook(self._after_step))
+                stack.enter_context(self.optimizer.register_state_dict_pre_hook(self._write_back))
+            stack.callback(self._restore)
+            yield
+
+    def _write_back(self, _: Optimizer) -> None:
+        for cache in caches_of(self.groups()):
+            cache.write_back()
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if optimizer is not self.optimizer:  # a twin from `observe`
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._prepare()
+            return None
+
+        def closure_then_prepare() -> Any:  # the closure runs forward and backward, inside the step
+            self._restore()
+            loss = closure()
+            self._prepare()
+            return loss
+
+        if len(args) > 1:
+            return (args[0], closure_then_prepare, *args[2:]), kwargs
+        return args, kwargs | {"closure": closure_then_prepare}
+
+    @torch.no_grad()
+    def _prepare(self) -> None:
+        by_rows = {}
+        for table, group in self.groups().items():
+            table.rule, table.unstepped = rule_name(self.optimizer, group, table), False
+            if table.weight.grad is not None and table.rule == "dense":
+                self._leave_to_optimizer(table, group, table.weight.grad)
+            elif table.weight.grad is not None:
+                by_rows[table] = group
+        if by_rows and not getattr(self.optimizer, "found_inf", 0):  # a GradScaler leaves this to a fused optimizer
+            with record_function("lightning_shard::update_rows"):
+                update_rows(self.optimizer, self.state, by_rows, self._channel)
+        for table in by_rows:
+            self._hidden[table], table.weight.grad = table.weight.grad, None
+        self._partition_new_parameters()
+        self.partition.narrow()
+
+    def _leave_to_optimizer(self, table: Table, group: Group, gradient: Tensor) -> None:
+        self.check(table, group, table.replicated)
+        if gradient.is_sparse:
+            table.weight.grad = gradient.to_dense()
+        for cache in caches_of([table]):
+            cache.clear()
+
+    @torch.no_grad()
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer is self.optimizer:
+            with record_function("lightning_shard::gather_parameters"):
+                self.partition.gather()
+            self._restore()
+
+    def _restore(self) -> None:
+        self.partition.widen()
+        for table, gradient in self._hidden.items():
+            table.weight.grad = gradient
+        self._hidden = {}
+
+    def _partition_new_parameters(self) -> None:
+        if not self._partitions:
+            return
+        new: dict[Tensor, Sequence[str]] = {}
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter in self.partition.parts or parameter in self._keep_whole or table_of(parameter):
+                    continue
+                if obstacle := self.behaviour(group).obstacle:
+                    raise ValueError(f"partition_optimizer=True needs an element-wise optimizer, but {obstacle}.")
+                new[parameter] = self.behaviour(group).arrays
+        self.partition.add(new)

@@ -1,0 +1,97 @@
+"""Stepping only the rows that have a gradient, in an optimizer's place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_shard import internals
+from lightning_shard.optim.rules import Group, first_step_count, make_rule, state_dimensions
+from lightning_shard.optim.table_state import TableState
+from lightning_shard.tables import wire
+from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.gradients import collect, touched_rows
+from lightning_shard.tables.table import Table, constant
+
+
+def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
+    """Step tables that have a gradient and a touched-rows rule. Every rank passes the same tables."""
+    _make_state(optimizer, state, groups)
+    steps = _count_step(state, [table for table in groups if table.rule in ("adagrad", "adam")])
+    squares = _mean_squares([table for table in groups if table.rule == "row_wise_adagrad"], channel)
+
+    def alike(table: Table) -> tuple[int, int, str, int, bool]:
+        group = groups[table]
+        step = steps[table] if table.rule == "adam" or group.get("lr_decay") else 1
+        return id(state.homes[table][0]), id(group), table.rule, step, table in squares
+
+    local = sorted((table for table in groups if table.bank is not None), key=lambda table: (alike(table), table.start))
+    for (_, _, name, step, is_split), members in groupby(local, key=alike):
+        tables = list(members)
+        bank, block, group = tables[0].bank, state.homes[tables[0]][0], groups[tables[0]]
+        assert bank is not None
+        slots, gradients, _, _ = collect(tables, block.span.start, bank.device)
+        if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer unscales for itself
+            gradients = gradients / optimizer.grad_scale  # type: ignore[attr-defined]
+        arrays = [block.arrays[key] for key in state_dimensions(name, group)]
+        whole_rows = torch.cat([squares[table] for table in tables]) if is_split else None
+        bank.update(make_rule(optimizer, group, name, step), block.span, arrays, slots, gradients, whole_rows)
+
+
+def _make_state(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group]) -> None:
+    loose = [t for t, group in groups.items() if not state.is_packed(t, state_dimensions(t.rule, group))]
+    for table in loose:
+        group, weight = groups[table], table.weight
+        for name, dimensions in state_dimensions(table.rule, group).items():
+            start = group.get("initial_accumulator_value", 0)
+            state.of(table).setdefault(name, constant(start, table.local_shape[:dimensions], weight.dtype))
+        if table.rule in ("adagrad", "adam"):
+            state.of(table).setdefault("step", first_step_count(optimizer, group, weight.device))
+    if loose:
+        state.pack(loose)
+
+
+def _count_step(state: TableState, tables: list[Table]) -> dict[Table, int]:
+    counters = {table: state.of(table)["step"] for table in tables if isinstance(state.of(table)["step"], Tensor)}
+    steps: dict[Table, int] = {}
+    for device in {counter.device for counter in counters.values()}:
+        there = {table: counter for table, counter in counters.items() if counter.device == device}
+        internals.increment(list(there.values()))
+        steps.update(zip(there, map(int, torch.stack(list(there.values())).tolist()), strict=True))
+    for table in tables:
+        if table not in counters:
+            steps[table] = state.of(table)["step"] = state.of(table)["step"] + 1
+    return steps
+
+
+def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
+    """For tables cut into columns, each touched row's mean squared gradient over all its columns.
+
+    The shards of a row band have the same touched rows, so they only need to swap their sums.
+    """
+    tables = [table for table in tables if len(table.lanes) > 1]
+    if not tables:
+        return {}
+    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
+    peers = {}
+    for table in tables:
+        if table.plan and table.shard and table.weight.grad is not None:
+            values = touched_rows(table.weight.grad)[1]
+            sums = values.to(torch.promote_types(values.dtype, torch.float32)).square().sum(1)
+            peers[table] = [shard.rank for shard in table.plan.shards if shard.rows == table.shard.rows]
+            for rank in peers[table]:
+                outgoing[rank].append(sums)
+    what = "the row norms of RowWiseAdagrad"
+    sizes = channel.meet(what, [[len(sums) for sums in message] for message in outgoing])
+    if list(sizes) != [[len(sums) for sums in message] for message in outgoing]:
+        raise RuntimeError("The column shards of a table have gradients for different rows; did a hook edit only one?")
+    expected = [[wire.Expected(tuple(sums.shape), sums.dtype) for sums in message] for message in outgoing]
+    incoming = [iter(message) for message in wire.all_to_all(channel, what, outgoing, expected)]
+    return {
+        table: torch.stack([next(incoming[rank]) for rank in ranks]).sum(0).div_(table.cols).to(table.dtype)
+        for table, ranks in peers.items()
+    }

@@ -1,0 +1,54 @@
+"""Adagrad with one accumulator a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from lightning_shard.tables.gradients import touched_rows
+
+
+class RowWiseAdagrad(Optimizer):
+    """Adagrad that accumulates each row's mean squared gradient, so its state is one value a row.
+
+    It can train a whole model, with or without the strategy: a parameter's rows are along its first dimension, and
+    vectors and scalars get plain Adagrad. Gradients may be sparse.
+
+    Args:
+        params: The parameters, or groups of them.
+        lr: The learning rate.
+        eps: Added to the root of the accumulator.
+        initial_accumulator_value: What each accumulator starts at.
+    """
+
+    def __init__(
+        self, params: ParamsT, lr: float = 0.01, eps: float = 1e-10, initial_accumulator_value: float = 0.0
+    ) -> None:
+        defaults = {"lr": lr, "eps": eps, "initial_accumulator_value": initial_accumulator_value}
+        for name, value in defaults.items():
+            if not value >= 0:
+                raise ValueError(f"RowWiseAdagrad needs {name} >= 0, not {value}.")
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.numel():
+                    self._step(parameter, parameter.grad, group)
+        return loss
+
+    def _step(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[parameter]
+        if not state:
+            state["sum"] = parameter.new_full(parameter.shape[:1], group["initial_accumulator_value"])
+        rows, values = touched_rows(gradient) if gradient.is_sparse else (..., gradient)
+        state["sum"][rows] += values.square().flatten(1).mean(1) if values.dim() > 1 else values.square()
+        spread = state["sum"][rows].sqrt().add_(group["eps"])
+        parameter[rows] -= group["lr"] * values / spread.view(spread.shape + (1,) * (values.dim() - 1))

@@ -1,0 +1,1 @@
+"""A model's state apart from any plan: placing it, moving it between plans, saving, loading and consolidating it."""

@@ -1,0 +1,128 @@
+"""Taking placed tables and their optimizer state to other places, bit for bit."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from lightning_shard.optim.driver import Driver
+from lightning_shard.optim.table_state import layout_of
+from lightning_shard.plan.placement import TablePlan
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.plan.sizes import format_size
+from lightning_shard.state.transfer import Move, transfer
+from lightning_shard.tables.banks import Bank, banks_of, build_banks, caches_of, occupy
+from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.table import Table
+
+_MOST_WASTE = 1 / 16  # of a bank's rows on one rank
+_MOST_BANKS = 3  # of one kind
+
+
+def check_room(current: ShardingPlan, target: ShardingPlan, names: Collection[str], waste: Sequence[int] = ()) -> None:
+    """While tables move, a rank holds both their old and their new shards."""
+    limit = target.cluster.memory
+    if limit is None or not names:
+        return
+    arriving: Counter[int] = Counter(dict(enumerate(waste)))
+    for name in names:
+        for rank, (_, memory) in target.usage(name).shards.items():
+            arriving[rank] += memory.weights + memory.optimizer_state + memory.cache
+    for rank, extra in sorted(arriving.items()):
+        needed = current.memory(rank).total + extra
+        if needed > limit:
+            raise ValueError(
+                f"Moving {', '.join(map(repr, names))} does not fit in memory: rank {rank} would hold the old and the "
+                f"new shards at once, {format_size(needed)} of {format_size(limit)}. Move fewer tables at a time, or "
+                "save a checkpoint and resume it with the new options."
+            )
+
+
+def relocate(
+    targets: Mapping[Table, TablePlan],
+    current: ShardingPlan,
+    plan: ShardingPlan,
+    drivers: Sequence[Driver],
+    channel: Channel,
+    directory: Path,
+) -> int:
+    """A collective. Everything is allocated before anything moves, so a refusal leaves the tables as they were."""
+    moving = {t: target for t, target in targets.items() if target != t.plan or t.dtype != t.weight.dtype}
+    if not moving:
+        return 0
+    waste = _waste(targets, channel.size)
+    check_room(current, plan, [table.name for table in moving], waste)
+    with_neighbours = _with_neighbours(targets, moving)
+    try:
+        check_room(current, plan, [table.name for table in with_neighbours], waste)
+        moving = {table: target for table, target in targets.items() if table in with_neighbours}
+    except ValueError:
+        pass  # the gaps stay until a later move has room to close them
+
+    for cache in caches_of(moving):
+        cache.write_back()
+    before = {table: (table.plan, banks_of([table]), table.weight.data, table.weight.grad) for table in moving}
+    states = [
+        (driver.state, dict(driver.state.homes), {t: driver.state.arrays(t) for t in driver.groups() if t in moving})
+        for driver in drivers
+    ]
+    try:
+        with channel.together("the new shards to be allocated"):
+            banks = build_banks(moving, channel, directory)
+            for table, target in moving.items():
+                occupy(table, target, banks, channel)
+            for state, _, arrays in states:
+                cast = {table: table.dtype for table in arrays if table.dtype != before[table][2].dtype}
+                state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
+    except Exception:
+        for table, (old_plan, old_banks, _, gradient) in before.items():
+            assert old_plan is not None
+            occupy(table, old_plan, old_banks, channel)
+            table.weight.grad = gradient
+        for state, homes, arrays in states:
+            state.homes = homes
+            for table, own in arrays.items():
+                state.of(table).update(own)
+        raise
+
+    moves = []
+    for table, (old_plan, _, weight, _) in before.items():
+        assert old_plan is not None
+        pairs = [(weight, table.weight.data)]
+        pairs += [
+            (old, state.of(table)[name]) for state, _, arrays in states for name, old in arrays.get(table, {}).items()
+        ]
+        moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
+    return transfer(channel, "the shards that are moving", moves)
+
+
+def _unused_rows(bank: Bank, staying: Collection[Table]) -> list[int]:
+    rows = list(bank.sizes)
+    for table in bank.tables:
+        if table in staying and bank.is_home_of(table):
+            for shard in (shard for lane in bank.lanes(table) for shard in lane.shards):
+                rows[shard.rank] -= len(shard.rows)
+    return rows
+
+
+def _waste(tables: Collection[Table], ranks: int) -> list[int]:
+    """Bytes on each rank, in banks, that earlier moves left empty."""
+    waste = [0] * ranks
+    for bank in banks_of(tables):
+        if bank.kind.storage == "device":
+            for rank, rows in enumerate(_unused_rows(bank, tables)):
+                waste[rank] += rows * bank.kind.width * bank.kind.dtype.itemsize
+    return waste
+
+
+def _with_neighbours(tables: Collection[Table], moving: Collection[Table]) -> set[Table]:
+    """A table that leaves a bank leaves a gap. Large gaps and many banks are mended by copying the rest locally."""
+    staying = {table for table in tables if table not in moving}
+    banks = banks_of(table for table in tables if table in staying)
+    kinds = Counter(bank.kind for bank in banks)
+    for bank in banks:
+        gaps = zip(_unused_rows(bank, staying), bank.sizes, strict=True)
+        if kinds[bank.kind] >= _MOST_BANKS or any(gap > size * _MOST_WASTE for gap, size in gaps):
+            staying -= {table for table in staying if bank.is_home_of(table)}
+    return set(tables) - staying

@@ -1,0 +1,184 @@
+"""Resharding during a fit, by schedule or from measured traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+from typing_extensions import override
+
+from lightning_shard.metrics import log_values
+from lightning_shard.plan.options import TableOptions, parse_tables
+from lightning_shard.plan.rebalance import propose
+from lightning_shard.state import planning, resharding
+from lightning_shard.strategy import ShardedEmbeddingStrategy
+from lightning_shard.tables.traffic import TrafficCounter, average_traffic
+
+
+def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingStrategy:
+    if not isinstance(trainer.strategy, ShardedEmbeddingStrategy):
+        raise ValueError(
+            f"{type(callback).__name__} needs Trainer(strategy=ShardedEmbeddingStrategy()), "
+            f"not {type(trainer.strategy).__name__}."
+        )
+    return trainer.strategy
+
+
+def _whole_number(what: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not str(value).isdigit() or int(value) < least:
+        raise ValueError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+class Reshard(Callback):
+    """Reshards when `trainer.global_step` reaches a step, before that step's first forward.
+
+    Args:
+        at: For each step, the tables to move and their new options, as in the strategy's `tables`.
+    """
+
+    def __init__(self, at: Mapping[int, Mapping[str, TableOptions | Mapping[str, Any]]]) -> None:
+        if not isinstance(at, Mapping):
+            raise ValueError(f"Reshard needs `at={{step: tables}}`, not {at!r}.")
+        steps = {_whole_number("A step of Reshard", step, 0): parse_tables(tables) for step, tables in at.items()}
+        self.at = dict(sorted(steps.items()))
+        self._done: set[int] = set()
+
+    @property
+    @override
+    def state_key(self) -> str:
+        return self._generate_state_key(steps=list(self.at))
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _strategy(trainer, self)
+        if trainer.global_step == 0:  # a checkpoint's state is loaded after this
+            self._done = set()
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        strategy = _strategy(trainer, self)
+        plan = strategy.plan
+        for step in (step for step in self.at if step not in self._done):
+            try:
+                plan = resharding.checked_target(strategy.sharded, plan, self.at[step], strategy.drivers)
+            except ValueError as error:
+                error.args = (f"Reshard at step {step}: {error}",)
+                raise
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        strategy = _strategy(trainer, self)
+        for step, tables in self.at.items():
+            if step <= trainer.global_step and step not in self._done and strategy.at_step_boundary:
+                strategy.reshard(tables)
+                self._done.add(step)
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"done": sorted(self._done)}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._done = set(state_dict["done"])
+
+
+class Rebalance(Callback):
+    """Counts each table's real traffic, replans, and moves tables when the modelled gain repays the move.
+
+    It may move a table whatever ranks and sharding it was first given. Data-parallel tables and storage stay.
+
+    Args:
+        every_n_steps: Optimizer steps between decisions.
+        horizon: The steps within which a move must repay itself. Unset, twenty times `every_n_steps`.
+    """
+
+    def __init__(self, every_n_steps: int = 1000, horizon: int | None = None) -> None:
+        self.every_n_steps = _whole_number("every_n_steps", every_n_steps, 1)
+        self.horizon = 20 * self.every_n_steps if horizon is None else _whole_number("horizon", horizon, 1)
+        self._counter: TrafficCounter | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.moves = 0
+        self._last_step = 0
+        self._rank_batches = 0  # batches since the last decision, over all ranks
+        self._totals: dict[str, list[float]] = {}  # the same on every rank
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _strategy(trainer, self)
+        if trainer.global_step == 0:
+            self._reset()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._counter = TrafficCounter(list(_strategy(trainer, self).sharded.tables.values()))
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        strategy = _strategy(trainer, self)
+        is_due = trainer.global_step >= self._last_step + self.every_n_steps and self._rank_batches
+        if is_due and strategy.at_step_boundary:
+            self._decide(trainer, strategy)
+        strategy.sharded.exchange.observer = self._counter
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        _strategy(trainer, self).sharded.exchange.observer = None
+        self._rank_batches += trainer.world_size
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._counter = None
+
+    def _add_up(self, strategy: ShardedEmbeddingStrategy) -> None:
+        if self._counter is None:
+            return
+        for counts in strategy.channel.share("the tables' traffic", self._counter.take()):
+            for name, values in counts.items():
+                earlier = self._totals.get(name, ())
+                self._totals[name] = np.add(values, earlier if len(earlier) == len(values) else 0).tolist()
+
+    def _decide(self, trainer: Trainer, strategy: ShardedEmbeddingStrategy) -> None:
+        self._add_up(strategy)
+        plan, tables = strategy.plan, strategy.sharded.tables
+        traffic = {
+            name: average_traffic(tables[name].rows, totals, self._rank_batches)
+            for name, totals in self._totals.items()
+            if name in tables and totals[0]
+        }
+        fixed = {name: TableOptions(sharding="data_parallel") for name, table in tables.items() if table.replicated}
+        proposal = propose(plan, fixed, traffic, self.horizon * trainer.accumulate_grad_batches)
+        self._last_step, self._rank_batches, self._totals = trainer.global_step, 0, {}
+        if trainer.is_global_zero:
+            planning.log.info(f"Rebalance at step {trainer.global_step}: {proposal.reason}.")
+        moved = 0
+        if proposal.plan is not None:
+            try:
+                moved = strategy.reshard(proposal.plan).bytes_moved
+                self.moves += 1
+            except ValueError as error:  # raised alike on every rank, before anything has moved
+                planning.log.warning(f"Rebalance stays as it is: {error}")
+        log_values(trainer, {"imbalance": proposal.imbalance, "rebalance_bytes": moved, "rebalance_moves": self.moves})
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._add_up(_strategy(trainer, self))  # only rank 0's callback state is saved
+        checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "moves": self.moves,
+            "last_step": self._last_step,
+            "rank_batches": self._rank_batches,
+            "totals": dict(self._totals),
+        }
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.moves, self._last_step = state_dict["moves"], state_dict["last_step"]
+        self._rank_batches, self._totals = state_dict["rank_batches"], dict(state_dict["totals"])

@@ -1,0 +1,170 @@
+"""Lightning's loops, made to bear ranks with different numbers of batches. Used only with more than one rank.
+
+Lightning has no hook for any of this, so the private names of its loops and logged results are all in this file.
+`tests/test_internals.py` fails when one moves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric, _Sync
+from torchmetrics import Metric
+
+if TYPE_CHECKING:
+    from lightning_shard.strategy import ShardedEmbeddingStrategy
+
+END_OF_LOADER = "the other ranks to finish an evaluation loader"
+REDUCTION = "a value to reduce (`sync_dist`)"
+
+
+class _Uneven:
+    trainer: Any
+
+    @property
+    def _strategy(self) -> ShardedEmbeddingStrategy:
+        return self.trainer.strategy
+
+    @property
+    def skip(self) -> bool:
+        """A rank without batches still has rows to serve and metrics to join."""
+        return all(self._strategy.channel.vote("the counts of evaluation batches", super().skip))  # type: ignore[misc]
+
+    def _serve_until_all_finish(self) -> None:
+        channel = self._strategy.channel
+        channel.meet(END_OF_LOADER, oblige={REDUCTION: lambda: channel.gather(REDUCTION, None)})
+
+
+class _UnevenPrediction(_Uneven):
+    def _predict_step(self, *args: Any) -> None:
+        with self._strategy.sharded.exchange.serving():
+            super()._predict_step(*args)  # type: ignore[misc]
+
+    def on_run_end(self) -> Any:
+        self._serve_until_all_finish()
+        return super().on_run_end()  # type: ignore[misc]
+
+
+class _UnevenEvaluation(_Uneven):
+    """Lightning reduces a loader's metrics when it sees the next loader's first batch, which a rank may never see.
+
+    Here every rank closes every loader, in order, after serving the others until they have finished it too.
+    """
+
+    _results: Any
+    _is_sequential: bool
+    num_dataloaders: int
+
+    def on_run_start(self) -> None:
+        self._closed, self._seen = 0, set[int]()
+        super().on_run_start()  # type: ignore[misc]
+
+    def _store_dataloader_outputs(self) -> None:
+        pass
+
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        self._close_loaders(dataloader_idx)
+        self._seen.add(dataloader_idx)
+        with self._strategy.sharded.exchange.serving():
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)  # type: ignore[misc]
+
+    def on_run_end(self) -> Any:
+        self._close_loaders(self.num_dataloaders if self._is_sequential else 1)
+        return super().on_run_end()  # type: ignore[misc]
+
+    def _close_loaders(self, count: int) -> None:
+        for index in range(self._closed, count):
+            self._serve_until_all_finish()
+            self._results.dataloader_idx = index if self._is_sequential and self.num_dataloaders > 1 else None
+            own = (index in self._seen, self._logged(), _list_states(self.trainer.lightning_module))
+            seen, logged, states = zip(*self._strategy.channel.gather(END_OF_LOADER, own), strict=True)
+            self._fill_in({key: entry for entries in reversed(logged) for key, entry in entries.items()})
+            _fill_list_states(self.trainer.lightning_module, {k: v for kinds in states for k, v in kinds.items()})
+            if any(seen) or index == 0:
+                super()._store_dataloader_outputs()  # type: ignore[misc]
+            self._closed = index + 1
+
+    def _logged(self) -> dict[str, tuple[Any, ...]]:
+        entries = {}
+        for key, result in self._results.valid_items():
+            meta, sync = result.meta, result.meta.sync
+            if meta.on_epoch and sync.group is None and not sync.rank_zero_only:
+                names = ("value", "cumulated_batch_size") if meta.is_mean_reduction else ("value",)
+                local = {name: getattr(result, name).detach().cpu() for name in names if result.is_tensor}
+                entries[key] = (replace(meta, _sync=None), sync.should, local)
+        return entries
+
+    def _fill_in(self, entries: dict[str, tuple[Any, ...]]) -> None:
+        """Give this rank every logged name, in one order, so that the ranks' reductions pair up."""
+        results, device = self._results, self._strategy.root_device
+        for key, (meta, synced, values) in entries.items():
+            result = results.pop(key, None)
+            if result is None or result.has_reset:
+                meta.sync = _Sync(fn=self._strategy.reduce, _should=synced)
+                result = _ResultMetric(meta, is_tensor=bool(values)).to(device)
+                result._update_count = 1
+                if not values:
+                    result.value = self.trainer.lightning_module.get_submodule(meta.metric_attribute)
+                for name, value in values.items():
+                    # A synced value starts neutral. Any other is borrowed, so that callbacks find their monitor.
+                    setattr(result, name, (getattr(result, name).to(value.dtype) if synced else value).to(device))
+            results[key] = result
+
+
+def _list_states(model: torch.nn.Module) -> dict[tuple[str, str], tuple[tuple[int, ...], torch.dtype]]:
+    return {
+        (name, key): (tuple(state[0].shape[1:]), state[0].dtype)
+        for name, module in model.named_modules()
+        if isinstance(module, Metric)
+        for key, state in module.metric_state.items()
+        if isinstance(state, list) and state and isinstance(state[0], torch.Tensor) and module._reductions[key]
+    }
+
+
+def _fill_list_states(
+    model: torch.nn.Module, kinds: dict[tuple[str, str], tuple[tuple[int, ...], torch.dtype]]
+) -> None:
+    """torchmetrics guesses the dtype and shape of an empty list of samples, and a wrong guess aborts the gather."""
+    for (name, key), (shape, dtype) in kinds.items():
+        metric: Any = model.get_submodule(name)
+        if not getattr(metric, key):
+            getattr(metric, key).append(torch.empty(0, *shape, dtype=dtype, device=metric.device))
+
+
+@cache
+def _mixed(mixin: Any, loop: Any) -> type:
+    return type(loop.__name__, (mixin, loop), {})
+
+
+@contextmanager
+def uneven_loops(trainer: Trainer) -> Iterator[None]:
+    epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._data_connector
+    resolve_sampler = connector._resolve_sampler
+
+    def sampler_or_nothing(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return resolve_sampler(*args, **kwargs)
+        except AssertionError:  # the sampler for predictions insists on a sample for every rank
+            if not trainer.predicting:
+                raise
+            return []
+
+    with ExitStack() as stack:
+        loops: list[Any] = [epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+        for loop in loops:
+            stack.callback(setattr, loop, "__class__", type(loop))
+            mixin = _UnevenPrediction if loop is trainer.predict_loop else _UnevenEvaluation
+            loop.__class__ = _mixed(mixin, loop.__class__)
+        stack.enter_context(mock.patch.object(connector, "_resolve_sampler", sampler_or_nothing))
+        # A failed rank would never join this broadcast. A SIGTERM reaches the others as any exception does.
+        stack.enter_context(mock.patch.object(epoch_loop, "_broadcast_sigterm_tensor", lambda: None))
+        allowance = "allow_zero_length_dataloader_with_multiple_devices"
+        stack.enter_context(mock.patch.object(trainer.lightning_module, allowance, True))
+        yield

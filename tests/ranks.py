@@ -1,0 +1,110 @@
+"""Real gloo ranks that stay up and run one test's function after another.
+
+They are forked from a server that has already imported torch and Lightning, so replacing them after a failure is cheap.
+"""
+
+import logging
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.testing", "pytest"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(rank, size, port, backend, pipe):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+        os.environ["TEST_ACCELERATOR"] = "cuda"
+    if size > 1:
+        dist.init_process_group(backend, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+    while True:
+        function, args, kwargs = pipe.recv()
+        try:
+            pipe.send((True, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+class Ranks:
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        port = free_port()
+        for rank in range(self.size):
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, self.backend, theirs))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def outcomes(self, function, *args, seconds=120, stop_early=False, **kwargs):
+        """For each rank, (True, result), (False, traceback), or (False, "died" or "timed out")."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function, args, kwargs))
+        outcomes, waiting = [(False, "timed out")] * self.size, list(self._pipes)
+        deadline = time.monotonic() + seconds
+        while waiting and (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    outcome = pipe.recv()
+                except (EOFError, ConnectionError):
+                    outcome = (False, "died")
+                outcomes[self._pipes.index(pipe)] = outcome
+                if stop_early and not outcome[0]:
+                    deadline = min(deadline, time.monotonic() + 2)
+        if not all(ok for ok, _ in outcomes):
+            self.close()
+        return outcomes
+
+    def run(self, function, *args, **kwargs):
+        """Every rank's result."""
+        outcomes = self.outcomes(function, *args, stop_early=True, **kwargs)
+        failures = [f"--- rank {rank}\n{text}" for rank, (ok, text) in enumerate(outcomes) if not ok]
+        if failures:
+            raise AssertionError("\n".join(failures))
+        return [result for _, result in outcomes]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._pipes = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1

@@ -131,7 +131,8 @@ class Rebalance(Callback):
         self._rank_batches += trainer.world_size
 
     @override
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._add_up(_strategy(trainer, self))
         self._counter = None
 
     def _add_up(self, strategy: ShardedEmbeddingStrategy) -> None:

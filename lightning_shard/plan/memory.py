@@ -74,7 +74,8 @@ def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int)
 
     slots = cache_rows(table, shard, demand.element_size)
     buffers += rows * _INDEX_BYTES_A_ROW + slots * _INDEX_BYTES_A_SLOT
-    cache, cached_state = slots * row_bytes, slots * state_bytes
+    # An optimizer that steps the whole shard does so in host memory, and needs none of its state in the cache.
+    cache, cached_state = slots * row_bytes, 0 if update.rule == "dense" else slots * state_bytes
     if table.storage == "disk":
         return Memory(0, cached_state, cache, buffers, disk=weights + state)
     if demand.cluster.device == "cpu":

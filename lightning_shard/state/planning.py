@@ -28,6 +28,7 @@ from lightning_shard.tables.kernels import fbgemm_problem
 from lightning_shard.tables.table import table_of
 
 log = logging.getLogger("lightning.pytorch.lightning_shard")
+_USABLE = 0.9  # of a device's memory; the rest is for activations and the runtime, which no plan counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +135,8 @@ def survey(sharded: ShardedModel, settings: Settings, ranks_per_host: int, direc
         world_size=channel.size,
         ranks_per_host=ranks_per_host,
         device=channel.device.type,
-        memory=min(memories) if settings.memory_per_rank is None else settings.memory_per_rank,
-        host_memory=min(rams),
+        memory=int(min(memories) * _USABLE) if settings.memory_per_rank is None else settings.memory_per_rank,
+        host_memory=int(min(rams) * _USABLE),
         disk=min(disks),
         batch_size=settings.batch_size,
         kernel="torch" if problem else settings.kernel,

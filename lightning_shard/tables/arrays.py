@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 
 def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
@@ -52,6 +53,11 @@ def join(pieces: Sequence[Tensor]) -> Tensor:
     if address > storage.data_ptr() + storage.nbytes():  # neighbours by chance, in different allocations
         return torch.cat(filled)
     return first.as_strided((sum(piece.numel() for piece in filled),), (1,)).view(-1, *first.shape[1:])
+
+
+def own_storage(view: Tensor) -> Tensor:
+    """The same memory, as a storage of its own that starts where the view does."""
+    return torch.from_dlpack(to_dlpack(view)) if view.numel() else view.clone()
 
 
 def sum_bags(rows: Tensor, indices: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:

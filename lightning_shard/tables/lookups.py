@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_shard import internals
+from lightning_shard.tables.arrays import lengths_of
 from lightning_shard.tables.table import Table
 
 
@@ -56,6 +57,7 @@ class Lookup:
     pooling: LocalPooling | None = None  # applied to the rows, which are then fetched one an id
     learned_factors: Tensor | None = None  # `pooling`'s sample weights
 
+    differentiable: bool = False
     watched: tuple[tuple[Tensor, int], ...] = ()
     rows: Tensor | None = None  # what `pooling` was applied to
     value: Tensor | None = None
@@ -66,6 +68,7 @@ class Lookup:
 
         Torch forbids that where backward needs them, so there it is enough to notice. Elsewhere they are copied.
         """
+        self.differentiable = differentiable
         for name in ("ids", "starts", "end", "factors"):
             tensor = getattr(self, name)
             if tensor is None:
@@ -74,6 +77,24 @@ class Lookup:
                 self.watched += ((tensor, internals.version(tensor)),)
             else:
                 setattr(self, name, tensor.clone())
+
+    def trim(self, end: int) -> None:
+        """Leave out the ids past the last offset."""
+        if not 0 <= end <= len(self.ids):
+            raise self._bad_offsets()
+        self.ids, self.end = self.ids[:end], None
+        self.factors = None if self.factors is None else self.factors[:end]
+
+    def check_offsets(self) -> None:
+        starts = self.starts
+        if starts is not None and len(starts) and starts[0].bool() | (lengths_of(starts, len(self.ids)) < 0).any():
+            raise self._bad_offsets()
+
+    def _bad_offsets(self) -> ValueError:
+        return ValueError(
+            f"Table '{self.table.name}' got bad offsets: they must start at 0, never fall, and not pass the "
+            f"count of ids ({len(self.ids)})."
+        )
 
     def check_inputs(self) -> None:
         if any(internals.version(tensor) != version for tensor, version in self.watched):

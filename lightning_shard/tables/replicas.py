@@ -23,9 +23,10 @@ _UNUSED, _DENSE = -1, -2
 
 
 def look_up(lookup: Lookup) -> Tensor:
-    table, ids, starts, factors = lookup.table, lookup.ids, lookup.starts, lookup.factors
     if lookup.end is not None:
-        ids, factors = ids[: lookup.end], None if factors is None else factors[: lookup.end]
+        lookup.trim(int(lookup.end))
+    lookup.check_offsets()
+    table, ids, starts, factors = lookup.table, lookup.ids, lookup.starts, lookup.factors
     table.check_ids(ids)
     if lookup.pooling is not None or (
         starts is None and len(ids) == lookup.bags and lookup.skip < 0 and factors is None

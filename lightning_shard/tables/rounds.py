@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from lightning_shard import internals
+from lightning_shard.tables.arrays import own_storage
 from lightning_shard.tables.banks import Bank, banks_of
 from lightning_shard.tables.channel import Channel, Words
 from lightning_shard.tables.gradients import Contribution, add_gradients, add_rows
@@ -119,7 +120,11 @@ class Exchange:
             for parcel in parcels.values():
                 reply.expect(parcel.row_counts, self._row_dtype(parcel.bank), parcel.bank.kind.width)
             reply.send()
-        self._last_round = (lookups, parcels, requests)
+        self._last_round = (
+            [lookup for lookup in lookups if lookup.differentiable],
+            {label: parcel for label, parcel in parcels.items() if parcel.kind.differentiable},
+            {label: request for label, request in requests.items() if request.kind.differentiable},
+        )
         return {parcel: reply.take().to(parcel.bank.kind.dtype) for parcel in parcels.values()}
 
     def _row_dtype(self, bank: Bank) -> torch.dtype:
@@ -247,7 +252,8 @@ def _fill(lookups: list[Lookup], parcels: list[Parcel], answers: dict[Parcel, Te
         value = bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
         if lookup.pooling is not None:
             lookup.rows, value = value, lookup.pooling(value, lookup.learned_factors)
-        lookup.value = value.view(lookup.shape).to(lookup.device, lookup.table.dtype)
+        # Autograd places an in-place change to a view by its storage offset, which a pending result reports as 0.
+        lookup.value = own_storage(value.view(lookup.shape).to(lookup.device, lookup.table.dtype))
 
 
 def _accumulate(tables: list[Table], contributions: dict[Bank, list[Contribution]], ranks: int) -> None:

@@ -39,6 +39,7 @@ class Kind(NamedTuple):
     weighted: bool
     ragged: bool
     split: bool  # pooled over several row bands
+    differentiable: bool
 
     @property
     def code(self) -> int:
@@ -57,7 +58,8 @@ def make_parcels(lookups: Sequence[Lookup]) -> list[Parcel]:
         lookup.check_inputs()
         bands = len(lookup.table.lanes[0].shards)
         pooled = pools_on_owner(len(lookup.ids), lookup.bags, lookup.table.rows, bands)
-        kind = Kind(pooled, lookup.factors is not None, lookup.starts is not None, pooled and bands > 1)
+        weighted, ragged = lookup.factors is not None, lookup.starts is not None
+        kind = Kind(pooled, weighted, ragged, pooled and bands > 1, lookup.differentiable)
         for lane in lookup.table.lanes:
             pieces.setdefault((lane.bank, kind), []).append((lookup, lane))
     return [(Pooled if kind.pooled else Fetched)(bank, kind, group) for (bank, kind), group in pieces.items()]
@@ -66,17 +68,7 @@ def make_parcels(lookups: Sequence[Lookup]) -> list[Parcel]:
 def _drop_ids_past_the_end(lookups: list[Lookup]) -> None:
     ends = torch.cat([lookup.end for lookup in lookups if lookup.end is not None]).tolist() if lookups else []
     for lookup, end in zip(lookups, ends, strict=True):
-        if not 0 <= end <= len(lookup.ids):
-            raise _bad_offsets(lookup)
-        lookup.ids, lookup.end = lookup.ids[:end], None
-        lookup.factors = None if lookup.factors is None else lookup.factors[:end]
-
-
-def _bad_offsets(lookup: Lookup) -> ValueError:
-    return ValueError(
-        f"Table '{lookup.table.name}' got bad offsets: they must start at 0, never fall, and not pass the "
-        f"count of ids ({len(lookup.ids)})."
-    )
+        lookup.trim(end)
 
 
 class Parcel:
@@ -134,9 +126,7 @@ class Parcel:
         lengths = lengths_of(starts + self._per_bag([0, *accumulate(self._id_counts[:-1])]), sum(self._id_counts))
         if (lengths < 0).any() | starts[firsts].any():
             for lookup in lookups:
-                assert lookup.starts is not None
-                if lookup.starts[:1].any() or (lookup.bags and (lengths_of(lookup.starts, len(lookup.ids)) < 0).any()):
-                    raise _bad_offsets(lookup)
+                lookup.check_offsets()
         return lengths if self.bags else starts
 
     def _keep(self, keys: Tensor, wanted: Tensor) -> Tensor:

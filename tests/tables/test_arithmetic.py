@@ -1,0 +1,116 @@
+"""Seeded properties of grouping, routing, the kernels and the cache."""
+
+import random
+from datetime import timedelta
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_shard.plan.placement import TablePlan, grid
+from lightning_shard.tables.arrays import Groups, join
+from lightning_shard.tables.banks import build_banks
+from lightning_shard.tables.cache import RowCache
+from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.kernels import KERNELS, Rule
+from lightning_shard.tables.table import Table
+
+
+@pytest.mark.parametrize("limit", [1, 7, 1000, 2**62])
+@pytest.mark.parametrize("count", [0, 1, 256, 300])
+def test_groups_agree_with_unique_and_index_add(count, limit):
+    torch.manual_seed(count)
+    keys, rows = torch.randint(limit, (count,)), torch.randn(count, 3)
+    groups = Groups(keys, limit)
+    unique, inverse = keys.unique(return_inverse=True)
+    assert torch.equal(groups.keys, unique)
+    assert torch.equal(groups.inverse, inverse)
+    assert torch.equal(groups.order, keys.argsort(stable=True))
+    torch.testing.assert_close(
+        groups.sum(rows), torch.zeros(len(unique), 3).index_add_(0, inverse, rows), atol=1e-4, rtol=0
+    )
+
+
+def test_join_copies_only_pieces_that_are_not_neighbours():
+    whole = torch.arange(24.0).view(8, 3)
+    first, second, empty, third = whole.split([2, 3, 0, 3])
+    assert join([second, empty, third]).data_ptr() == second.data_ptr()
+    for pieces in ([second, empty, third], [first, third], [third, first], [first[:, :2], second[:, :2]], [empty]):
+        assert torch.equal(join(pieces), torch.cat(pieces))
+
+
+def random_bands(generator, size, most):
+    cuts = generator.sample(range(1, size), min(size, generator.randint(1, most)) - 1)
+    return [range(start, stop) for start, stop in pairwise([0, *sorted(cuts), size])]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
+    generator, plans = random.Random(seed), {}
+    channel = Channel(0, 1, torch.device("cpu"), timedelta(0))
+    channel.size = 12  # laying banks out needs no other rank
+    for number in range(5):
+        rows, cols = generator.randint(1, 40), generator.randint(1, 6)
+        shards = grid(
+            random_bands(generator, rows, 4), random_bands(generator, cols, 3), generator.sample(range(12), 12)
+        )
+        table = Table({str(number): nn.Embedding(rows, cols)})
+        plans[table] = TablePlan(rows=rows, cols=cols, sharding="grid", shards=shards)
+    routed = 0
+    for bank in build_banks(plans, channel, Path()):
+        seen = []
+        for table in bank.tables:
+            for lane in bank.lanes(table):
+                for row, key in enumerate(bank.keys(lane.base + torch.arange(table.rows)).tolist()):
+                    owner, slot = divmod(key, bank.stride)
+                    shard = plans[table].shard_on(owner)
+                    assert (shard.cols, shard.rows[slot - bank.starts[table, owner]]) == (lane.cols, row)
+                    seen.append(key)
+        assert len(set(seen)) == len(seen) == sum(bank.sizes)
+        routed += len(seen) * bank.kind.width
+    assert routed == sum(table.rows * table.cols for table in plans)
+
+
+@pytest.mark.parametrize(("name", "state"), [("sgd", []), ("adagrad", [(3000, 64)]), ("row_wise_adagrad", [(3000,)])])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_the_kernels_agree(name, state, maximize):
+    results = []
+    for kernel in (kind() for kind in KERNELS.values()):
+        torch.manual_seed(0)
+        arrays = [torch.randn(3000, 64), *(torch.rand(shape) for shape in state)]
+        for step in range(3):
+            rule = Rule(name=name, lr=0.1 / (step + 1), eps=1e-3, maximize=maximize)
+            kernel.update(rule, arrays, torch.randperm(3000)[:1500], torch.randn(1500, 64))
+        slots, starts = torch.randint(3000, (50,)), torch.tensor([0, 0, 7, 50])
+        with torch.inference_mode():
+            reads = [kernel.read(arrays[0], slots), kernel.read(arrays[0], slots, starts, torch.rand(50))]
+        results.append(arrays + reads)
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("capacity", [1, 5, 40, 100])
+def test_a_cache_behaves_as_the_array_behind_it(capacity):
+    torch.manual_seed(capacity)
+    backing = torch.randn(100, 3)
+    expected, cache = backing.clone(), RowCache(100, capacity, torch.device("cpu"))
+    resident = cache.resident(backing)
+    for step in range(60):
+        rows = torch.randperm(100)[: torch.randint(60, ())]
+        for part, slots in cache.visit(rows, write=step % 2 == 0):
+            assert torch.equal(resident[slots], expected[rows[part]])
+            if step % 2 == 0:
+                resident[slots] += step
+                expected[rows[part]] += step
+        if step % 25 == 0:
+            cache.clear()
+    cache.write_back()
+    assert torch.equal(backing, expected)
+
+
+def test_a_cache_keeps_hot_rows_while_cold_ones_pass_through():
+    cache, hot = RowCache(10_000, 200, torch.device("cpu")), torch.arange(100)
+    for step in range(50):
+        list(cache.visit(torch.cat([hot, torch.arange(20) + 100 + 20 * step]), write=False))
+    assert (cache.hits, cache.misses) == (49 * 100, 100 + 50 * 20)

@@ -1,0 +1,1 @@
+"""DLRM on Criteo's click logs, through LightningCLI."""

@@ -1,0 +1,94 @@
+"""Predict whether a user will like a film, with the user and film tables sharded over two ranks.
+
+    python examples/movielens.py
+    python examples/movielens.py --data ml-32m/ratings.csv
+
+The data is MovieLens (Harper and Konstan, 2015). The model is a plain LightningModule: only the Trainer's `strategy`
+knows about sharding.
+"""
+
+import argparse
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import lightning as L
+import torch
+from ratings import Ratings, RatingsError, load_ratings
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset, random_split
+from torchmetrics.classification import BinaryAUROC
+
+from lightning_shard import ShardedEmbeddingStrategy
+
+
+class Recommender(L.LightningModule):
+    def __init__(self, users: int, films: int, width: int = 16) -> None:
+        super().__init__()
+        self.user = nn.Embedding(users, width)
+        self.film = nn.Embedding(films, width)
+        nn.init.normal_(self.user.weight, std=0.05)
+        nn.init.normal_(self.film.weight, std=0.05)
+        self.head = nn.Sequential(nn.Linear(3 * width, 32), nn.ReLU(), nn.Linear(32, 1))
+        self.auroc = BinaryAUROC()
+
+    def forward(self, user: Tensor, film: Tensor) -> Tensor:
+        taste, traits = self.user(user), self.film(film)  # [batch, width] each
+        return self.head(torch.cat([taste, traits, taste * traits], dim=1)).squeeze(1)
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        user, film, liked = batch
+        loss = nn.functional.binary_cross_entropy_with_logits(self(user, film), liked.float())
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        user, film, liked = batch
+        self.auroc.update(self(user, film).sigmoid(), liked)
+        self.log("auroc", self.auroc, prog_bar=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adagrad(self.parameters(), lr=0.03)
+
+
+def make_loaders(ratings: Ratings, batch_size: int) -> tuple[DataLoader, DataLoader]:
+    """A film is liked at four stars or more. A random tenth of the ratings is held out."""
+    samples = TensorDataset(*map(torch.from_numpy, (ratings.user, ratings.film, ratings.stars >= 4)))
+    training, validation = random_split(samples, [0.9, 0.1], torch.Generator().manual_seed(0))
+    return DataLoader(training, batch_size, shuffle=True), DataLoader(validation, 4 * batch_size)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, help="a ratings.csv, ratings.dat or u.data (default: 100,004 ratings)")
+    parser.add_argument("--devices", type=int, default=2, help="CPU ranks (default: 2)")
+    parser.add_argument("--epochs", type=int, default=2, help="(default: 2)")
+    parser.add_argument("--batch-size", type=int, default=256, help="ratings a rank a step (default: 256)")
+    args = parser.parse_args(argv)
+    try:
+        ratings = load_ratings(args.data)
+    except RatingsError as error:
+        parser.error(str(error))
+
+    warnings.filterwarnings("ignore", ".*does not have many workers")  # the data is already in memory
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch has deprecated
+    torch.manual_seed(0)
+    model = Recommender(ratings.user_count, len(ratings.titles))
+    trainer = L.Trainer(
+        # Without `tables` the planner chooses, and it would not split tables as small as these.
+        strategy=ShardedEmbeddingStrategy(tables={"user": {"sharding": "row_wise"}, "film": {"sharding": "row_wise"}}),
+        accelerator="cpu",
+        devices=args.devices,
+        max_epochs=args.epochs,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
+    )
+    trainer.fit(model, *make_loaders(ratings, args.batch_size))
+    if trainer.is_global_zero:
+        print(f"Validation AUROC: {trainer.callback_metrics['auroc']:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+import re
+
+import movielens
+import pytest
+import rebalance
+import sharding_tour
+import torch
+import two_tower
+
+from tests.examples import ROOT, launch, printed
+
+
+def test_the_demo_shards_both_tables_shows_progress_and_ends_on_a_good_auroc(tmp_path):
+    output = launch(tmp_path, ROOT / "examples/movielens.py")
+    assert re.search(r"^user +671 x 16 .* row_wise +0,1 ", output, re.MULTILINE)
+    assert re.search(r"^film +9,066 x 16 .* row_wise +0,1 ", output, re.MULTILINE)
+    assert "Epoch 1: 100%" in output
+    assert float(re.search(r"Validation AUROC: (\S+)\n$", output)[1]) >= 0.77
+    assert not re.search("Warning|site-packages", output)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_demo_trains_on_the_file_that_it_is_given(ranks, tmp_path):
+    lines = [f"{user}::{10 * film}::{5 if film % 2 else 1}::0\n" for user in range(1, 31) for film in range(1, 21)]
+    (tmp_path / "ratings.dat").write_text("".join(lines))
+    output, _ = ranks(2).run(printed, tmp_path, movielens.main, ["--data=ratings.dat", "--batch-size=16"])
+    assert re.search(r"user +30 x 16 .*\nfilm +20 x 16 ", output)
+    assert output.endswith("Validation AUROC: 1.000\n")
+
+
+@pytest.mark.parametrize("example", [movielens, two_tower])
+def test_a_bad_file_is_a_usage_error(example, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        example.main(["--data", str(tmp_path / "absent.csv")])
+    assert "absent.csv: No such file" in capsys.readouterr().err
+
+
+def test_two_towers_beat_popularity_and_serve_from_the_plain_module(ranks, tmp_path):
+    output, _ = ranks(2).run(printed, tmp_path, two_tower.main, ["--epochs=2", "--output=model.ckpt"])
+    assert re.search(r"film +9,067 x 32 .* row_wise +0,1 ", output)
+    model, baseline = map(float, re.search(r"Recall@20: (\S+) \(most popular films: (\S+)\)", output).groups())
+    assert model > baseline > 0.1
+    liked, recommended = (part.split("\n  ")[1:] for part in output.split("Someone who liked")[1].split("\nmay also"))
+    assert len(liked) == len(recommended) == 5
+    assert not set(liked) & set(map(str.strip, recommended))
+    assert [path.name for path in tmp_path.iterdir()] == ["model.ckpt"]
+    served = two_tower.TwoTower.load_from_checkpoint(tmp_path / "model.ckpt")
+    assert type(served.film) is torch.nn.Embedding
+    assert served.film.weight.shape == (9067, 32)
+    assert not served.film.weight[two_tower.PADDING].any()
+
+
+def test_recall_counts_held_out_films_and_not_padding():
+    recommended, held_out = torch.tensor([[1, 2], [3, 4]]), torch.tensor([[2, 5, 6, 7], [4, 3, 0, 0]])
+    assert two_tower.recall(recommended, held_out).tolist() == [0.25, 1.0]
+
+
+def test_the_tour_shows_each_ranks_real_shards_and_one_loss(ranks, tmp_path):
+    output, _ = ranks(2).run(printed, tmp_path, sharding_tour.main)
+    stops = re.findall(r"(\w+): last loss (\S+)\n  rank 0 holds (.*)\n  rank 1 holds (.*)", output)
+    shapes = {name: [re.findall(r"\d+×\d+", held) for held in by_rank] for name, _, *by_rank in stops}
+    assert shapes == {
+        "table_wise": 2 * [["4096×64", "1024×64"]],
+        "row_wise": 2 * [["2048×64", "2048×64", "512×64", "512×64"]],
+        "column_wise": 2 * [["4096×32", "4096×32", "1024×32", "1024×32"]],
+        "data_parallel": 2 * [["4096×64", "4096×64", "1024×64", "1024×64"]],
+    }
+    assert sorted(re.findall(r"[a-z]+_[ab]", " ".join(stops[0][2:]))) == sorted(sharding_tour.ROWS)
+    assert len({loss for _, loss, *_ in stops}) == 1
+
+
+def test_rebalancing_parts_the_busy_tables(ranks, tmp_path):
+    output, _ = ranks(2).run(printed, tmp_path, rebalance.main)
+    before, after = (
+        re.findall(r"tables\.(?:clicks|views) .* table_wise +(\d) ", plan) for plan in output.split("After rebalancing")
+    )
+    assert before == ["0", "0"]
+    assert sorted(after) == ["0", "1"]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._dynamo.config
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.utils._mode_utils import no_dispatch
@@ -27,6 +28,11 @@ def wrapper_tensor(
     if like is None:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
     return Tensor._make_wrapper_subclass(cls, shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+
+
+def hide_from_compiler(cls: type) -> None:
+    """Make `torch.compile` break its graph at instances of a tensor subclass, rather than inspect them."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
 
 def version(tensor: Tensor) -> int:
@@ -75,6 +81,11 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def release_ddp(wrapper: Any) -> None:
     """Stop a DistributedDataParallel wrapper from reducing its parameters' gradients."""
     wrapper._remove_autograd_hooks()
+
+
+def ddp_forward_may_wait(wrapper: Any) -> bool:
+    """Whether its next forward may start with a collective: a broadcast of buffers or, once, of the buckets' order."""
+    return wrapper.will_sync_module_buffers() or not (wrapper._has_rebuilt_buckets or wrapper.find_unused_parameters)
 
 
 def sync_ddp_buffers(wrapper: Any) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.tables.deferred import materialize
 
 
@@ -17,15 +20,22 @@ class WholeTablesLauncher(_MultiProcessingLauncher):
     _strategy: Any
 
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
-        if trainer.state.fn == TrainerFn.FITTING:
-            self._strategy.sharded.unshard(range(0, self._strategy.world_size, self._strategy.num_processes))
+        if trainer.state.fn == TrainerFn.FITTING and (sharded := ShardedModel.of(trainer.lightning_module)):
+            sharded.unshard(range(0, self._strategy.world_size, self._strategy.num_processes))
         return super()._collect_rank_zero_results(trainer, results)
 
     def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
-        return super().get_extra_results(trainer) | {"sharding_plan": self._strategy.plan}
+        return super().get_extra_results(trainer) | {"sharding_plan": self._strategy.plan.to_dict()}
 
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
+        plan = self._strategy.last_plan = ShardingPlan.from_dict(worker_output.extra["sharding_plan"])
         if worker_output.weights_path is not None:
             materialize(trainer.lightning_module)  # loading into a meta table would silently do nothing
-        self._strategy.last_plan = worker_output.extra["sharding_plan"]
+            if missing := plan.tables.keys() - dict(trainer.lightning_module.named_modules()).keys():
+                warnings.warn(
+                    f"The tables {sorted(missing)} were built in the spawned ranks, so this process does not get their "
+                    "trained values. Build them in `__init__`, on the meta device if they are large, or load a "
+                    "checkpoint.",
+                    stacklevel=2,
+                )
         super()._recover_results_in_main_process(worker_output, trainer)

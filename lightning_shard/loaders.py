@@ -15,6 +15,7 @@ from lightning_shard.state.planning import log
 from lightning_shard.tables.channel import Channel
 
 _END = object()
+_RAN_OUT = "a rank ran out of data"
 
 
 class EvenLoader:
@@ -23,11 +24,12 @@ class EvenLoader:
     An exception from the loader is never taken for its end: it leaves before the vote, and reaches the others there.
     """
 
-    _reported: bool
+    _length: Any
+    _said: set[str]
     _behind: Any
 
-    def __init__(self, loader: Iterable[Any], channel: Channel, length: int | None) -> None:
-        vars(self).update(loader=loader, _channel=channel, _length=length, _reported=False, _behind=None)
+    def __init__(self, loader: Iterable[Any], channel: Channel, length: int | None, said: set[str]) -> None:
+        vars(self).update(loader=loader, _channel=channel, _length=length, _said=said, _behind=None)
         if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
             vars(self).update(state_dict=self._state_dict, load_state_dict=loader.load_state_dict)
 
@@ -56,8 +58,8 @@ class EvenLoader:
             if not all(have):
                 break
             yield batch
-        if any(have) and not self._reported and self._channel.rank == 0:
-            self._reported = True
+        if any(have) and self._channel.rank == 0 and _RAN_OUT not in self._said:
+            self._said.add(_RAN_OUT)
             longer = [rank for rank, has in enumerate(have) if has]
             log.warning(f"The epoch ends because rank {have.index(0)} is out of data. Ranks {longer} had more.")
 
@@ -77,7 +79,7 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
     own = sized_len(loader)
     lengths = channel.vote("the lengths of the training loaders", -1 if own is None else own)
     if min(lengths) < 0:
-        return EvenLoader(loader, channel, None)
+        return EvenLoader(loader, channel, None, said)
     left_over = sum(lengths) - min(lengths) * len(lengths)
     message = (
         f"The ranks have {min(lengths)} to {max(lengths)} training batches. All stop after {min(lengths)}, which "
@@ -86,7 +88,7 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
     if left_over and channel.rank == 0 and message not in said:
         said.add(message)
         log.warning(message)
-    return SizedEvenLoader(loader, channel, min(lengths))
+    return SizedEvenLoader(loader, channel, min(lengths), said)
 
 
 def count_each_sample_once(loader: Any) -> None:

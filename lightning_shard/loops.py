@@ -87,6 +87,7 @@ class _UnevenEvaluation(_Uneven):
             seen, logged, states = zip(*self._strategy.channel.gather(END_OF_LOADER, own), strict=True)
             self._fill_in({key: entry for entries in reversed(logged) for key, entry in entries.items()})
             _fill_list_states(self.trainer.lightning_module, {k: v for kinds in states for k, v in kinds.items()})
+            _forget_computed(self.trainer.lightning_module)
             if any(seen) or index == 0:
                 super()._store_dataloader_outputs()  # type: ignore[misc]
             self._closed = index + 1
@@ -138,6 +139,13 @@ def _fill_list_states(
             getattr(metric, key).append(torch.empty(0, *shape, dtype=dtype, device=metric.device))
 
 
+def _forget_computed(model: torch.nn.Module) -> None:
+    """A rank that has not updated a metric since its last `compute` would reuse that result, and skip the gather."""
+    for module in model.modules():
+        if isinstance(module, Metric):
+            module._computed = None
+
+
 @cache
 def _mixed(mixin: Any, loop: Any) -> type:
     return type(loop.__name__, (mixin, loop), {})
@@ -145,7 +153,7 @@ def _mixed(mixin: Any, loop: Any) -> type:
 
 @contextmanager
 def uneven_loops(trainer: Trainer) -> Iterator[None]:
-    epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._data_connector
+    epoch_loop, connector, signals = trainer.fit_loop.epoch_loop, trainer._data_connector, trainer._signal_connector
     resolve_sampler = connector._resolve_sampler
 
     def sampler_or_nothing(*args: Any, **kwargs: Any) -> Any:
@@ -156,6 +164,11 @@ def uneven_loops(trainer: Trainer) -> Iterator[None]:
                 raise
             return []
 
+    def note_sigterm(signum: int, _: Any) -> None:
+        if not signals.received_sigterm and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(signum)
+        signals.received_sigterm = True
+
     with ExitStack() as stack:
         loops: list[Any] = [epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
         for loop in loops:
@@ -163,7 +176,9 @@ def uneven_loops(trainer: Trainer) -> Iterator[None]:
             mixin = _UnevenPrediction if loop is trainer.predict_loop else _UnevenEvaluation
             loop.__class__ = _mixed(mixin, loop.__class__)
         stack.enter_context(mock.patch.object(connector, "_resolve_sampler", sampler_or_nothing))
-        # A failed rank would never join this broadcast. A SIGTERM reaches the others as any exception does.
+        # Both of these broadcast, one from inside a signal handler, where it would pair with any other collective.
+        # Without them, a SIGTERM reaches the other ranks as any exception does.
+        stack.enter_context(mock.patch.object(signals, "_sigterm_notifier_fn", note_sigterm))
         stack.enter_context(mock.patch.object(epoch_loop, "_broadcast_sigterm_tensor", lambda: None))
         allowance = "allow_zero_length_dataloader_with_multiple_devices"
         stack.enter_context(mock.patch.object(trainer.lightning_module, allowance, True))

@@ -6,6 +6,8 @@ See Note [Every wait is a meeting].
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -14,12 +16,13 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerStatus
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_shard import internals
 from lightning_shard.loops import END_OF_LOADER, REDUCTION
+from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.tables.channel import Channel, is_transport_error
 from lightning_shard.tables.table import table_of
 
@@ -90,31 +93,89 @@ class MeetingStrategy(DDPStrategy):
             self.channel.meet("rank 0's buffers")
             internals.sync_ddp_buffers(self.model)
 
-    @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if self._channel is not None:
-            self._channel.meet("a barrier")
+    def meet_before_ddp_forward(self) -> None:
+        if isinstance(self.model, DistributedDataParallel) and internals.ddp_forward_may_wait(self.model):
+            self._meet("the training step")
+
+    @contextmanager
+    def meeting_before_batch_norms(self) -> Iterator[None]:
+        """A rank that waits in a SyncBatchNorm would not answer the lookups that another needs to get there."""
+
+        @torch.compiler.disable
+        def meet(module: nn.Module, _: Any) -> None:
+            if module.training and not internals.in_backward():
+                self._meet("a SyncBatchNorm")
+
+        assert self.lightning_module is not None
+        with ExitStack() as stack:
+            for module in self.lightning_module.modules():
+                if self.world_size > 1 and isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
+                    stack.enter_context(module.register_forward_pre_hook(meet))
+            yield
+
+    def _settle(self) -> None:
+        """Do now what would otherwise need the other ranks once they have entered a collective."""
+        self.announce_early()
+        if sharded := ShardedModel.of(self.lightning_module):
+            sharded.exchange.flush()
+
+    def _meet(self, point: str) -> None:
+        if self._channel is not None and self.world_size > 1:
+            self._settle()
+            self._channel.meet(point)
+
+    # No rank returns as if all were well while another fails in its last hooks.
 
     @override
+    def on_train_end(self) -> None:
+        self._meet("the end of training")
+
+    @override
+    def on_validation_end(self) -> None:
+        self._meet("the end of validation")
+
+    @override
+    def on_test_end(self) -> None:
+        self._meet("the end of testing")
+
+    @override
+    def on_predict_end(self) -> None:
+        self._meet("the end of prediction")
+
+    @override
+    def teardown(self) -> None:
+        if isinstance(self.model, DistributedDataParallel):
+            internals.release_ddp(self.model)  # a traceback can keep it alive, expecting gradients, into the next fit
+        super().teardown()
+
+    @override
+    @torch.compiler.disable
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._meet("a barrier")
+
+    @override
+    @torch.compiler.disable
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self.world_size == 1:
             return obj
-        if self._channel is not None:
-            self._channel.meet("a broadcast")
+        self._meet("a broadcast")
         return super().broadcast(obj, src)
 
     @override
+    @torch.compiler.disable
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self.world_size == 1:
             return tensor.unsqueeze(0) if sync_grads else tensor.detach().unsqueeze(0)
-        if self._channel is not None and group in (None, torch.distributed.group.WORLD):
-            self._channel.meet("an all-gather")
+        if group in (None, torch.distributed.group.WORLD):
+            self._meet("an all-gather")
         return super().all_gather(tensor, group, sync_grads)
 
     @override
+    @torch.compiler.disable
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if self.world_size == 1 or self._channel is None or not isinstance(tensor, Tensor):
             return tensor
+        self._settle()
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         if name in ("mean", "avg") and not tensor.is_floating_point():
             tensor = tensor.double()  # Lightning averages the ranks' sample counts, and would round the result down
@@ -126,15 +187,33 @@ class MeetingStrategy(DDPStrategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        if self._channel is None or self.world_size == 1 or isinstance(exception, KeyboardInterrupt):
-            return
-        if is_transport_error(exception):
-            exception.args = (f"{self._channel.lose('a collective of DDP or of the module')}\n{exception}",)
-        else:
-            self._channel.announce(exception)
+        self._announce(exception)
 
     def announce_early(self) -> None:
         """Callbacks hear of an exception before the strategy does, and may save a checkpoint, which takes all ranks."""
-        trainer, error = self.lightning_module and self.lightning_module._trainer, sys.exception()
-        if trainer and error and self._channel is not None and trainer.state.status == TrainerStatus.INTERRUPTED:
+        if self._interrupted and (error := sys.exception()):
+            self._announce(error)
+
+    def require_one_step_after_failure(self) -> None:
+        """Shards from before and after an optimizer step would load together without an error."""
+        if self._interrupted and self._channel is not None:
+            assert self.lightning_module is not None
+            steps = self._channel.vote("a checkpoint after a failure", self.lightning_module.trainer.global_step)
+            if len(set(steps)) > 1:
+                raise RuntimeError(
+                    f"No checkpoint was saved: the failure left the ranks at different steps ({steps}), so their "
+                    "shards do not belong together. Resume from an earlier checkpoint."
+                )
+
+    @property
+    def _interrupted(self) -> bool:
+        trainer = None if self.lightning_module is None else self.lightning_module._trainer
+        return trainer is not None and trainer.state.status == TrainerStatus.INTERRUPTED
+
+    def _announce(self, error: BaseException) -> None:
+        if self._channel is None or self.world_size == 1 or isinstance(error, KeyboardInterrupt):
+            return
+        if not is_transport_error(error):
             self._channel.announce(error)
+        elif not self._channel.broken:
+            error.args = (f"{self._channel.lose('a collective of DDP or of the module')}\n{error}",)

@@ -9,20 +9,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_shard import loaders
-from lightning_shard.checkpointing import CheckpointingStrategy, local_path
+from lightning_shard.checkpointing import local_path
 from lightning_shard.launcher import WholeTablesLauncher
 from lightning_shard.loops import uneven_loops
 from lightning_shard.metrics import Meter
@@ -34,15 +34,15 @@ from lightning_shard.precision import across_shards
 from lightning_shard.state import planning, resharding
 from lightning_shard.state.resharding import ReshardResult
 from lightning_shard.state.sharded_model import ShardedModel
+from lightning_shard.steps import SteppingStrategy
 from lightning_shard.tables.deferred import deferring_tables
-from lightning_shard.tables.guard import GuardedWeight, PromisedWeight, weights_as
-from lightning_shard.tables.pending import Pending
+from lightning_shard.tables.guard import PromisedWeight, weights_as
 from lightning_shard.tables.table import TableModule
 
 _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class ShardedEmbeddingStrategy(CheckpointingStrategy):
+class ShardedEmbeddingStrategy(SteppingStrategy):
     """Shards every `nn.Embedding` and `nn.EmbeddingBag` over the ranks, and leaves the rest of the model to DDP.
 
     Args:
@@ -92,18 +92,10 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
         self._storage_dir, self._lazy, self._log_traffic = storage_dir, lazy_lookups, log_traffic
         self.last_plan: ShardingPlan | None = None
         self._deferred_plan: ShardingPlan | None = None
-        self._accumulating = False
         self._said: set[str] = set()
         self._stage = ExitStack()  # undoes, at teardown, what `setup` installed
-
-    @property
-    def sharded(self) -> ShardedModel:
-        sharded = ShardedModel.of(self.lightning_module)
-        if sharded is None or sharded.plan is None:
-            raise RuntimeError(
-                "The model is not sharded in this process. Call this on every rank, from `on_fit_start` onwards."
-            )
-        return sharded
+        self._optimizer_hooks = ExitStack()
+        self._running = self._driving = False
 
     @property
     def plan(self) -> ShardingPlan:
@@ -114,6 +106,7 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
             raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
         return plan
 
+    @torch.compiler.disable
     def full_state_dict(self) -> dict[str, Any]:
         """A collective. The state dict of the plain module, with whole tables, on CPU, on every rank."""
         if self.lightning_module is None:
@@ -140,18 +133,22 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
             self.sharded.unshard(range(self.world_size))
             self.drivers = ()
 
+    @torch.compiler.disable
     def reshard(self, tables: Mapping[str, TableOptions | Mapping[str, Any]] | ShardingPlan) -> ReshardResult:
         """A collective. Moves the named tables, or all to a whole new plan, with their optimizer state.
 
         Inside a step or an accumulation window, the move is checked now and made before the first batch after it.
         """
+        self._follow_optimizers()
         with weights_as(nn.Parameter, self.sharded.tables.values()):
             target = resharding.checked_target(self.sharded, self._deferred_plan or self.plan, tables, self.drivers)
         if not self.at_step_boundary:
             self._deferred_plan = target
             return ReshardResult(0, 0.0, resharding.changed_tables(self.plan, target), deferred=True)
         self._deferred_plan = None
-        return resharding.reshard(self.sharded, target, self.drivers, self._directory)
+        result = resharding.reshard(self.sharded, target, self.drivers, self._directory)
+        self.last_plan = self.plan
+        return result
 
     @property
     def at_step_boundary(self) -> bool:
@@ -159,13 +156,13 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
 
     # Set-up and teardown
 
-    _running = False
-
     @override
     def _configure_launcher(self) -> None:
-        super()._configure_launcher()
+        assert self.cluster_environment is not None
         if self._start_method != "popen":
             self._launcher = WholeTablesLauncher(self, start_method=self._start_method)
+        elif self.num_processes * self.num_nodes > 1 or self.cluster_environment.creates_processes_externally:
+            super()._configure_launcher()  # with nothing to launch, it would still start a thread and set LOCAL_RANK
 
     @override
     @contextmanager
@@ -181,7 +178,10 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
             _refuse_weight_averaging(trainer)
             self.check_checkpointing(trainer)
         self.accelerator.setup(trainer)
-        self._running, self._accumulating = True, False
+        self._stage.close()  # Lightning skips teardown when an `on_exception` hook raises
+        self._running = False
+        self._follow_optimizers()
+        self._running, self._driving, self._accumulating = True, fitting, False
         if self.world_size > 1:
             self._stage.enter_context(uneven_loops(trainer))
         sharded = ShardedModel.attach(model, self.channel)
@@ -194,6 +194,7 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
         self.model_to_device()
         if fitting:
             self.configure_ddp()
+            self._stage.enter_context(self.meeting_before_batch_norms())
             # The optimizers come before the tables' memory, so that the plan counts their real state.
             with weights_as(PromisedWeight, sharded.tables.values()):
                 self.setup_optimizers(trainer)
@@ -202,16 +203,36 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
         self.setup_precision_plugin()
         self._stage.enter_context(across_shards(self.precision_plugin, self.channel))
         if fitting:
-            self._drive_optimizers(model)
+            self._drive_optimizers()
+            self._stage.callback(self._optimizer_hooks.close)
         self._place_tables(trainer, sharded)
         self._meter = Meter(sharded, self._log_traffic)
 
-    def _drive_optimizers(self, model: nn.Module) -> None:
-        sparse = {module.weight for module in model.modules() if isinstance(module, TableModule) and module.sparse}
-        partition = self._settings.partition_optimizer
-        self.drivers = tuple(Driver(optimizer, self.channel, partition, sparse) for optimizer in self.optimizers)
+    def _drive_optimizers(self) -> None:
+        modules = self.lightning_module.modules()  # type: ignore[union-attr]
+        sparse = {module.weight for module in modules if isinstance(module, TableModule) and module.sparse}
+        partition, known = self._settings.partition_optimizer, {driver.optimizer: driver for driver in self.drivers}
+        self._optimizer_hooks.close()
+        self.drivers = tuple(known.get(o) or Driver(o, self.channel, partition, sparse) for o in self.optimizers)
         for driver in self.drivers:
-            self._stage.enter_context(driver.hooked())
+            self._optimizer_hooks.enter_context(driver.hooked())
+
+    def _follow_optimizers(self) -> None:
+        """Callbacks may replace the optimizers during a fit; another Trainer may move the tables after it."""
+        if not self._running:
+            sharded = ShardedModel.of(self.lightning_module)
+            tables = set(sharded.tables.values()) if sharded else set()
+            unmoved = self.last_plan and sharded and sharded.plan and sharded.plan.tables == self.last_plan.tables
+            self.drivers = tuple(driver for driver in self.drivers if unmoved and driver.groups().keys() <= tables)
+        elif self._driving and [driver.optimizer for driver in self.drivers] != self.optimizers:
+            self._drive_optimizers()
+            planning.table_specs(self.sharded, self.drivers)  # which gives each table its new update rule
+            planning.check_optimizers(self.plan, self.drivers)
+
+    @override
+    def _driver(self, optimizer: Optimizer) -> Driver | None:
+        self._follow_optimizers()
+        return super()._driver(optimizer)
 
     def _place_tables(self, trainer: Trainer, sharded: ShardedModel) -> None:
         root = self._storage_dir or trainer.default_root_dir
@@ -247,6 +268,7 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
         self._stage.close()
         self._running, self._accumulating, self._saved_plan, self._deferred_plan = False, False, None, None
         if sharded := ShardedModel.of(self.lightning_module):
+            self.last_plan = sharded.plan or self.last_plan
             sharded.release()
         with ExitStack() as stack:  # Lightning moves optimizer state to CPU, but the tables' stays with its shards
             for driver in self.drivers:
@@ -255,22 +277,19 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
                     if table.weight in driver.optimizer.state:
                         state = driver.optimizer.state.pop(table.weight)
                         stack.callback(driver.optimizer.state.__setitem__, table.weight, state)
+            if (model := self.lightning_module) is not None and ShardedModel.of(model) is None:
+                # The tables may still be on the meta device, where moving them would fail and hide the first error.
+                stack.enter_context(mock.patch.object(model, "cpu", lambda: model))
             super().teardown()
 
-    # Steps
-
-    @contextmanager
-    def _step(self) -> Iterator[None]:
-        sharded = self.sharded
-        shards = [table for table in sharded.tables.values() if not table.replicated]
-        with sharded.exchange.step(), weights_as(GuardedWeight, shards):
-            yield
+    # Between steps
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         self._meter.log(trainer, at_least=max(1, trainer.log_every_n_steps))  # type: ignore[attr-defined]
+        self._follow_optimizers()
         self._finish_deferred_reshard()
         self.follow_freezing()
         self._meter.begin_batch()
@@ -285,67 +304,17 @@ class ShardedEmbeddingStrategy(CheckpointingStrategy):
         assert self.lightning_module is not None
         self._meter.log(self.lightning_module.trainer, at_least=1)
         self._finish_deferred_reshard()
-
-    @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        assert self.lightning_module is not None
-        with self._step():
-            output = super().training_step(*args, **kwargs)
-        if not self.lightning_module.automatic_optimization:
-            self.channel.meet("the end of the training step")
-        return output
-
-    @override
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        module, plugin, sharded = self.lightning_module, self.precision_plugin, self.sharded
-        assert module is not None
-        sharded.exchange.flush()
-        with weights_as(nn.Parameter, sharded.tables.values()):
-            closure_loss = plugin.pre_backward(closure_loss, module)
-            self.channel.meet("the backward pass")
-            self.pre_backward(closure_loss)
-            self._accumulating = module.automatic_optimization
-            # The tables' gradients arrive before `on_after_backward`, which the plugin calls next.
-            with sharded.exchange.backward(closure_loss):
-                plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
-            closure_loss = plugin.post_backward(closure_loss, module)
-        self.post_backward(closure_loss)
-        return closure_loss
-
-    @override
-    def optimizer_step(self, optimizer: Optimizer, closure: Any, model: Any = None, **kwargs: Any) -> Any:
-        sharded = self.sharded
-        sharded.exchange.flush()
-        with weights_as(nn.Parameter, sharded.tables.values()):
-            output = super().optimizer_step(optimizer, closure, model, **kwargs)
-        self._accumulating = False
-        if driver := self._driver(optimizer):
-            for table in driver.groups():  # also when a GradScaler skipped the step
-                table.unstepped = False
-        return output
+        super().on_train_end()
 
     @override
     def on_validation_start(self) -> None:
         self._meter.pause()
         self.share_buffers()
 
-    def _evaluate(self, name: str, context: Any, *args: Any, **kwargs: Any) -> Any:
-        """Not through DDP, whose forward is a collective."""
-        with self._step(), context():
-            output = getattr(self.lightning_module, name)(*args, **kwargs)
-        return apply_to_collection(output, Pending, Pending.resolve, allow_frozen=True)
-
     @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("validation_step", self.precision_plugin.val_step_context, *args, **kwargs)
-
-    @override
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("test_step", self.precision_plugin.test_step_context, *args, **kwargs)
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("predict_step", self.precision_plugin.predict_step_context, *args, **kwargs)
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        self.require_one_step_after_failure()
+        super().save_checkpoint(checkpoint, filepath, storage_options)
 
     @override
     @classmethod

@@ -24,6 +24,7 @@ def _values(parameter: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+@torch.compiler.disable
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
@@ -70,6 +71,7 @@ def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor
 
 
 @torch.no_grad()
+@torch.compiler.disable
 def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
     for parameter in parameters:
         if parameter.grad is not None:

@@ -120,6 +120,7 @@ class Driver:
         return args, kwargs | {"closure": closure_then_prepare}
 
     @torch.no_grad()
+    @torch.compiler.disable
     def _prepare(self) -> None:
         by_rows = {}
         for table, group in self.groups().items():
@@ -144,6 +145,7 @@ class Driver:
             cache.clear()
 
     @torch.no_grad()
+    @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer is self.optimizer:
             with record_function("lightning_shard::gather_parameters"):

@@ -47,7 +47,7 @@ class Channel:
         self.serve: Callable[[Words], None] | None = None
         self.bytes_sent = 0
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
-        self._broken = False
+        self.broken, self._cause = False, ""
         self._group: Any = None
         if size > 1:
             if dist.group.WORLD not in self._control_groups:
@@ -116,21 +116,22 @@ class Channel:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, RankError) or not is_transport_error(error):
+            if self.size == 1 or not is_transport_error(error):
                 raise
             raise RankError(self.lose(what)) from error
 
     def lose(self, what: str) -> str:
         """Give up on the connections. Returns the best explanation there is."""
-        self._broken = True
-        with suppress(RuntimeError):
-            store = self._group.get_group_store()
-            if store.check([_FAILURE_KEY]):
-                return str(store.get(_FAILURE_KEY).decode())
-        return (
+        self.broken = True
+        self._cause = (
             f"Rank {self.rank} lost contact with another rank while waiting for {what}. That rank was killed, or did "
             f"not get there within the strategy's `timeout` ({self.timeout}); its own output may say why."
         )
+        with suppress(RuntimeError):
+            store = self._group.get_group_store()
+            if store.check([_FAILURE_KEY]):
+                self._cause = store.get(_FAILURE_KEY).decode()
+        return self._cause
 
     def announce(self, error: BaseException, patience: timedelta = _GRACE) -> None:
         """Make the other ranks raise too.
@@ -139,10 +140,10 @@ class Channel:
         stuck in a collective that is not ours, such as DDP's: the message is left in the store and the connections
         are closed under them.
         """
-        if self.size == 1 or self._broken or error is self._settled or isinstance(error, RankError):
+        if self.size == 1 or self.broken or error is self._settled or isinstance(error, RankError):
             return
         self._settled = error
-        message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+        message = f"Rank {self.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
         try:
             store = self._group.get_group_store()
             store.set(_FAILURE_KEY, message)
@@ -150,10 +151,11 @@ class Channel:
             store.delete_key(_FAILURE_KEY)
             self.gather(_FAILED, message)
         except RuntimeError:
+            self._cause = message
             self._hang_up()
 
     def _hang_up(self) -> None:
-        self._broken = True
+        self.broken = True
         with suppress(RuntimeError):
             if dist.get_backend() == "gloo":  # gloo has no abort, but it closes its sockets when a wait times out
                 never = torch.empty(1, device="cpu")
@@ -180,8 +182,10 @@ class Channel:
     def _talk(self, point: str, words: Words | None) -> tuple[list[int], Words]:
         if self.size == 1:
             return [_code(point)], words or [[]]
-        if self._broken:
-            raise RankError(f"Cannot wait for {point}: an earlier failure closed the connections between the ranks.")
+        if self.broken:
+            raise RankError(
+                f"Cannot wait for {point}: an earlier failure closed the connections between the ranks. {self._cause}"
+            )
         with self.waiting_for(point):
             headers = self._swap_headers(point, words, self.timeout)
             codes = headers[:, 0].tolist()
@@ -219,4 +223,4 @@ class Channel:
 
 
 def is_transport_error(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/" in str(error))
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))

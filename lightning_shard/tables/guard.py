@@ -28,6 +28,7 @@ class GuardedWeight(nn.Parameter):
     """A shard during a step: it reports the whole table's shape, and refuses to be computed with."""
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
@@ -44,6 +45,9 @@ class GuardedWeight(nn.Parameter):
             f"Look rows up by calling the module, or keep the table whole on every rank: "
             f"ShardedEmbeddingStrategy(tables={{'{table.name}': {{'sharding': 'data_parallel'}}}})."
         )
+
+
+internals.hide_from_compiler(GuardedWeight)
 
 
 class PromisedWeight(nn.Parameter):

@@ -4,6 +4,10 @@ Note [A lookup returns at once]
 A lookup queues its ids and returns a `Pending` tensor whose autograd node already exists. Views of it stay pending;
 the first real operation flushes the whole queue. So any number of separate modules cost one round. The wrapper works
 below autograd, in `__torch_dispatch__`, because that is the one place that every operator passes through.
+
+`torch.compile` does not take a `Pending` for a tensor, so it breaks its graph there and runs that one operator eagerly:
+compiled kernels never see one, and the lookups still share their round. Every way into this package that a step can
+take is marked `torch.compiler.disable`, or the compiler would go on to trace the round itself.
 """
 
 from __future__ import annotations
@@ -42,13 +46,15 @@ class Pending(Tensor):
         pending._compute, pending._lookup = lambda: _value_of(lookup), lookup
         return pending
 
+    @torch.compiler.disable
     def resolve(self) -> Tensor:
         if self._compute is not None:
             self._value, self._compute = self._compute(), None
         return self._value
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if isinstance(first, Pending) and first._lookup.value is None:
             packet = func.overloadpacket

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fsspec.core import split_protocol, url_to_fs
+from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_shard.loaders import stop_together
 from lightning_shard.optim.driver import Driver
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.ranks import MeetingStrategy
 from lightning_shard.state import checkpoint as stored
-from lightning_shard.state.reader import Reader
+from lightning_shard.state.reader import CheckpointError, Reader
 from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.state.writer import remove
+from lightning_shard.tables.guard import weights_as
 
 
 def local_path(path: str | os.PathLike[str]) -> Path | None:
     """None for a remote URL."""
     protocol, rest = split_protocol(os.fspath(path))
-    return Path(rest).expanduser().absolute() if protocol in (None, "file", "local") else None
+    return Path(os.path.abspath(os.path.expanduser(rest))) if protocol in (None, "file", "local") else None
 
 
 def _writable_path(path: str | os.PathLike[str]) -> Path:
@@ -38,9 +45,19 @@ def _writable_path(path: str | os.PathLike[str]) -> Path:
     return local
 
 
+def _set_epoch(loader: Any, trainer: Trainer) -> None:
+    _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
 class CheckpointingStrategy(MeetingStrategy):
     drivers: tuple[Driver, ...] = ()
     _saved_plan: tuple[ShardingPlan, str] | None = None  # from the checkpoint that is being restored
+    _saved_names: Sequence[Sequence[str]] = ()  # of each optimizer's parameters, from the same checkpoint
+    _restoring = False
 
     def check_checkpointing(self, trainer: Trainer) -> None:
         """Refuse now what would otherwise fail at the first save."""
@@ -63,9 +80,11 @@ class CheckpointingStrategy(MeetingStrategy):
         sharded = ShardedModel.of(self.lightning_module)
         if sharded is None:
             return super().lightning_module_state_dict()
-        return sharded.state_dict(
-            {table: stored.table_part(table, table.weight.data) for table in sharded.tables.values()}
-        )
+        for driver in self.drivers:
+            driver.partition.widen()  # an exception may have cut a step short
+        tables = sharded.tables.values()
+        with weights_as(nn.Parameter, tables):
+            return sharded.state_dict({table: stored.table_part(table, table.weight.data) for table in tables})
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -75,23 +94,38 @@ class CheckpointingStrategy(MeetingStrategy):
                 "The optimizer's state was left behind by `unshard()`. Save before you unshard, or save the weights "
                 "alone with `weights_only=True`."
             )
-        return stored.optimizer_state(driver)
+        with weights_as(nn.Parameter, driver.groups()):
+            return stored.optimizer_state(driver)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        sharded = ShardedModel.of(self.lightning_module)
-        if sharded is None or sharded.plan is None:
+        sharded, path = ShardedModel.of(self.lightning_module), local_path(filepath)
+        if self._was_cut_short() or (sharded is not None and sharded.plan is None):
+            message = f"Not saving {os.fspath(filepath)}: the model's set-up or restore did not finish."
+            if sys.exception() is None:
+                raise CheckpointError(message)
+            warnings.warn(message, stacklevel=2)  # an error would hide the one that a callback is reacting to
+        elif sharded is None:
+            if path is not None and path.is_dir():
+                raise CheckpointError(
+                    f"{path} is a directory, and a model that is not sharded is saved as one file. Choose another path."
+                )
             super().save_checkpoint(checkpoint, filepath, storage_options)
-            return
-        if storage_options is not None:
+        elif storage_options is not None:
             raise TypeError("ShardedEmbeddingStrategy takes no `storage_options`.")
-        name_of = {parameter: name for name, parameter in sharded.model.named_parameters()}
-        names = []
-        for driver in self.drivers:
-            parameters = [parameter for group in driver.optimizer.param_groups for parameter in group["params"]]
-            names.append([name_of.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)])
-        summary = {"plan": sharded.plan.to_dict(), "fingerprint": sharded.fingerprint}
-        stored.save(checkpoint, _writable_path(filepath), self.channel, names, summary)
+        else:
+            with weights_as(nn.Parameter, sharded.tables.values()):
+                stored.save(checkpoint, _writable_path(filepath), sharded, self.drivers)
+
+    def _was_cut_short(self) -> bool:
+        """Whether a restore failed. Saving on that exception would replace the checkpoint with half of itself."""
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        return self._restoring and bool(trainer.ckpt_path) and trainer.state.status == TrainerStatus.INTERRUPTED
+
+    @property
+    def _fitting(self) -> bool:
+        return self.lightning_module is not None and self.lightning_module.trainer.state.fn == TrainerFn.FITTING
 
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
@@ -100,20 +134,32 @@ class CheckpointingStrategy(MeetingStrategy):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        path, safe = local_path(checkpoint_path), weights_only is not False
+        self._restoring, self._saved_plan, self._saved_names = True, None, ()
+        # A name with a metric in it can differ by rank, and rank 0's was written.
+        given = self.channel.share("the checkpoint's path", os.fspath(checkpoint_path))[0]
+        path, safe = local_path(given), weights_only is not False
         with self.channel.together("the other ranks to open the checkpoint"):
             if path is None or not path.is_dir():
-                return self._load_ordinary(checkpoint_path, path, safe)
-            reader = Reader(path)
-            checkpoint = stored.load(reader, safe)
-            stored.load_own_loaders(checkpoint, reader, self.channel, safe)
-            self._saved_plan = ShardingPlan.from_dict(reader.manifest["plan"]), reader.manifest["fingerprint"]
-            # Hooks get real tensors, except for tables and optimizer state, which may not fit.
-            tables = {f"{name}.weight" for name in self._saved_plan[0].tables}
-            for key, value in checkpoint["state_dict"].items():
-                if getattr(value, "key", "").removeprefix("state_dict.") not in tables:
-                    checkpoint["state_dict"][key] = stored.load_tensors(value)
-            return checkpoint
+                return self._load_ordinary(given, path, safe)
+            return self._load_directory(Reader(path), safe)
+
+    def _load_directory(self, reader: Reader, safe: bool) -> dict[str, Any]:
+        checkpoint, manifest = stored.load(reader, safe), reader.manifest
+        rank, size = self.channel.rank, self.channel.size
+        if self._fitting and not stored.add_loaders(checkpoint, reader, rank, size, safe) and rank == 0:
+            warnings.warn(
+                f"The loaders' positions were saved for {manifest['world_size']} ranks and cannot be shared among "
+                f"{size}. The loaders start afresh, so part of this epoch's data may be seen twice.",
+                stacklevel=2,
+            )
+        if plan := stored.saved_plan(reader):
+            self._saved_plan = plan, manifest["fingerprint"]
+        self._saved_names, tables = manifest["parameters"], set(manifest["tables"])
+        # Hooks get real tensors, except for tables and optimizer state, which may not fit.
+        checkpoint["state_dict"] = stored.load_tensors(
+            checkpoint["state_dict"], lambda tensor: tensor if tensor.key in tables else tensor.load()
+        )
+        return checkpoint
 
     def _load_ordinary(self, given: Any, path: Path | None, safe: bool) -> dict[str, Any]:
         if path is not None and path.is_file():
@@ -127,12 +173,52 @@ class CheckpointingStrategy(MeetingStrategy):
         assert self.lightning_module is not None
         with self.channel.together("the other ranks to load their shards"):
             sharded = ShardedModel.attach(self.lightning_module, self.channel)
-            state, tables = checkpoint["state_dict"], {key for table in sharded.tables.values() for key in table.keys}
-            state.update({key: stored.load_tensors(value) for key, value in state.items() if key not in tables})
+            state = checkpoint["state_dict"]
+            tables = {key: table for table in sharded.tables.values() for key in table.keys}
+            for key, value in list(state.items()):
+                if (table := tables.get(key)) is None:
+                    state[key] = stored.load_tensors(value)
+                elif value.shape != (table.rows, table.cols):  # the module would also take its own shard's shape
+                    raise ValueError(
+                        f"Table '{table.name}' has shape {(table.rows, table.cols)} in the model and "
+                        f"{tuple(value.shape)} in the checkpoint. Build the model with the sizes it was saved with."
+                    )
             self.lightning_module.load_state_dict(state, strict=strict)
+        self._restoring = self._restoring and self._fitting
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.lightning_module is not None
         with self.channel.together("the other ranks to load their optimizer state"):
-            for driver, saved in zip(self.drivers, checkpoint["optimizer_states"], strict=False):
+            for index, (driver, saved) in enumerate(zip(self.drivers, checkpoint["optimizer_states"], strict=False)):
+                if index < len(self._saved_names):
+                    names = stored.parameter_names(self.lightning_module, driver)
+                    saved = stored.in_order(saved, self._saved_names[index], names)
                 stored.load_optimizer_state(driver, saved)
+        self._restoring = False
+
+    # Left to Lightning, a resumed loader would repeat the first epoch's order, lose the batch that was read ahead, and
+    # spend a whole epoch on nothing if it was saved after an epoch's last batch.
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        if not trainer.training:
+            return dataloader
+        _set_epoch(dataloader, trainer)
+        if self.world_size == 1 and _is_stateful(dataloader) and sized_len(dataloader) is None:
+            return stop_together(dataloader, self.channel, set())  # whose state leaves out the batch read ahead
+        return dataloader
+
+    @override
+    def on_train_start(self) -> None:
+        assert self.lightning_module is not None
+        loop = self.lightning_module.trainer.fit_loop
+        assert loop._combined_loader is not None and loop._data_fetcher is not None
+        loaders = loop._combined_loader.flattened
+        epoch_is_over = loop.epoch_loop.restarted_on_train_batch_end and loop.epoch_loop.batch_progress.is_last_batch
+        if epoch_is_over and any(map(_is_stateful, loaders)):
+            for loader in loaders:
+                _set_epoch(loader, self.lightning_module.trainer)
+            iter(loop._data_fetcher)

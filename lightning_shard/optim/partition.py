@@ -10,7 +10,7 @@ the buffer that gathers the slices, never in any state.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -28,13 +28,13 @@ class Partition:
     def __init__(self, optimizer: Optimizer, channel: Channel) -> None:
         self._optimizer, self._channel = optimizer, channel
         self.parts: dict[Tensor, range] = {}  # this rank's part of each flattened parameter
-        self.arrays: dict[Tensor, Sequence[str]] = {}  # the names of its element-wise state
+        self._arrays: dict[Tensor, Sequence[str]] = {}  # the names of its element-wise state
         self._flats: list[tuple[list[Tensor], int]] = []  # parameters, and the length of a slice
         self._whole: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
 
     def add(self, arrays: dict[Tensor, Sequence[str]]) -> None:
         """Take on more parameters. Frozen ones are laid out apart, so that they do not skew the others' split."""
-        self.arrays.update(arrays)
+        self._arrays.update(arrays)
         kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
         for parameter in arrays:
             kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
@@ -45,16 +45,23 @@ class Partition:
             for parameter, start in zip(parameters, edges, strict=False):
                 first = self._channel.rank * length - start
                 self.parts[parameter] = overlap(range(parameter.numel()), range(first, first + length))
-                if parameter in self._optimizer.state:
-                    self._optimizer.state[parameter] = self.cut(parameter, self._optimizer.state[parameter].items())
+        states = {parameter: self._optimizer.state.get(parameter, {}) for parameter in arrays}
+        for parameter, names in self.whole_arrays(states).items():
+            states[parameter].update({name: self.cut(parameter, states[parameter][name]) for name in names})
 
-    def cut(self, parameter: Tensor, state: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-        """This rank's part of a whole parameter's state."""
-        part, names = self.parts[parameter], self.arrays[parameter]
-        return {
-            name: _part(value.to_dense(), part).clone() if name in names and value is not None else value
-            for name, value in state
-        }
+    def whole_arrays(self, states: Mapping[Tensor, Mapping[str, Any]]) -> dict[Tensor, list[str]]:
+        """For each parameter, the entries of its unpartitioned state that are to be split."""
+        found = {p: _shaped(state, p.shape) for p, state in states.items() if p in self.parts}
+        known = {name for parameter, names in found.items() if parameter.dim() for name in names}
+        # A scalar parameter's arrays are shaped like any counter, so they go by name.
+        return {p: [n for n in names if n in known or n in self._arrays[p]] for p, names in found.items()}
+
+    def split_arrays(self, parameter: Tensor, state: Mapping[str, Any]) -> list[str]:
+        """The entries of this rank's state that hold only its part."""
+        return _shaped(state, (len(self.parts[parameter]),)) if parameter in self.parts else []
+
+    def cut(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        return _part(whole.to_dense(), self.parts[parameter]).clone()
 
     def narrow(self) -> None:
         for parameters, _ in self._flats:
@@ -86,6 +93,11 @@ class Partition:
             parameter.grad = None
             parameter.data, parameter.grad = data, gradient
         self._whole = {}
+
+
+def _shaped(state: Mapping[str, Any], shape: tuple[int, ...]) -> list[str]:
+    """By shape and not by name, since a setting such as momentum can be turned on during a run."""
+    return [name for name, value in state.items() if name != "step" and getattr(value, "shape", None) == shape]
 
 
 def _part(tensor: Tensor, part: range) -> Tensor:

@@ -2,27 +2,31 @@
 
 Note [State belongs to the model]
 Tensors are stored whole-shaped under the plain module's parameter names, whichever ranks wrote which parts. The rest
-of the dict is stored as it is, with a reference in each tensor's place. Nothing but the summary mentions the plan.
+of the dict is stored as it is, with a reference in each tensor's place. The plan is kept only as a hint for the next
+run: no value depends on it.
+
+A tensor's order in memory is restored too: a fused optimizer walks a parameter and its state side by side, and would
+silently pair the wrong elements of a channels-last parameter.
 """
 
 from __future__ import annotations
 
 import copy
-import pickle
-import warnings
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_shard.optim.driver import Driver
 from lightning_shard.optim.table_state import arrays_in
-from lightning_shard.state.reader import CheckpointError, Reader, StoredTensor
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.state.reader import CheckpointError, Reader, StoredTensor, boxes
+from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.state.writer import TensorPart, write_directory
-from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.banks import caches_of
 from lightning_shard.tables.table import Table, table_of
 
 _REST = "checkpoint"
@@ -32,51 +36,176 @@ _LOADERS = "combined_loader"
 Trail = tuple[Any, ...]
 
 
+# Saving
+
+
 def table_part(table: Table, local: Tensor) -> TensorPart:
     """A table's weight or state array, as this rank saves it. Of several copies, the first shard's is written."""
     shard, dimensions = table.shard, local.dim()
-    is_copy = shard is not None and (shard.rank > 0 if table.replicated else dimensions == 1 and shard.cols.start > 0)
-    if shard is None or is_copy:
-        return TensorPart((table.rows, table.cols)[:dimensions], local, None)
-    return TensorPart((table.rows, table.cols)[:dimensions], local, (shard.rows.start, shard.cols.start)[:dimensions])
+    shape = torch.Size((table.rows, table.cols)[:dimensions])
+    if shard is None or (shard.rank > 0 if table.replicated else dimensions == 1 and shard.cols.start > 0):
+        return TensorPart(shape, local.dtype, [])
+    return TensorPart(shape, local.dtype, [((shard.rows.start, shard.cols.start)[:dimensions], local)])
 
 
 def optimizer_state(driver: Driver) -> dict[str, Any]:
     """The optimizer's state dict, with a `TensorPart` for whatever is split over the ranks."""
+    for cache in caches_of(driver.groups()):
+        cache.write_back()
     saved = driver.optimizer.state_dict()
     saved["state"] = {index: dict(state) for index, state in saved["state"].items() if state}
     for index, parameter in _parameters(driver, saved).items():
         state = saved["state"].get(index, {})
         if table := table_of(parameter):
             state.update({name: table_part(table, array) for name, array in driver.state.arrays(table).items()})
-        for name in driver.partition.arrays.get(parameter, ()):
-            if state.get(name) is not None:
-                offset = (driver.partition.parts[parameter].start,)
-                state[name] = TensorPart(tuple(parameter.shape), state[name], offset, flattened=True)
+        for name in driver.partition.split_arrays(parameter, state):
+            pieces = boxes(parameter.shape, driver.partition.parts[parameter].start, state[name])
+            state[name] = TensorPart(parameter.shape, state[name].dtype, list(pieces), parameter.dim_order())
     return saved
+
+
+def parameter_names(model: nn.Module, driver: Driver) -> list[str]:
+    """The names of the optimizer's parameters, in its order."""
+    name_of = {parameter: name for name, parameter in model.named_parameters()}
+    parameters = [parameter for group in driver.optimizer.param_groups for parameter in group["params"]]
+    return [name_of.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)]
+
+
+def save(checkpoint: dict[str, Any], path: Path, sharded: ShardedModel, drivers: Sequence[Driver]) -> None:
+    """A collective."""
+    assert sharded.plan is not None
+    channel, names = sharded.exchange.channel, [parameter_names(sharded.model, driver) for driver in drivers]
+    shards = _shards_by_address(sharded.tables.values(), drivers)
+    tensors: dict[str, TensorPart] = {}
+    keys: dict[TensorPart, str] = {}
+
+    def store(trail: Trail, value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and value.data_ptr() in shards:
+            raise CheckpointError(
+                f"The checkpoint's entry {list(trail)} is one rank's shard of table '{shards[value.data_ptr()].name}', "
+                "and the other shards would be lost. Take it from the checkpoint's own 'state_dict' instead."
+            )
+        is_state = trail[0] == "optimizer_states" and len(trail) == 5 and trail[2] == "state"
+        if (is_state or trail[0] == "state_dict") and _is_plain_tensor(value):
+            pieces = [((0,) * value.dim(), value)] if channel.rank == 0 else []
+            value = TensorPart(value.shape, value.dtype, pieces, value.dim_order())
+        if not isinstance(value, TensorPart):
+            return value
+        if is_state and trail[1] < len(names) and trail[3] in range(len(names[trail[1]])):
+            trail = (*trail[:3], names[trail[1]][trail[3]], trail[4])
+        key = keys.get(value) or ".".join(map(str, trail))
+        while tensors.setdefault(key, value) is not value:  # "a.b", and "b" inside "a"
+            key += "_"
+        keys[value] = key
+        return {_REFERENCE: key}
+
+    with channel.together("a checkpoint, which all ranks must save"):
+        rest = dict(_rebuild(checkpoint, store))
+    objects = {_REST: rest} if channel.rank == 0 else {}
+    if loaders := _fit_loop(rest).pop(_LOADERS, None):
+        objects[f"loaders.{channel.rank}"] = loaders
+    summary = {
+        "epoch": checkpoint.get("epoch"),
+        "global_step": checkpoint.get("global_step"),
+        "world_size": channel.size,
+        "tables": [keys[value] for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)],
+        "parameters": names,
+        "plan": sharded.plan.to_dict(),
+        "fingerprint": sharded.fingerprint,
+    }
+    write_directory(path, channel, tensors, objects, summary)
+
+
+def _shards_by_address(tables: Iterable[Table], drivers: Sequence[Driver]) -> dict[int, Table]:
+    return {
+        array.data_ptr(): table
+        for table in tables
+        for array in (table.weight, *(array for driver in drivers for array in driver.state.arrays(table).values()))
+        if array.numel() and not table.replicated
+    }
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel() > 0
+
+
+# Loading
+
+
+def load(reader: Reader, weights_only: bool) -> dict[str, Any]:
+    """The checkpoint dict, with a `StoredTensor` in each tensor's place, and without the loaders' states."""
+    rest = reader.load_object(_REST, weights_only)
+    return _rebuild(rest, lambda _, value: reader.tensor(value[_REFERENCE]) if _is_reference(value) else value)
+
+
+def load_ordinary(file: Path, weights_only: bool) -> dict[str, Any]:
+    """A one-file checkpoint, mapped rather than read, so that each rank touches only its shards."""
+    try:
+        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CheckpointError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
+
+
+def saved_plan(reader: Reader) -> ShardingPlan | None:
+    """None if another release wrote a plan that this one cannot read."""
+    try:
+        return ShardingPlan.from_dict(reader.manifest["plan"])
+    except ValueError:
+        return None
+
+
+def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int, weights_only: bool) -> bool:
+    """Add this rank's loader states. Returns False if there are some, but for another count of ranks."""
+    objects = reader.manifest["objects"]
+    if reader.manifest["world_size"] != size:
+        return not any(key.startswith("loaders.") for key in objects)
+    if f"loaders.{rank}" in objects:
+        _fit_loop(checkpoint)[_LOADERS] = reader.load_object(f"loaders.{rank}", weights_only)
+    return True
+
+
+def load_tensors(value: Any, read: Callable[[StoredTensor], Any] = StoredTensor.load) -> Any:
+    """`value`, with every `StoredTensor` in it read."""
+    return _rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
 
 
 def load_optimizer_state(driver: Driver, saved: Mapping[str, Any]) -> None:
     """Load the state of an unsharded optimizer, from a directory or from an ordinary checkpoint."""
-    ordinary, tables = {index: dict(state) for index, state in saved["state"].items()}, {}
-    for index, parameter in _parameters(driver, saved).items():
-        if index not in ordinary:
-            continue
-        state = ordinary[index]
+    ordinary, tables, partition = {index: dict(state) for index, state in saved["state"].items()}, {}, driver.partition
+    states = {parameter: ordinary.get(index, {}) for index, parameter in _parameters(driver, saved).items()}
+    split = partition.whole_arrays(states)
+    for parameter, state in states.items():
         if table := table_of(parameter):
             tables[table] = arrays_in(state, (table.rows, table.cols))
-            state = {name: value for name, value in state.items() if name not in tables[table]}
+            for name in tables[table]:
+                del state[name]
             for wrong in (value for value in state.values() if len(getattr(value, "shape", ())) == 2):
                 raise ValueError(
                     f"The saved optimizer has state of shape {tuple(wrong.shape)} in the place of table "
                     f"'{table.name}'. Give the optimizer its parameters in the order that it was saved with."
                 )
-        loaded = ((name, load_tensors(value)) for name, value in state.items())
-        ordinary[index] = (
-            driver.partition.cut(parameter, loaded) if parameter in driver.partition.parts else dict(loaded)
-        )
+        for name, value in state.items():
+            if name not in split.get(parameter, ()):  # a copy, so that training does not lean on a mapped file
+                state[name] = value.clone() if isinstance(value, Tensor) else load_tensors(value)
+            elif isinstance(value, StoredTensor):
+                state[name] = value.load_flat(partition.parts[parameter])
+            else:
+                state[name] = partition.cut(parameter, value)
     driver.optimizer.load_state_dict({**saved, "state": ordinary})
-    driver.state.load(tables)
+    driver.state.load({table: arrays for table, arrays in tables.items() if arrays})
+
+
+def in_order(saved: Mapping[str, Any], saved_names: Sequence[str], names: Sequence[str]) -> Mapping[str, Any]:
+    """An optimizer's state dict, for the same parameters in another order. Torch pairs them by position alone."""
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    if sorted(saved_names) != sorted(names) or indices != list(range(len(names))):
+        return saved
+    position = {name: index for index, name in enumerate(names)}
+    state = {position[saved_names[index]] if index in indices else index: own for index, own in saved["state"].items()}
+    return {**saved, "state": state}
+
+
+# Both ways
 
 
 def _parameters(driver: Driver, saved: Mapping[str, Any]) -> dict[int, Tensor]:
@@ -94,73 +223,14 @@ def _parameters(driver: Driver, saved: Mapping[str, Any]) -> dict[int, Tensor]:
     }
 
 
-def save(
-    checkpoint: dict[str, Any], path: Path, channel: Channel, names: Sequence[Sequence[str]], summary: dict[str, Any]
-) -> None:
-    """A collective. `names` has, for each optimizer, its parameters' names in order."""
-    tensors: dict[str, TensorPart] = {}
-    keys: dict[TensorPart, str] = {}
-
-    def store(trail: Trail, value: Any) -> Any:
-        is_state = trail[0] == "optimizer_states" and len(trail) == 5 and trail[2] == "state"
-        if (is_state or trail[0] == "state_dict") and _is_plain_tensor(value):
-            value = TensorPart(tuple(value.shape), value, (0,) * value.dim() if channel.rank == 0 else None)
-        if not isinstance(value, TensorPart):
-            return value
-        if is_state and trail[1] < len(names) and trail[3] in range(len(names[trail[1]])):
-            trail = (*trail[:3], names[trail[1]][trail[3]], trail[4])
-        key = keys.setdefault(value, ".".join(map(str, trail)))
-        tensors[key] = value
-        return {_REFERENCE: key, "shape": list(value.shape)}
-
-    rest = _rebuild(checkpoint, store)
-    objects = {_REST: rest} if channel.rank == 0 else {}
-    loaders = rest.get("loops", {}).get("fit_loop", {}).get(_LOADERS)
-    if loaders:
-        objects[f"loaders.{channel.rank}"] = loaders
-    progress = {key: checkpoint.get(key) for key in ("epoch", "global_step")}
-    write_directory(path, channel, tensors, objects, summary | progress | {"world_size": channel.size})
-
-
-def load(reader: Reader, weights_only: bool) -> dict[str, Any]:
-    """The checkpoint dict, with a `StoredTensor` in each tensor's place."""
-
-    def refer(_: Trail, value: Any) -> Any:
-        return StoredTensor(reader, value[_REFERENCE], torch.Size(value["shape"])) if _is_reference(value) else value
-
-    return _rebuild(reader.load_object(_REST, weights_only), refer)
-
-
-def load_ordinary(file: Path, weights_only: bool) -> dict[str, Any]:
-    """A one-file checkpoint, mapped rather than read, so that each rank touches only its shards."""
-    try:
-        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
-        raise CheckpointError(f"Cannot load {file}: {error}") from error
-
-
-def load_own_loaders(checkpoint: dict[str, Any], reader: Reader, channel: Channel, weights_only: bool) -> None:
-    """Put this rank's loader states in the place of rank 0's."""
-    fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
-    if not fit_loop.pop(_LOADERS, None):
-        return
-    if reader.manifest["world_size"] == channel.size:
-        fit_loop[_LOADERS] = reader.load_object(f"loaders.{channel.rank}", weights_only)
-    elif channel.rank == 0:
-        warnings.warn(
-            f"The loaders' positions were saved for {reader.manifest['world_size']} ranks and cannot be shared among "
-            f"{channel.size}. The loaders start afresh, so part of this epoch's data may be seen twice.",
-            stacklevel=2,
-        )
-
-
-def load_tensors(value: Any) -> Any:
-    """`value`, with every `StoredTensor` in it read."""
-    return _rebuild(value, lambda _, leaf: leaf.load() if isinstance(leaf, StoredTensor) else leaf)
-
-
-def _is_plain_tensor(value: Any) -> bool:
-    return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel() > 0
+def _fit_loop(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The training loop's own state, as a copy that has taken its place and is free to change."""
+    if "state_dict" not in checkpoint.get("loops", {}).get("fit_loop", {}):
+        return {}
+    for key in ("loops", "fit_loop", "state_dict"):
+        checkpoint[key] = dict(checkpoint[key])
+        checkpoint = checkpoint[key]
+    return checkpoint
 
 
 def _is_reference(value: Any) -> bool:
@@ -168,10 +238,16 @@ def _is_reference(value: Any) -> bool:
 
 
 def _rebuild(value: Any, change: Callable[[Trail, Any], Any], trail: Trail = ()) -> Any:
-    """A copy of nested dicts and lists with `change` applied to the leaves. Copying keeps a state dict's metadata."""
-    if isinstance(value, dict | list) and not _is_reference(value):
-        value = copy.copy(value)
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            value[key] = _rebuild(item, change, (*trail, key))
-        return value
-    return change(trail, value)
+    """Nested containers with `change` applied to the leaves. Those in which nothing changes are not copied."""
+    if type(value) is tuple:
+        items = list(value)
+        rebuilt = _rebuild(items, change, trail)
+        return value if rebuilt is items else tuple(rebuilt)
+    if not isinstance(value, dict | list) or _is_reference(value):
+        return change(trail, value)
+    result = value
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if (new := _rebuild(item, change, (*trail, key))) is not item:
+            result = copy.copy(value) if result is value else result  # copying keeps a state dict's `_metadata`
+            result[key] = new
+    return result

@@ -8,66 +8,62 @@ only then loses the old files. So a path always opens as the whole old checkpoin
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import pickle
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_shard import internals
-from lightning_shard.state.reader import FORMAT, MANIFEST, METADATA, CheckpointError
+from lightning_shard.state.reader import FORMAT, METADATA, CheckpointError, Piece, seal
 from lightning_shard.tables.channel import Channel
 
 CHUNK_BYTES = 16 << 20  # a reader takes a whole chunk for any part of it
+_VALUES = b"archive/data/0"  # the member of a `torch.save` archive that holds one tensor's values
+_HEAD_BYTES = 4096  # of an archive, which reach past that member's header
+
+Item = dict[str, Any]  # where something lies in a data file, as the manifest says it
 
 
 @dataclass(frozen=True, eq=False)
 class TensorPart:
-    """This rank's part of a tensor that no rank holds whole."""
+    """What this rank writes of a tensor, which may be nothing. `shape` is the whole tensor's."""
 
-    shape: tuple[int, ...]  # of the whole tensor
-    local: Tensor
-    offset: tuple[int, ...] | None  # where `local` lies; None if this rank writes nothing
-    flattened: bool = False  # `local` and `offset` count in the flattened tensor
-
-    @property
-    def stored_shape(self) -> torch.Size:
-        return torch.Size([torch.Size(self.shape).numel()] if self.flattened else self.shape)
-
-
-class _Item(NamedTuple):
-    key: str
-    offset: tuple[int, ...] | None  # None for an object
-    shape: tuple[int, ...]
-    start: int
-    length: int
-    checksum: str
+    shape: torch.Size
+    dtype: torch.dtype
+    pieces: Sequence[Piece]
+    dim_order: tuple[int, ...] = ()  # as `Tensor.dim_order` gives it; nothing for the usual one
 
 
 class _Sink(io.RawIOBase):
     """Hashes what `torch.save` writes, and keeps a write error that torch would turn into a riddle."""
 
     def __init__(self, file: io.BufferedWriter) -> None:
-        self._file, self.hash = file, xxhash.xxh3_64()
+        self._file, self.hash, self.head = file, xxhash.xxh3_64(), bytearray()
         self.error: OSError | None = None
 
     def write(self, data: Any) -> int:
         self.hash.update(data)
+        self.head += data[: _HEAD_BYTES - len(self.head)]
         try:
             self._file.write(data)
         except OSError as error:
             self.error = self.error or error
         return len(data)
+
+    def start_of_values(self) -> int:
+        name = self.head.index(_VALUES)  # a zip header ends with: the padding's length, the name, the padding
+        return name + len(_VALUES) + int.from_bytes(self.head[name - 2 : name], "little")
 
 
 def write_directory(
@@ -76,18 +72,19 @@ def write_directory(
     """A collective. Every rank names the same tensors; `objects` are its own; rank 0's `path` and `summary` count."""
     path, token = channel.share("a checkpoint, which all ranks must save", (path, uuid.uuid4().hex[:12]))[0]
     staging = _hidden(path, "partial")
-    names = [f"__{rank}_{token}.distcp" for rank in range(channel.size)]
+    file = staging / f"__{channel.rank}_{token}.distcp"
     try:
         with channel.together("the checkpoint's directory"), _naming(path):
             if channel.rank == 0:
                 _make_staging(path, staging)
-        with channel.together("the other ranks to write their shards"), _naming(staging / names[channel.rank]):
+        with channel.together("the other ranks to write their shards"), _naming(path):
             staging.mkdir(parents=True, exist_ok=True)
-            own = _write_items(staging / names[channel.rank], tensors, objects)
-        items = dict(zip(names, channel.gather("the checkpoint's contents", own), strict=True))
+            own = _write_items(file, tensors, objects)
+        items = [item for written in channel.gather("the checkpoint's contents", own) for item in written]
         with channel.together("the checkpoint to be committed"), _naming(path):
             if channel.rank == 0:
-                _write_metadata(staging, tensors, items, summary)
+                manifest = {"format": FORMAT} | summary | _contents(staging, tensors, items)
+                _write_metadata(staging / METADATA, tensors, manifest)
                 _commit(staging, path)
     finally:
         if channel.rank == 0:
@@ -120,75 +117,87 @@ def _make_staging(path: Path, staging: Path) -> None:
     if path.is_dir() and any(file.suffix != ".distcp" for file in path.iterdir()) and not (path / METADATA).exists():
         raise CheckpointError(f"{path} is a directory with other files in it. Give the checkpoint a path of its own.")
     shutil.rmtree(staging, ignore_errors=True)
+    staging.unlink(missing_ok=True)  # a kill may have left the replaced file here
     staging.mkdir(parents=True)
 
 
-def _chunks(part: TensorPart) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    if part.offset is None or not part.local.numel():
-        return
-    local = part.local.detach()
-    if not local.dim():
-        yield (), local.to("cpu", copy=True)
-        return
-    height = max(1, CHUNK_BYTES // local[0].nbytes)
-    for start in range(0, len(local), height):
-        # `torch.save` writes a view's whole storage. Through DLPack the view becomes a storage, with no copy.
-        chunk = torch.from_dlpack(local[start : start + height].cpu().contiguous())
-        yield (part.offset[0] + start, *part.offset[1:]), chunk
+def _chunks(part: TensorPart) -> Iterator[Piece]:
+    for offset, values in part.pieces:
+        if not values.dim():
+            yield (), values.detach().to("cpu", copy=True)
+        elif values.numel():
+            height = max(1, CHUNK_BYTES // values[0].nbytes)
+            for index, rows in enumerate(values.detach().split(height)):
+                # `torch.save` writes a view's whole storage. Through DLPack the view becomes a storage, with no copy.
+                chunk = torch.from_dlpack(rows.cpu().resolve_conj().contiguous())
+                yield (offset[0] + index * height, *offset[1:]), chunk
 
 
-def _write_items(file: Path, tensors: Mapping[str, TensorPart], objects: Mapping[str, Any]) -> list[_Item]:
-    items: list[_Item] = []
+def _write_items(file: Path, tensors: Mapping[str, TensorPart], objects: Mapping[str, Any]) -> list[tuple[str, Item]]:
+    items: list[tuple[str, Item]] = []
 
-    def write(key: str, offset: tuple[int, ...] | None, value: Any) -> None:
+    def write(key: str, value: Any, offset: tuple[int, ...] | None = None) -> None:
         start, sink = stream.tell(), _Sink(stream)
         torch.save(value, sink)  # type: ignore[arg-type]
         if sink.error is not None:
             raise sink.error
-        shape = () if offset is None else tuple(value.shape)
-        items.append(_Item(key, offset, shape, start, stream.tell() - start, sink.hash.hexdigest()))
+        item = {"file": file.name, "start": start, "length": stream.tell() - start, "checksum": sink.hash.hexdigest()}
+        if offset is not None:
+            item |= {"offset": list(offset), "shape": list(value.shape), "values": sink.start_of_values()}
+        items.append((key, item))
 
     with file.open("wb") as stream:
         for key, value in objects.items():
-            write(key, None, value)
+            write(key, value)
         for key, part in tensors.items():
             for offset, chunk in _chunks(part):
-                write(key, offset, chunk)
+                write(key, chunk, offset)
         stream.flush()
         os.fsync(stream.fileno())
+    if not items:
+        file.unlink()
     return items
 
 
-def _write_metadata(
-    staging: Path, tensors: Mapping[str, TensorPart], items: dict[str, list[_Item]], summary: dict[str, Any]
-) -> None:
-    entries: dict[str, Any] = {
-        key: dcp.TensorStorageMetadata(dcp.TensorProperties(dtype=part.local.dtype), part.stored_shape, [])
-        for key, part in tensors.items()
-    }
-    locations = {}
-    for name, written in items.items():
+def _contents(staging: Path, tensors: Mapping[str, TensorPart], items: list[tuple[str, Item]]) -> dict[str, Any]:
+    """The manifest's index, once it is certain that the files add up to a whole checkpoint."""
+    files = {item["file"]: item["start"] + item["length"] for _, item in items}
+    for name in files:
         if not (staging / name).exists():
             raise CheckpointError(f"Rank 0 cannot see {staging / name}. Save to a file system that all hosts share.")
-        for item in written:
-            if item.offset is None:
-                entries[item.key] = dcp.BytesStorageMetadata()
-            else:
-                entries[item.key].chunks.append(
-                    dcp.ChunkStorageMetadata(torch.Size(item.offset), torch.Size(item.shape))
-                )
-            locations[dcp.MetadataIndex(item.key, item.offset)] = internals.StorageInfo(name, item.start, item.length)
+    objects: dict[str, Item] = {}
+    chunks: dict[str, list[Item]] = {key: [] for key in tensors}
+    for key, item in items:
+        if "offset" in item:
+            chunks.setdefault(key, []).append(item)
+        else:
+            objects[key] = item
+    entries = {}
+    for key, written in chunks.items():
+        part = tensors.get(key)
+        if part is None or sum(torch.Size(chunk["shape"]).numel() for chunk in written) != part.shape.numel():
+            raise CheckpointError(
+                f"The ranks' parts of '{key}' do not add up to the whole. `on_save_checkpoint` must keep and rename "
+                "the same entries on every rank."
+            )
+        entries[key] = {"dtype": str(part.dtype).removeprefix("torch."), "shape": list(part.shape), "chunks": written}
+        if list(part.dim_order) != sorted(part.dim_order):
+            entries[key]["dim_order"] = list(part.dim_order)
+    return {"files": files, "objects": objects, "tensors": entries}
+
+
+def _write_metadata(file: Path, tensors: Mapping[str, TensorPart], manifest: dict[str, Any]) -> None:
+    entries: dict[str, Any] = {key: dcp.BytesStorageMetadata() for key in manifest["objects"]}
+    items = {dcp.MetadataIndex(key): item for key, item in manifest["objects"].items()}
     for key, part in tensors.items():
-        if sum(chunk.sizes.numel() for chunk in entries[key].chunks) != part.stored_shape.numel():
-            raise CheckpointError(f"The ranks' parts of '{key}' do not add up to the whole; their checkpoints differ.")
-    manifest = summary | {
-        "format": FORMAT,
-        "files": {name: sum(item.length for item in written) for name, written in items.items()},
-        "checksums": {name: {item.start: item.checksum for item in written} for name, written in items.items()},
-    }
-    data = pickle.dumps(dcp.Metadata(entries, {MANIFEST: manifest}, locations, version="1.0.0"), protocol=4)
-    with (staging / METADATA).open("wb") as stream:
-        stream.write(data + xxhash.xxh3_64_digest(data))  # pickle stops reading before the checksum
+        chunks = manifest["tensors"][key]["chunks"]
+        places = [dcp.ChunkStorageMetadata(torch.Size(chunk["offset"]), torch.Size(chunk["shape"])) for chunk in chunks]
+        entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype=part.dtype), part.shape, places)
+        items.update({dcp.MetadataIndex(key, chunk["offset"]): chunk for chunk in chunks})
+    locations = {index: internals.StorageInfo(at["file"], at["start"], at["length"]) for index, at in items.items()}
+    index = pickle.dumps(dcp.Metadata(entries, {}, locations, version="1.0.0"), protocol=4)
+    with file.open("wb") as stream:
+        stream.write(seal(index, manifest))  # pickle stops reading at its own end
         stream.flush()
         os.fsync(stream.fileno())
 
@@ -196,21 +205,36 @@ def _write_metadata(
 def _commit(staging: Path, path: Path) -> None:
     _sync_directory(staging)
     if path.is_dir() and not path.is_symlink():
-        old = list(path.glob("*.distcp"))
-        for file in list(staging.glob("*.distcp")):
+        old = [file for file in path.iterdir() if file.suffix == ".distcp"]
+        for file in [file for file in staging.iterdir() if file.name != METADATA]:
             file.rename(path / file.name)
         _sync_directory(path)
         (staging / METADATA).replace(path / METADATA)
         _sync_directory(path)
-        for file in old:
-            file.unlink()
-        return
-    aside = _hidden(path, "replaced")
-    if os.path.lexists(path):  # an ordinary checkpoint or a link; a directory cannot be renamed over either
-        path.replace(aside)
-    staging.rename(path)
+    elif os.path.lexists(path):  # an ordinary checkpoint or a link; a directory cannot be renamed over either
+        old = [_replace_file(staging, path)]
+    else:
+        old = []
+        staging.rename(path)
     _sync_directory(path.parent)
-    aside.unlink(missing_ok=True)
+    for file in old:
+        with suppress(OSError):  # the save has succeeded, and the next one tries again
+            file.unlink()
+
+
+def _replace_file(directory: Path, file: Path) -> Path:
+    """Put a directory in a file's place, in one step where the file system can. Returns where the file went."""
+    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is not None and rename(here, bytes(directory), here, bytes(file), exchange) == 0:
+        return directory
+    aside = file.replace(_hidden(file, "replaced"))
+    try:
+        directory.rename(file)
+    except OSError:
+        aside.rename(file)
+        raise
+    return aside
 
 
 def _sync_directory(directory: Path) -> None:

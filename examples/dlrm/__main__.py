@@ -14,6 +14,7 @@ from .model import DLRM
 
 def main(argv: list[str] | None = None) -> LightningCLI:
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch has deprecated
+    warnings.filterwarnings("ignore", ".*tensorboardX")  # logging to CSV will do
     cli = LightningCLI(DLRM, Criteo, args=argv)
     metrics = cli.trainer.callback_metrics
     if cli.trainer.is_global_zero and "auroc" in metrics:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch._dynamo.config
 from torch import Tensor
+from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
@@ -33,6 +34,14 @@ def wrapper_tensor(
 def hide_from_compiler(cls: type) -> None:
     """Make `torch.compile` break its graph at instances of a tensor subclass, rather than inspect them."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    earlier = handlers[torch.is_tensor]
+
+    def is_tensor(function: Any, tracer: Any, arg: Any) -> Any:  # the compiler would answer False for them
+        ours = isinstance(getattr(arg, "value", None), cls)
+        return ConstantVariable.create(True) if ours else earlier(function, tracer, arg)
+
+    handlers[torch.is_tensor] = is_tensor
 
 
 def version(tensor: Tensor) -> int:

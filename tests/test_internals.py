@@ -43,6 +43,7 @@ OWNERS = {
         "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass",
     ),
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),
+    "traced functions": (lambda: internals.TorchInGraphFunctionVariable, "_get_handlers"),
     "operators": (lambda: torch.ops.aten, "_unsafe_view"),
     "tensor": (lambda: torch.zeros(1), "_make_wrapper_subclass _version _grad"),
     "autograd": (lambda: torch.autograd.Variable, "_execution_engine"),
@@ -62,6 +63,7 @@ OWNERS = {
     "trainer": (trainer, "_data_connector _signal_connector"),
     "data connector": (lambda: trainer()._data_connector, "_resolve_sampler"),
     "signal connector": (lambda: trainer()._signal_connector, "_sigterm_notifier_fn received_sigterm"),
+    "fit loop": (lambda: trainer().fit_loop, "_combined_loader _data_fetcher"),
     "epoch loop": (lambda: trainer().fit_loop.epoch_loop, "_broadcast_sigterm_tensor val_loop"),
     "evaluation loop": (
         lambda: trainer().validate_loop,

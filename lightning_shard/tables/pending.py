@@ -112,6 +112,9 @@ class Pending(Tensor):
         return repr(self.resolve())
 
 
+internals.hide_from_compiler(Pending)
+
+
 def plain(tensor: Tensor) -> Tensor:
     return tensor.resolve() if isinstance(tensor, Pending) else tensor
 

@@ -39,7 +39,7 @@ class Reshard(Callback):
         at: For each step, the tables to move and their new options, as in the strategy's `tables`.
     """
 
-    def __init__(self, at: Mapping[int, Mapping[str, TableOptions | Mapping[str, Any]]]) -> None:
+    def __init__(self, at: Mapping[int, Mapping[str, Mapping[str, Any] | TableOptions]]) -> None:
         if not isinstance(at, Mapping):
             raise ValueError(f"Reshard needs `at={{step: tables}}`, not {at!r}.")
         steps = {_whole_number("A step of Reshard", step, 0): parse_tables(tables) for step, tables in at.items()}

@@ -91,8 +91,8 @@ class CheckpointingStrategy(MeetingStrategy):
         driver = self._driver(optimizer)
         if driver is None:
             raise RuntimeError(
-                "The optimizer's state was left behind by `unshard()`. Save before you unshard, or save the weights "
-                "alone with `weights_only=True`."
+                "The optimizer's state was left behind by `unshard()`, or by another Trainer that moved the tables. "
+                "Save before that, or save the weights alone with `weights_only=True`."
             )
         with weights_as(nn.Parameter, driver.groups()):
             return stored.optimizer_state(driver)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch._dynamo.config
 from torch import Tensor
 from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+from torch.profiler import record_function
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
@@ -47,6 +49,16 @@ def hide_from_compiler(cls: type) -> None:
 def version(tensor: Tensor) -> int:
     """A count that rises with every in-place change."""
     return tensor._version
+
+
+def phase(name: str) -> AbstractContextManager[Any]:
+    """A label for `torch.profiler`, which costs nothing while no profiler runs."""
+    return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else nullcontext()
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether any other tensor uses its storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the object just made
 
 
 def in_backward() -> bool:

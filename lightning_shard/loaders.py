@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_shard.state.planning import log
 from lightning_shard.tables.channel import Channel
@@ -74,6 +74,29 @@ class SizedEvenLoader(EvenLoader):
         return int(self._length)
 
 
+class ExactEvenLoader(SizedEvenLoader):
+    """For loaders whose length can be trusted, which saves a vote on every batch."""
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        count = 0
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            yield batch
+        if count < self._length:
+            raise RuntimeError(
+                f"The training loader has a length of {len(self.loader)} but ended after {count} batches. Correct "
+                "its `__len__`, or remove it, and the ranks will stop together when the first runs out."
+            )
+
+
+def _has_exact_length(loader: Any) -> bool:
+    if hasattr(loader, "state_dict"):  # it may resume in the middle
+        return False
+    if not isinstance(loader, DataLoader):
+        return True
+    is_stock = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+    return is_stock and not isinstance(loader.dataset, IterableDataset)
+
+
 def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> EvenLoader:
     loader = loader.loader if isinstance(loader, EvenLoader) else loader
     own = sized_len(loader)
@@ -88,7 +111,8 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
     if left_over and channel.rank == 0 and message not in said:
         said.add(message)
         log.warning(message)
-    return SizedEvenLoader(loader, channel, min(lengths), said)
+    is_exact = all(channel.vote("the kinds of the training loaders", _has_exact_length(loader)))
+    return (ExactEvenLoader if is_exact else SizedEvenLoader)(loader, channel, min(lengths), said)
 
 
 def count_each_sample_once(loader: Any) -> None:

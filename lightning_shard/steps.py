@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import Precision
 from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -58,8 +60,11 @@ class SteppingStrategy(CheckpointingStrategy):
             self.channel.meet("the backward pass")
             self.pre_backward(closure_loss)
             self._accumulating = module.automatic_optimization
+            is_one_pass = (
+                type(module).backward is LightningModule.backward and type(plugin).backward is Precision.backward
+            )
             # The tables' gradients arrive before `on_after_backward`, which the plugin calls next.
-            with sharded.exchange.backward(closure_loss):
+            with sharded.exchange.backward(closure_loss, is_one_pass):
                 plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
             closure_loss = plugin.post_backward(closure_loss, module)
         self.post_backward(closure_loss)

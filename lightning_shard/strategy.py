@@ -35,6 +35,7 @@ from lightning_shard.state import planning, resharding
 from lightning_shard.state.resharding import ReshardResult
 from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.steps import SteppingStrategy
+from lightning_shard.tables import scratch
 from lightning_shard.tables.deferred import deferring_tables
 from lightning_shard.tables.guard import PromisedWeight, weights_as
 from lightning_shard.tables.table import TableModule
@@ -47,6 +48,8 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
 
     Args:
         tables: Options for tables, by their names in `named_modules()` or by globs. An exact name beats a glob.
+            Each value is a TableOptions, or a dict of its fields: sharding, ranks, storage, cache_load_factor,
+            max_l1_cache_size, ids_per_sample, sparse_updates and init.
         plan: A ShardingPlan or the path of its JSON, used as it is.
         memory_per_rank: What the planner may use of each device, in bytes or as text such as "8GiB". Unset, all of it.
         kernel: One of auto, fbgemm and torch.
@@ -64,7 +67,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
 
     def __init__(
         self,
-        tables: Mapping[str, TableOptions | Mapping[str, Any]] | None = None,
+        tables: Mapping[str, Mapping[str, Any] | TableOptions] | None = None,
         plan: str | os.PathLike | ShardingPlan | None = None,
         memory_per_rank: int | str | None = None,
         kernel: str = "auto",
@@ -255,6 +258,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
+        dataloader = super().process_dataloader(dataloader)
         assert self.lightning_module is not None
         if self.world_size > 1 and self.lightning_module.trainer.training:
             return loaders.stop_together(dataloader, self.channel, self._said)
@@ -266,6 +270,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
     def teardown(self) -> None:
         """Also runs after an exception, so nothing here may be a collective."""
         self._stage.close()
+        scratch.release()
         self._running, self._accumulating, self._saved_plan, self._deferred_plan = False, False, None, None
         if sharded := ShardedModel.of(self.lightning_module):
             self.last_plan = sharded.plan or self.last_plan
@@ -326,11 +331,9 @@ def _check_ddp_options(options: Mapping[str, Any]) -> None:
     """DDPStrategy keeps unknown arguments for DDP, which sees them only once the ranks are running, if at all."""
     kinds = (ShardedEmbeddingStrategy, DDPStrategy, DistributedDataParallel)
     valid = [name for kind in kinds for name in inspect.signature(kind).parameters]
-    valid = [
-        name
-        for name in valid
-        if name not in ("ddp_options", "kwargs", "module", "device_ids", "model_averaging_period")
-    ]
+    valid = [name for name in valid if name not in ("ddp_options", "kwargs", "module", "device_ids")]
+    if options.get("model_averaging_period") is not None:  # LightningCLI passes every default, this one too
+        raise ValueError("model_averaging_period is not supported: it would average different ranks' shards.")
     for name in options:
         if name not in valid:
             raise TypeError(f"ShardedEmbeddingStrategy has no option {name!r}. Choose from: {', '.join(valid)}.")

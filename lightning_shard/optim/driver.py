@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
-from torch.profiler import record_function
 
 from lightning_shard import internals
+from lightning_shard.internals import phase
 from lightning_shard.optim.partition import Partition
 from lightning_shard.optim.row_updates import update_rows
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
@@ -130,7 +130,7 @@ class Driver:
             elif table.weight.grad is not None:
                 by_rows[table] = group
         if by_rows and not getattr(self.optimizer, "found_inf", 0):  # a GradScaler leaves this to a fused optimizer
-            with record_function("lightning_shard::update_rows"):
+            with phase("update_rows"):
                 update_rows(self.optimizer, self.state, by_rows, self._channel)
         for table in by_rows:
             self._hidden[table], table.weight.grad = table.weight.grad, None
@@ -148,7 +148,7 @@ class Driver:
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer is self.optimizer:
-            with record_function("lightning_shard::gather_parameters"):
+            with phase("gather_parameters"):
                 self.partition.gather()
             self._restore()
 

@@ -34,7 +34,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         tables = list(members)
         bank, block, group = tables[0].bank, state.homes[tables[0]][0], groups[tables[0]]
         assert bank is not None
-        slots, gradients, _, _ = collect(tables, block.span.start, bank.device)
+        slots, gradients, *_ = collect(tables, block.span.start, bank.device)
         if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer unscales for itself
             gradients = gradients / optimizer.grad_scale  # type: ignore[attr-defined]
         arrays = [block.arrays[key] for key in state_dimensions(name, group)]

@@ -172,6 +172,8 @@ def choose_plan(
     plan = None
     if earlier is not None:
         old, old_fingerprint = earlier
+        if not drivers and old is sharded.plan:  # evaluation must not make the plan forget its optimizers
+            specs = [replace(spec, update=old.specs[spec.name].update) for spec in specs]
         asks_nothing = old is sharded.plan and settings == Settings(tables={})
         if (asks_nothing or old_fingerprint == fingerprint) and (not drivers or specs == list(old.specs.values())):
             try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from lightning_shard.plan.placement import Shard, overlap
-from lightning_shard.tables import wire
+from lightning_shard.tables import scratch, wire
 from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.table import cut
 
@@ -56,11 +56,18 @@ def transfer(channel: Channel, what: str, moves: Sequence[Move]) -> int:
     for turn in range(max(counts)):
         sent = [batches[turn] if turn < len(batches) else [] for batches in sends]
         awaited = [batches[turn] if turn < len(batches) else [] for batches in receipts]
-        arrived = wire.all_to_all(channel, what, sent, [[expected for _, expected in batch] for batch in awaited])
-        for batch, tensors in zip(awaited, arrived, strict=True):
-            for (target, _), tensor in zip(batch, tensors, strict=True):
-                target.copy_(tensor)
+        _swap(channel, what, sent, awaited)
+    scratch.release()
     return sum(sizes)
+
+
+def _swap(
+    channel: Channel, what: str, sent: list[list[Tensor]], awaited: list[list[tuple[Tensor, wire.Expected]]]
+) -> None:
+    arrived = wire.all_to_all(channel, what, sent, [[expected for _, expected in batch] for batch in awaited])
+    for batch, tensors in zip(awaited, arrived, strict=True):
+        for (target, _), tensor in zip(batch, tensors, strict=True):
+            target.copy_(tensor)
 
 
 def _intersections(move: Move, rank: int) -> Iterator[tuple[Shard, Shard, range, range]]:

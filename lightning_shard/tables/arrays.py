@@ -74,26 +74,43 @@ class Groups:
         """`keys` is int64, one-dimensional, and in `range(limit)`."""
         shift = len(keys).bit_length()
         if keys.device.type == "cpu" and limit.bit_length() + shift < 64:
-            # NumPy's vectorised sort has no stable argsort, but the position can ride in the low bits.
-            packed = keys.numpy() << shift
-            packed |= np.arange(len(keys))
-            packed.sort()
-            self.order = torch.from_numpy(packed & ((1 << shift) - 1))
-            packed >>= shift
-            ordered = torch.from_numpy(packed)
-        else:
-            ordered, self.order = keys.sort(stable=True)
-        self._is_first = torch.ones_like(ordered, dtype=torch.bool)
-        torch.ne(ordered[1:], ordered[:-1], out=self._is_first[1:])
-        self.starts = self._is_first.nonzero().squeeze(1)  # where each group begins in `order`
-        self.keys = ordered.index_select(0, self.starts)  # distinct, ascending
+            self.order, self.starts, self.keys = map(torch.from_numpy, _group_with_numpy(keys.numpy(), shift))
+            return
+        ordered, self.order = keys.sort(stable=True)
+        self.keys, counts = ordered.unique_consecutive(return_counts=True)  # distinct, ascending
+        self.starts = starts_of(counts)  # where each group begins in `order`
 
     @cached_property
     def inverse(self) -> Tensor:
         """The group of each key, in the keys' first order."""
-        return torch.empty_like(self.order).scatter_(0, self.order, self._is_first.cumsum(0).sub_(1))
+        groups = bag_of_each(lengths_of(self.starts, len(self.order)), len(self.order))
+        return torch.empty_like(self.order).scatter_(0, self.order, groups)
 
-    def sum(self, rows: Tensor, sources: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
-        """One sum a group, where key `i` contributes `rows[sources[i]] * weights[i]`."""
-        indices = self.order if sources is None else sources.index_select(0, self.order)
-        return sum_bags(rows, indices, self.starts, None if weights is None else weights.index_select(0, self.order))
+    def sum(
+        self, rows: Tensor, sources: Tensor | None = None, weights: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """One sum a group, where key `i` contributes `rows[sources[i]] * weights[i] * scale`."""
+        indices = self.order if sources is None else _take(sources, self.order)
+        if scale != 1 and weights is None and rows.element_size() >= 4:  # 16 bits would bias the factor
+            return sum_bags(rows, indices, self.starts, rows.new_full(indices.shape, scale))
+        sums = sum_bags(rows, indices, self.starts, None if weights is None else weights.index_select(0, self.order))
+        return sums if scale == 1 else sums.mul_(scale)
+
+
+def _take(values: Tensor, indices: Tensor) -> Tensor:
+    if values.device.type == "cpu":
+        return torch.from_numpy(values.numpy().take(indices.numpy(), mode="clip"))
+    return values.index_select(0, indices)
+
+
+def _group_with_numpy(keys: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    # NumPy's vectorised sort has no stable argsort, but the position can ride in the low bits.
+    packed = keys << shift
+    packed |= np.arange(len(keys))
+    packed.sort()
+    order = packed & ((1 << shift) - 1)
+    packed >>= shift
+    is_first = np.ones(len(keys), dtype=bool)
+    np.not_equal(packed[1:], packed[:-1], out=is_first[1:])
+    starts = np.flatnonzero(is_first)
+    return order, starts, packed.take(starts, mode="clip")

@@ -20,6 +20,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_shard.internals import phase
+
 Words = Sequence[Sequence[int]]  # one list of integers for each rank
 
 ASKING = "the answer to a lookup"
@@ -49,6 +51,7 @@ class Channel:
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
         self.broken, self._cause = False, ""
         self._group: Any = None
+        self._under_way: tuple[Any, np.ndarray] | None = None
         if size > 1:
             if dist.group.WORLD not in self._control_groups:
                 self._control_groups.clear()
@@ -75,6 +78,11 @@ class Channel:
             if duty is None:
                 self._disagree(point)
             duty()
+
+    def set_out(self, point: str, words: Words) -> None:
+        """Send the header of a `meet` that is sure to be this rank's next, so that work can hide its latency."""
+        if self.size > 1 and not self.broken:
+            self._under_way = self._send_headers(point, words, self.timeout, _HEADER_WORDS)
 
     def meet_or_pass(self, point: str, passed: str) -> bool:
         """Like `meet`, but ranks that oblige `point` from `passed` count as well. Returns whether there were none."""
@@ -142,7 +150,7 @@ class Channel:
         """
         if self.size == 1 or self.broken or error is self._settled or isinstance(error, RankError):
             return
-        self._settled = error
+        self._settled, self._under_way = error, None
         message = f"Rank {self.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
         try:
             store = self._group.get_group_store()
@@ -199,6 +207,12 @@ class Channel:
     def _swap_headers(
         self, point: str, words: Words | None, timeout: timedelta, length: int = _HEADER_WORDS
     ) -> np.ndarray:
+        (work, incoming), self._under_way = self._under_way or self._send_headers(point, words, timeout, length), None
+        with phase("wait_for_headers"):
+            work.wait()
+        return incoming
+
+    def _send_headers(self, point: str, words: Words | None, timeout: timedelta, length: int) -> tuple[Any, np.ndarray]:
         # A header is: the point, the count of words, the largest count sent to any rank, the words that fit.
         outgoing = np.zeros((self.size, length), dtype=np.int64)
         outgoing[:, 0] = _code(point)
@@ -210,9 +224,9 @@ class Channel:
         options = dist.AllToAllOptions()
         options.timeout = timeout
         with torch.inference_mode(False):  # gloo writes from its own thread, which is never in inference mode
-            self._group.alltoall_base(torch.from_numpy(incoming), torch.from_numpy(outgoing), [], [], options).wait()
+            work = self._group.alltoall_base(torch.from_numpy(incoming), torch.from_numpy(outgoing), [], [], options)
         self.bytes_sent += outgoing[1:].nbytes
-        return incoming
+        return work, incoming
 
     def _disagree(self, point: str) -> NoReturn:
         ranks_at: dict[str, list[int]] = {}

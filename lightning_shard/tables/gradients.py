@@ -27,6 +27,7 @@ class Contribution(NamedTuple):
     rows: Tensor
     sources: Tensor | None = None
     factors: Tensor | None = None
+    groups: Groups | None = None  # of `slots`, if they have been sorted already
 
 
 def sparse_rows(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
@@ -95,13 +96,9 @@ def _sum(bank: Bank, parts: list[Contribution], divisor: int) -> tuple[Tensor, T
     if not parts:
         slots = torch.empty(0, dtype=torch.int64, device=bank.device)
         return slots, bank.read(slots)
-    slots, rows, sources, factors = parts[0] if len(parts) == 1 else _merge(parts)
-    groups = Groups(slots, bank.stride)
-    if divisor == 1:
-        return groups.keys, groups.sum(rows, sources, factors)
-    if factors is None and rows.element_size() >= 4:  # the sum can scale on its way; 16 bits would bias the factor
-        return groups.keys, groups.sum(rows, sources, rows.new_full((len(slots),), 1 / divisor))
-    return groups.keys, groups.sum(rows, sources, factors).div_(divisor)
+    slots, rows, sources, factors, groups = parts[0] if len(parts) == 1 else _merge(parts)
+    groups = groups or Groups(slots, bank.stride)
+    return groups.keys, groups.sum(rows, sources, factors, 1 / divisor)
 
 
 def _merge(parts: list[Contribution]) -> Contribution:

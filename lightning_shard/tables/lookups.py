@@ -1,4 +1,4 @@
-"""One call of a table's module: its checked arguments, and later its result and gradient."""
+"""One call of a table's module: its checked arguments, and later its result."""
 
 from __future__ import annotations
 
@@ -61,7 +61,6 @@ class Lookup:
     watched: tuple[tuple[Tensor, int], ...] = ()
     rows: Tensor | None = None  # what `pooling` was applied to
     value: Tensor | None = None
-    gradient: Tensor | None = None  # [bags, cols]
 
     def hold_inputs(self, differentiable: bool) -> None:
         """The caller may write to its tensors before the round reads them.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,13 +10,22 @@ import torch
 from torch import Tensor
 
 from lightning_shard.tables import wire
-from lightning_shard.tables.arrays import bag_of_each, join, starts_of
+from lightning_shard.tables.arrays import Groups, bag_of_each, join, starts_of
 from lightning_shard.tables.banks import Bank
 from lightning_shard.tables.channel import Channel, Words
 from lightning_shard.tables.gradients import Contribution
 from lightning_shard.tables.routing import Kind, Parcel
 
 _KINDS = 1 << len(Kind._fields)
+
+
+def row_dtype(bank: Bank, wire_dtype: torch.dtype | None) -> torch.dtype:
+    return wire_dtype if wire_dtype and bank.kind.dtype.itemsize > 2 else bank.kind.dtype
+
+
+def gradient_dtype(bank: Bank, wire_dtype: torch.dtype | None) -> torch.dtype:
+    # Gradients of a mean loss underflow in fp16, and scaled ones overflow. bf16 is as small and does neither.
+    return row_dtype(bank, wire_dtype and torch.bfloat16)
 
 
 def label_parcels(parcels: Sequence[Parcel], banks: Sequence[Bank]) -> dict[int, Parcel]:
@@ -49,14 +58,21 @@ class Request:
     slots: Tensor | None = None
     lengths: Tensor | None = None
     factors: Tensor | None = None
+    groups: Groups | None = None
 
     def answer(self) -> Tensor:
         assert self.slots is not None
         return self.bank.read(self.slots, None if self.lengths is None else starts_of(self.lengths), self.factors)
 
+    def prepare(self) -> None:
+        """Sort the slots early, while a message travels, for the gradients that will come."""
+        assert self.slots is not None
+        if self.kind.differentiable:
+            self.groups = Groups(self.slots, self.bank.stride)
+
     def contribution(self, gradients: Tensor) -> Contribution:
         assert self.slots is not None
-        return Contribution(self.slots, gradients, self._sources, self.factors)
+        return Contribution(self.slots, gradients, self._sources, self.factors, self.groups)
 
     @cached_property
     def _sources(self) -> Tensor | None:
@@ -104,9 +120,9 @@ class Letter:
             if request.kind.weighted:
                 self.expect(request.key_counts, request.bank.kind.dtype)
 
-    def send(self) -> None:
+    def send(self, meanwhile: Callable[[], None] | None = None) -> None:
         """The collective. Afterwards `take` gives what was expected, in the same order."""
-        incoming = wire.all_to_all(self._channel, self._what, self._outgoing, self._expected)
+        incoming = wire.all_to_all(self._channel, self._what, self._outgoing, self._expected, meanwhile)
         self._arrived = zip(*incoming, strict=True)
         self._outgoing = []
 

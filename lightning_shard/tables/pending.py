@@ -12,7 +12,7 @@ take is marked `torch.compiler.disable`, or the compiler would go on to trace th
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_shard import internals
 from lightning_shard.tables.lookups import Lookup
+from lightning_shard.tables.results import Batch
 
 _aten = torch.ops.aten
 # These never copy. `reshape` and `flatten` arrive whole only in inference mode, and are checked for it.
@@ -37,13 +38,16 @@ class Pending(Tensor):
     _compute: Callable[[], Tensor] | None
     _value: Tensor
     _lookup: Lookup
+    _batch: Batch
+    _is_whole = False  # the lookup's result itself, not a view of it
 
     __torch_function__ = internals.no_torch_function
 
     @staticmethod
-    def of(lookup: Lookup) -> Pending:
+    def of(lookup: Lookup, batch: Batch) -> Pending:
         pending = internals.wrapper_tensor(Pending, lookup.shape, lookup.table.dtype, lookup.device)
-        pending._compute, pending._lookup = lambda: _value_of(lookup), lookup
+        pending._compute, pending._lookup = lambda: batch.value(lookup), lookup
+        pending._batch, pending._is_whole = batch, True
         return pending
 
     @torch.compiler.disable
@@ -60,8 +64,9 @@ class Pending(Tensor):
             packet = func.overloadpacket
             if packet in _VIEWS or (packet in _VIEWS_IF_CONTIGUOUS and first.is_contiguous()):
                 return first._view(func, args[1:], kwargs)
-        if func is _aten.cat.default or func is _aten.stack.default:  # the usual first use, spared the general walk
-            return func([plain(tensor) for tensor in first], *args[1:], **kwargs)
+        if func is _aten.cat.default or func is _aten.stack.default:  # the usual first use
+            joined = _joined(func, *args, **kwargs)
+            return func([plain(tensor) for tensor in first], *args[1:], **kwargs) if joined is None else joined
         plain_args, plain_kwargs = internals.tree_map_only(Pending, Pending.resolve, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
         if isinstance(first, Pending) and result is plain_args[0]:
@@ -78,6 +83,7 @@ class Pending(Tensor):
         view = internals.wrapper_tensor(Pending, shaped.shape, shaped.dtype, self.device, like=shaped)
         base = self._compute or self.resolve
         view._compute, view._lookup = lambda: func(base(), *args, **kwargs), self._lookup
+        view._batch = self._batch
         return view
 
     # What reads memory without going through an operator:
@@ -119,29 +125,40 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.resolve() if isinstance(tensor, Pending) else tensor
 
 
-def _value_of(lookup: Lookup) -> Tensor:
-    if lookup.value is None:
-        lookup.table.exchange.flush()
-    if lookup.value is None:
-        raise RuntimeError(f"This lookup in table '{lookup.table.name}' has no result, because its round failed.")
-    return lookup.value
+def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    """`cat` along the columns, or `stack` just before them, without making each result first."""
+    first = next(tensor for tensor in tensors if isinstance(tensor, Pending))
+    batch, shape, is_stack = first._batch, first.shape, func is _aten.stack.default
+    if dim not in (len(shape) - 1, -1 - is_stack) or any(
+        (x.shape, x.dtype, x.device) != (shape, first.dtype, first.device) for x in tensors
+    ):
+        return None
+    lookups = [x._lookup if isinstance(x, Pending) and x._is_whole and x._batch is batch else None for x in tensors]
+    joined = batch.side_by_side(lookups) if sum(lookup is not None for lookup in lookups) > len(lookups) / 2 else None
+    if joined is None:
+        return None
+    joined = joined.to(first.device, first.dtype)
+    for index, (tensor, lookup) in enumerate(zip(tensors, lookups, strict=True)):
+        if lookup is None:
+            joined[:, index] = plain(tensor).reshape(-1, shape[-1])
+    return joined.view(*shape[:-1], *((len(tensors), shape[-1]) if is_stack else (len(tensors) * shape[-1],)))
 
 
 class _Node(torch.autograd.Function):
     """Ties a result to the table's parameter, so that freezing and `backward(inputs=...)` mean what they say."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, factors: Tensor | None, lookup: Lookup, lazy: bool) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, factors: Tensor | None, lookup: Lookup, batch: Batch, lazy: bool) -> Tensor:
         ctx.lookup = lookup
         ctx.set_materialize_grads(False)
-        return Pending.of(lookup) if lazy else _value_of(lookup).clone()
+        return Pending.of(lookup, batch) if lazy else batch.value(lookup).clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         lookup: Lookup = ctx.lookup
         if gradient is None:
-            return None, None, None, None
+            return None, None, None, None, None
         table, factor_gradient = lookup.table, None
         gradient = plain(gradient).to(lookup.ids.device, table.lanes[0].bank.kind.dtype).reshape(-1, table.cols)
         if lookup.pooling is not None:
@@ -157,7 +174,7 @@ class _Node(torch.autograd.Function):
         if ctx.needs_input_grad[0] and internals.will_accumulate(ctx.next_functions[0][0]):
             lookup.check_inputs()
             table.exchange.record(lookup, gradient)
-        return None, factor_gradient, None, None
+        return None, factor_gradient, None, None, None
 
 
 def look_up(lookup: Lookup) -> Tensor:
@@ -173,5 +190,5 @@ def look_up(lookup: Lookup) -> Tensor:
     if lookup.learned_factors is not None:
         plain(lookup.learned_factors)
     lookup.hold_inputs(torch.is_grad_enabled() and table.weight.requires_grad)
-    exchange.enqueue(lookup)
-    return _Node.apply(table.weight, lookup.learned_factors, lookup, exchange.in_step and exchange.lazy)
+    batch = exchange.enqueue(lookup)
+    return _Node.apply(table.weight, lookup.learned_factors, lookup, batch, exchange.in_step and exchange.lazy)

@@ -8,11 +8,12 @@ that arrive, and the gradients that travel back are that map's transpose.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,7 @@ from lightning_shard.tables.arrays import (
 )
 from lightning_shard.tables.banks import Bank, Lane
 from lightning_shard.tables.lookups import Lookup
+from lightning_shard.tables.scratch import gather_rows
 
 Piece = tuple[Lookup, Lane]
 
@@ -89,7 +91,7 @@ class Parcel:
         lookups = [lookup for lookup, _ in pieces]
 
         ids = torch.cat([lookup.ids for lookup in lookups]).long()
-        if ((ids < 0) | (ids >= self._per_id([lookup.table.rows for lookup in lookups]))).any():
+        if _any_outside(ids, self._per_id([lookup.table.rows for lookup in lookups])):
             for lookup in lookups:
                 lookup.table.check_ids(lookup.ids)
         if all(len(lane.shards) == 1 for _, lane in pieces):
@@ -99,7 +101,7 @@ class Parcel:
         self._factors = torch.cat([x.factors for x in lookups if x.factors is not None]) if kind.weighted else None
 
         self._lengths = self._bag_lengths(lookups)  # None if every bag is one unweighted id
-        self._bag_of = None if self._lengths is None else bag_of_each(self._lengths, len(ids))
+        self._key_count = len(ids)
         if any(lookup.skip >= 0 for lookup in lookups):
             keys = self._keep(keys, ids != self._per_id([lookup.skip for lookup in lookups]))
         self._divisors = None
@@ -107,6 +109,11 @@ class Parcel:
             is_mean = self._per_bag([lookup.mean for lookup in lookups])
             self._divisors = (self._lengths * is_mean).clamp_(min=1)[:, None]
         self._route(keys)
+
+    @cached_property
+    def _bag_of(self) -> Tensor | None:
+        """The bag of each key."""
+        return None if self._lengths is None else bag_of_each(self._lengths, self._key_count)
 
     def _per_id(self, values: Sequence[int]) -> Tensor:
         return repeat_again(tuple(values), self._id_counts, self.bank.device)
@@ -137,21 +144,48 @@ class Parcel:
         self._factors = None if self._factors is None else self._factors.index_select(0, kept)
         return keys.index_select(0, kept)
 
+    def prepare(self) -> None:
+        """Do early, while a message travels, what `expand` will need."""
+        _ = self._row_of_bag
+
     def expand(self, rows: Tensor) -> Sequence[Tensor]:
         """Each piece's result, from the owners' answers."""
         sums = self._expand(rows)
         return (sums if self._divisors is None else sums.div_(self._divisors)).split(self.bag_counts)
 
-    def reduce(self) -> Tensor:
+    def reduce(self, recorded: Mapping[Lookup, Tensor]) -> Tensor:
         """The gradients of the owners' answers, from those of the lookups."""
         gradients = []
         for lookup, lane in self.pieces:
-            assert lookup.gradient is not None
             whole = len(lane.cols) == lookup.table.cols
-            gradients.append(lookup.gradient if whole else lookup.gradient[:, lane.cols.start : lane.cols.stop])
+            gradients.append(recorded[lookup] if whole else recorded[lookup][:, lane.cols.start : lane.cols.stop])
         if self._divisors is not None:
             return self._reduce(torch.cat(gradients).div_(self._divisors), None)
         return self._reduce(*_as_one_matrix(gradients))
+
+    def side_by_side(self, rows: Tensor, lookups: Sequence[Lookup | None]) -> Tensor | None:
+        """See `Batch.side_by_side`. The lookups have results of one shape."""
+        firsts = {
+            lookup: first
+            for (lookup, lane), first in zip(self.pieces, accumulate(self.bag_counts, initial=0), strict=False)
+            if lookup.pooling is None and len(lane.cols) == lookup.table.cols
+        }
+        if not self._is_gather or not len(rows) or any(x is not None and x not in firsts for x in lookups):
+            return None
+        some = next(lookup for lookup in lookups if lookup is not None)
+        bags = _interleaved(tuple(firsts[lookup or some] for lookup in lookups), some.bags, rows.device)
+        sources = _through(bags, self._row_of_bag)
+        assert sources is not None
+        return gather_rows("results", rows, sources).view(some.bags, len(lookups), rows.shape[1])
+
+    @property
+    def _is_gather(self) -> bool:
+        """Whether each result row is a copy of one row of the answers, namely `_row_of_bag`."""
+        raise NotImplementedError
+
+    @property
+    def _row_of_bag(self) -> Tensor | None:
+        return None
 
     def _route(self, keys: Tensor) -> None:
         raise NotImplementedError
@@ -164,6 +198,14 @@ class Parcel:
 
 
 class Fetched(Parcel):
+    @property
+    def _is_gather(self) -> bool:
+        return self._lengths is None
+
+    @property
+    def _row_of_bag(self) -> Tensor:
+        return self._groups.inverse
+
     def _route(self, keys: Tensor) -> None:
         self._groups = Groups(keys, self.bank.key_limit)
         self.keys = self._groups.keys
@@ -171,7 +213,7 @@ class Fetched(Parcel):
 
     def _expand(self, rows: Tensor) -> Tensor:
         if self._lengths is None:
-            return rows.index_select(0, self._groups.inverse)
+            return gather_rows("results", rows, self._groups.inverse)
         return sum_bags(rows, self._groups.inverse, starts_of(self._lengths), self._factors)
 
     def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
@@ -182,12 +224,17 @@ class Pooled(Parcel):
     def __init__(self, bank: Bank, kind: Kind, pieces: list[Piece]) -> None:
         super().__init__(bank, kind, sorted(pieces, key=lambda piece: piece[1].shards[0].rank))
 
+    @property
+    def _is_gather(self) -> bool:
+        return self._bag_of_sum is None and self._divisors is None
+
     def _route(self, keys: Tensor) -> None:
-        assert self._lengths is not None and self._bag_of is not None
+        assert self._lengths is not None
         ranks = len(self.bank.sizes)
         self._bag_of_sum: Tensor | None = None
         if self.kind.split:
             # A bag becomes one sum for each owner of its ids.
+            assert self._bag_of is not None
             groups = Groups(keys // self.bank.stride * self.bags + self._bag_of, ranks * self.bags)
             self.keys, self.sent_lengths = keys.index_select(0, groups.order), lengths_of(groups.starts, len(keys))
             self.sent_factors = None if self._factors is None else self._factors.index_select(0, groups.order)
@@ -213,6 +260,12 @@ class Pooled(Parcel):
         return gradients if rows is None else gradients.index_select(0, rows)
 
 
+def _any_outside(ids: Tensor, limits: Tensor) -> bool:
+    if ids.device.type == "cpu":  # as unsigned numbers, negative ids are too large
+        return bool((ids.numpy().view(np.uint64) >= limits.numpy().view(np.uint64)).any())
+    return bool(((ids < 0) | (ids >= limits)).any())
+
+
 def _through(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     """Compose two index maps, where None is the identity."""
     if first is None or second is None:
@@ -235,6 +288,11 @@ def _as_one_matrix(pieces: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         layout.append((offset // width, step // width, len(piece)))
     rows = (storage.nbytes() // first.element_size() - origin) // width
     return first.as_strided((rows, width), (width, 1), origin), _strided_rows(tuple(layout), first.device)
+
+
+@lru_cache(maxsize=8)
+def _interleaved(firsts: tuple[int, ...], count: int, device: torch.device) -> Tensor:
+    return (torch.arange(count, device=device)[:, None] + torch.tensor(firsts, device=device)).flatten()
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ Here every tensor in a message is padded to 16 bytes, on every back end. Padding
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lightning_shard.tables.arrays import join
 from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.scratch import scratch
 
 ALIGNMENT = 16
 
@@ -38,9 +39,16 @@ def aligned(count: int, itemsize: int = 1) -> int:
 
 
 def all_to_all(
-    channel: Channel, what: str, outgoing: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Expected]]
+    channel: Channel,
+    what: str,
+    outgoing: Sequence[Sequence[Tensor]],
+    expected: Sequence[Sequence[Expected]],
+    meanwhile: Callable[[], None] | None = None,
 ) -> list[list[Tensor]]:
-    """Send `outgoing[rank]` to each rank, and return the tensors from each, as views of one new buffer."""
+    """Send `outgoing[rank]` to each rank, and return the tensors from each, as views of one new buffer.
+
+    `meanwhile` is work to do while they travel.
+    """
     if channel.size == 1:
         return [list(outgoing[0])]
     padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=channel.device)
@@ -56,8 +64,11 @@ def all_to_all(
     sent_sizes = [sum(aligned(tensor.nbytes) for tensor in message) for message in outgoing]
     received_sizes = [sum(aligned(item.nbytes) for item in message) for message in expected]
     with channel.waiting_for(what), torch.inference_mode(False):
-        received = torch.empty(sum(received_sizes), dtype=torch.uint8, device=channel.device)
-        dist.all_to_all_single(received, sent, received_sizes, sent_sizes)
+        received = scratch(what, (sum(received_sizes),), torch.uint8, channel.device)
+        work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, async_op=True)
+        if meanwhile is not None:
+            meanwhile()
+        work.wait()
     channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.rank]
 
     incoming: list[list[Tensor]] = [[] for _ in expected]

@@ -3,27 +3,54 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_shard import internals
 from lightning_shard.tables.arrays import sum_bags
 from lightning_shard.tables.kernels.rule import Rule
+from lightning_shard.tables.scratch import gather_rows
 
 # On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
 _BLOCK_VALUES = 512 * 64
 
 
+def _records(rows: Tensor) -> np.ndarray:
+    """A contiguous CPU tensor as one opaque value a row. NumPy moves those about twice as fast as torch moves rows."""
+    row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
+    return rows.view(-1).view(torch.uint8).numpy().view(f"V{row_bytes}")
+
+
 def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """`target[slots] = rows`. On CPU NumPy copies a row at a time, where torch copies a value at a time."""
-    if target.device.type != "cpu":
-        target.index_copy_(0, slots, rows)
-    elif target.dtype == torch.bfloat16:
-        target.view(torch.int16).numpy()[slots.numpy()] = rows.view(torch.int16).numpy()
+    """`target[slots] = rows`."""
+    if target.device.type == "cpu":
+        _records(target)[slots.numpy()] = _records(rows)
     else:
-        target.numpy()[slots.numpy()] = rows.numpy()
+        target.index_copy_(0, slots, rows)
+
+
+def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+    """Copies of the arrays' rows, a stretch of `slots` at a time. Each is written back when the next is asked for."""
+    if slots.device.type != "cpu":
+        rows = [array.index_select(0, slots) for array in arrays]
+        yield slice(None), rows
+        for array, updated in zip(arrays, rows, strict=True):
+            write_rows(array, slots, updated)
+        return
+    height, indices = max(1, _BLOCK_VALUES // arrays[0].shape[1]), slots.numpy()
+    rows = [array.new_empty(height, *array.shape[1:]) for array in arrays]
+    records = [(_records(array), _records(block)) for array, block in zip(arrays, rows, strict=True)]
+    for start in range(0, len(indices), height):
+        where = indices[start : start + height]
+        count = len(where)
+        for whole, block in records:
+            whole.take(where, out=block[:count], mode="clip")  # "raise" would copy through a buffer
+        yield slice(start, start + count), rows if count == height else [block[:count] for block in rows]
+        for whole, block in records:
+            whole[where] = block[:count]
 
 
 class TorchKernel:
@@ -33,7 +60,7 @@ class TorchKernel:
         self, weights: Tensor, slots: Tensor, starts: Tensor | None = None, factors: Tensor | None = None
     ) -> Tensor:
         """The rows at `slots`; with `starts`, the sums of those bags of `rows * factors`."""
-        return weights.index_select(0, slots) if starts is None else sum_bags(weights, slots, starts, factors)
+        return gather_rows("answers", weights, slots) if starts is None else sum_bags(weights, slots, starts, factors)
 
     def update(
         self, rule: Rule, arrays: Sequence[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None = None
@@ -42,28 +69,22 @@ class TorchKernel:
 
         `squares` is each row's mean squared gradient, when that spans more columns than `gradients` has.
         """
-        on_cpu = slots.device.type == "cpu"
-        block = max(1, _BLOCK_VALUES // gradients.shape[1] if on_cpu else len(slots))
-        one = torch.ones((), dtype=torch.float32, device="cpu")
-        for start in range(0, len(slots), block):
-            where, gradient = slots[start : start + block], gradients[start : start + block]
-            if rule.maximize:
-                gradient = -gradient
-            weight, *state = rows = [array.index_select(0, where) for array in arrays]
+        on_cpu, one = slots.device.type == "cpu", torch.ones((), dtype=torch.float32, device="cpu")
+        gradients = -gradients if rule.maximize else gradients.contiguous()
+        for part, (weight, *state) in _blocks(arrays, slots):
+            gradient = gradients[part]
             if rule.name == "sgd":
                 weight.add_(gradient, alpha=-rule.lr)
             elif rule.name == "adagrad" and on_cpu:
-                internals.fused_adagrad(weight, gradient.contiguous(), state[0], one, rule.lr, rule.eps)
+                internals.fused_adagrad(weight, gradient, state[0], one, rule.lr, rule.eps)
             elif rule.name == "adagrad":
                 state[0].addcmul_(gradient, gradient)
                 weight.addcdiv_(gradient, state[0].sqrt().add_(rule.eps), value=-rule.lr)
             elif rule.name == "row_wise_adagrad":
-                state[0].add_(gradient.square().mean(1) if squares is None else squares[start : start + block])
+                state[0].add_(gradient.square().mean(1) if squares is None else squares[part])
                 weight.addcdiv_(gradient, state[0].sqrt().add_(rule.eps)[:, None], value=-rule.lr)
             else:
                 _adam(rule, weight, gradient, *state)
-            for array, updated in zip(arrays, rows, strict=True):
-                write_rows(array, where, updated)
 
 
 def _adam(

@@ -37,10 +37,13 @@ def result():
 
 
 OWNERS = {
+    "profiler": (lambda: torch.autograd, "_profiler_enabled"),
+    "storage": (lambda: torch.empty(1).untyped_storage(), "_cdata"),
     "torch": (lambda: torch, "_C _dynamo _foreach_add_ _foreach_mul_ _foreach_copy_ _fused_adagrad_"),
     "torch._C": (
         lambda: torch._C,
-        "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass",
+        "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass "
+        "_storage_Use_Count",
     ),
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),
     "traced functions": (lambda: internals.TorchInGraphFunctionVariable, "_get_handlers"),

@@ -150,17 +150,23 @@ class Channel:
         """
         if self.size == 1 or self.broken or error is self._settled or isinstance(error, RankError):
             return
-        self._settled, self._under_way = error, None
+        self._settled = error
         message = f"Rank {self.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
-        try:
-            store = self._group.get_group_store()
-            store.set(_FAILURE_KEY, message)
-            self._swap_headers(_FAILED, None, patience)
-            store.delete_key(_FAILURE_KEY)
-            self.gather(_FAILED, message)
-        except RuntimeError:
-            self._cause = message
-            self._hang_up()
+        with suppress(RuntimeError):
+            self._group.get_group_store().set(_FAILURE_KEY, message)
+            if self._under_way is None:  # otherwise the others have been told to expect something else
+                self._swap_headers(_FAILED, None, patience)
+                self._hear_failures(message, patience)
+                return
+        self._cause = message
+        self._hang_up()
+
+    def _hear_failures(self, own: str | None, patience: timedelta) -> str:
+        # A header that was set out early does not show that its rank is listening, but a second one does.
+        self._swap_headers(_FAILED, None, patience)
+        if own is not None:
+            self._group.get_group_store().delete_key(_FAILURE_KEY)
+        return "\n".join(filter(None, self.gather(_FAILED, own)))
 
     def _hang_up(self) -> None:
         self.broken = True
@@ -198,7 +204,7 @@ class Channel:
             headers = self._swap_headers(point, words, self.timeout)
             codes = headers[:, 0].tolist()
             if _code(_FAILED) in codes:
-                raise RankError("\n".join(filter(None, self.gather(_FAILED, None))))
+                raise RankError(self._hear_failures(None, self.timeout))
             longest = int(headers[:, 2].max())
             if longest + 3 > _HEADER_WORDS:
                 headers = self._swap_headers(point, words, self.timeout, longest + 3)

@@ -2,6 +2,7 @@
 
 import random
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from lightning_shard.tables.banks import build_banks
 from lightning_shard.tables.cache import RowCache
 from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.kernels import KERNELS, Rule
+from lightning_shard.tables.scratch import scratch
 from lightning_shard.tables.table import Table
 
 
@@ -114,3 +116,11 @@ def test_a_cache_keeps_hot_rows_while_cold_ones_pass_through():
     for step in range(50):
         list(cache.visit(torch.cat([hot, torch.arange(20) + 100 + 20 * step]), write=False))
     assert (cache.hits, cache.misses) == (49 * 100, 100 + 50 * 20)
+
+
+def test_a_scratch_buffer_is_reused_only_when_nothing_holds_it():
+    take = partial(scratch, "test", (1 << 17,), torch.float32, torch.device("cpu"))
+    kept = take().fill_(1)[5:]
+    address = take().fill_(2).data_ptr()
+    assert kept.eq(1).all()
+    assert take().data_ptr() == address

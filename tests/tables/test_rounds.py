@@ -89,7 +89,7 @@ def operators(count, sharding, length):
 def test_operators_a_step_do_not_grow_with_the_tables(ranks, sharding, length):
     (few, labels), (many, _) = (ranks(2).run(operators, count, sharding, length)[0] for count in (4, 24))
     assert few == many
-    assert few["index_select"] > 0
+    assert few["_fused_adagrad_"] == 1
     assert {f"lightning_shard::{phase}" for phase in ("route", "send_rows", "send_gradients", "update_rows")} <= labels
 
 

@@ -174,7 +174,7 @@ class StopsAlone(Zoo):
 def falls_out_of_step():
     with pytest.raises(RankError, match=r"ranks \[0\] are waiting for a lookup in table 'user' outside a step"):
         fit(Evaluated(), MIXED, callbacks=[LooksUpAlone()])
-    with pytest.raises(RankError, match=r"\[0\] are waiting for the end of training; ranks \[1\] .* training batch"):
+    with pytest.raises(RankError, match=r"\[0\] are waiting for the end of training; ranks \[1\] .* training step"):
         fit(StopsAlone(), MIXED)
     assert_same(fit(Zoo(), MIXED), train_plainly(Zoo()))
 
@@ -269,7 +269,7 @@ def test_an_error_reaches_ranks_that_wait_in_a_collective_of_their_own(broken):
 def test_a_killed_rank_ends_in_an_error_that_says_what_was_awaited(broken):
     (_, survivor), victim = broken[loses_a_rank]
     assert victim == (False, "died")
-    assert "RankError: Rank 0 lost contact with another rank while waiting for the next training batch" in survivor
+    assert "RankError: Rank 0 lost contact with another rank while waiting for the answer to a lookup" in survivor
 
 
 def test_a_lone_lookup_after_the_fit_ends_at_the_timeout(broken):

@@ -15,7 +15,7 @@ from lightning_shard.tables.kernels.rule import Rule
 from lightning_shard.tables.scratch import gather_rows
 
 # On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
-_BLOCK_VALUES = 512 * 64
+_BLOCK_VALUES = 1024 * 64
 
 
 def _records(rows: Tensor) -> np.ndarray:

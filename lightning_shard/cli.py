@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -120,6 +121,7 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     planning.assign_options(sharded, planning.Settings(tables=parse_tables(yaml.safe_load(args.options))))
     drivers = []
     if args.optimizer is None:
+        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)  # the Trainer's banner
         model.trainer = Trainer(accelerator="cpu", devices=1, max_steps=1, barebones=True)
         model.trainer.strategy.connect(model)
         try:

@@ -48,10 +48,13 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
 
     Args:
         tables: Options for tables, by their names in `named_modules()` or by globs. An exact name beats a glob.
-            Each value is a TableOptions, or a dict of its fields: sharding, ranks, storage, cache_load_factor,
-            max_l1_cache_size, ids_per_sample, sparse_updates and init.
+            Each value is a TableOptions, or a dict of its fields: sharding (auto, table_wise, row_wise, column_wise,
+            table_row_wise, grid or data_parallel), ranks (those that hold it, in shard order), storage (device, host
+            or disk), cache_load_factor (the share of an offloaded shard that is cached), max_l1_cache_size (a cap on
+            that cache, in MiB), ids_per_sample (a hint to the planner), sparse_updates (whether Adam touches only
+            used rows) and init (the first values of a table that has none, such as "normal(std=0.01)").
         plan: A ShardingPlan or the path of its JSON, used as it is.
-        memory_per_rank: What the planner may use of each device, in bytes or as text such as "8GiB". Unset, all of it.
+        memory_per_rank: What the planner may use of each device: bytes, or text such as "8GiB". Unset, nine tenths.
         kernel: One of auto, fbgemm and torch.
         partition_optimizer: Split the dense parameters' optimizer state over the ranks.
         wire_dtype: bf16 or fp16, to send rows and gradients at half size. This rounds them.

@@ -1,8 +1,11 @@
 """The same comparison with one thing changed at a time. None may fall behind TorchRec."""
 
 from dataclasses import replace
+from functools import partial
 
-from tests.benchmarks.steps import beside_torchrec
+import numpy as np
+
+from tests.benchmarks import contenders
 from tests.benchmarks.workloads import Workload
 
 BASE = Workload((200_000,) * 8)
@@ -23,8 +26,13 @@ VARIATIONS = {
 }
 
 
+def each(contender):
+    return [contender(replace(BASE, **change)) for change in VARIATIONS.values()]
+
+
 def run():
-    print(f"{'ms a step':15} {'ours':>6} {'TorchRec':>9} {'speed-up':>9}")
-    for name, change in VARIATIONS.items():
-        times = beside_torchrec(replace(BASE, **change))
-        print(f"{name:15} {times['ours']:6.1f} {times['torchrec']:9.1f} {times['torchrec'] / times['ours']:8.2f}x")
+    field = [contenders.ours, contenders.torchrec, partial(contenders.torchrec, table_wise=True)]
+    rounds = [[contenders.on_fresh_ranks(partial(each, contender)) for contender in field] for _ in range(3)]
+    print(f"{'ms a step':15} {'ours':>6} {'TorchRec':>9} {'ratio':>7}")
+    for name, (ours, *theirs) in zip(VARIATIONS, np.median(rounds, axis=0).T, strict=True):
+        print(f"{name:15} {ours:6.1f} {min(theirs):9.1f} {min(theirs) / ours:6.2f}x")

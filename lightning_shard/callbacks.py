@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from lightning_shard.metrics import log_values
 from lightning_shard.plan.options import TableOptions, parse_tables
+from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.plan.rebalance import propose
 from lightning_shard.state import planning, resharding
 from lightning_shard.strategy import ShardedEmbeddingStrategy
@@ -26,12 +27,6 @@ def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingStrategy:
     return trainer.strategy
 
 
-def _whole_number(what: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not str(value).isdigit() or int(value) < least:
-        raise ValueError(f"{what} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
-
-
 class Reshard(Callback):
     """Reshards when `trainer.global_step` reaches a step, before that step's first forward.
 
@@ -42,7 +37,7 @@ class Reshard(Callback):
     def __init__(self, at: Mapping[int, Mapping[str, Mapping[str, Any] | TableOptions]]) -> None:
         if not isinstance(at, Mapping):
             raise ValueError(f"Reshard needs `at={{step: tables}}`, not {at!r}.")
-        steps = {_whole_number("A step of Reshard", step, 0): parse_tables(tables) for step, tables in at.items()}
+        steps = {whole_number("A step of Reshard", step, 0): parse_tables(tables) for step, tables in at.items()}
         self.at = dict(sorted(steps.items()))
         self._done: set[int] = set()
 
@@ -96,8 +91,8 @@ class Rebalance(Callback):
     """
 
     def __init__(self, every_n_steps: int = 1000, horizon: int | None = None) -> None:
-        self.every_n_steps = _whole_number("every_n_steps", every_n_steps, 1)
-        self.horizon = 20 * self.every_n_steps if horizon is None else _whole_number("horizon", horizon, 1)
+        self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
+        self.horizon = 20 * self.every_n_steps if horizon is None else whole_number("horizon", horizon, 1)
         self._counter: TrafficCounter | None = None
         self._reset()
 

@@ -26,6 +26,7 @@ from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_shard import internals
 from lightning_shard.state.reader import FORMAT, METADATA, CheckpointError, Piece, seal
+from lightning_shard.tables.arrays import own_storage
 from lightning_shard.tables.channel import Channel
 
 CHUNK_BYTES = 16 << 20  # a reader takes a whole chunk for any part of it
@@ -128,8 +129,8 @@ def _chunks(part: TensorPart) -> Iterator[Piece]:
         elif values.numel():
             height = max(1, CHUNK_BYTES // values[0].nbytes)
             for index, rows in enumerate(values.detach().split(height)):
-                # `torch.save` writes a view's whole storage. Through DLPack the view becomes a storage, with no copy.
-                chunk = torch.from_dlpack(rows.cpu().resolve_conj().contiguous())
+                # `torch.save` would write a view's whole storage.
+                chunk = own_storage(rows.cpu().resolve_conj().contiguous())
                 yield (offset[0] + index * height, *offset[1:]), chunk
 
 

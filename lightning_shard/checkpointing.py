@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_shard.loaders import stop_together
+from lightning_shard.loaders import is_stateful, stop_together
 from lightning_shard.optim.driver import Driver
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.ranks import MeetingStrategy
@@ -47,10 +47,6 @@ def _writable_path(path: str | os.PathLike[str]) -> Path:
 
 def _set_epoch(loader: Any, trainer: Trainer) -> None:
     _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)  # type: ignore[attr-defined]
-
-
-def _is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
 class CheckpointingStrategy(MeetingStrategy):
@@ -178,11 +174,8 @@ class CheckpointingStrategy(MeetingStrategy):
             for key, value in list(state.items()):
                 if (table := tables.get(key)) is None:
                     state[key] = stored.load_tensors(value)
-                elif value.shape != (table.rows, table.cols):  # the module would also take its own shard's shape
-                    raise ValueError(
-                        f"Table '{table.name}' has shape {(table.rows, table.cols)} in the model and "
-                        f"{tuple(value.shape)} in the checkpoint. Build the model with the sizes it was saved with."
-                    )
+                else:  # the module would also take its own shard's shape
+                    table.check_shape(value.shape)
             self.lightning_module.load_state_dict(state, strict=strict)
         self._restoring = self._restoring and self._fitting
 
@@ -207,7 +200,7 @@ class CheckpointingStrategy(MeetingStrategy):
         if not trainer.training:
             return dataloader
         _set_epoch(dataloader, trainer)
-        if self.world_size == 1 and _is_stateful(dataloader) and sized_len(dataloader) is None:
+        if self.world_size == 1 and is_stateful(dataloader) and sized_len(dataloader) is None:
             return stop_together(dataloader, self.channel, set())  # whose state leaves out the batch read ahead
         return dataloader
 
@@ -218,7 +211,7 @@ class CheckpointingStrategy(MeetingStrategy):
         assert loop._combined_loader is not None and loop._data_fetcher is not None
         loaders = loop._combined_loader.flattened
         epoch_is_over = loop.epoch_loop.restarted_on_train_batch_end and loop.epoch_loop.batch_progress.is_last_batch
-        if epoch_is_over and any(map(_is_stateful, loaders)):
+        if epoch_is_over and any(map(is_stateful, loaders)):
             for loader in loaders:
                 _set_epoch(loader, self.lightning_module.trainer)
             iter(loop._data_fetcher)

@@ -18,6 +18,10 @@ _END = object()
 _RAN_OUT = "a rank ran out of data"
 
 
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
 class EvenLoader:
     """A training loader that ends on every rank as soon as it ends on one. Other attributes are the loader's own.
 
@@ -30,8 +34,8 @@ class EvenLoader:
 
     def __init__(self, loader: Iterable[Any], channel: Channel, length: int | None, said: set[str]) -> None:
         vars(self).update(loader=loader, _channel=channel, _length=length, _said=said, _behind=None)
-        if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-            vars(self).update(state_dict=self._state_dict, load_state_dict=loader.load_state_dict)
+        if is_stateful(loader):
+            vars(self).update(state_dict=self._state_dict, load_state_dict=self.loader.load_state_dict)
 
     def __getattr__(self, name: str) -> Any:
         if "loader" not in vars(self):

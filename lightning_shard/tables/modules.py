@@ -68,11 +68,7 @@ class Sharded(nn.Module):
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
             return
         source = state_dict.pop(f"{prefix}weight")
-        if source.shape != (table.rows, table.cols):
-            raise ValueError(
-                f"Table '{table.name}' has shape {(table.rows, table.cols)} in the model and {tuple(source.shape)} in "
-                "the checkpoint. Build the model with the sizes that it was saved with."
-            )
+        table.check_shape(source.shape)
         table.load(source)
         with self._without_weight():
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

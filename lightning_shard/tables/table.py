@@ -96,6 +96,13 @@ class Table:
     def unmark(self) -> None:
         delattr(self.weight, _MARK)
 
+    def check_shape(self, saved: torch.Size) -> None:
+        if saved != (self.rows, self.cols):
+            raise ValueError(
+                f"Table '{self.name}' has shape {(self.rows, self.cols)} in the model and {tuple(saved)} in the "
+                "checkpoint. Build the model with the sizes that it was saved with."
+            )
+
     def check_ids(self, ids: Tensor) -> None:
         bad = ids[(ids < 0) | (ids >= self.rows)]
         if len(bad):

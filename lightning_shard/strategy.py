@@ -39,6 +39,7 @@ from lightning_shard.tables import scratch
 from lightning_shard.tables.deferred import deferring_tables
 from lightning_shard.tables.guard import PromisedWeight, weights_as
 from lightning_shard.tables.table import TableModule
+from lightning_shard.tables.threads import patient_socket_threads
 
 _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -190,6 +191,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
         self._running, self._driving, self._accumulating = True, fitting, False
         if self.world_size > 1:
             self._stage.enter_context(uneven_loops(trainer))
+            self._stage.enter_context(patient_socket_threads())
         sharded = ShardedModel.attach(model, self.channel)
         planning.assign_options(sharded, self._settings)
         sharded.exchange.wire_dtype, sharded.exchange.lazy = self._wire_dtype, self._lazy

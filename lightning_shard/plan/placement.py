@@ -68,6 +68,8 @@ def pools_on_owner(ids: float, bags: float, rows: int, row_bands: int) -> bool:
     """Whether the owners should sum a lookup's bags instead of sending each distinct row once.
 
     Decided from shapes alone, so that runs repeat and no hint is needed. Pooling returns up to one row a bag from each
-    row band; fetching returns at most one row an id, and about a third of that on skewed ids.
+    row band; fetching returns at most one row an id, and a third to a half of that on skewed ids. Bags that span bands
+    must also be sorted and summed again by the rank that asks, so they need more ids to gain.
     """
-    return min(ids, rows) > 3 * bags * row_bands
+    sums = bags * row_bands
+    return rows > 3 * sums and ids > (1.5 if row_bands == 1 else 3) * sums

@@ -34,9 +34,9 @@ class Meter:
         return exchange.counts + Counter(bytes=exchange.channel.bytes_sent)
 
     def begin_batch(self) -> None:
-        self.pause()
         self._batches += 1
-        self._start = self._now()
+        if self._start is None:
+            self._start = self._now()
 
     def pause(self) -> None:
         if self._start is not None:

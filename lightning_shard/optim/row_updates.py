@@ -21,13 +21,13 @@ from lightning_shard.tables.table import Table, constant
 def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
     """Step tables that have a gradient and a touched-rows rule. Every rank passes the same tables."""
     _make_state(optimizer, state, groups)
-    steps = _count_step(state, [table for table in groups if table.rule in ("adagrad", "adam")])
+    counted = [table for table in groups if table.rule in ("adagrad", "adam")]
+    _count_step(state, counted)
+    steps = _read_steps(state, [table for table in counted if table.rule == "adam" or groups[table].get("lr_decay")])
     squares = _mean_squares([table for table in groups if table.rule == "row_wise_adagrad"], channel)
 
     def alike(table: Table) -> tuple[int, int, str, int, bool]:
-        group = groups[table]
-        step = steps[table] if table.rule == "adam" or group.get("lr_decay") else 1
-        return id(state.homes[table][0]), id(group), table.rule, step, table in squares
+        return id(state.homes[table][0]), id(groups[table]), table.rule, steps.get(table, 1), table in squares
 
     local = sorted((table for table in groups if table.bank is not None), key=lambda table: (alike(table), table.start))
     for (_, _, name, step, is_split), members in groupby(local, key=alike):
@@ -55,16 +55,24 @@ def _make_state(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         state.pack(loose)
 
 
-def _count_step(state: TableState, tables: list[Table]) -> dict[Table, int]:
-    counters = {table: state.of(table)["step"] for table in tables if isinstance(state.of(table)["step"], Tensor)}
-    steps: dict[Table, int] = {}
+def _count_step(state: TableState, tables: list[Table]) -> None:
+    counters = []
+    for own in map(state.of, tables):
+        if isinstance(own["step"], Tensor):
+            counters.append(own["step"])
+        else:
+            own["step"] += 1
+    for device in {counter.device for counter in counters}:
+        internals.increment([counter for counter in counters if counter.device == device])
+
+
+def _read_steps(state: TableState, tables: list[Table]) -> dict[Table, int]:
+    """With one wait for each device that holds counters."""
+    steps = {table: state.of(table)["step"] for table in tables}
+    counters = {table: step for table, step in steps.items() if isinstance(step, Tensor)}
     for device in {counter.device for counter in counters.values()}:
         there = {table: counter for table, counter in counters.items() if counter.device == device}
-        internals.increment(list(there.values()))
         steps.update(zip(there, map(int, torch.stack(list(there.values())).tolist()), strict=True))
-    for table in tables:
-        if table not in counters:
-            steps[table] = state.of(table)["step"] = state.of(table)["step"] + 1
     return steps
 
 

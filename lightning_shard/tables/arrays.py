@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
@@ -15,7 +15,7 @@ from torch.utils.dlpack import to_dlpack
 def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
     """Each value, as many times as its count."""
     if device.type == "cpu":
-        return torch.from_numpy(np.repeat(np.array(values, dtype=np.int64), counts))
+        return torch.from_numpy(np.array(values, dtype=np.int64).repeat(counts))
     both = torch.tensor([values, counts], dtype=torch.int64, device=device)
     return both[0].repeat_interleave(both[1], output_size=sum(counts))
 
@@ -26,9 +26,14 @@ repeat_again = lru_cache(maxsize=16)(repeat)
 
 def bag_of_each(lengths: Tensor, total: int) -> Tensor:
     """For bags of these lengths laid end to end, the bag that each item is in."""
-    if lengths.device.type == "cpu":
-        return torch.from_numpy(np.repeat(np.arange(len(lengths)), lengths.numpy()))
+    if lengths.is_cpu:
+        return torch.from_numpy(np.arange(lengths.numel()).repeat(lengths.numpy()))
     return torch.repeat_interleave(lengths, output_size=total)
+
+
+def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`Tensor.to`, at a fraction of its cost when there is nothing to do."""
+    return tensor if dtype in (None, tensor.dtype) and tensor.device == device else tensor.to(device, dtype)
 
 
 def starts_of(lengths: Tensor) -> Tensor:
@@ -39,20 +44,27 @@ def lengths_of(starts: Tensor, total: int) -> Tensor:
     return starts.diff(append=starts.new_full((1,), total))
 
 
+def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
+    """How many of the ascending values lie from each edge up to the next."""
+    return [stop - start for start, stop in pairwise(torch.searchsorted(ordered, edges).tolist())]
+
+
 def join(pieces: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, without the copy when the pieces already lie end to end in one storage."""
     filled = [piece for piece in pieces if piece.numel()] or [pieces[0]]
     first = filled[0]
     if len(filled) == 1:
         return first
-    address, storage = first.data_ptr(), first.untyped_storage()
+    start = address = first.data_ptr()
     for piece in filled:
         if piece.data_ptr() != address or piece.dtype != first.dtype or not piece.is_contiguous():
             return torch.cat(filled)
         address += piece.nbytes
+    storage = first.untyped_storage()
     if address > storage.data_ptr() + storage.nbytes():  # neighbours by chance, in different allocations
         return torch.cat(filled)
-    return first.as_strided((sum(piece.numel() for piece in filled),), (1,)).view(-1, *first.shape[1:])
+    flat = first.as_strided(((address - start) // first.itemsize,), (1,))
+    return flat if first.ndim == 1 else flat.view(-1, *first.shape[1:])
 
 
 def own_storage(view: Tensor) -> Tensor:
@@ -62,9 +74,9 @@ def own_storage(view: Tensor) -> Tensor:
 
 def sum_bags(rows: Tensor, indices: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
     """Sum `rows[indices] * weights` over bags. Deterministic, and twice as fast as `index_add_` on CPU."""
-    if not len(indices):
+    if not indices.numel():
         return rows.new_zeros(len(starts), rows.shape[1])
-    return F.embedding_bag(indices, rows, starts, mode="sum", per_sample_weights=weights)
+    return torch.embedding_bag(rows, indices, starts, per_sample_weights=weights)[0]
 
 
 class Groups:
@@ -72,9 +84,11 @@ class Groups:
 
     def __init__(self, keys: Tensor, limit: int) -> None:
         """`keys` is int64, one-dimensional, and in `range(limit)`."""
-        shift = len(keys).bit_length()
-        if keys.device.type == "cpu" and limit.bit_length() + shift < 64:
-            self.order, self.starts, self.keys = map(torch.from_numpy, _group_with_numpy(keys.numpy(), shift))
+        shift = keys.numel().bit_length()
+        self._is_first: np.ndarray | None = None  # of its group, for each place in `order`
+        if keys.is_cpu and limit.bit_length() + shift < 64:
+            self._is_first, *arrays = _group_with_numpy(keys.numpy(), shift)
+            self.order, self.starts, self.keys = map(torch.from_numpy, arrays)
             return
         ordered, self.order = keys.sort(stable=True)
         self.keys, counts = ordered.unique_consecutive(return_counts=True)  # distinct, ascending
@@ -83,8 +97,12 @@ class Groups:
     @cached_property
     def inverse(self) -> Tensor:
         """The group of each key, in the keys' first order."""
-        groups = bag_of_each(lengths_of(self.starts, len(self.order)), len(self.order))
-        return torch.empty_like(self.order).scatter_(0, self.order, groups)
+        if self._is_first is None:
+            groups = bag_of_each(lengths_of(self.starts, len(self.order)), len(self.order))
+            return torch.empty_like(self.order).scatter_(0, self.order, groups)
+        inverse = np.empty(len(self._is_first), dtype=np.int64)
+        inverse[self.order.numpy()] = self._is_first.cumsum() - 1
+        return torch.from_numpy(inverse)
 
     def sum(
         self, rows: Tensor, sources: Tensor | None = None, weights: Tensor | None = None, scale: float = 1
@@ -98,19 +116,20 @@ class Groups:
 
 
 def _take(values: Tensor, indices: Tensor) -> Tensor:
-    if values.device.type == "cpu":
+    if values.is_cpu:
         return torch.from_numpy(values.numpy().take(indices.numpy(), mode="clip"))
     return values.index_select(0, indices)
 
 
-def _group_with_numpy(keys: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _group_with_numpy(keys: np.ndarray, shift: int) -> tuple[np.ndarray, ...]:
     # NumPy's vectorised sort has no stable argsort, but the position can ride in the low bits.
     packed = keys << shift
     packed |= np.arange(len(keys))
     packed.sort()
     order = packed & ((1 << shift) - 1)
     packed >>= shift
-    is_first = np.ones(len(keys), dtype=bool)
+    is_first = np.empty(len(keys), dtype=bool)
+    is_first[:1] = True
     np.not_equal(packed[1:], packed[:-1], out=is_first[1:])
-    starts = np.flatnonzero(is_first)
-    return order, starts, packed.take(starts, mode="clip")
+    (starts,) = is_first.nonzero()
+    return is_first, order, starts, packed.take(starts, mode="clip")

@@ -12,8 +12,9 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
@@ -35,8 +36,39 @@ class RankError(RuntimeError):
     """Another rank failed, vanished, or is waiting for something else."""
 
 
+@lru_cache(maxsize=256)
 def _code(point: str) -> int:
     return zlib.crc32(point.encode())
+
+
+def outside_inference() -> AbstractContextManager[Any]:
+    """For making tensors that gloo fills. It writes from its own thread, which is never in inference mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+class _Headers:
+    """The memory for one swap of headers at a time.
+
+    A header is: the point, the count of words, the largest count sent to any rank, the words that fit.
+    """
+
+    def __init__(self, ranks: int, length: int) -> None:
+        self.outgoing, self.incoming = np.zeros((2, ranks, length), dtype=np.int64)
+        self._room = length - 3
+        with outside_inference():
+            self._tensors = torch.from_numpy(self.incoming), torch.from_numpy(self.outgoing)
+        self._options = dist.AllToAllOptions()
+
+    def send(self, group: Any, point: str, words: Words | None, timeout: timedelta) -> Any:
+        if words is None:
+            self.outgoing[:, :3] = _code(point), 0, 0
+        else:
+            code, longest = _code(point), max(map(len, words))
+            for rank, message in enumerate(words):
+                header = [code, len(message), longest, *message[: self._room]]
+                self.outgoing[rank, : len(header)] = header
+        self._options.timeout = timeout
+        return group.alltoall_base(*self._tensors, [], [], self._options)
 
 
 class Channel:
@@ -51,7 +83,8 @@ class Channel:
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
         self.broken, self._cause = False, ""
         self._group: Any = None
-        self._under_way: tuple[Any, np.ndarray] | None = None
+        self._headers = _Headers(size, _HEADER_WORDS)
+        self._under_way: Any = None
         if size > 1:
             if dist.group.WORLD not in self._control_groups:
                 self._control_groups.clear()
@@ -82,7 +115,7 @@ class Channel:
     def set_out(self, point: str, words: Words) -> None:
         """Send the header of a `meet` that is sure to be this rank's next, so that work can hide its latency."""
         if self.size > 1 and not self.broken:
-            self._under_way = self._send_headers(point, words, self.timeout, _HEADER_WORDS)
+            self._under_way = self._headers.send(self._group, point, words, self.timeout)
 
     def meet_or_pass(self, point: str, passed: str) -> bool:
         """Like `meet`, but ranks that oblige `point` from `passed` count as well. Returns whether there were none."""
@@ -104,7 +137,7 @@ class Channel:
         """`share`, for ranks that have just met."""
         values = [value] * self.size
         if self.size > 1:
-            with self.waiting_for(point), torch.inference_mode(False):
+            with self.waiting_for(point), outside_inference():
                 dist.all_gather_object(values, value, group=self._group)
         return values
 
@@ -202,37 +235,23 @@ class Channel:
             )
         with self.waiting_for(point):
             headers = self._swap_headers(point, words, self.timeout)
-            codes = headers[:, 0].tolist()
+            codes, counts, longest_by_rank = headers[:, :3].T.tolist()
             if _code(_FAILED) in codes:
                 raise RankError(self._hear_failures(None, self.timeout))
-            longest = int(headers[:, 2].max())
-            if longest + 3 > _HEADER_WORDS:
-                headers = self._swap_headers(point, words, self.timeout, longest + 3)
-        return codes, [header[3 : 3 + header[1]].tolist() for header in headers]
+            length = 3 + max(longest_by_rank)
+            if length > _HEADER_WORDS:
+                headers = self._swap_headers(point, words, self.timeout, _Headers(self.size, length))
+        return codes, [heard[:count] for heard, count in zip(headers[:, 3:length].tolist(), counts, strict=True)]
 
     def _swap_headers(
-        self, point: str, words: Words | None, timeout: timedelta, length: int = _HEADER_WORDS
+        self, point: str, words: Words | None, timeout: timedelta, headers: _Headers | None = None
     ) -> np.ndarray:
-        (work, incoming), self._under_way = self._under_way or self._send_headers(point, words, timeout, length), None
+        headers = headers or self._headers
+        work, self._under_way = self._under_way or headers.send(self._group, point, words, timeout), None
         with phase("wait_for_headers"):
             work.wait()
-        return incoming
-
-    def _send_headers(self, point: str, words: Words | None, timeout: timedelta, length: int) -> tuple[Any, np.ndarray]:
-        # A header is: the point, the count of words, the largest count sent to any rank, the words that fit.
-        outgoing = np.zeros((self.size, length), dtype=np.int64)
-        outgoing[:, 0] = _code(point)
-        for header, message in zip(outgoing, words or (), strict=False):
-            header[1] = len(message)
-            header[3 : 3 + len(message)] = message[: length - 3]
-        outgoing[:, 2] = outgoing[:, 1].max()
-        incoming = np.empty_like(outgoing)
-        options = dist.AllToAllOptions()
-        options.timeout = timeout
-        with torch.inference_mode(False):  # gloo writes from its own thread, which is never in inference mode
-            work = self._group.alltoall_base(torch.from_numpy(incoming), torch.from_numpy(outgoing), [], [], options)
-        self.bytes_sent += outgoing[1:].nbytes
-        return work, incoming
+        self.bytes_sent += headers.outgoing[1:].nbytes
+        return headers.incoming
 
     def _disagree(self, point: str) -> NoReturn:
         ranks_at: dict[str, list[int]] = {}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_shard.tables.arrays import Groups, join, repeat
+from lightning_shard.tables.arrays import Groups, cast, counts_between, join, repeat, repeat_again
 from lightning_shard.tables.banks import Bank
 from lightning_shard.tables.table import Table
 
@@ -33,7 +33,7 @@ class Contribution(NamedTuple):
 def sparse_rows(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     """A sparse tensor that shares `values`. The indices are distinct and ascending."""
     return torch.sparse_coo_tensor(
-        indices[None], values, tuple(shape), device=values.device, is_coalesced=True, check_invariants=False
+        indices.unsqueeze(0), values, shape, device=values.device, is_coalesced=True, check_invariants=False
     )
 
 
@@ -42,14 +42,14 @@ def touched_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
     if not gradient.is_sparse:
         return torch.arange(len(gradient), device=gradient.device), gradient
     gradient = gradient.coalesce()
-    return gradient.indices()[0], gradient.values()
+    return gradient.indices().select(0, 0), gradient.values()
 
 
 def collect(tables: Sequence[Table], origin: int, device: torch.device) -> Contribution:
     """The present gradients of tables that share a bank, with slots counted from `origin`."""
     indices, values = zip(*(touched_rows(t.weight.grad) for t in tables if t.weight.grad is not None), strict=True)
-    starts = repeat([table.start - origin for table in tables], [len(rows) for rows in indices], device)
-    return Contribution(join(indices).to(device) + starts, join(values).to(device))
+    starts = repeat([table.start - origin for table in tables], [rows.numel() for rows in indices], device)
+    return Contribution(cast(join(indices), device) + starts, cast(join(values), device))
 
 
 def add_gradients(bank: Bank, tables: Sequence[Table], contributions: list[Contribution], ranks: int) -> None:
@@ -71,11 +71,10 @@ def add_gradients(bank: Bank, tables: Sequence[Table], contributions: list[Contr
             table.weight.grad = None
 
     starts = [table.start for table in tables]
-    counts = torch.searchsorted(slots, slots.new_tensor([*starts, bank.stride])).diff().tolist()
+    counts = counts_between(slots, repeat_again((*starts, bank.stride), (1,) * (len(starts) + 1), bank.device))
     rows, home = slots - repeat(starts, counts, bank.device), bank.weights.device
-    for table, indices, gradient in zip(
-        tables, rows.to(home).split(counts), values.to(home).split(counts), strict=True
-    ):
+    pieces = (cast(tensor, home).split_with_sizes(counts) for tensor in (rows, values))
+    for table, indices, gradient in zip(tables, *pieces, strict=True):
         add_rows(table, indices, gradient)
 
 

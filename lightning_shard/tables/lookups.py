@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightning_shard import internals
-from lightning_shard.tables.arrays import lengths_of
+from lightning_shard.tables.arrays import cast, lengths_of
 from lightning_shard.tables.table import Table
 
 
@@ -96,17 +96,18 @@ class Lookup:
         )
 
     def check_inputs(self) -> None:
-        if any(internals.version(tensor) != version for tensor, version in self.watched):
-            raise RuntimeError(
-                f"The ids, offsets or sample weights given to table '{self.table.name}' were changed in place while "
-                "the lookup still needed them. Pass a copy: `table(ids.clone())`."
-            )
+        for tensor, version in self.watched:
+            if internals.version(tensor) != version:
+                raise RuntimeError(
+                    f"The ids, offsets or sample weights given to table '{self.table.name}' were changed in place "
+                    "while the lookup still needed them. Pass a copy: `table(ids.clone())`."
+                )
 
 
 def embedding_lookup(table: Table, ids: Tensor) -> Lookup:
     _check_integers(table, "ids", ids)
-    flat = ids.reshape(-1).to(table.exchange.channel.device)
-    return Lookup(table, flat, (*ids.shape, table.cols), len(flat), ids.device)
+    flat = cast(ids.reshape(-1), table.exchange.channel.device)
+    return Lookup(table, flat, (*ids.shape, table.cols), flat.numel(), ids.device)
 
 
 def bag_lookup(
@@ -119,9 +120,9 @@ def bag_lookup(
     _check_bag_arguments(table, module.mode, ids, offsets, factors, has_end)
     device = table.exchange.channel.device
     has_end &= offsets is not None
-    bags = len(ids) if offsets is None else len(offsets) - has_end
-    lookup = Lookup(table, ids.reshape(-1).to(device), (bags, table.cols), bags, ids.device)
-    offsets = None if offsets is None else offsets.to(device)
+    bags = ids.shape[0] if offsets is None else offsets.numel() - has_end
+    lookup = Lookup(table, cast(ids.reshape(-1), device), (bags, table.cols), bags, ids.device)
+    offsets = None if offsets is None else cast(offsets, device)
     factors = None if factors is None else factors.reshape(-1).to(device, table.dtype)
 
     if module.mode == "max" or (factors is not None and factors.requires_grad and torch.is_grad_enabled()):

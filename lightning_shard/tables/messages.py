@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.tables import wire
-from lightning_shard.tables.arrays import Groups, bag_of_each, join, starts_of
+from lightning_shard.tables.arrays import Groups, bag_of_each, starts_of
 from lightning_shard.tables.banks import Bank
 from lightning_shard.tables.channel import Channel, Words
 from lightning_shard.tables.gradients import Contribution
@@ -95,16 +95,14 @@ class Letter:
 
     def __init__(self, channel: Channel, what: str) -> None:
         self._channel, self._what = channel, what
-        self._outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
-        self._expected: list[list[wire.Expected]] = [[] for _ in range(channel.size)]
+        self._outgoing: list[tuple[Tensor, list[int]]] = []
+        self._expected: list[tuple[wire.Expected, list[int]]] = []
 
     def put(self, tensor: Tensor, counts: list[int]) -> None:
-        for message, piece in zip(self._outgoing, tensor.split(counts), strict=True):
-            message.append(piece)
+        self._outgoing.append((tensor, counts))
 
     def expect(self, counts: list[int], dtype: torch.dtype, *width: int) -> None:
-        for message, count in zip(self._expected, counts, strict=True):
-            message.append(wire.Expected((count, *width), dtype))
+        self._expected.append((wire.Expected((sum(counts), *width), dtype), counts))
 
     def put_keys(self, parcel: Parcel) -> None:
         self.put(parcel.keys.to(parcel.bank.key_dtype), parcel.key_counts)
@@ -122,12 +120,11 @@ class Letter:
 
     def send(self, meanwhile: Callable[[], None] | None = None) -> None:
         """The collective. Afterwards `take` gives what was expected, in the same order."""
-        incoming = wire.all_to_all(self._channel, self._what, self._outgoing, self._expected, meanwhile)
-        self._arrived = zip(*incoming, strict=True)
+        self._arrived = iter(wire.deal(self._channel, self._what, self._outgoing, self._expected, meanwhile))
         self._outgoing = []
 
     def take(self) -> Tensor:
-        return join(next(self._arrived))
+        return next(self._arrived)
 
     def take_keys(self, request: Request) -> None:
         request.slots = self.take().long() - self._channel.rank * request.bank.stride

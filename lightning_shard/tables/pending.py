@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightning_shard import internals
+from lightning_shard.tables.arrays import cast
 from lightning_shard.tables.lookups import Lookup
 from lightning_shard.tables.results import Batch
 
@@ -129,15 +130,13 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None
     """`cat` along the columns, or `stack` just before them, without making each result first."""
     first = next(tensor for tensor in tensors if isinstance(tensor, Pending))
     batch, shape, is_stack = first._batch, first.shape, func is _aten.stack.default
-    if dim not in (len(shape) - 1, -1 - is_stack) or any(
-        (x.shape, x.dtype, x.device) != (shape, first.dtype, first.device) for x in tensors
-    ):
+    if dim not in (len(shape) - 1, -1 - is_stack) or len({(x.shape, x.dtype, x.device) for x in tensors}) > 1:
         return None
     lookups = [x._lookup if isinstance(x, Pending) and x._is_whole and x._batch is batch else None for x in tensors]
     joined = batch.side_by_side(lookups) if sum(lookup is not None for lookup in lookups) > len(lookups) / 2 else None
     if joined is None:
         return None
-    joined = joined.to(first.device, first.dtype)
+    joined = cast(joined, first.device, first.dtype)
     for index, (tensor, lookup) in enumerate(zip(tensors, lookups, strict=True)):
         if lookup is None:
             joined[:, index] = plain(tensor).reshape(-1, shape[-1])
@@ -160,7 +159,10 @@ class _Node(torch.autograd.Function):
         if gradient is None:
             return None, None, None, None, None
         table, factor_gradient = lookup.table, None
-        gradient = plain(gradient).to(lookup.ids.device, table.lanes[0].bank.kind.dtype).reshape(-1, table.cols)
+        bank = table.lanes[0].bank
+        gradient = cast(plain(gradient), bank.device, bank.kind.dtype)
+        if gradient.ndim != 2:
+            gradient = gradient.reshape(-1, table.cols)
         if lookup.pooling is not None:
             assert lookup.rows is not None
             with torch.enable_grad():
@@ -189,6 +191,8 @@ def look_up(lookup: Lookup) -> Tensor:
     lookup.factors = None if lookup.factors is None else plain(lookup.factors)
     if lookup.learned_factors is not None:
         plain(lookup.learned_factors)
-    lookup.hold_inputs(torch.is_grad_enabled() and table.weight.requires_grad)
+    with internals.plain_torch_functions():  # past the weight's guard, which is slow
+        is_trained = table.weight.requires_grad
+    lookup.hold_inputs(is_trained and torch.is_grad_enabled())
     batch = exchange.enqueue(lookup)
     return _Node.apply(table.weight, lookup.learned_factors, lookup, batch, exchange.in_step and exchange.lazy)

@@ -21,6 +21,7 @@ from lightning_shard.plan.placement import pools_on_owner
 from lightning_shard.tables.arrays import (
     Groups,
     bag_of_each,
+    counts_between,
     lengths_of,
     repeat,
     repeat_again,
@@ -59,7 +60,7 @@ def make_parcels(lookups: Sequence[Lookup]) -> list[Parcel]:
     for lookup in lookups:
         lookup.check_inputs()
         bands = len(lookup.table.lanes[0].shards)
-        pooled = pools_on_owner(len(lookup.ids), lookup.bags, lookup.table.rows, bands)
+        pooled = pools_on_owner(lookup.ids.numel(), lookup.bags, lookup.table.rows, bands)
         weighted, ragged = lookup.factors is not None, lookup.starts is not None
         kind = Kind(pooled, weighted, ragged, pooled and bands > 1, lookup.differentiable)
         for lane in lookup.table.lanes:
@@ -87,7 +88,7 @@ class Parcel:
         self.bank, self.kind, self.pieces = bank, kind, pieces
         self.bag_counts = tuple(lookup.bags for lookup, _ in pieces)
         self.bags = sum(self.bag_counts)
-        self._id_counts = tuple(len(lookup.ids) for lookup, _ in pieces)
+        self._id_counts = tuple(lookup.ids.numel() for lookup, _ in pieces)
         lookups = [lookup for lookup, _ in pieces]
 
         ids = torch.cat([lookup.ids for lookup in lookups]).long()
@@ -101,7 +102,7 @@ class Parcel:
         self._factors = torch.cat([x.factors for x in lookups if x.factors is not None]) if kind.weighted else None
 
         self._lengths = self._bag_lengths(lookups)  # None if every bag is one unweighted id
-        self._key_count = len(ids)
+        self._key_count = sum(self._id_counts)
         if any(lookup.skip >= 0 for lookup in lookups):
             keys = self._keep(keys, ids != self._per_id([lookup.skip for lookup in lookups]))
         self._divisors = None
@@ -123,9 +124,9 @@ class Parcel:
 
     def _bag_lengths(self, lookups: list[Lookup]) -> Tensor | None:
         if not self.kind.ragged:
-            if not self.kind.weighted and all(len(x.ids) == x.bags and x.skip < 0 for x in lookups):
+            if not self.kind.weighted and self._id_counts == self.bag_counts and all(x.skip < 0 for x in lookups):
                 return None
-            return self._per_bag([len(lookup.ids) // max(lookup.bags, 1) for lookup in lookups])
+            return self._per_bag([lookup.ids.numel() // max(lookup.bags, 1) for lookup in lookups])
         starts = torch.cat([lookup.starts for lookup in lookups if lookup.starts is not None]).long()
         firsts = [
             first for first, bags in zip(accumulate(self.bag_counts, initial=0), self.bag_counts, strict=False) if bags
@@ -151,7 +152,7 @@ class Parcel:
     def expand(self, rows: Tensor) -> Sequence[Tensor]:
         """Each piece's result, from the owners' answers."""
         sums = self._expand(rows)
-        return (sums if self._divisors is None else sums.div_(self._divisors)).split(self.bag_counts)
+        return (sums if self._divisors is None else sums.div_(self._divisors)).split_with_sizes(self.bag_counts)
 
     def reduce(self, recorded: Mapping[Lookup, Tensor]) -> Tensor:
         """The gradients of the owners' answers, from those of the lookups."""
@@ -170,7 +171,7 @@ class Parcel:
             for (lookup, lane), first in zip(self.pieces, accumulate(self.bag_counts, initial=0), strict=False)
             if lookup.pooling is None and len(lane.cols) == lookup.table.cols
         }
-        if not self._is_gather or not len(rows) or any(x is not None and x not in firsts for x in lookups):
+        if not self._is_gather or not rows.numel() or any(x is not None and x not in firsts for x in lookups):
             return None
         some = next(lookup for lookup in lookups if lookup is not None)
         bags = _interleaved(tuple(firsts[lookup or some] for lookup in lookups), some.bags, rows.device)
@@ -209,7 +210,7 @@ class Fetched(Parcel):
     def _route(self, keys: Tensor) -> None:
         self._groups = Groups(keys, self.bank.key_limit)
         self.keys = self._groups.keys
-        self.key_counts = self.row_counts = torch.searchsorted(self.keys, self.bank.rank_edges).diff().tolist()
+        self.key_counts = self.row_counts = counts_between(self.keys, self.bank.rank_edges)
 
     def _expand(self, rows: Tensor) -> Tensor:
         if self._lengths is None:
@@ -242,10 +243,13 @@ class Pooled(Parcel):
             edges = torch.searchsorted(groups.keys, torch.arange(ranks + 1, device=keys.device) * self.bags)
         else:
             self.keys, self.sent_lengths, self.sent_factors = keys, self._lengths, self._factors
-            counts = [0] * ranks
+            self.row_counts, self.key_counts = [0] * ranks, [0] * ranks
             for lookup, lane in self.pieces:
-                counts[lane.shards[0].rank] += lookup.bags
-            edges = torch.tensor([0, *accumulate(counts)], device=keys.device)
+                self.row_counts[lane.shards[0].rank] += lookup.bags
+                self.key_counts[lane.shards[0].rank] += lookup.ids.numel()
+            if keys.numel() == self._key_count:  # no id was left out, so the shapes have told all
+                return
+            edges = torch.tensor([0, *accumulate(self.row_counts)], device=keys.device)
         key_edges = torch.cat([edges[:1], self.sent_lengths.cumsum(0)])[edges]
         self.row_counts, self.key_counts = torch.stack([edges, key_edges]).diff().tolist()
 
@@ -261,8 +265,8 @@ class Pooled(Parcel):
 
 
 def _any_outside(ids: Tensor, limits: Tensor) -> bool:
-    if ids.device.type == "cpu":  # as unsigned numbers, negative ids are too large
-        return bool((ids.numpy().view(np.uint64) >= limits.numpy().view(np.uint64)).any())
+    if ids.is_cpu:  # as unsigned numbers, negative ids are too large
+        return bool(np.count_nonzero(ids.numpy().view(np.uint64) >= limits.numpy().view(np.uint64)))
     return bool(((ids < 0) | (ids >= limits)).any())
 
 
@@ -285,7 +289,7 @@ def _as_one_matrix(pieces: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         offset, (step, inner) = piece.storage_offset() - origin, piece.stride()
         if piece.untyped_storage() is not storage or inner != 1 or step % width or offset % width:
             return torch.cat(pieces), None
-        layout.append((offset // width, step // width, len(piece)))
+        layout.append((offset // width, step // width, piece.shape[0]))
     rows = (storage.nbytes() // first.element_size() - origin) // width
     return first.as_strided((rows, width), (width, 1), origin), _strided_rows(tuple(layout), first.device)
 

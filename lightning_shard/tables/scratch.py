@@ -25,7 +25,7 @@ def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torc
     if device.type != "cpu" or nbytes < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device=device)
     buffer = _buffers.get(purpose)
-    if buffer is None or not nbytes <= len(buffer) <= 2 * nbytes or internals.is_shared(buffer):
+    if buffer is None or not nbytes <= buffer.numel() <= 2 * nbytes or internals.is_shared(buffer):
         with torch.inference_mode(False):
             buffer = _buffers[purpose] = torch.empty(nbytes + nbytes // 16, dtype=torch.uint8, device=device)
     return own_storage(buffer[:nbytes].view(dtype).view(shape))
@@ -37,5 +37,5 @@ def release() -> None:
 
 def gather_rows(purpose: str, rows: Tensor, indices: Tensor) -> Tensor:
     return torch.index_select(
-        rows, 0, indices, out=scratch(purpose, (len(indices), rows.shape[1]), rows.dtype, rows.device)
+        rows, 0, indices, out=scratch(purpose, (indices.numel(), rows.shape[1]), rows.dtype, rows.device)
     )

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cache
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_shard.tables.arrays import join
-from lightning_shard.tables.channel import Channel
+from lightning_shard.tables.channel import Channel, outside_inference
 from lightning_shard.tables.scratch import scratch
 
 ALIGNMENT = 16
@@ -39,45 +41,103 @@ def aligned(count: int, itemsize: int = 1) -> int:
 
 
 def all_to_all(
-    channel: Channel,
-    what: str,
-    outgoing: Sequence[Sequence[Tensor]],
-    expected: Sequence[Sequence[Expected]],
-    meanwhile: Callable[[], None] | None = None,
+    channel: Channel, what: str, outgoing: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Expected]]
 ) -> list[list[Tensor]]:
-    """Send `outgoing[rank]` to each rank, and return the tensors from each, as views of one new buffer.
-
-    `meanwhile` is work to do while they travel.
-    """
+    """Send `outgoing[rank]` to each rank, and return the tensors from each, as views of one new buffer."""
     if channel.size == 1:
         return [list(outgoing[0])]
-    padding = torch.zeros(ALIGNMENT, dtype=torch.uint8, device=channel.device)
-    pieces = [padding[:0]]
-    for tensor in (tensor for message in outgoing for tensor in message if tensor.numel()):
-        flat = tensor.to(channel.device).contiguous()
-        pieces.append(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8))
-        if flat.nbytes % ALIGNMENT:
-            pieces.append(padding[: -flat.nbytes % ALIGNMENT])
-    sent = join(pieces)
+    messages = [[_bytes_of(tensor.to(channel.device)) for tensor in message] for message in outgoing]
+    incoming = _swap_pieces(channel, what, messages, [[item.nbytes for item in message] for message in expected], None)
+    return [
+        [piece.view(item.dtype).view(item.shape) for piece, item in zip(pieces, message, strict=True)]
+        for pieces, message in zip(incoming, expected, strict=True)
+    ]
+
+
+def deal(
+    channel: Channel,
+    what: str,
+    outgoing: Sequence[tuple[Tensor, list[int]]],
+    expected: Sequence[tuple[Expected, list[int]]],
+    meanwhile: Callable[[], None] | None = None,
+) -> list[Tensor]:
+    """An all-to-all of tensors that are each cut along their first dimension, into so many rows for each rank.
+
+    Returns the expected tensors, with the ranks' rows end to end. `meanwhile` is work to do while they travel.
+    The count of operators does not depend on the count of ranks.
+    """
+    if channel.size == 1:
+        return [tensor for tensor, _ in outgoing]
+    flat = [_bytes_of(tensor) for tensor, _ in outgoing]
+    sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
+    received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
+    if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
+        arrived = [_swap(channel, what, flat[0], sent_sizes[0], received_sizes[0], meanwhile)]
+    else:
+        pieces = [tensor.split_with_sizes(sizes) for tensor, sizes in zip(flat, sent_sizes, strict=True)]
+        messages, sizes = (_by_rank(lists, channel.size) for lists in (pieces, received_sizes))
+        arrived = [join(x) for x in zip(*_swap_pieces(channel, what, messages, sizes, meanwhile), strict=True)]
+    return [tensor.view(item.dtype).view(item.shape) for tensor, (item, _) in zip(arrived, expected, strict=True)]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _sizes(shape: Sequence[int], dtype: torch.dtype, counts: list[int]) -> list[int]:
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    return [count * row_bytes for count in counts]
+
+
+def _by_rank(lists: Sequence[Sequence[Any]], ranks: int) -> list[Sequence[Any]]:
+    return list(zip(*lists, strict=True)) or [()] * ranks
+
+
+@cache
+def _paddings(device: torch.device) -> Sequence[Tensor]:
+    """One of each length."""
+    with torch.inference_mode(False):
+        return [torch.zeros(length, dtype=torch.uint8, device=device) for length in range(ALIGNMENT)]
+
+
+def _swap_pieces(
+    channel: Channel,
+    what: str,
+    messages: Sequence[Sequence[Tensor]],
+    sizes: Sequence[Sequence[int]],
+    meanwhile: Callable[[], None] | None,
+) -> list[Sequence[Tensor]]:
+    """Strings of bytes for each rank, padded and sent as one. Returns those from each rank, which have `sizes`."""
+    paddings, pieces = _paddings(channel.device), []
+    for piece in chain.from_iterable(messages):
+        pieces += (piece, paddings[-piece.nbytes % ALIGNMENT])
+    sent_sizes = [sum(aligned(piece.nbytes) for piece in message) for message in messages]
+    received_sizes = [sum(map(aligned, message)) for message in sizes]
+    received = _swap(channel, what, join(pieces or paddings[:1]), sent_sizes, received_sizes, meanwhile)
+    cuts = [length for size in chain.from_iterable(sizes) for length in (size, -size % ALIGNMENT)]
+    arrived = iter(received.split_with_sizes(cuts)[::2])
+    return [list(islice(arrived, len(message))) for message in sizes]
+
+
+def _swap(
+    channel: Channel,
+    what: str,
+    sent: Tensor,
+    sent_sizes: list[int],
+    received_sizes: list[int],
+    meanwhile: Callable[[], None] | None,
+) -> Tensor:
+    """The collective itself, on bytes. All sizes are aligned."""
     if sent.data_ptr() % ALIGNMENT:
         sent = sent.clone()
-    sent_sizes = [sum(aligned(tensor.nbytes) for tensor in message) for message in outgoing]
-    received_sizes = [sum(aligned(item.nbytes) for item in message) for message in expected]
-    with channel.waiting_for(what), torch.inference_mode(False):
+    with channel.waiting_for(what), outside_inference():
         received = scratch(what, (sum(received_sizes),), torch.uint8, channel.device)
         work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, async_op=True)
         if meanwhile is not None:
             meanwhile()
         work.wait()
     channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.rank]
-
-    incoming: list[list[Tensor]] = [[] for _ in expected]
-    start = 0
-    for tensors, message in zip(incoming, expected, strict=True):
-        for item in message:
-            tensors.append(received[start : start + item.nbytes].view(item.dtype).view(item.shape))
-            start += aligned(item.nbytes)
-    return incoming
+    return received
 
 
 def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:

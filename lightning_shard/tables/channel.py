@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard.internals import phase
+from lightning_shard.tables.threads import Waiter
 
 Words = Sequence[Sequence[int]]  # one list of integers for each rank
 
@@ -80,6 +81,7 @@ class Channel:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
         self.serve: Callable[[Words], None] | None = None
         self.bytes_sent = 0
+        self.waiter = Waiter()
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
         self.broken, self._cause = False, ""
         self._group: Any = None
@@ -249,7 +251,7 @@ class Channel:
         headers = headers or self._headers
         work, self._under_way = self._under_way or headers.send(self._group, point, words, timeout), None
         with phase("wait_for_headers"):
-            work.wait()
+            self.waiter.wait(work)
         self.bytes_sent += headers.outgoing[1:].nbytes
         return headers.incoming
 

@@ -1,17 +1,44 @@
-"""Keeping gloo's socket threads from stalling a collective when every core is busy.
-
-A thread that sends holds its connection's lock while it writes, and the write wakes a socket thread. If that one takes
-the sender's core and then wants the lock, it spins until the scheduler's next tick, which is up to 4 ms away. Under
-Linux's batch policy a thread keeps its share of the CPU, but does not take a core from another when it wakes.
-"""
+"""Sharing busy cores with gloo's threads, on Linux. Elsewhere nothing here has any effect."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+# In seconds:
+_LONGEST_POLL = 0.003
+_LONGEST_ABSENCE = 0.0015  # from the core while polling; more means that other processes want it
+_PAUSE = 0.1  # in polling, after that
+
+
+class Waiter:
+    """Waits for gloo's collectives: at first by polling, with the core given to any thread that wants it, then asleep.
+
+    Most waits are short, and a core that has gone idle is slow to wake for each of the threads that a message passes.
+    But a thread that yields to a busy process is back later than one that sleeps, so a crowded machine is not polled.
+    """
+
+    def __init__(self) -> None:
+        # Through ctypes, which lets go of the interpreter lock. `os.sched_yield` keeps it in Python 3.11.
+        self._yield_core = ctypes.CDLL(None).sched_yield if sys.platform == "linux" else None
+        self._paused_until = 0.0
+
+    def wait(self, work: Any) -> None:
+        start = now = time.monotonic()
+        if self._yield_core is not None and start >= self._paused_until and not work.is_completed():
+            used = time.process_time()
+            while now - start < _LONGEST_POLL and not work.is_completed():
+                self._yield_core()
+                now = time.monotonic()
+            if now - start - (time.process_time() - used) > _LONGEST_ABSENCE:
+                self._paused_until = now + _PAUSE
+        work.wait()
 
 
 def socket_threads() -> set[int]:
@@ -26,7 +53,12 @@ def socket_threads() -> set[int]:
 
 @contextmanager
 def patient_socket_threads() -> Iterator[None]:
-    """Threads that were given some other policy keep it, and a system that refuses the change is only slower."""
+    """Put gloo's socket threads under the batch policy: they keep their share of the CPU, but preempt nobody.
+
+    A thread that sends holds its connection's lock while it writes, and the write wakes a socket thread. If that one
+    takes the sender's core and then wants the lock, it spins until the scheduler's next tick, some milliseconds away.
+    Threads that were given some other policy keep it, and a system that refuses the change is only slower.
+    """
     if sys.platform != "linux":
         yield
         return

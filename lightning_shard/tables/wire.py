@@ -135,7 +135,10 @@ def _swap(
         work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, async_op=True)
         if meanwhile is not None:
             meanwhile()
-        work.wait()
+        if sent.is_cpu:
+            channel.waiter.wait(work)
+        else:  # only the device's stream waits
+            work.wait()
     channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.rank]
     return received
 

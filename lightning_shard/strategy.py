@@ -215,6 +215,8 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
             self._stage.callback(self._optimizer_hooks.close)
         self._place_tables(trainer, sharded)
         self._meter = Meter(sharded, self._log_traffic)
+        if self.root_device.type == "cpu":
+            scratch.keep_freed_memory()
 
     def _drive_optimizers(self) -> None:
         modules = self.lightning_module.modules()  # type: ignore[union-attr]

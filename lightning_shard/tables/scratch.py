@@ -31,6 +31,15 @@ def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torc
     return own_storage(buffer[:nbytes].view(dtype).view(shape))
 
 
+def keep_freed_memory() -> None:
+    """Have glibc reuse the temporaries that operators allocate for themselves, such as gradients.
+
+    It keeps up to twice the largest block that it has ever unmapped, and counts blocks below 32 MiB. This one is never
+    touched, so it takes no memory, and it has no effect on another allocator or on one that the user has tuned.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 def release() -> None:
     _buffers.clear()
 

@@ -16,17 +16,19 @@ from lightning_shard.tables.scratch import gather_rows
 
 # On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
 _BLOCK_VALUES = 1024 * 64
+_EDGES = torch.arange(_BLOCK_VALUES + 1, device="cpu")
+_FIRST_STEP = torch.ones((), dtype=torch.float32, device="cpu")  # the rate has been decayed already
 
 
 def _records(rows: Tensor) -> np.ndarray:
     """A contiguous CPU tensor as one opaque value a row. NumPy moves those about twice as fast as torch moves rows."""
-    row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
-    return rows.view(-1).view(torch.uint8).numpy().view(f"V{row_bytes}")
+    values = (rows.view(torch.int16) if rows.dtype == torch.bfloat16 else rows).numpy()
+    return values.reshape(-1, copy=False).view(f"V{math.prod(values.shape[1:]) * values.itemsize}")
 
 
 def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
     """`target[slots] = rows`."""
-    if target.device.type == "cpu":
+    if target.is_cpu:
         _records(target)[slots.numpy()] = _records(rows)
     else:
         target.index_copy_(0, slots, rows)
@@ -34,23 +36,27 @@ def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     """Copies of the arrays' rows, a stretch of `slots` at a time. Each is written back when the next is asked for."""
-    if slots.device.type != "cpu":
+    if not slots.is_cpu:
         rows = [array.index_select(0, slots) for array in arrays]
         yield slice(None), rows
         for array, updated in zip(arrays, rows, strict=True):
             write_rows(array, slots, updated)
         return
     height, indices = max(1, _BLOCK_VALUES // arrays[0].shape[1]), slots.numpy()
-    rows = [array.new_empty(height, *array.shape[1:]) for array in arrays]
-    records = [(_records(array), _records(block)) for array, block in zip(arrays, rows, strict=True)]
+    records = [_records(array) for array in arrays]
     for start in range(0, len(indices), height):
         where = indices[start : start + height]
-        count = len(where)
-        for whole, block in records:
-            whole.take(where, out=block[:count], mode="clip")  # "raise" would copy through a buffer
-        yield slice(start, start + count), rows if count == height else [block[:count] for block in rows]
-        for whole, block in records:
-            whole[where] = block[:count]
+        rows = [_far_rows(array, torch.from_numpy(where)) for array in arrays]
+        yield slice(start, start + len(where)), rows
+        for whole, block in zip(records, rows, strict=True):
+            whole.put(where, _records(block), mode="clip")
+
+
+def _far_rows(array: Tensor, slots: Tensor) -> Tensor:
+    """`array[slots]` on CPU. The kernel for bags prefetches rows and `index_select` does not, so these are bags of one."""
+    if array.dtype != torch.float32 or array.ndim != 2:
+        return array.index_select(0, slots)
+    return torch.embedding_bag(array, slots, _EDGES[: slots.numel() + 1], include_last_offset=True)[0]
 
 
 class TorchKernel:
@@ -69,14 +75,13 @@ class TorchKernel:
 
         `squares` is each row's mean squared gradient, when that spans more columns than `gradients` has.
         """
-        on_cpu, one = slots.device.type == "cpu", torch.ones((), dtype=torch.float32, device="cpu")
         gradients = -gradients if rule.maximize else gradients.contiguous()
         for part, (weight, *state) in _blocks(arrays, slots):
             gradient = gradients[part]
             if rule.name == "sgd":
                 weight.add_(gradient, alpha=-rule.lr)
-            elif rule.name == "adagrad" and on_cpu:
-                internals.fused_adagrad(weight, gradient, state[0], one, rule.lr, rule.eps)
+            elif rule.name == "adagrad" and slots.is_cpu:
+                internals.fused_adagrad(weight, gradient, state[0], _FIRST_STEP, rule.lr, rule.eps)
             elif rule.name == "adagrad":
                 state[0].addcmul_(gradient, gradient)
                 weight.addcdiv_(gradient, state[0].sqrt().add_(rule.eps), value=-rule.lr)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +38,7 @@ def keep_freed_memory() -> None:
     It keeps up to twice the largest block that it has ever unmapped, and counts blocks below 32 MiB. This one is never
     touched, so it takes no memory, and it has no effect on another allocator or on one that the user has tuned.
     """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+    np.empty(31 << 20, dtype=np.uint8)
 
 
 def release() -> None:

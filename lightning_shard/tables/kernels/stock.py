@@ -16,7 +16,8 @@ from lightning_shard.tables.scratch import gather_rows
 
 # On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
 _BLOCK_VALUES = 1024 * 64
-_EDGES = torch.arange(_BLOCK_VALUES + 1, device="cpu")
+# Made by NumPy, because torch would start its thread pool, which does not survive a fork.
+_EDGES = torch.from_numpy(np.arange(_BLOCK_VALUES + 1))
 _FIRST_STEP = torch.ones((), dtype=torch.float32, device="cpu")  # the rate has been decayed already
 
 
@@ -53,7 +54,7 @@ def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, li
 
 
 def _far_rows(array: Tensor, slots: Tensor) -> Tensor:
-    """`array[slots]` on CPU. The kernel for bags prefetches rows and `index_select` does not, so these are bags of one."""
+    """`array[slots]` on CPU. Unlike `index_select`, the kernel for bags prefetches, so these are bags of one."""
     if array.dtype != torch.float32 or array.ndim != 2:
         return array.index_select(0, slots)
     return torch.embedding_bag(array, slots, _EDGES[: slots.numel() + 1], include_last_offset=True)[0]

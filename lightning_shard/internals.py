@@ -70,6 +70,10 @@ def will_accumulate(node: Any) -> bool:
     return node is not None and torch._C._will_engine_execute_node(node)
 
 
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the running backward pass ends, ahead of callbacks that are queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -77,6 +81,15 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def increment(counters: list[Tensor]) -> None:
     torch._foreach_add_(counters, 1)
+
+
+def add_each(targets: list[Tensor], terms: list[Tensor]) -> None:
+    torch._foreach_add_(targets, terms)
+
+
+def clamp_each(tensors: list[Tensor], limit: float) -> None:
+    torch._foreach_clamp_min_(tensors, -limit)
+    torch._foreach_clamp_max_(tensors, limit)
 
 
 def scale_each(tensors: list[Tensor], factor: Tensor) -> None:

@@ -35,8 +35,8 @@ class SteppingStrategy(CheckpointingStrategy):
     @contextmanager
     def _step(self) -> Iterator[None]:
         sharded = self.sharded
-        shards = [table for table in sharded.tables.values() if not table.replicated]
-        with sharded.exchange.step(), weights_as(GuardedWeight, shards):
+        guarded = [table for table in sharded.tables.values() if sharded.exchange.lazy or not table.replicated]
+        with sharded.exchange.step(), weights_as(GuardedWeight, guarded):
             yield
 
     @override

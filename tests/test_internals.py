@@ -39,7 +39,10 @@ def result():
 OWNERS = {
     "profiler": (lambda: torch.autograd, "_profiler_enabled"),
     "storage": (lambda: torch.empty(1).untyped_storage(), "_cdata"),
-    "torch": (lambda: torch, "_C _dynamo _foreach_add_ _foreach_mul_ _foreach_copy_ _fused_adagrad_"),
+    "torch": (
+        lambda: torch,
+        "_C _dynamo _foreach_add_ _foreach_mul_ _foreach_copy_ _foreach_clamp_min_ _foreach_clamp_max_ _fused_adagrad_",
+    ),
     "torch._C": (
         lambda: torch._C,
         "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass "
@@ -48,7 +51,10 @@ OWNERS = {
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),
     "traced functions": (lambda: internals.TorchInGraphFunctionVariable, "_get_handlers"),
     "operators": (lambda: torch.ops.aten, "_unsafe_view"),
-    "tensor": (lambda: torch.zeros(1), "_make_wrapper_subclass _version _grad"),
+    "tensor": (
+        lambda: torch.zeros(1),
+        "_make_wrapper_subclass _version _grad _backward_hooks _post_accumulate_grad_hooks",
+    ),
     "autograd": (lambda: torch.autograd.Variable, "_execution_engine"),
     "init": (lambda: torch.nn.init, internals.TRUNCATED_NORMAL),
     "module": (torch.nn.Identity, "_parameters _apply _save_to_state_dict _load_from_state_dict"),

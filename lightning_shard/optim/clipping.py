@@ -10,17 +10,8 @@ from torch import Tensor, nn
 
 from lightning_shard import internals
 from lightning_shard.tables import wire
+from lightning_shard.tables.gradients import gradient_values
 from lightning_shard.tables.table import table_of
-
-
-def _values(parameter: Tensor) -> Tensor:
-    """A gradient's values, to be changed in place."""
-    assert parameter.grad is not None
-    if not parameter.grad.is_sparse:
-        return parameter.grad
-    if not parameter.grad.is_coalesced():
-        parameter.grad = parameter.grad.coalesce()
-    return parameter.grad.values()
 
 
 @torch.no_grad()
@@ -46,7 +37,7 @@ def clip_grad_norm_(
         is_shard = table is not None and not table.replicated
         if table is not None and is_shard:
             channel = table.exchange.channel
-        if parameter.grad is not None and (values := _values(parameter)).numel():
+        if parameter.grad is not None and (values := gradient_values(parameter)).numel():
             (shards if is_shard else copies).append(values)
 
     device = channel.device if channel else parameters[0].device if parameters else torch.device("cpu")
@@ -73,6 +64,6 @@ def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor
 @torch.no_grad()
 @torch.compiler.disable
 def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
-    for parameter in parameters:
-        if parameter.grad is not None:
-            _values(parameter).clamp_(-clip_value, clip_value)
+    gradients = [gradient_values(parameter) for parameter in parameters if parameter.grad is not None]
+    for where in {values.device for values in gradients}:
+        internals.clamp_each([values for values in gradients if values.device == where], clip_value)

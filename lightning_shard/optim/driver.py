@@ -22,7 +22,7 @@ from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.optim.rules import Behaviour, Group, observe, rule_name, state_dimensions
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.plan.specs import UpdateSpec
-from lightning_shard.tables.banks import caches_of
+from lightning_shard.tables.banks import caches_of, reclaim
 from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.table import Table, table_of
 
@@ -122,8 +122,9 @@ class Driver:
     @torch.no_grad()
     @torch.compiler.disable
     def _prepare(self) -> None:
-        by_rows = {}
-        for table, group in self.groups().items():
+        by_rows, groups = {}, self.groups()
+        reclaim(groups)
+        for table, group in groups.items():
             table.rule, table.unstepped = rule_name(self.optimizer, group, table), False
             if table.weight.grad is not None and table.rule == "dense":
                 self._leave_to_optimizer(table, group, table.weight.grad)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,9 @@ from lightning_shard import internals
 from lightning_shard.optim.rules import Group, first_step_count, make_rule, state_dimensions
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.tables import wire
+from lightning_shard.tables.arrays import join
 from lightning_shard.tables.channel import Channel
-from lightning_shard.tables.gradients import collect, touched_rows
+from lightning_shard.tables.gradients import collect, gradient_values
 from lightning_shard.tables.table import Table, constant
 
 
@@ -38,7 +40,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer unscales for itself
             gradients = gradients / optimizer.grad_scale  # type: ignore[attr-defined]
         arrays = [block.arrays[key] for key in state_dimensions(name, group)]
-        whole_rows = torch.cat([squares[table] for table in tables]) if is_split else None
+        whole_rows = join([squares[table] for table in tables]) if is_split else None
         bank.update(make_rule(optimizer, group, name, step), block.span, arrays, slots, gradients, whole_rows)
 
 
@@ -84,22 +86,29 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
     tables = [table for table in tables if len(table.lanes) > 1]
     if not tables:
         return {}
-    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
-    peers = {}
+    alike: dict[tuple[Any, ...], list[Table]] = {}  # the peers, then what makes their pieces fit in one tensor
     for table in tables:
-        if table.plan and table.shard and table.weight.grad is not None:
-            values = touched_rows(table.weight.grad)[1]
-            sums = values.to(torch.promote_types(values.dtype, torch.float32)).square().sum(1)
-            peers[table] = [shard.rank for shard in table.plan.shards if shard.rows == table.shard.rows]
-            for rank in peers[table]:
-                outgoing[rank].append(sums)
+        if table.plan and table.shard:
+            band = [shard for shard in table.plan.shards if shard.rows == table.shard.rows]
+            peers, widths = tuple(shard.rank for shard in band), tuple(len(shard.cols) for shard in band)
+            alike.setdefault((peers, widths, table.dtype, table.plan.storage), []).append(table)
+    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
+    sizes: list[list[int]] = [[] for _ in range(channel.size)]
+    counts: dict[Table, int] = {}
+    for (peers, *_), members in alike.items():
+        pieces = [gradient_values(table.weight) for table in members]
+        counts.update(zip(members, (piece.shape[0] for piece in pieces), strict=True))
+        sums = join(pieces).to(torch.promote_types(pieces[0].dtype, torch.float32)).square().sum(1)
+        for rank in peers:
+            outgoing[rank].append(sums)
+            sizes[rank] += (counts[table] for table in members)
     what = "the row norms of RowWiseAdagrad"
-    sizes = channel.meet(what, [[len(sums) for sums in message] for message in outgoing])
-    if list(sizes) != [[len(sums) for sums in message] for message in outgoing]:
+    if list(channel.meet(what, sizes)) != sizes:
         raise RuntimeError("The column shards of a table have gradients for different rows; did a hook edit only one?")
     expected = [[wire.Expected(tuple(sums.shape), sums.dtype) for sums in message] for message in outgoing]
     incoming = [iter(message) for message in wire.all_to_all(channel, what, outgoing, expected)]
-    return {
-        table: torch.stack([next(incoming[rank]) for rank in ranks]).sum(0).div_(table.cols).to(table.dtype)
-        for table, ranks in peers.items()
-    }
+    squares: dict[Table, Tensor] = {}
+    for (peers, widths, dtype, _), members in alike.items():
+        means = torch.stack([next(incoming[rank]) for rank in peers]).sum(0).div_(sum(widths)).to(dtype)
+        squares.update(zip(members, means.split_with_sizes([counts[table] for table in members]), strict=True))
+    return squares

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+_MAXIMUM = 2  # as a mode of `torch.embedding_bag`
+
 
 def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
     """Each value, as many times as its count."""
@@ -51,6 +53,12 @@ def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
 
 def join(pieces: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, without the copy when the pieces already lie end to end in one storage."""
+    whole = as_one(pieces)
+    return torch.cat([piece for piece in pieces if piece.numel()]) if whole is None else whole
+
+
+def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
+    """One view of all the pieces, if they lie end to end in one storage."""
     filled = [piece for piece in pieces if piece.numel()] or [pieces[0]]
     first = filled[0]
     if len(filled) == 1:
@@ -58,11 +66,11 @@ def join(pieces: Sequence[Tensor]) -> Tensor:
     start = address = first.data_ptr()
     for piece in filled:
         if piece.data_ptr() != address or piece.dtype != first.dtype or not piece.is_contiguous():
-            return torch.cat(filled)
+            return None
         address += piece.nbytes
     storage = first.untyped_storage()
     if address > storage.data_ptr() + storage.nbytes():  # neighbours by chance, in different allocations
-        return torch.cat(filled)
+        return None
     flat = first.as_strided(((address - start) // first.itemsize,), (1,))
     return flat if first.ndim == 1 else flat.view(-1, *first.shape[1:])
 
@@ -77,6 +85,15 @@ def sum_bags(rows: Tensor, indices: Tensor, starts: Tensor, weights: Tensor | No
     if not indices.numel():
         return rows.new_zeros(len(starts), rows.shape[1])
     return torch.embedding_bag(rows, indices, starts, per_sample_weights=weights)[0]
+
+
+def max_of_bags(rows: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """For bags of rows laid end to end: each column's maximum (0 in an empty bag), and its row's place in the bag."""
+    if not rows.numel():
+        return rows.new_zeros(len(starts), rows.shape[1]), starts.new_zeros(len(starts), rows.shape[1])
+    every = torch.arange(len(rows), device=rows.device)
+    maxima, _, _, winners = torch.embedding_bag(rows, every, starts, mode=_MAXIMUM)
+    return maxima, winners - starts[:, None]
 
 
 class Groups:

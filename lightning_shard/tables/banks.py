@@ -3,7 +3,7 @@
 Note [Keys]
 Every rank knows the layout of every bank on every rank. A row of a column band (a lane) therefore has one key,
 `owner × stride + slot`, where the slot is its row in the owner's bank. Sorting keys removes duplicates and groups
-them by owner at once, and the owner needs no search.
+them by owner at once, and the owner needs no search. In a replicated bank, alike on all ranks, keys are slots.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_shard import internals
 from lightning_shard.plan.memory import cache_rows
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.tables.arrays import Groups, sum_bags
@@ -93,7 +94,8 @@ class Bank:
         for table, own in shards.items():
             for cols in dict.fromkeys(shard.cols for shard in own):
                 bands = tuple(shard for shard in own if shard.cols == cols)
-                keys = tuple(band.rank * self.stride + self.starts[table, band.rank] for band in bands)
+                stride = 0 if self.kind.replicated else self.stride
+                keys = tuple(band.rank * stride + self.starts[table, band.rank] for band in bands)
                 self._bands.setdefault(table, []).append((cols, bands, keys, base))
                 band_starts += [base + band.rows.start for band in bands]
                 band_shifts += [key - base - band.rows.start for key, band in zip(keys, bands, strict=True)]
@@ -158,18 +160,52 @@ def occupy(table: Table, plan: TablePlan, banks: Sequence[Bank], channel: Channe
     table.plan, table.shard = plan, plan.shard_on(channel.rank)
     table.lanes = sorted((lane for bank in banks for lane in bank.lanes(table)), key=lambda x: x.cols.start)
     table.bank = next((lane.bank for lane in table.lanes if (table, channel.rank) in lane.bank.starts), None)
+    table.start = 0 if table.bank is None else table.bank.starts[table, channel.rank]
     table.weight.grad = None
+    _point_weight(table, channel.device)
+
+
+def _point_weight(table: Table, device: torch.device) -> None:
     if table.bank is None:
-        table.start = 0
-        table.weight.data = torch.empty(0, table.cols, dtype=table.dtype, device=channel.device)
+        table.weight.data = torch.empty(0, table.cols, dtype=table.dtype, device=device)
     else:
-        table.start = table.bank.starts[table, channel.rank]
         table.weight.data = table.bank.weights[table.start : table.stop]
+    table.address = table.weight.data_ptr()
+
+
+def reclaim(tables: Iterable[Table]) -> None:
+    """Lookups and kernels use the banks, so values that were assigned to a `weight.data` must be moved there."""
+    with internals.plain_torch_functions():
+        for table in tables:
+            if table.weight.data_ptr() == table.address:
+                continue
+            assigned = table.weight.data
+            for cache in caches_of([table]):
+                cache.clear()
+            _point_weight(table, table.exchange.channel.device)
+            if assigned.shape == table.local_shape:
+                table.weight.data.copy_(assigned)
+            elif assigned.shape == (table.rows, table.cols):
+                table.load(assigned)
+            else:
+                raise ValueError(
+                    f"Table '{table.name}' had a {tuple(assigned.shape)} tensor assigned to its `weight.data`. "
+                    f"Assign the whole table, {(table.rows, table.cols)}, or this rank's shard, {table.local_shape}."
+                )
 
 
 def banks_of(tables: Iterable[Table]) -> list[Bank]:
     """In an order that is the same on every rank."""
     return list(dict.fromkeys(lane.bank for table in tables for lane in table.lanes))
+
+
+def by_bank(tables: Iterable[Table]) -> dict[Bank, list[Table]]:
+    """The tables that have a shard on this rank, in slot order within each bank."""
+    groups: dict[Bank, list[Table]] = {}
+    for table in tables:
+        if table.bank is not None:
+            groups.setdefault(table.bank, []).append(table)
+    return {bank: sorted(members, key=lambda table: table.start) for bank, members in groups.items()}
 
 
 def caches_of(tables: Iterable[Table]) -> list[RowCache]:

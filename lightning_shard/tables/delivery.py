@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lightning_shard.internals import phase
-from lightning_shard.tables.banks import Bank, banks_of
+from lightning_shard.tables.banks import Bank, by_bank
 from lightning_shard.tables.channel import Channel, Words
-from lightning_shard.tables.gradients import Contribution, add_gradients, add_rows
+from lightning_shard.tables.gradients import Contribution, add_nothing, add_rows, sum_rows, without_padding
 from lightning_shard.tables.lookups import Lookup
 from lightning_shard.tables.messages import Letter, Request, describe, gradient_dtype, label_parcels, read_requests
-from lightning_shard.tables.replicas import ReplicaGradients
+from lightning_shard.tables.replica_gradients import ReplicaGradients
 from lightning_shard.tables.routing import Parcel, make_parcels
 from lightning_shard.tables.table import Table
 
@@ -35,10 +35,17 @@ class Round:
 
 class Delivery:
     def __init__(
-        self, tables: Sequence[Table], channel: Channel, last_round: Round, wire_dtype: torch.dtype | None
+        self,
+        tables: Sequence[Table],
+        banks: Sequence[Bank],
+        channel: Channel,
+        last_round: Round,
+        wire_dtype: torch.dtype | None,
+        is_one_pass: bool,
     ) -> None:
-        self._tables, self._channel, self._last_round, self._wire_dtype = tables, channel, last_round, wire_dtype
-        self._replicas = ReplicaGradients([table for table in tables if table.replicated])
+        self._tables, self._banks, self._channel = tables, banks, channel
+        self._last_round, self._wire_dtype, self.is_one_pass = last_round, wire_dtype, is_one_pass
+        self.replicas = ReplicaGradients([table for table in tables if table.replicated])
         self._recorded: dict[Lookup, Tensor] = {}
         self._parcels: dict[int, Parcel] = {}
         self._rows: list[Tensor] | None = None  # each parcel's gradients, ready to travel
@@ -54,7 +61,7 @@ class Delivery:
         with phase("sum_gradients"):
             self._parcels = self._last_round.parcels
             if set(self._recorded) != set(self._last_round.lookups):
-                self._parcels = label_parcels(make_parcels(list(self._recorded)), banks_of(self._tables))
+                self._parcels = label_parcels(make_parcels(list(self._recorded)), self._banks)
             if is_final:  # the header can then travel during the sums and DDP's reduction
                 self._words = self._describe()
                 self._channel.set_out(_WHAT, self._words)
@@ -68,7 +75,7 @@ class Delivery:
         used, flags = {lookup.table for lookup in self._recorded}, [0] * -(-len(self._tables) // _FLAGS_IN_A_WORD)
         for index, table in enumerate(self._tables):
             flags[index // _FLAGS_IN_A_WORD] |= (table in used) << index % _FLAGS_IN_A_WORD
-        common = [self._parcels is self._last_round.parcels, *flags, *self._replicas.sizes()]
+        common = [self._parcels is self._last_round.parcels, *flags, *self.replicas.sizes()]
         self._flags, self._sizes = slice(1, 1 + len(flags)), slice(1 + len(flags), len(common))
         return [common + describe(self._parcels, rank) for rank in range(self._channel.size)]
 
@@ -85,14 +92,14 @@ class Delivery:
                 contributions = self._exchange(heard)
             with phase("accumulate"):
                 _accumulate(used, contributions, self._channel.size)
-        used += self._replicas.reduce(self._channel, [words[self._sizes] for words in heard])
+        used += self.replicas.reduce(self._channel, [words[self._sizes] for words in heard])
         for table in used:
             table.unstepped = True
 
     def _exchange(self, heard: Words) -> dict[Bank, list[Contribution]]:
         with_keys, requests = not all(words[0] for words in heard), self._last_round.requests
         if with_keys:
-            requests = read_requests([words[self._sizes.stop :] for words in heard], banks_of(self._tables))
+            requests = read_requests([words[self._sizes.stop :] for words in heard], self._banks)
         letter = Letter(self._channel, _WHAT)
         for parcel, rows in zip(self._parcels.values(), self._rows or (), strict=True):
             if with_keys:
@@ -114,11 +121,8 @@ class Delivery:
 
 
 def _accumulate(tables: list[Table], contributions: dict[Bank, list[Contribution]], ranks: int) -> None:
-    by_bank: dict[Bank, list[Table]] = {}
     for table in tables:
-        if table.bank is not None:
-            by_bank.setdefault(table.bank, []).append(table)
-        else:
-            add_rows(table, table.weight.new_empty(0, dtype=torch.int64), table.weight.detach())
-    for bank, members in by_bank.items():
-        add_gradients(bank, sorted(members, key=lambda table: table.start), contributions.get(bank, []), ranks)
+        if table.bank is None:
+            add_nothing(table)
+    for bank, members in by_bank(tables).items():
+        add_rows(bank, members, *without_padding(members, *sum_rows(bank, contributions.get(bank, []), ranks)))

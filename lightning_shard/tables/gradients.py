@@ -4,18 +4,20 @@ Note [Gradients wait in `.grad`]
 Backward only records. When it ends, the gradients travel once, are averaged over the ranks, and become each shard's
 ordinary `.grad`: sparse if the optimizer touches only used rows, dense otherwise. Accumulation, `zero_grad`,
 unscaling, clipping and the user's own hooks all see them there. A table that any rank used gets a gradient on every
-rank, even an empty one, or step counters would diverge. A bank's sparse gradients are views of one tensor.
+rank, even an empty one, or step counters would diverge. A bank's gradients are views of one tensor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_shard.tables.arrays import Groups, cast, counts_between, join, repeat, repeat_again
+from lightning_shard import internals
+from lightning_shard.tables.arrays import Groups, as_one, cast, counts_between, join, repeat, repeat_again
 from lightning_shard.tables.banks import Bank
 from lightning_shard.tables.table import Table
 
@@ -30,7 +32,7 @@ class Contribution(NamedTuple):
     groups: Groups | None = None  # of `slots`, if they have been sorted already
 
 
-def sparse_rows(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def sparse_rows(indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     """A sparse tensor that shares `values`. The indices are distinct and ascending."""
     return torch.sparse_coo_tensor(
         indices.unsqueeze(0), values, shape, device=values.device, is_coalesced=True, check_invariants=False
@@ -38,23 +40,45 @@ def sparse_rows(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor
 
 
 def touched_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct rows of a gradient, ascending, and their values. A dense gradient touches every row."""
-    if not gradient.is_sparse:
-        return torch.arange(len(gradient), device=gradient.device), gradient
+    """The distinct rows of a sparse gradient, ascending, and their values."""
     gradient = gradient.coalesce()
     return gradient.indices().select(0, 0), gradient.values()
 
 
+def gradient_values(parameter: Tensor) -> Tensor:
+    """The values of its gradient, one row for each touched row. They may be changed in place."""
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return parameter.grad
+    if not parameter.grad.is_coalesced():
+        parameter.grad = parameter.grad.coalesce()
+    return parameter.grad.values()
+
+
 def collect(tables: Sequence[Table], origin: int, device: torch.device) -> Contribution:
-    """The present gradients of tables that share a bank, with slots counted from `origin`."""
-    indices, values = zip(*(touched_rows(t.weight.grad) for t in tables if t.weight.grad is not None), strict=True)
+    """The present gradients of tables that share a bank, with slots counted from `origin`.
+
+    A dense gradient touches every row.
+    """
+    gradients = [table.weight.grad for table in tables if table.weight.grad is not None]
+    heights = [gradient.shape[0] for gradient in gradients if not gradient.is_sparse]
+    every = torch.arange(max(heights), device=gradients[0].device) if heights else gradients[0]
+    indices, values = zip(*(touched_rows(x) if x.is_sparse else (every[: len(x)], x) for x in gradients), strict=True)
     starts = repeat([table.start - origin for table in tables], [rows.numel() for rows in indices], device)
     return Contribution(cast(join(indices), device) + starts, cast(join(values), device))
 
 
-def add_gradients(bank: Bank, tables: Sequence[Table], contributions: list[Contribution], ranks: int) -> None:
-    """Add the mean over the ranks of `contributions` to the gradients of `tables`, which are in slot order."""
-    slots, values = _sum(bank, contributions, ranks)
+def sum_rows(bank: Bank, parts: list[Contribution], divisor: int = 1) -> tuple[Tensor, Tensor]:
+    """Distinct, ascending slots and the sum of what each gains. The functions below take such slots."""
+    if not parts:
+        slots = torch.empty(0, dtype=torch.int64, device=bank.device)
+        return slots, bank.read(slots)
+    slots, rows, sources, factors, groups = parts[0] if len(parts) == 1 else _merge(parts)
+    groups = groups or Groups(slots, bank.stride)
+    return groups.keys, groups.sum(rows, sources, factors, 1 / divisor)
+
+
+def without_padding(tables: Sequence[Table], slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     padding = [
         table.start + table.padding_idx - table.shard.rows.start
         for table in tables
@@ -63,41 +87,67 @@ def add_gradients(bank: Bank, tables: Sequence[Table], contributions: list[Contr
     if padding:
         kept = torch.isin(slots, slots.new_tensor(padding), invert=True).nonzero().squeeze(1)
         if len(kept) < len(slots):
-            slots, values = slots[kept], values.index_select(0, kept)
+            return slots[kept], values.index_select(0, kept)
+    return slots, values
+
+
+def count_by_table(bank: Bank, tables: Sequence[Table], slots: Tensor) -> list[int]:
+    """How many of the slots each table has. The tables are in slot order, and have them all."""
+    edges = (*(table.start for table in tables), bank.stride)
+    return counts_between(slots, repeat_again(edges, (1,) * len(edges), bank.device))
+
+
+def places_end_to_end(tables: Sequence[Table], slots: Tensor, counts: list[int]) -> Tensor:
+    """Where the slots would be if the bank held only these tables."""
+    firsts = accumulate((table.local_shape[0] for table in tables), initial=0)
+    return slots + repeat([first - x.start for x, first in zip(tables, firsts, strict=False)], counts, slots.device)
+
+
+def add_rows(bank: Bank, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:
+    """Add to the gradients of `tables`, which are in slot order. Each gets one, even if none of the slots is its."""
     waiting = [table for table in tables if table.weight.grad is not None and table.weight.grad.is_sparse]
     if waiting:
-        slots, values = _sum(bank, [collect(waiting, 0, bank.device), Contribution(slots, values)], 1)
+        slots, values = sum_rows(bank, [collect(waiting, 0, bank.device), Contribution(slots, values)])
         for table in waiting:
             table.weight.grad = None
+    counts, home = count_by_table(bank, tables, slots), bank.weights.device
+    if fresh := [table for table in tables if table.weight.grad is None and table.rule == "dense"]:
+        add_block(fresh, bank.weights.new_zeros(sum(table.local_shape[0] for table in fresh), bank.kind.width))
 
-    starts = [table.start for table in tables]
-    counts = counts_between(slots, repeat_again((*starts, bank.stride), (1,) * (len(starts) + 1), bank.device))
-    rows, home = slots - repeat(starts, counts, bank.device), bank.weights.device
+    dense = [table.weight.grad for table in tables if table.weight.grad is not None]
+    if len(dense) == len(tables) and (block := as_one(dense)) is not None:
+        block.index_add_(0, cast(places_end_to_end(tables, slots, counts), home), cast(values, home))
+        return
+    rows = slots - repeat([table.start for table in tables], counts, bank.device)
     pieces = (cast(tensor, home).split_with_sizes(counts) for tensor in (rows, values))
     for table, indices, gradient in zip(tables, *pieces, strict=True):
-        add_rows(table, indices, gradient)
+        if table.weight.grad is None:
+            table.weight.grad = sparse_rows(indices, gradient, table.local_shape)
+        else:
+            table.weight.grad.index_add_(0, indices, gradient)
 
 
-def add_rows(table: Table, indices: Tensor, values: Tensor) -> None:
-    """Add distinct, ascending rows to a table's gradient."""
+def add_block(tables: Sequence[Table], block: Tensor) -> None:
+    """Add dense gradients that lie end to end. The tables' gradients become views of `block`."""
+    dense, earlier = [], []
+    for table, part in zip(tables, block.split_with_sizes([x.local_shape[0] for x in tables]), strict=True):
+        gradient, table.weight.grad = table.weight.grad, part.data  # which, unlike a view, can be detached in place
+        if gradient is not None and gradient.is_sparse:
+            part.add_(gradient)
+        elif gradient is not None:
+            dense.append(part)
+            earlier.append(gradient)
+    if dense:
+        internals.add_each(dense, earlier)
+
+
+def add_nothing(table: Table) -> None:
+    """Give a gradient to a table of which this rank holds no row."""
     weight = table.weight
-    if weight.grad is None and table.rule == "dense":
-        weight.grad = torch.zeros_like(weight)
     if weight.grad is None:
-        weight.grad = sparse_rows(indices, values, weight.shape)
-    elif weight.grad.is_sparse:
-        weight.grad = (weight.grad + sparse_rows(indices, values, weight.shape)).coalesce()
-    else:
-        weight.grad.index_add_(0, indices, values)
-
-
-def _sum(bank: Bank, parts: list[Contribution], divisor: int) -> tuple[Tensor, Tensor]:
-    if not parts:
-        slots = torch.empty(0, dtype=torch.int64, device=bank.device)
-        return slots, bank.read(slots)
-    slots, rows, sources, factors, groups = parts[0] if len(parts) == 1 else _merge(parts)
-    groups = groups or Groups(slots, bank.stride)
-    return groups.keys, groups.sum(rows, sources, factors, 1 / divisor)
+        nothing = weight.new_empty(table.local_shape)
+        rows = weight.new_empty(0, dtype=torch.int64)
+        weight.grad = nothing if table.rule == "dense" else sparse_rows(rows, nothing, table.local_shape)
 
 
 def _merge(parts: list[Contribution]) -> Contribution:

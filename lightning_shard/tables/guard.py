@@ -25,7 +25,10 @@ _ABOUT_SHAPE = {"shape", "size", "numel", "nelement", "__len__"}
 
 
 class GuardedWeight(nn.Parameter):
-    """A shard during a step: it reports the whole table's shape, and refuses to be computed with."""
+    """A weight during a step. A shard reports the whole table's shape, and refuses to be computed with.
+
+    A data-parallel table allows anything, once the lookups that wait for its present values have been answered.
+    """
 
     @classmethod
     @torch.compiler.disable
@@ -37,9 +40,13 @@ class GuardedWeight(nn.Parameter):
                 return func(*args, **kwargs)
             tables: list[Any] = []
             internals.tree_map_only(cls, lambda weight: tables.append(table_of(weight)), (args, kwargs))
-            table = tables[0]
+            table = next((table for table in tables if not table.replicated), tables[0])
             if name in _ABOUT_SHAPE:
                 return func(constant(0, (table.rows, table.cols), table.dtype), *args[1:], **kwargs)
+        if table.replicated:
+            with weights_as(nn.Parameter, tables):
+                table.exchange.flush_replicas()
+                return func(*args, **kwargs)
         raise RuntimeError(
             f"The weight of table '{table.name}' was used directly (`{name}`), but this rank holds only a shard of it. "
             f"Look rows up by calling the module, or keep the table whole on every rank: "

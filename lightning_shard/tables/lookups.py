@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from lightning_shard import internals
 from lightning_shard.tables.arrays import cast, lengths_of
+from lightning_shard.tables.banks import Lane
 from lightning_shard.tables.table import Table
 
 
 @dataclass(frozen=True)
 class LocalPooling:
-    """Pooling that is not a fixed weighted sum (`max`, learned sample weights), left to stock torch."""
+    """Pooling that is left to stock torch, for the gradient of learned sample weights."""
 
     mode: str
     starts: Tensor
@@ -42,7 +43,7 @@ class LocalPooling:
 
 @dataclass(eq=False, slots=True)
 class Lookup:
-    """Every lookup is a list of weighted sums of rows. An Embedding's are sums of one row."""
+    """Every lookup is a list of bags of rows. An Embedding's are sums of one row."""
 
     table: Table
     ids: Tensor  # [ids]
@@ -52,7 +53,7 @@ class Lookup:
     starts: Tensor | None = None  # [bags]; None when every bag has `len(ids) / bags` ids
     end: Tensor | None = None  # [1]; the last offset under `include_last_offset`
     factors: Tensor | None = None  # [ids]
-    mean: bool = False
+    mode: str = "sum"
     skip: int = -1  # the id that bags leave out
     pooling: LocalPooling | None = None  # applied to the rows, which are then fetched one an id
     learned_factors: Tensor | None = None  # `pooling`'s sample weights
@@ -60,6 +61,7 @@ class Lookup:
     differentiable: bool = False
     watched: tuple[tuple[Tensor, int], ...] = ()
     rows: Tensor | None = None  # what `pooling` was applied to
+    winners: dict[Lane, Tensor] = field(default_factory=dict)  # under "max": see `max_of_bags`
     value: Tensor | None = None
 
     def hold_inputs(self, differentiable: bool) -> None:
@@ -125,7 +127,7 @@ def bag_lookup(
     offsets = None if offsets is None else cast(offsets, device)
     factors = None if factors is None else factors.reshape(-1).to(device, table.dtype)
 
-    if module.mode == "max" or (factors is not None and factors.requires_grad and torch.is_grad_enabled()):
+    if factors is not None and factors.requires_grad and torch.is_grad_enabled():
         starts = (
             torch.arange(bags, device=device) * ids.shape[1] if offsets is None else offsets.to(torch.int64, copy=True)
         )
@@ -138,7 +140,7 @@ def bag_lookup(
     if not bags:
         lookup.ids, factors = lookup.ids[:0], None
     lookup.factors = None if factors is None else factors.detach()
-    lookup.mean = module.mode == "mean"
+    lookup.mode = module.mode
     lookup.skip = -1 if table.padding_idx is None else table.padding_idx
     return lookup
 

@@ -137,10 +137,20 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None
     if joined is None:
         return None
     joined = cast(joined, first.device, first.dtype)
-    for index, (tensor, lookup) in enumerate(zip(tensors, lookups, strict=True)):
-        if lookup is None:
-            joined[:, index] = plain(tensor).reshape(-1, shape[-1])
+    others = {index: plain(tensors[index]).reshape(-1, shape[-1]) for index, x in enumerate(lookups) if x is None}
+    if len(others) == 1:
+        ((index, other),) = others.items()
+        joined[:, index] = other
+    elif others:
+        joined[:, list(others)] = torch.stack(list(others.values()), dim=1)
     return joined.view(*shape[:-1], *((len(tensors), shape[-1]) if is_stack else (len(tensors) * shape[-1],)))
+
+
+def bag_gradients(lookup: Lookup, gradient: Tensor) -> Tensor:
+    """The gradient of a lookup's result as a matrix, in the form of the table's rows."""
+    bank = lookup.table.lanes[0].bank
+    gradient = cast(plain(gradient), bank.device, bank.kind.dtype)
+    return gradient if gradient.ndim == 2 else gradient.reshape(-1, lookup.table.cols)
 
 
 class _Node(torch.autograd.Function):
@@ -158,11 +168,7 @@ class _Node(torch.autograd.Function):
         lookup: Lookup = ctx.lookup
         if gradient is None:
             return None, None, None, None, None
-        table, factor_gradient = lookup.table, None
-        bank = table.lanes[0].bank
-        gradient = cast(plain(gradient), bank.device, bank.kind.dtype)
-        if gradient.ndim != 2:
-            gradient = gradient.reshape(-1, table.cols)
+        table, gradient, factor_gradient = lookup.table, bag_gradients(lookup, gradient), None
         if lookup.pooling is not None:
             assert lookup.rows is not None
             with torch.enable_grad():
@@ -187,12 +193,16 @@ def look_up(lookup: Lookup) -> Tensor:
             "checkpointing does that: look the table up outside the checkpointed function and pass the result in, "
             "or make the table data_parallel."
         )
+    batch = enqueue(lookup)
+    return _Node.apply(table.weight, lookup.learned_factors, lookup, batch, exchange.in_step and exchange.lazy)
+
+
+def enqueue(lookup: Lookup) -> Batch:
     # Ids or weights that are themselves pending would otherwise flush the queue from inside this lookup's round.
     lookup.factors = None if lookup.factors is None else plain(lookup.factors)
     if lookup.learned_factors is not None:
         plain(lookup.learned_factors)
     with internals.plain_torch_functions():  # past the weight's guard, which is slow
-        is_trained = table.weight.requires_grad
+        is_trained = lookup.table.weight.requires_grad
     lookup.hold_inputs(is_trained and torch.is_grad_enabled())
-    batch = exchange.enqueue(lookup)
-    return _Node.apply(table.weight, lookup.learned_factors, lookup, batch, exchange.in_step and exchange.lazy)
+    return lookup.table.exchange.enqueue(lookup)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_shard.internals import phase
-from lightning_shard.tables.arrays import own_storage
+from lightning_shard.tables.arrays import cast, join, own_storage
+from lightning_shard.tables.banks import Bank
 from lightning_shard.tables.lookups import Lookup
-from lightning_shard.tables.routing import Parcel
+from lightning_shard.tables.routing import Parcel, Piece
 
 
 class Batch:
@@ -19,6 +20,13 @@ class Batch:
     def __init__(self) -> None:
         self.lookups: list[Lookup] = []
         self.answers: dict[Parcel, Tensor] | None = None  # emptied once every lookup has its value
+
+    def receive(self, answers: dict[Parcel, Tensor]) -> None:
+        self.answers = answers
+        for lookup in self.lookups:
+            if lookup.mode == "max" or lookup.pooling is not None:  # backward needs what pooling leaves behind
+                self.value(lookup)
+                return
 
     def value(self, lookup: Lookup) -> Tensor:
         self._wait(lookup)
@@ -41,20 +49,31 @@ class Batch:
             return next((result for result in joined if result is not None), None)
 
     def _wait(self, lookup: Lookup) -> None:
-        if self.answers is None:
+        if self.answers is None and lookup.table.replicated:
+            lookup.table.exchange.flush_replicas()
+        elif self.answers is None:
             lookup.table.exchange.flush()
         if self.answers is None:
             raise RuntimeError(f"This lookup in table '{lookup.table.name}' has no result, because its round failed.")
 
     def _fill(self, answers: dict[Parcel, Tensor]) -> None:
-        results: dict[Lookup, dict[int, Tensor]] = {lookup: {} for lookup in self.lookups}
+        results: dict[Piece, Tensor] = {}
         for parcel, rows in answers.items():
-            for (lookup, lane), result in zip(parcel.pieces, parcel.expand(rows), strict=True):
-                results[lookup][lane.cols.start] = result
-        for lookup, by_column in results.items():
-            bands = [by_column[start] for start in sorted(by_column)]
-            value = bands[0] if len(bands) == 1 else torch.cat(bands, dim=1)
-            if lookup.pooling is not None:
-                lookup.rows, value = value, lookup.pooling(value, lookup.learned_factors)
-            # Autograd places an in-place change to a view by its storage offset, which a pending result reports as 0.
-            lookup.value = own_storage(value.view(lookup.shape).to(lookup.device, lookup.table.dtype))
+            results.update(zip(parcel.pieces, parcel.expand(rows), strict=True))
+        alike: dict[tuple[Bank, ...], list[Lookup]] = {}
+        for lookup in self.lookups:
+            alike.setdefault(tuple(lane.bank for lane in lookup.table.lanes), []).append(lookup)
+        for lookups in alike.values():
+            for lookup, value in zip(lookups, _whole_rows(lookups, results), strict=True):
+                if lookup.pooling is not None:
+                    lookup.rows, value = value, lookup.pooling(value, lookup.learned_factors)
+                # Autograd places an in-place change to a view by its storage offset, which is 0 for a pending result.
+                lookup.value = own_storage(cast(value.view(lookup.shape), lookup.device, lookup.table.dtype))
+
+
+def _whole_rows(lookups: list[Lookup], results: dict[Piece, Tensor]) -> Sequence[Tensor]:
+    """Put together the column bands of lookups whose tables are cut alike."""
+    bands = list(zip(*([results[lookup, lane] for lane in lookup.table.lanes] for lookup in lookups), strict=True))
+    if len(bands) == 1:
+        return bands[0]
+    return torch.cat([join(band) for band in bands], dim=1).split_with_sizes([lookup.bags for lookup in lookups])

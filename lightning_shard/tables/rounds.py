@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_shard import internals
 from lightning_shard.internals import phase
 from lightning_shard.tables import scratch
-from lightning_shard.tables.banks import Bank, banks_of
+from lightning_shard.tables.banks import Bank, banks_of, reclaim
 from lightning_shard.tables.channel import Channel, Words
 from lightning_shard.tables.delivery import Delivery, Round
 from lightning_shard.tables.lookups import Lookup
@@ -41,14 +41,14 @@ class Exchange:
         self.counts: Counter[str] = Counter()
         self.observer: Callable[[Sequence[Parcel]], None] | None = None
         self._warned = False
-        self._delivery: Delivery | None = None  # of the running backward pass
+        self.delivery: Delivery | None = None  # of the running backward pass
         self.forget()
 
     def forget(self) -> None:
         """Drop what refers to earlier lookups, and take note of the tables' present banks."""
         scratch.release()
         self.banks = banks_of(self.tables)
-        self._batch = Batch()
+        self._batch, self._replica_batch = Batch(), Batch()
         self._rounds_in_step = 0
         self._last_round = Round()
 
@@ -69,15 +69,25 @@ class Exchange:
                 yield
                 self.flush()
         finally:
-            self.in_step, self._batch = False, Batch()
+            self.in_step, self._batch, self._replica_batch = False, Batch(), Batch()
 
     def enqueue(self, lookup: Lookup) -> Batch:
-        self._batch.lookups.append(lookup)
-        self.counts["lookups"] += 1
-        return self._batch
+        batch = self._replica_batch if lookup.table.replicated else self._batch
+        batch.lookups.append(lookup)
+        self.counts["lookups"] += batch is self._batch
+        return batch
+
+    def flush_replicas(self) -> None:
+        """Answer the queued lookups in data-parallel tables, which takes no other rank."""
+        if self._replica_batch.lookups:
+            batch, self._replica_batch = self._replica_batch, Batch()
+            with torch.no_grad(), phase("read_replicas"):
+                reclaim(lookup.table for lookup in batch.lookups)
+                batch.receive({parcel: parcel.bank.read(parcel.keys) for parcel in make_parcels(batch.lookups)})
 
     def flush(self) -> None:
         """Get the answers to all queued lookups."""
+        self.flush_replicas()
         if not self._batch.lookups:
             return
         batch, self._batch = self._batch, Batch()
@@ -87,7 +97,7 @@ class Exchange:
                 labelled = label_parcels(parcels, self.banks)
             heard = self.channel.ask([describe(labelled, rank) for rank in range(self.channel.size)])
             answers = self._round(batch.lookups, labelled, heard)
-            batch.answers = {x: answers[x] if x in answers else x.bank.read(x.keys) for x in parcels}
+            batch.receive({x: answers[x] if x in answers else x.bank.read(x.keys) for x in parcels})
         self._count_round(parcels)
 
     def serve(self, heard: Words) -> None:
@@ -103,6 +113,7 @@ class Exchange:
             return make_parcels(lookups)
 
     def _round(self, lookups: list[Lookup], parcels: dict[int, Parcel], heard: Words) -> dict[Parcel, Tensor]:
+        reclaim(self.tables)
         requests = read_requests(heard, self.banks)
         with phase("send_ids"):
             letter = Letter(self.channel, "the ids of a lookup")
@@ -146,21 +157,21 @@ class Exchange:
             )
 
     def record(self, lookup: Lookup, gradient: Tensor) -> None:
-        if self._delivery is None:
+        if self.delivery is None:
             raise RuntimeError(
                 f"A backward pass that the strategy did not start reached the sharded table '{lookup.table.name}', "
                 "whose gradient would be lost. Use `self.manual_backward(loss)` in a Trainer with "
                 "ShardedEmbeddingStrategy, or call `strategy.unshard()` first."
             )
-        self._delivery.record(lookup, gradient)
+        self.delivery.record(lookup, gradient)
 
     @contextmanager
     def backward(self, loss: Tensor, is_one_pass: bool) -> Iterator[None]:
         """Around a backward pass, or several. See Note [Gradients wait in `.grad`]."""
-        delivery = self._delivery = Delivery(self.tables, self.channel, self._last_round, self.wire_dtype)
-        self._last_round = Round()
+        delivery = Delivery(self.tables, self.banks, self.channel, self._last_round, self.wire_dtype, is_one_pass)
+        self.delivery, self._last_round = delivery, Round()
         with ExitStack() as stack:
-            stack.callback(setattr, self, "_delivery", None)
+            stack.callback(setattr, self, "delivery", None)
             if loss.requires_grad:
                 pack = partial(delivery.pack, is_final=is_one_pass)
                 stack.enter_context(loss.register_hook(lambda _: internals.after_backward(pack)))

@@ -22,7 +22,9 @@ from lightning_shard.tables.arrays import (
     Groups,
     bag_of_each,
     counts_between,
+    join,
     lengths_of,
+    max_of_bags,
     repeat,
     repeat_again,
     starts_of,
@@ -41,6 +43,7 @@ class Kind(NamedTuple):
     pooled: bool
     weighted: bool
     ragged: bool
+    maximum: bool
     split: bool  # pooled over several row bands
     differentiable: bool
 
@@ -59,13 +62,18 @@ def make_parcels(lookups: Sequence[Lookup]) -> list[Parcel]:
     pieces: dict[tuple[Bank, Kind], list[Piece]] = {}
     for lookup in lookups:
         lookup.check_inputs()
-        bands = len(lookup.table.lanes[0].shards)
-        pooled = pools_on_owner(lookup.ids.numel(), lookup.bags, lookup.table.rows, bands)
+        table, maximum = lookup.table, lookup.mode == "max"
+        bands = len(table.lanes[0].shards)
+        may_pool = not (maximum or table.replicated)
+        pooled = may_pool and pools_on_owner(lookup.ids.numel(), lookup.bags, table.rows, bands)
         weighted, ragged = lookup.factors is not None, lookup.starts is not None
-        kind = Kind(pooled, weighted, ragged, pooled and bands > 1, lookup.differentiable)
-        for lane in lookup.table.lanes:
+        kind = Kind(pooled, weighted, ragged, maximum, pooled and bands > 1, lookup.differentiable)
+        for lane in table.lanes:
             pieces.setdefault((lane.bank, kind), []).append((lookup, lane))
-    return [(Pooled if kind.pooled else Fetched)(bank, kind, group) for (bank, kind), group in pieces.items()]
+    return [
+        (Pooled if kind.pooled else Maxima if kind.maximum else Fetched)(bank, kind, group)
+        for (bank, kind), group in pieces.items()
+    ]
 
 
 def _drop_ids_past_the_end(lookups: list[Lookup]) -> None:
@@ -85,6 +93,7 @@ class Parcel:
     sent_factors: Tensor | None = None
 
     def __init__(self, bank: Bank, kind: Kind, pieces: list[Piece]) -> None:
+        pieces = sorted(pieces, key=self._place)
         self.bank, self.kind, self.pieces = bank, kind, pieces
         self.bag_counts = tuple(lookup.bags for lookup, _ in pieces)
         self.bags = sum(self.bag_counts)
@@ -95,7 +104,7 @@ class Parcel:
         if _any_outside(ids, self._per_id([lookup.table.rows for lookup in lookups])):
             for lookup in lookups:
                 lookup.table.check_ids(lookup.ids)
-        if all(len(lane.shards) == 1 for _, lane in pieces):
+        if bank.kind.replicated or all(len(lane.shards) == 1 for _, lane in pieces):
             keys = ids + self._per_id([lane.first_keys[0] for _, lane in pieces])
         else:
             keys = bank.keys(ids + self._per_id([lane.base for _, lane in pieces]))
@@ -106,10 +115,15 @@ class Parcel:
         if any(lookup.skip >= 0 for lookup in lookups):
             keys = self._keep(keys, ids != self._per_id([lookup.skip for lookup in lookups]))
         self._divisors = None
-        if self._lengths is not None and any(lookup.mean for lookup in lookups):
-            is_mean = self._per_bag([lookup.mean for lookup in lookups])
+        if self._lengths is not None and any(lookup.mode == "mean" for lookup in lookups):
+            is_mean = self._per_bag([lookup.mode == "mean" for lookup in lookups])
             self._divisors = (self._lengths * is_mean).clamp_(min=1)[:, None]
         self._route(keys)
+
+    @staticmethod
+    def _place(piece: Piece) -> int:
+        """Pieces are in the order of this."""
+        return piece[1].cols.start
 
     @cached_property
     def _bag_of(self) -> Tensor | None:
@@ -124,7 +138,8 @@ class Parcel:
 
     def _bag_lengths(self, lookups: list[Lookup]) -> Tensor | None:
         if not self.kind.ragged:
-            if not self.kind.weighted and self._id_counts == self.bag_counts and all(x.skip < 0 for x in lookups):
+            is_plain = not (self.kind.weighted or self.kind.maximum) and all(lookup.skip < 0 for lookup in lookups)
+            if is_plain and self._id_counts == self.bag_counts:
                 return None
             return self._per_bag([lookup.ids.numel() // max(lookup.bags, 1) for lookup in lookups])
         starts = torch.cat([lookup.starts for lookup in lookups if lookup.starts is not None]).long()
@@ -166,18 +181,17 @@ class Parcel:
 
     def side_by_side(self, rows: Tensor, lookups: Sequence[Lookup | None]) -> Tensor | None:
         """See `Batch.side_by_side`. The lookups have results of one shape."""
-        firsts = {
-            lookup: first
-            for (lookup, lane), first in zip(self.pieces, accumulate(self.bag_counts, initial=0), strict=False)
-            if lookup.pooling is None and len(lane.cols) == lookup.table.cols
-        }
-        if not self._is_gather or not rows.numel() or any(x is not None and x not in firsts for x in lookups):
+        if not self._is_gather or not rows.numel():
             return None
         some = next(lookup for lookup in lookups if lookup is not None)
-        bags = _interleaved(tuple(firsts[lookup or some] for lookup in lookups), some.bags, rows.device)
+        firsts = dict(zip(self.pieces, accumulate(self.bag_counts, initial=0), strict=False))
+        wanted = [(lookup or some, lane) for lookup in lookups for lane in (lookup or some).table.lanes]
+        if any(piece not in firsts or piece[0].pooling is not None for piece in wanted):
+            return None
+        bags = _interleaved(tuple(firsts[piece] for piece in wanted), some.bags, rows.device)
         sources = _through(bags, self._row_of_bag)
         assert sources is not None
-        return gather_rows("results", rows, sources).view(some.bags, len(lookups), rows.shape[1])
+        return gather_rows("results", rows, sources).view(some.bags, len(lookups), some.table.cols)
 
     @property
     def _is_gather(self) -> bool:
@@ -221,9 +235,33 @@ class Fetched(Parcel):
         return self._groups.sum(gradients, _through(self._bag_of, row_of_bag), self._factors)
 
 
+class Maxima(Fetched):
+    """Bags under `mode="max"`. The lookups keep their winners, since their gradients may go back in another parcel."""
+
+    def _expand(self, rows: Tensor) -> Tensor:
+        assert self._lengths is not None
+        each = gather_rows("results", rows, self._groups.inverse)
+        maxima, winners = max_of_bags(each, starts_of(self._lengths))
+        for (lookup, lane), own in zip(self.pieces, winners.split_with_sizes(self.bag_counts), strict=True):
+            lookup.winners[lane] = own
+        return maxima
+
+    def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
+        assert self._lengths is not None
+        sums = gradients.new_zeros(self.keys.numel(), gradients.shape[1])
+        if not sums.numel():
+            return sums
+        is_empty = (self._lengths == 0)[:, None]
+        winners = join([lookup.winners[lane] for lookup, lane in self.pieces])
+        rows = self._groups.inverse.take((winners + starts_of(self._lengths)[:, None]).masked_fill_(is_empty, 0))
+        gradients = gradients if row_of_bag is None else gradients.index_select(0, row_of_bag)
+        return sums.scatter_add_(0, rows, gradients.masked_fill(is_empty, 0))
+
+
 class Pooled(Parcel):
-    def __init__(self, bank: Bank, kind: Kind, pieces: list[Piece]) -> None:
-        super().__init__(bank, kind, sorted(pieces, key=lambda piece: piece[1].shards[0].rank))
+    @staticmethod
+    def _place(piece: Piece) -> int:
+        return piece[1].shards[0].rank
 
     @property
     def _is_gather(self) -> bool:

@@ -62,6 +62,7 @@ class Table:
         self.shard: Shard | None = None
         self.bank: Bank | None = None  # holds `shard`, from row `start` on
         self.start = 0
+        self.address = 0  # of `shard` in `bank`
 
     @property
     def name(self) -> str:

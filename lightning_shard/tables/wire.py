@@ -108,7 +108,8 @@ def _swap_pieces(
     meanwhile: Callable[[], None] | None,
 ) -> list[Sequence[Tensor]]:
     """Strings of bytes for each rank, padded and sent as one. Returns those from each rank, which have `sizes`."""
-    paddings, pieces = _paddings(channel.device), []
+    paddings = _paddings(channel.device)
+    pieces: list[Tensor] = []
     for piece in chain.from_iterable(messages):
         pieces += (piece, paddings[-piece.nbytes % ALIGNMENT])
     sent_sizes = [sum(aligned(piece.nbytes) for piece in message) for message in messages]

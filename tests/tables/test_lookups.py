@@ -100,6 +100,7 @@ class Uses(L.LightningModule):
         self.use, self.optimizer = use, optimizer
         self.table, self.other = nn.Embedding(20, 6, padding_idx=2), nn.Embedding(20, 6)
         self.bag = nn.EmbeddingBag(20, 6, mode="sum", include_last_offset=True)
+        self.most = nn.EmbeddingBag(20, 6, mode="max", padding_idx=2)
         self.extra = nn.Parameter(torch.ones(4, 6))
 
     def loss(self, ids):
@@ -140,6 +141,11 @@ USES = {
     "views": lambda m, ids: m.table(ids).view(2, 2, 6).transpose(0, 2)[1:].unsqueeze(0).expand(2, -1, -1, -1),
     "stack": lambda m, ids: torch.stack([m.table(ids), m.other(ids)], 1).cumsum(1),
     "stack with others": lambda m, ids: torch.stack([m.extra, m.other(ids), m.table(ids)], -2).cumsum(1),
+    "stack with two others": lambda m, ids: torch.stack(
+        [m.extra, x := m.table(ids), m.other(ids), m.extra.exp(), x], 1
+    ).cumsum(1),
+    "maxima in two rounds": lambda m, ids: m.most(ids[:, None]).exp() + m.most(ids, torch.tensor([0, 3, 3, 4])),
+    "maxima of no ids": lambda m, ids: m.most(ids[:0], torch.tensor([0])).exp() + m.most(ids[None]),
     "cat, and used again": lambda m, ids: torch.cat([x := m.table(ids), m.other(ids), x], -1).cumsum(1) * x.sum(),
     "cat of sequences": lambda m, ids: torch.cat([m.table(ids.view(2, 2)), m.other(ids.view(2, 2))], 2).cumsum(2),
     "cat along the batch": lambda m, ids: torch.cat([m.table(ids), m.other(ids)]).cumsum(0),
@@ -171,7 +177,7 @@ def use_matches(use, sharding):
     assert_same(trainer, train_plainly(reference, 4, ids_batch))
 
 
-@pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])
+@pytest.mark.parametrize("sharding", ["table_wise", "column_wise", "data_parallel"])
 @pytest.mark.parametrize("use", USES)
 def test_a_pending_result_behaves_as_a_tensor(ranks, use, sharding):
     ranks(2).run(use_matches, use, sharding)

@@ -11,27 +11,32 @@ import torch.distributed as dist
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from tests.models import Zoo, assert_same, everywhere, fit, train_plainly
+from tests.models import OPTIMIZERS, Zoo, assert_same, everywhere, fit, train_plainly
 
 
 class Many(L.LightningModule):
-    def __init__(self, count, one_by_one=False):
+    def __init__(
+        self, count, rows=100, one_by_one=False, optimizer="adagrad", offsets=None, dim=1, mode="sum", **options
+    ):
         super().__init__()
-        self.tables = nn.ModuleList(nn.EmbeddingBag(500, 8, mode="sum") for _ in range(count))
-        self.one_by_one = one_by_one
+        self.tables = nn.ModuleList(nn.EmbeddingBag(rows, 8, mode=mode, **options) for _ in range(count))
+        self.one_by_one, self.optimizer, self.offsets, self.dim = one_by_one, optimizer, offsets, dim
 
     def training_step(self, ids):
-        results = [
-            table(own).relu() if self.one_by_one else table(own) for table, own in zip(self.tables, ids, strict=True)
-        ]
-        return torch.cat(results, 1).square().mean()
+        results = []
+        for table, own in zip(self.tables, ids, strict=True):
+            result = table(own) if self.offsets is None else table(own.view(-1), self.offsets)
+            results.append(result.relu() if self.one_by_one else result)
+        return torch.cat(results, self.dim).square().mean()
 
     def configure_optimizers(self):
-        return torch.optim.Adagrad(self.parameters())
+        options = {"fused": True} if self.optimizer == "adamw" else {}  # or torch itself steps table by table
+        return OPTIMIZERS[self.optimizer](self.parameters(), **options)
 
 
 def batches(count, length=1):
-    return lambda rank, step: torch.randint(500, (count, 4, length))
+    """The same ids for each table, so that the count of tables does not decide which messages need padding."""
+    return lambda rank, step: ((torch.arange(4 * length) * 27 + step) % 100).view(4, length).repeat(count, 1, 1)
 
 
 class DuringLastStep(L.Callback):
@@ -67,29 +72,61 @@ FREE = {
 }
 
 
-def operators(count, sharding, length):
+# Ids a bag, then options of the model and of the Trainer.
+STEPS = {
+    "fetch": (1, {}, {}),
+    "pool": (40, {}, {}),
+    "results made one by one": (1, {"dim": 0}, {}),
+    "ragged means": (3, {"mode": "mean", "offsets": torch.tensor([0, 1, 1, 5]), "padding_idx": 0}, {}),
+    "maxima": (3, {"mode": "max"}, {}),
+    "row-wise Adagrad": (1, {"optimizer": "row_wise"}, {}),
+    "sparse AdamW": (1, {"optimizer": "adamw", "sparse": True}, {}),
+    "dense AdamW": (1, {"optimizer": "adamw"}, {"accumulate_grad_batches": 2}),
+    "accumulation": (1, {}, {"accumulate_grad_batches": 3}),
+    "clipped norm": (1, {}, {"gradient_clip_val": 0.1}),
+    "clipped values": (1, {}, {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}),
+}
+
+
+def is_launch(event):
+    return event.name.startswith("aten::") and event.name.removeprefix("aten::") not in FREE
+
+
+def is_inner(event):
+    """Whether it is part of the CPU's way of doing an operator that is one launch on CUDA.
+
+    A round runs inside the operator that first uses a pending result, and does count.
+    """
+    parent = event.cpu_parent
+    return parent is not None and parent.name != "PythonSubclass" and (is_launch(parent) or is_inner(parent))
+
+
+def operators(count, sharding, step):
+    length, model_options, trainer_options = STEPS[step]
     watch = DuringLastStep(profile(activities=[ProfilerActivity.CPU]))
-    fit(Many(count), everywhere(sharding), 3, batches(count, length), callbacks=[watch])
+    model = Many(count, **model_options)
+    fit(model, everywhere(sharding), 3, batches(count, length), callbacks=[watch], **trainer_options)
     events = watch.entered.events()
-
-    def is_inner(event):  # the CPU's way of doing an operator that is one launch on CUDA
-        parent = event.cpu_parent
-        return parent is not None and (
-            is_inner(parent) or (parent.name[:6] == "aten::" and parent.name[6:] not in FREE)
-        )
-
-    names = [
-        event.name.removeprefix("aten::") for event in events if event.name[:6] == "aten::" and not is_inner(event)
-    ]
-    return Counter(name for name in names if name not in FREE), {event.name for event in events}
+    return Counter(x.name for x in events if is_launch(x) and not is_inner(x)), {event.name for event in events}
 
 
-@pytest.mark.parametrize("length", [1, 40], ids=["fetch", "pool"])
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
-def test_operators_a_step_do_not_grow_with_the_tables(ranks, sharding, length):
-    (few, labels), (many, _) = (ranks(2).run(operators, count, sharding, length)[0] for count in (4, 24))
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
+def test_operators_a_step_do_not_grow_with_the_tables(ranks, sharding, step):
+    few, many = (ranks(2).run(operators, count, sharding, step)[0][0] for count in (4, 24))
     assert few == many
-    assert few["_fused_adagrad_"] == 1
+
+
+def test_nor_do_they_grow_where_replicas_are_reduced_whole(ranks):
+    few, many = (ranks(3).run(operators, count, "data_parallel", "pool")[0] for count in (4, 24))
+    assert few[0] == many[0]
+    assert few[0]["aten::index_copy_"] == 1
+
+
+def test_the_count_of_operators_sees_every_phase_and_each_has_a_label(ranks):
+    counts, labels = ranks(2).run(operators, 4, "table_wise", "fetch")[0]
+    assert counts["aten::_fused_adagrad_"] == 1
+    assert counts["aten::searchsorted"] == 2  # one to route ids, and one to split gradients
     assert {f"lightning_shard::{phase}" for phase in ("route", "send_rows", "send_gradients", "update_rows")} <= labels
 
 
@@ -111,7 +148,7 @@ def traffic(wire_dtype=None, length=1):
         return torch.arange(200).repeat(2)[: 400 // length * length].view(1, -1, length).expand(2, -1, -1)
 
     options = {"log_traffic": True, "wire_dtype": wire_dtype}
-    trainer = fit(Many(2), everywhere("table_wise"), 4, same_ids, options, log_every_n_steps=2)
+    trainer = fit(Many(2, rows=500), everywhere("table_wise"), 4, same_ids, options, log_every_n_steps=2)
     return {name.removeprefix("sharding/"): float(value) for name, value in trainer.callback_metrics.items()}
 
 

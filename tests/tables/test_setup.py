@@ -7,6 +7,7 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -301,3 +302,44 @@ def with_mismatched_fbgemm():
 
 def test_a_mismatched_fbgemm_is_said_once_or_refused_with_both_versions(ranks):
     ranks(1).run(with_mismatched_fbgemm)
+
+
+class Renormalises(Zoo):
+    """As models of knowledge graphs do."""
+
+    def renormalise(self, *_):
+        self.user.weight.data = nn.functional.normalize(self.user.weight.data)
+
+    on_before_optimizer_step = on_train_batch_end = renormalise
+
+
+def assigns_to_data(sharding, optimizer):
+    reference, pretrained = Renormalises(optimizer), torch.rand(37, 10, generator=torch.Generator().manual_seed(1))
+    reference.user.weight.data = pretrained.clone()
+    configure = reference.make_optimizer
+
+    def hooked(parameters):
+        made = configure(parameters)
+        made.register_step_post_hook(reference.renormalise)
+        return made
+
+    reference.make_optimizer = hooked
+    load = LambdaCallback(on_train_start=lambda _, model: setattr(model.user.weight, "data", pretrained.clone()))
+    trainer = fit(Renormalises(optimizer), everywhere(sharding), callbacks=[load])
+    assert_same(trainer, train_plainly(reference, before_step=Renormalises.renormalise))
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adamw"])
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "data_parallel"])
+def test_a_shard_or_a_whole_table_assigned_to_weight_data_is_what_trains(ranks, sharding, optimizer):
+    ranks(2).run(assigns_to_data, sharding, optimizer)
+
+
+def assigns_another_shape():
+    shrink = LambdaCallback(on_train_start=lambda _, model: setattr(model.user.weight, "data", torch.zeros(3, 10)))
+    with pytest.raises(ValueError, match=r"'user' had a \(3, 10\) tensor assigned.*whole table, \(37, 10\)"):
+        fit(Zoo(), everywhere("row_wise"), callbacks=[shrink])
+
+
+def test_any_other_shape_assigned_to_weight_data_is_refused(ranks):
+    ranks(2).run(assigns_another_shape)

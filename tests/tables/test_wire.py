@@ -1,5 +1,6 @@
 """Every rank's segment of every data collective starts on a 16-byte boundary."""
 
+import random
 import re
 from collections import defaultdict
 from contextlib import ExitStack
@@ -116,6 +117,39 @@ def exchanges():
     own = [torch.full((3, 1), rank() + 1.0).bfloat16(), torch.full((2,), 2.0).bfloat16()]
     sums = wire.all_sum(channel, "a test", own)
     assert [tensor.tolist() for tensor in sums] == [[[sum(range(world() + 1))]] * 3, [2 * world()] * 2]
+
+
+def dealt(seed, sender):
+    """Up to three tensors, each with its count of rows for each rank."""
+    shapes, own = random.Random(seed), random.Random(1000 * seed + sender + 1)
+    tensors = []
+    for _ in range(shapes.randint(0, 3)):
+        dtype, width = shapes.choice([torch.bfloat16, torch.int32, torch.float64]), shapes.choice([(), (3,), (8,)])
+        counts = [own.choice([0, 0, 1, 4, 7, 8]) for _ in range(world())]
+        values = torch.randint(100, (sum(counts) + 1, *width), generator=torch.Generator().manual_seed(seed + sender))
+        tensors.append((values.to(dtype)[1:], counts))
+    return tensors
+
+
+def deals():
+    channel = Channel(rank(), world(), torch.device("cpu"), timedelta(seconds=60))
+    spy = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+    for seed in range(60):
+        by_tensor = zip(*(dealt(seed, sender) for sender in range(world())), strict=True)
+        pieces = [[tensor.split(counts)[rank()] for tensor, counts in senders] for senders in by_tensor]
+        wanted = [torch.cat(own) for own in pieces]
+        expected = [
+            (wire.Expected(tuple(whole.shape), whole.dtype), [len(piece) for piece in own])
+            for whole, own in zip(wanted, pieces, strict=True)
+        ]
+        with spy as collective:
+            arrived = wire.deal(channel, "a test", dealt(seed, rank()), expected)
+        torch.testing.assert_close(arrived, wanted, atol=0, rtol=0)
+        assert not any(address % 16 for address in ADDRESSES["all_to_all_single"](*collective.call_args.args))
+
+
+def test_rows_dealt_to_the_ranks_arrive_in_rank_order_from_aligned_segments(ranks):
+    ranks(3).run(deals)
 
 
 @pytest.mark.parametrize("size", [1, 3])

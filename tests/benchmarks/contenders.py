@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_shard.tables.scratch import keep_freed_memory
+from lightning_shard.tables.threads import patient_socket_threads
 from tests.benchmarks.workloads import LEARNING_RATE, Clock, Model, loss_of
 from tests.models import Batches, make_trainer
 from tests.ranks import Ranks, world
@@ -122,6 +124,14 @@ def build_torchrec(workload, table_wise):
 
 def torchrec(workload, table_wise=False):
     return bare_loop(*build_torchrec(workload, table_wise))
+
+
+def torchrec_helped(workload):
+    """Table-wise, with what the strategy does for its whole process, to show how much of the lead that is."""
+    parts = build_torchrec(workload, table_wise=True)
+    keep_freed_memory()
+    with patient_socket_threads():
+        return bare_loop(*parts)
 
 
 def on_fresh_ranks(function, size=2):

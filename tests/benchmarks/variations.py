@@ -1,11 +1,8 @@
 """The same comparison with one thing changed at a time. None may fall behind TorchRec."""
 
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from tests.benchmarks import contenders
+from tests.benchmarks.steps import beside_torchrec
 from tests.benchmarks.workloads import Workload
 
 BASE = Workload((200_000,) * 8)
@@ -26,13 +23,9 @@ VARIATIONS = {
 }
 
 
-def each(contender):
-    return [contender(replace(BASE, **change)) for change in VARIATIONS.values()]
-
-
 def run():
-    field = [contenders.ours, contenders.torchrec, partial(contenders.torchrec, table_wise=True)]
-    rounds = [[contenders.on_fresh_ranks(partial(each, contender)) for contender in field] for _ in range(3)]
-    print(f"{'ms a step':15} {'ours':>6} {'TorchRec':>9} {'ratio':>7}")
-    for name, (ours, *theirs) in zip(VARIATIONS, np.median(rounds, axis=0).T, strict=True):
-        print(f"{name:15} {ours:6.1f} {min(theirs):9.1f} {min(theirs) / ours:6.2f}x")
+    columns = ("ours", "torchrec", "helped")
+    print(f"{'ms a step':15}", *(f"{column:>9}" for column in columns), f"{'ratio':>7}")
+    for name, change in VARIATIONS.items():
+        times = beside_torchrec(replace(BASE, **change))
+        print(f"{name:15}", *(f"{times[x]:9.1f}" for x in columns), f"{times['torchrec'] / times['ours']:6.2f}x")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lightning_shard.plan.layout import check_table, even_shards
-from lightning_shard.plan.placement import TablePlan, overlap, split_evenly
+from lightning_shard.plan.placement import TablePlan, overlap, pools_on_owner, split_evenly
 
 
 def test_even_splits_cover_every_item_once_and_differ_by_at_most_one():
@@ -35,3 +35,17 @@ def test_every_even_layout_holds_each_element_once(sharding):
             held[np.ix_(shard.rows, shard.cols)] += 1
         assert (held == 1).all()
         assert [shard.rank for shard in shards] == ranks[: len(shards)]
+
+
+@pytest.mark.parametrize(
+    ("ids", "rows", "row_bands", "pooled"),
+    [
+        (100, 10_000, 1, False),
+        (200, 10_000, 1, True),
+        (2000, 300, 1, False),  # a small table has few distinct rows to fetch
+        (600, 10_000, 2, False),
+        (700, 10_000, 2, True),
+    ],
+)
+def test_owners_pool_a_hundred_bags_when_that_sends_clearly_fewer_rows(ids, rows, row_bands, pooled):
+    assert pools_on_owner(ids, 100, rows, row_bands) == pooled

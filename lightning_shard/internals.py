@@ -56,9 +56,14 @@ def phase(name: str) -> AbstractContextManager[Any]:
     return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else nullcontext()
 
 
-def is_shared(tensor: Tensor) -> bool:
-    """Whether any other tensor uses its storage."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the object just made
+def is_shared(tensor: Tensor, known: int = 1) -> bool:
+    """Whether more tensors use its storage than the `known` ones, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > known + 1  # and the object just made
+
+
+def in_function_transform() -> bool:
+    """Whether `torch.vmap` or another of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def in_backward() -> bool:

@@ -46,7 +46,7 @@ OWNERS = {
     "torch._C": (
         lambda: torch._C,
         "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass "
-        "_storage_Use_Count",
+        "_storage_Use_Count _are_functorch_transforms_active",
     ),
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),
     "traced functions": (lambda: internals.TorchInGraphFunctionVariable, "_get_handlers"),

@@ -123,7 +123,8 @@ class Driver:
     @torch.compiler.disable
     def _prepare(self) -> None:
         by_rows, groups = {}, self.groups()
-        reclaim(groups)
+        for exchange in {table.exchange for table in groups}:  # a step that Lightning does not know of may find a queue
+            exchange.flush()
         for table, group in groups.items():
             table.rule, table.unstepped = rule_name(self.optimizer, group, table), False
             if table.weight.grad is not None and table.rule == "dense":
@@ -132,6 +133,7 @@ class Driver:
                 by_rows[table] = group
         if by_rows and not getattr(self.optimizer, "found_inf", 0):  # a GradScaler leaves this to a fused optimizer
             with phase("update_rows"):
+                reclaim(by_rows)
                 update_rows(self.optimizer, self.state, by_rows, self._channel)
         for table in by_rows:
             self._hidden[table], table.weight.grad = table.weight.grad, None

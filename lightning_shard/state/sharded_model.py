@@ -177,7 +177,7 @@ class ShardedModel:
         self._detach()
         for table, whole in wholes.items():
             table.weight.grad, table.weight.data = None, whole
-            table.lanes, table.bank = [], None
+            table.lanes, table.bank, table.home = [], None, whole
         self.exchange.forget()
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from lightning_shard import internals
 from lightning_shard.plan.memory import cache_rows
 from lightning_shard.plan.placement import Shard, TablePlan
-from lightning_shard.tables.arrays import Groups, sum_bags
+from lightning_shard.tables.arrays import Groups, own_storage, sum_bags
 from lightning_shard.tables.cache import RowCache
 from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.kernels import KERNELS, Rule
@@ -162,36 +162,39 @@ def occupy(table: Table, plan: TablePlan, banks: Sequence[Bank], channel: Channe
     table.bank = next((lane.bank for lane in table.lanes if (table, channel.rank) in lane.bank.starts), None)
     table.start = 0 if table.bank is None else table.bank.starts[table, channel.rank]
     table.weight.grad = None
-    _point_weight(table, channel.device)
-
-
-def _point_weight(table: Table, device: torch.device) -> None:
     if table.bank is None:
-        table.weight.data = torch.empty(0, table.cols, dtype=table.dtype, device=device)
+        table.home = torch.empty(0, table.cols, dtype=table.dtype, device=channel.device)
     else:
-        table.weight.data = table.bank.weights[table.start : table.stop]
-    table.address = table.weight.data_ptr()
+        table.home = own_storage(table.bank.weights[table.start : table.stop])
+    table.weight.data = table.home
 
 
 def reclaim(tables: Iterable[Table]) -> None:
-    """Lookups and kernels use the banks, so values that were assigned to a `weight.data` must be moved there."""
-    with internals.plain_torch_functions():
-        for table in tables:
-            if table.weight.data_ptr() == table.address:
-                continue
+    """Move values that were assigned to a `weight.data` into the table's bank."""
+    for table in (table for table in tables if table.is_displaced):
+        with internals.plain_torch_functions():
             assigned = table.weight.data
+            _check_assigned(table, assigned)
             for cache in caches_of([table]):
                 cache.clear()
-            _point_weight(table, table.exchange.channel.device)
+            table.weight.data = table.home
             if assigned.shape == table.local_shape:
-                table.weight.data.copy_(assigned)
-            elif assigned.shape == (table.rows, table.cols):
-                table.load(assigned)
+                table.home.copy_(assigned)
             else:
-                raise ValueError(
-                    f"Table '{table.name}' had a {tuple(assigned.shape)} tensor assigned to its `weight.data`. "
-                    f"Assign the whole table, {(table.rows, table.cols)}, or this rank's shard, {table.local_shape}."
-                )
+                table.load(assigned)
+
+
+def _check_assigned(table: Table, assigned: Tensor) -> None:
+    if assigned.shape not in (table.local_shape, (table.rows, table.cols)):
+        raise ValueError(
+            f"Table '{table.name}' had a {tuple(assigned.shape)} tensor assigned to its `weight.data`. "
+            f"Assign the whole table, {(table.rows, table.cols)}, or this rank's shard, {table.local_shape}."
+        )
+    if internals.is_shared(table.home):
+        raise RuntimeError(
+            f"Table '{table.name}' had a tensor assigned to its `weight.data` while its earlier data is still held, "
+            "and would be overwritten. To swap weights, keep a copy: `kept = weight.data.clone()`."
+        )
 
 
 def banks_of(tables: Iterable[Table]) -> list[Bank]:

@@ -30,6 +30,9 @@ class GuardedWeight(nn.Parameter):
     A data-parallel table allows anything, once the lookups that wait for its present values have been answered.
     """
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

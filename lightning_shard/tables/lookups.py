@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from lightning_shard import internals
 from lightning_shard.tables.arrays import cast, lengths_of
-from lightning_shard.tables.banks import Lane
 from lightning_shard.tables.table import Table
 
 
@@ -61,7 +60,7 @@ class Lookup:
     differentiable: bool = False
     watched: tuple[tuple[Tensor, int], ...] = ()
     rows: Tensor | None = None  # what `pooling` was applied to
-    winners: dict[Lane, Tensor] = field(default_factory=dict)  # under "max": see `max_of_bags`
+    winners: dict[range, Tensor] = field(default_factory=dict)  # by column band: see `max_of_bags`
     value: Tensor | None = None
 
     def hold_inputs(self, differentiable: bool) -> None:
@@ -80,10 +79,10 @@ class Lookup:
                 setattr(self, name, tensor.clone())
 
     def trim(self, end: int) -> None:
-        """Leave out the ids past the last offset."""
+        """Leave out the ids past the last offset. Torch's maxima count them in the last bag."""
         if not 0 <= end <= len(self.ids):
             raise self._bad_offsets()
-        self.ids, self.end = self.ids[:end], None
+        self.ids, self.end = self.ids if self.mode == "max" else self.ids[:end], None
         self.factors = None if self.factors is None else self.factors[:end]
 
     def check_offsets(self) -> None:

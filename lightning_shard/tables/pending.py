@@ -87,6 +87,20 @@ class Pending(Tensor):
         view._batch = self._batch
         return view
 
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise ValueError(
+                f"The `data` of a result from table '{self._lookup.table.name}' can be replaced only by a tensor of "
+                "the same shape, dtype and device. Clone the result first."
+            )
+        self.resolve()  # views that were made earlier keep the earlier values, and later ones do not wait
+        self._value, self._is_whole = plain(value).detach(), False
+
     # What reads memory without going through an operator:
     def _readable(self) -> Tensor:
         return self.resolve().detach().requires_grad_(self.requires_grad)
@@ -179,7 +193,8 @@ class _Node(torch.autograd.Function):
                 inputs = [rows] if factors is None else [rows, factors]
                 gradient, *rest = torch.autograd.grad(lookup.pooling(rows, factors), inputs, gradient)
             factor_gradient = rest[0] if rest else None
-        if ctx.needs_input_grad[0] and internals.will_accumulate(ctx.next_functions[0][0]):
+        is_trained = ctx.needs_input_grad[0] and table.weight.requires_grad  # it may have been frozen since
+        if is_trained and internals.will_accumulate(ctx.next_functions[0][0]):
             lookup.check_inputs()
             table.exchange.record(lookup, gradient)
         return None, factor_gradient, None, None, None

@@ -15,17 +15,21 @@ from torch import Tensor
 
 from lightning_shard import internals
 from lightning_shard.tables.arrays import cast
+from lightning_shard.tables.guard import GuardedWeight
 from lightning_shard.tables.lookups import LocalPooling, Lookup
 from lightning_shard.tables.pending import Pending, bag_gradients, enqueue, plain
 from lightning_shard.tables.results import Batch
 
 
 def look_up(lookup: Lookup) -> Tensor:
-    exchange = lookup.table.exchange
+    table, exchange = lookup.table, lookup.table.exchange
     # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
-    if not exchange.lazy or lookup.pooling is not None or not (exchange.in_step or exchange.delivery):
-        return _look_up_with_torch(lookup, lookup.table.weight)
-    return _Node.apply(lookup.table.weight, lookup, enqueue(lookup), exchange.in_step and not internals.in_backward())
+    is_queued = exchange.lazy and (exchange.in_step or exchange.delivery) and lookup.pooling is None
+    if not is_queued or table.is_displaced or internals.in_function_transform():
+        return _look_up_with_torch(lookup, table.weight)
+    # It can wait only if the guard would see any change to the weight, so not if another tensor shares its memory.
+    is_guarded = type(table.weight) is GuardedWeight and not internals.is_shared(table.home, known=2)
+    return _Node.apply(table.weight, lookup, enqueue(lookup), is_guarded and not internals.in_backward())
 
 
 class _Node(torch.autograd.Function):
@@ -37,9 +41,9 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
-            return None, None, None, None
         lookup: Lookup = ctx.lookup
+        if gradient is None or not lookup.table.weight.requires_grad:  # it may have been frozen since
+            return None, None, None, None
         lookup.check_inputs()
         weight, delivery, create_graph = lookup.table.weight, lookup.table.exchange.delivery, torch.is_grad_enabled()
         if delivery and delivery.is_one_pass and not create_graph and not internals.has_gradient_hooks(weight):

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_shard.internals import phase
 from lightning_shard.tables.arrays import cast, join, own_storage
-from lightning_shard.tables.banks import Bank
 from lightning_shard.tables.lookups import Lookup
-from lightning_shard.tables.routing import Parcel, Piece
+from lightning_shard.tables.routing import Parcel
 
 
 class Batch:
@@ -57,23 +57,25 @@ class Batch:
             raise RuntimeError(f"This lookup in table '{lookup.table.name}' has no result, because its round failed.")
 
     def _fill(self, answers: dict[Parcel, Tensor]) -> None:
-        results: dict[Piece, Tensor] = {}
+        # The parcels tell how each table was cut, which a reshard may have changed by now.
+        bands: dict[Lookup, dict[int, Tensor]] = {lookup: {} for lookup in self.lookups}  # by their first column
         for parcel, rows in answers.items():
-            results.update(zip(parcel.pieces, parcel.expand(rows), strict=True))
-        alike: dict[tuple[Bank, ...], list[Lookup]] = {}
-        for lookup in self.lookups:
-            alike.setdefault(tuple(lane.bank for lane in lookup.table.lanes), []).append(lookup)
-        for lookups in alike.values():
-            for lookup, value in zip(lookups, _whole_rows(lookups, results), strict=True):
+            for (lookup, lane), result in zip(parcel.pieces, parcel.expand(rows), strict=True):
+                bands[lookup][lane.cols.start] = result
+        alike: dict[tuple[Any, ...], list[Lookup]] = {}
+        for lookup, own in bands.items():
+            alike.setdefault((*sorted(own), lookup.table.cols, own[0].dtype), []).append(lookup)
+        for (*starts, _, _), lookups in alike.items():
+            values = _whole_rows([[bands[lookup][start] for lookup in lookups] for start in starts])
+            for lookup, value in zip(lookups, values, strict=True):
                 if lookup.pooling is not None:
                     lookup.rows, value = value, lookup.pooling(value, lookup.learned_factors)
                 # Autograd places an in-place change to a view by its storage offset, which is 0 for a pending result.
                 lookup.value = own_storage(cast(value.view(lookup.shape), lookup.device, lookup.table.dtype))
 
 
-def _whole_rows(lookups: list[Lookup], results: dict[Piece, Tensor]) -> Sequence[Tensor]:
-    """Put together the column bands of lookups whose tables are cut alike."""
-    bands = list(zip(*([results[lookup, lane] for lane in lookup.table.lanes] for lookup in lookups), strict=True))
+def _whole_rows(bands: list[list[Tensor]]) -> Sequence[Tensor]:
+    """Put together several results, which are given one column band at a time."""
     if len(bands) == 1:
         return bands[0]
-    return torch.cat([join(band) for band in bands], dim=1).split_with_sizes([lookup.bags for lookup in lookups])
+    return torch.cat([join(band) for band in bands], dim=1).split_with_sizes([piece.shape[0] for piece in bands[0]])

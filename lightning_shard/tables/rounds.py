@@ -82,7 +82,6 @@ class Exchange:
         if self._replica_batch.lookups:
             batch, self._replica_batch = self._replica_batch, Batch()
             with torch.no_grad(), phase("read_replicas"):
-                reclaim(lookup.table for lookup in batch.lookups)
                 batch.receive({parcel: parcel.bank.read(parcel.keys) for parcel in make_parcels(batch.lookups)})
 
     def flush(self) -> None:
@@ -113,7 +112,7 @@ class Exchange:
             return make_parcels(lookups)
 
     def _round(self, lookups: list[Lookup], parcels: dict[int, Parcel], heard: Words) -> dict[Parcel, Tensor]:
-        reclaim(self.tables)
+        reclaim(table for table in self.tables if not table.replicated)
         requests = read_requests(heard, self.banks)
         with phase("send_ids"):
             letter = Letter(self.channel, "the ids of a lookup")

@@ -184,11 +184,14 @@ class Parcel:
         if not self._is_gather or not rows.numel():
             return None
         some = next(lookup for lookup in lookups if lookup is not None)
-        firsts = dict(zip(self.pieces, accumulate(self.bag_counts, initial=0), strict=False))
-        wanted = [(lookup or some, lane) for lookup in lookups for lane in (lookup or some).table.lanes]
-        if any(piece not in firsts or piece[0].pooling is not None for piece in wanted):
+        firsts: dict[Lookup, list[tuple[int, int]]] = {}  # of each column band: its first column and its first bag
+        for (lookup, lane), first in zip(self.pieces, accumulate(self.bag_counts, initial=0), strict=False):
+            if lookup.pooling is None:
+                firsts.setdefault(lookup, []).append((lane.cols.start, first))
+        wanted = [first for lookup in lookups for _, first in sorted(firsts.get(lookup or some, ()))]
+        if len(wanted) * self.bank.kind.width != len(lookups) * some.table.cols:  # some are in other parcels
             return None
-        bags = _interleaved(tuple(firsts[piece] for piece in wanted), some.bags, rows.device)
+        bags = _interleaved(tuple(wanted), some.bags, rows.device)
         sources = _through(bags, self._row_of_bag)
         assert sources is not None
         return gather_rows("results", rows, sources).view(some.bags, len(lookups), some.table.cols)
@@ -243,7 +246,7 @@ class Maxima(Fetched):
         each = gather_rows("results", rows, self._groups.inverse)
         maxima, winners = max_of_bags(each, starts_of(self._lengths))
         for (lookup, lane), own in zip(self.pieces, winners.split_with_sizes(self.bag_counts), strict=True):
-            lookup.winners[lane] = own
+            lookup.winners[lane.cols] = own
         return maxima
 
     def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
@@ -252,7 +255,7 @@ class Maxima(Fetched):
         if not sums.numel():
             return sums
         is_empty = (self._lengths == 0)[:, None]
-        winners = join([lookup.winners[lane] for lookup, lane in self.pieces])
+        winners = join([lookup.winners[lane.cols] for lookup, lane in self.pieces])
         rows = self._groups.inverse.take((winners + starts_of(self._lengths)[:, None]).masked_fill_(is_empty, 0))
         gradients = gradients if row_of_bag is None else gradients.index_select(0, row_of_bag)
         return sums.scatter_add_(0, rows, gradients.masked_fill(is_empty, 0))

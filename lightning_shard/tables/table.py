@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_shard import internals
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard, TablePlan
 
@@ -62,7 +63,7 @@ class Table:
         self.shard: Shard | None = None
         self.bank: Bank | None = None  # holds `shard`, from row `start` on
         self.start = 0
-        self.address = 0  # of `shard` in `bank`
+        self.home = torch.empty(0, device="cpu")  # that part of the bank, as a storage that only `weight` shares
 
     @property
     def name(self) -> str:
@@ -84,6 +85,12 @@ class Table:
     @property
     def stop(self) -> int:
         return self.start + self.local_shape[0]
+
+    @property
+    def is_displaced(self) -> bool:
+        """Whether something was assigned to `weight.data`. Lookups and kernels, which use the bank, would miss it."""
+        with internals.plain_torch_functions():
+            return self.weight.data_ptr() != self.home.data_ptr()
 
     def load(self, source: Tensor | Source) -> None:
         if self.plan is None:

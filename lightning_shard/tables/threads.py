@@ -30,15 +30,21 @@ class Waiter:
         self._paused_until = 0.0
 
     def wait(self, work: Any) -> None:
+        try:
+            self._poll(work)
+        finally:  # even if a signal's handler raises, gloo must be done with the memory
+            work.wait()
+
+    def _poll(self, work: Any) -> None:
         start = now = time.monotonic()
-        if self._yield_core is not None and start >= self._paused_until and not work.is_completed():
-            used = time.process_time()
-            while now - start < _LONGEST_POLL and not work.is_completed():
-                self._yield_core()
-                now = time.monotonic()
-            if now - start - (time.process_time() - used) > _LONGEST_ABSENCE:
-                self._paused_until = now + _PAUSE
-        work.wait()
+        if self._yield_core is None or start < self._paused_until or work.is_completed():
+            return
+        used = time.process_time()
+        while now - start < _LONGEST_POLL and not work.is_completed():
+            self._yield_core()
+            now = time.monotonic()
+        if now - start - (time.process_time() - used) > _LONGEST_ABSENCE:
+            self._paused_until = now + _PAUSE
 
 
 def socket_threads() -> set[int]:

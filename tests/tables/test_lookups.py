@@ -100,7 +100,7 @@ class Uses(L.LightningModule):
         self.use, self.optimizer = use, optimizer
         self.table, self.other = nn.Embedding(20, 6, padding_idx=2), nn.Embedding(20, 6)
         self.bag = nn.EmbeddingBag(20, 6, mode="sum", include_last_offset=True)
-        self.most = nn.EmbeddingBag(20, 6, mode="max", padding_idx=2)
+        self.most = nn.EmbeddingBag(20, 6, mode="max", padding_idx=2, include_last_offset=True)
         self.extra = nn.Parameter(torch.ones(4, 6))
 
     def loss(self, ids):
@@ -133,6 +133,13 @@ def frozen_then_live(model, ids):
     return model.table(ids) - target
 
 
+def replaces_data(model, ids):
+    result = model.table(ids)
+    earlier = result.view(4, 6)
+    result.data = result.data * 2
+    return torch.cat([result, model.other(ids), result[:]], 1).cumsum(1) + earlier.sum()
+
+
 USES = {
     "twice": lambda m, ids: m.table(ids) * m.table(ids.flip(0)),
     "one after the other": lambda m, ids: m.other(m.table(ids).argmax(1)) + m.table(ids),
@@ -144,8 +151,10 @@ USES = {
     "stack with two others": lambda m, ids: torch.stack(
         [m.extra, x := m.table(ids), m.other(ids), m.extra.exp(), x], 1
     ).cumsum(1),
-    "maxima in two rounds": lambda m, ids: m.most(ids[:, None]).exp() + m.most(ids, torch.tensor([0, 3, 3, 4])),
-    "maxima of no ids": lambda m, ids: m.most(ids[:0], torch.tensor([0])).exp() + m.most(ids[None]),
+    "maxima in two rounds": lambda m, ids: m.most(ids[:, None]).exp() + m.most(ids, torch.tensor([0, 2, 2, 3, 4])),
+    "maxima of no ids": lambda m, ids: m.most(ids[:0], torch.tensor([0, 0])).exp() + m.most(ids[None]),
+    "maxima past the last offset": lambda m, ids: m.most(ids, torch.tensor([0, 2, 3])),
+    "data replaced": replaces_data,
     "cat, and used again": lambda m, ids: torch.cat([x := m.table(ids), m.other(ids), x], -1).cumsum(1) * x.sum(),
     "cat of sequences": lambda m, ids: torch.cat([m.table(ids.view(2, 2)), m.other(ids.view(2, 2))], 2).cumsum(2),
     "cat along the batch": lambda m, ids: torch.cat([m.table(ids), m.other(ids)]).cumsum(0),
@@ -181,6 +190,65 @@ def use_matches(use, sharding):
 @pytest.mark.parametrize("use", USES)
 def test_a_pending_result_behaves_as_a_tensor(ranks, use, sharding):
     ranks(2).run(use_matches, use, sharding)
+
+
+class StepsByHand(Uses):
+    """Freezes a table between forward and backward, and steps its optimizer while a lookup waits."""
+
+    def __init__(self):
+        super().__init__("stack")
+        self.automatic_optimization, self.seen = False, []
+
+    def step(self, batches, backward, optimizer):
+        loss = sum(self.loss(ids) for ids in batches) / len(batches)
+        self.other.requires_grad_(False)
+        backward(loss)
+        self.other.requires_grad_(True)
+        before = self.table(batches[0] * 0 + 5).detach()
+        optimizer.step()
+        optimizer.zero_grad()
+        self.seen.append(before.clone())
+
+    def training_step(self, ids):
+        self.step([ids], self.manual_backward, self.optimizers(use_pl_optimizer=False))
+
+
+def steps_by_hand(sharding):
+    def make_batch(rank, step):
+        return ids_batch(rank, step) % 3 + 4
+
+    model, reference = StepsByHand(), StepsByHand()
+    optimizer = reference.configure_optimizers()
+    for step in range(3):
+        reference.step([make_batch(other, step) for other in range(2)], torch.Tensor.backward, optimizer)
+    assert_same(fit(model, everywhere(sharding), 3, make_batch), reference)
+    torch.testing.assert_close(model.seen, reference.seen)
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
+def test_freezing_and_stepping_take_effect_where_they_are_written(ranks, sharding):
+    ranks(2).run(steps_by_hand, sharding)
+
+
+class Keeps(Uses):
+    def loss(self, ids):
+        self.kept = [self.table(ids), self.other(ids)]
+        return torch.cat(self.kept, 1).sum() + self.extra.sum()
+
+
+def reads_a_kept_result(sharding, move):
+    model, expected = Keeps(""), Keeps("")
+    strategy = fit(model, everywhere(sharding), 1, ids_batch).strategy
+    strategy.unshard() if move == "unshard" else strategy.reshard(everywhere(move))
+    expected.loss(ids_batch(rank(), 0))
+    assert torch.equal(torch.cat(model.kept, 1), torch.cat(expected.kept, 1))
+    assert torch.equal(model.kept[1].clone(), expected.kept[1])
+
+
+@pytest.mark.parametrize("move", ["row_wise", "unshard"])
+@pytest.mark.parametrize("sharding", ["column_wise", "data_parallel"])
+def test_a_kept_result_outlives_the_plan_that_it_came_from(ranks, sharding, move):
+    ranks(2).run(reads_a_kept_result, sharding, move)
 
 
 def padding_row_stays(sharding):

@@ -1,5 +1,6 @@
 """Lookups in data-parallel tables wait for each other, yet their weights stay ordinary parameters."""
 
+import copy
 from functools import partial
 
 import lightning as L
@@ -52,6 +53,24 @@ def edits_before_the_first_use(assign, model, ids):
     return (before * during).sin().sum()
 
 
+def edits_through_an_alias(model, ids):
+    alias = model.large.weight.data
+    before = model.large(ids)
+    alias.mul_(2)
+    loss = before.sin().sum()
+    alias.div_(2)
+    return loss
+
+
+def swaps_weights_for_a_lookup(model, ids):
+    weight = model.large.weight
+    kept, weight.data = weight.data, torch.ones_like(weight)
+    with torch.no_grad():
+        target = model.large(ids).sum()
+    weight.data = kept
+    return model.lookups(ids) * target / 20
+
+
 def rows_with_padding(model, ids):
     return F.embedding(ids % 3, model.large.weight, sparse=True)
 
@@ -67,6 +86,10 @@ USES = {
     "gradient of that gradient": partial(penalises_slope, "large"),
     "edit in place": partial(edits_before_the_first_use, lambda weight, value: weight.data.copy_(value)),
     "edit by assignment": partial(edits_before_the_first_use, lambda weight, value: setattr(weight, "data", value)),
+    "edit through an alias": edits_through_an_alias,
+    "swap": swaps_weights_for_a_lookup,
+    "copy of the weight": lambda m, ids: m.lookups(ids) * copy.deepcopy(m.tiny.weight).sum(),
+    "inside vmap": lambda m, ids: torch.vmap(lambda gain: (m.large(ids) * gain).sin())(m.gain).sum(),
     "recomputed": lambda m, ids: checkpoint(m.lookups, ids, m.gain, use_reentrant=False),
     "recomputed by re-entering": lambda m, ids: checkpoint(
         m.lookups, ids, torch.ones(4).requires_grad_(), use_reentrant=True

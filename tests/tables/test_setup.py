@@ -343,3 +343,17 @@ def assigns_another_shape():
 
 def test_any_other_shape_assigned_to_weight_data_is_refused(ranks):
     ranks(2).run(assigns_another_shape)
+
+
+def swaps_without_a_copy():
+    model = Zoo()
+    fit(model, everywhere("row_wise"), steps=1)
+    kept, values = model.user.weight.data, model.user.weight.data.clone()
+    model.user.weight.data = torch.zeros_like(kept)
+    with pytest.raises(RuntimeError, match=r"'user' had a tensor assigned.*still held.*clone\(\)"):
+        model.user(torch.tensor([1]))
+    assert torch.equal(kept, values)
+
+
+def test_a_shard_that_is_still_held_is_never_overwritten_by_what_replaced_it(ranks):
+    ranks(2).run(swaps_without_a_copy)

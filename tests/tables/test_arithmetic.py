@@ -92,6 +92,22 @@ def test_the_kernels_agree(name, state, maximize):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("width", [1, 10, 64])
+@pytest.mark.parametrize(
+    ("name", "state"), [("sgd", []), ("adagrad", [2]), ("row_wise_adagrad", [1]), ("adam", [2, 2])]
+)
+def test_every_rule_steps_every_dtype_as_it_steps_doubles(name, state, width, dtype):
+    torch.manual_seed(0)
+    shape, rule = (3000, width), Rule(name=name, lr=0.5, eps=1e-3, betas=(0.5, 0.75), step=2)
+    arrays = [(torch.rand(shape[:dimensions]) + 1).to(dtype) for dimensions in (2, *state)]
+    doubles = [array.double() for array in arrays]
+    slots, gradients = torch.randperm(3000)[:1500], torch.rand(1500, width).to(dtype)
+    KERNELS["torch"]().update(rule, arrays, slots, gradients)
+    KERNELS["torch"]().update(rule, doubles, slots, gradients.double())
+    torch.testing.assert_close([x.double() for x in arrays], doubles, atol=4 * torch.finfo(dtype).eps, rtol=0)
+
+
 @pytest.mark.parametrize("capacity", [1, 5, 40, 100])
 def test_a_cache_behaves_as_the_array_behind_it(capacity):
     torch.manual_seed(capacity)

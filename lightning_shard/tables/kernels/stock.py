@@ -81,7 +81,7 @@ class TorchKernel:
             gradient = gradients[part]
             if rule.name == "sgd":
                 weight.add_(gradient, alpha=-rule.lr)
-            elif rule.name == "adagrad" and slots.is_cpu:
+            elif rule.name == "adagrad" and slots.is_cpu and weight.itemsize >= 4:  # it fails on 16-bit rows
                 internals.fused_adagrad(weight, gradient, state[0], _FIRST_STEP, rule.lr, rule.eps)
             elif rule.name == "adagrad":
                 state[0].addcmul_(gradient, gradient)

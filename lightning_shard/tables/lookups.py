@@ -15,7 +15,7 @@ from lightning_shard.tables.table import Table
 
 @dataclass(frozen=True)
 class LocalPooling:
-    """Pooling that is left to stock torch, for the gradient of learned sample weights."""
+    """Pooling that is left to stock torch, where autograd must see through it, as for learned sample weights."""
 
     mode: str
     starts: Tensor
@@ -54,7 +54,7 @@ class Lookup:
     factors: Tensor | None = None  # [ids]
     mode: str = "sum"
     skip: int = -1  # the id that bags leave out
-    pooling: LocalPooling | None = None  # applied to the rows, which are then fetched one an id
+    pooling: LocalPooling | None = None  # for learned sample weights; the rows are then fetched one an id
     learned_factors: Tensor | None = None  # `pooling`'s sample weights
 
     differentiable: bool = False

@@ -184,15 +184,10 @@ class _Node(torch.autograd.Function):
             return None, None, None, None, None
         table, gradient, factor_gradient = lookup.table, bag_gradients(lookup, gradient), None
         if lookup.pooling is not None:
-            assert lookup.rows is not None
+            assert lookup.rows is not None and lookup.learned_factors is not None
             with torch.enable_grad():
-                rows = lookup.rows.detach().requires_grad_()
-                factors = (
-                    None if lookup.learned_factors is None else plain(lookup.learned_factors).detach().requires_grad_()
-                )
-                inputs = [rows] if factors is None else [rows, factors]
-                gradient, *rest = torch.autograd.grad(lookup.pooling(rows, factors), inputs, gradient)
-            factor_gradient = rest[0] if rest else None
+                inputs = [plain(tensor).detach().requires_grad_() for tensor in (lookup.rows, lookup.learned_factors)]
+                gradient, factor_gradient = torch.autograd.grad(lookup.pooling(*inputs), inputs, gradient)
         is_trained = ctx.needs_input_grad[0] and table.weight.requires_grad  # it may have been frozen since
         if is_trained and internals.will_accumulate(ctx.next_functions[0][0]):
             lookup.check_inputs()

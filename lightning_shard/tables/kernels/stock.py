@@ -41,7 +41,7 @@ def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, li
         rows = [array.index_select(0, slots) for array in arrays]
         yield slice(None), rows
         for array, updated in zip(arrays, rows, strict=True):
-            write_rows(array, slots, updated)
+            array.index_copy_(0, slots, updated)
         return
     height, indices = max(1, _BLOCK_VALUES // arrays[0].shape[1]), slots.numpy()
     records = [_records(array) for array in arrays]

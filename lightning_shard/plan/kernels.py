@@ -13,9 +13,8 @@ _WIDEST = 2048
 
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
     """ "fbgemm" if it is wanted and can take every shard of the table, otherwise "torch"."""
-    # On CPU the kernels benchmark shows fbgemm ahead for the row-wise rule alone.
-    is_faster = cluster.device == "cuda" or spec.update.rule == "row_wise_adagrad"
-    wanted = cluster.kernel == "fbgemm" or (cluster.kernel == "auto" and is_faster)
+    # On CPU the kernels benchmark shows fbgemm behind torch, counting each rule's read and its update.
+    wanted = cluster.kernel == "fbgemm" or (cluster.kernel == "auto" and cluster.device == "cuda")
     if not wanted or spec.dtype != "float32" or spec.update.rule not in (*FBGEMM_RULES, "none"):
         return "torch"
     widths = {len(shard.cols) for shard in shards}

@@ -133,6 +133,13 @@ def test_each_table_gets_the_kernel_that_can_run_it():
     assert [placed.kernel for placed in plan.tables.values()] == ["fbgemm", "torch"]
 
 
+@pytest.mark.parametrize("rule", ["sgd", "adagrad", "row_wise_adagrad"])
+@pytest.mark.parametrize(("device", "kernel"), [("cpu", "torch"), ("cuda", "fbgemm")])
+def test_the_automatic_kernel_follows_the_device(device, kernel, rule):
+    plan = plan_one(table(update=UpdateSpec(rule=rule)), cluster(device=device, kernel="auto"), sharding="table_wise")
+    assert plan.tables["user"].kernel == kernel
+
+
 def test_tables_stay_whole_when_that_balances_about_as_well():
     specs = [table(f"table{index}", rows=10 ** (1 + index % 6) + index) for index in range(26)]
     assert {placed.sharding for placed in make_plan(specs, cluster(), {}).tables.values()} == {"table_wise"}

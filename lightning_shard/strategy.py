@@ -12,8 +12,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
@@ -37,11 +36,13 @@ from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.steps import SteppingStrategy
 from lightning_shard.tables import scratch
 from lightning_shard.tables.deferred import deferring_tables
+from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.guard import PromisedWeight, weights_as
 from lightning_shard.tables.table import TableModule
 from lightning_shard.tables.threads import patient_socket_threads
 
 _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_WEIGHT_AVERAGING = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))  # new in 2.6
 
 
 class ShardedEmbeddingStrategy(SteppingStrategy):
@@ -215,7 +216,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
             self._stage.callback(self._optimizer_hooks.close)
         self._place_tables(trainer, sharded)
         self._meter = Meter(sharded, self._log_traffic)
-        if self.root_device.type == "cpu":
+        if takes_cpu_path(self.root_device):
             scratch.keep_freed_memory()
 
     def _drive_optimizers(self) -> None:
@@ -348,7 +349,7 @@ def _check_ddp_options(options: Mapping[str, Any]) -> None:
 
 def _refuse_weight_averaging(trainer: Trainer) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, StochasticWeightAveraging | WeightAveraging):
+        if isinstance(callback, _WEIGHT_AVERAGING):
             raise ValueError(
                 f"{type(callback).__name__} is not supported: it keeps a whole copy of the model, sharded tables "
                 "included, on every rank. Remove the callback, and average consolidated checkpoints instead."

@@ -3,7 +3,20 @@ from functools import cache
 import pytest
 import torch
 
-from tests.ranks import Ranks
+from tests.ranks import DEFAULT, GLOO_ON_CUDA, NCCL, SIMULATED, Ranks
+
+GPU_SETUPS = {"nccl-1": (1, NCCL), "gloo-2": (2, GLOO_ON_CUDA), "nccl-2": (2, NCCL)}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="for the gpu tests; cpu simulates an accelerator"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and item.config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
 
 
 @pytest.fixture(scope="session")
@@ -12,8 +25,8 @@ def ranks():
     started = []
 
     @cache
-    def of_size(size, backend="gloo"):
-        started.append(Ranks(size, backend))
+    def of_size(size, hardware=DEFAULT):
+        started.append(Ranks(size, hardware))
         return started[-1]
 
     yield of_size
@@ -21,6 +34,12 @@ def ranks():
         pool.close()
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+@pytest.fixture(params=GPU_SETUPS)
+def gpus(request, ranks):
+    """One rank on NCCL, two over gloo, and two on NCCL. Two ranks share a GPU if there is no second."""
+    size, hardware = GPU_SETUPS[request.param]
+    if request.config.getoption("device") == "cuda":
+        return ranks(size, hardware)
+    if request.param == "nccl-2":
+        pytest.skip("on CPU it would repeat gloo-2")
+    return ranks(size, SIMULATED)

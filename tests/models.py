@@ -1,6 +1,5 @@
 """A small model with every kind of lookup, its data, and the oracle: one process that trains it in plain torch."""
 
-import os
 from functools import partial
 
 import lightning as L
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_shard import RowWiseAdagrad, ShardedEmbeddingStrategy
-from tests.ranks import rank, world
+from tests.ranks import device_of, hardware, rank, world
 
 SHARDINGS = ["table_wise", "row_wise", "column_wise", "table_row_wise", "grid", "data_parallel"]
 OPTIMIZERS = {
@@ -97,7 +96,7 @@ def everywhere(sharding, **options):
 
 def make_trainer(tables=None, strategy=None, **options):
     defaults = {
-        "accelerator": os.environ.get("TEST_ACCELERATOR", "cpu"),
+        "accelerator": hardware().device,
         "devices": world(),
         "max_epochs": 1,
         "logger": False,
@@ -108,7 +107,12 @@ def make_trainer(tables=None, strategy=None, **options):
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    return L.Trainer(strategy=ShardedEmbeddingStrategy(tables, **(strategy or {})), **defaults | options)
+    strategy, options = strategy or {}, defaults | options
+    if hardware().device == "cuda":  # Lightning's own choice would be NCCL, and a GPU for each rank
+        places = [device_of(index) for index in range(options["devices"])]
+        strategy = {"parallel_devices": places, "process_group_backend": hardware().backend} | strategy
+        options["devices"] = 1
+    return L.Trainer(strategy=ShardedEmbeddingStrategy(tables, **strategy), **options)
 
 
 def fit(model, tables=None, steps=4, make_batch=zoo_batch, strategy=None, **options):

@@ -1,4 +1,4 @@
-"""Real gloo ranks that stay up and run one test's function after another.
+"""Real ranks that stay up and run one test's function after another.
 
 They are forked from a server that has already imported torch and Lightning, so replacing them after a failure is cheap.
 """
@@ -10,11 +10,15 @@ import socket
 import time
 import traceback
 import warnings
+from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.loops import utilities as loop_utilities
+
+from lightning_shard.tables import devices
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.testing", "pytest"])
@@ -26,17 +30,53 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, size, port, backend, pipe):
+@dataclass(frozen=True)
+class Hardware:
+    """What ranks compute on and talk over."""
+
+    device: str = "cpu"
+    backend: str = "gloo"
+    simulated: bool = False  # CPU tensors take the accelerators' code path
+
+
+CPU = Hardware(simulated=devices.simulated)
+SIMULATED = Hardware(simulated=True)
+GLOO_ON_CUDA = Hardware("cuda")
+NCCL = Hardware("cuda", "nccl")
+_hardware = DEFAULT = {"cpu": CPU, "gloo": GLOO_ON_CUDA, "nccl": NCCL}[os.environ.get("TEST_HARDWARE", "cpu")]
+
+
+def hardware():
+    """This rank's."""
+    return _hardware
+
+
+def device_of(rank):
+    """Ranks share the GPUs if there are too few."""
+    return torch.device("cpu") if _hardware.device == "cpu" else torch.device("cuda", rank % torch.cuda.device_count())
+
+
+def _take_hardware(given, rank, size):
+    global _hardware
+    _hardware, devices.simulated = given, given.simulated
+    if given.simulated:  # Lightning evaluates in inference mode, unless it finds gloo
+        loop_utilities._distributed_is_initialized = lambda: False
+    if given.device == "cuda":
+        torch.cuda.set_device(device_of(rank))
+    if given.backend == "nccl" and size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU of one host, so each passes for a host, and they talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
+
+
+def _serve(rank, size, port, given, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch.trainer.connectors.checkpoint_connector").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
-        os.environ["TEST_ACCELERATOR"] = "cuda"
+    _take_hardware(given, rank, size)
     if size > 1:
-        dist.init_process_group(backend, rank=rank, world_size=size, timeout=timedelta(seconds=90))
+        dist.init_process_group(given.backend, rank=rank, world_size=size, timeout=timedelta(seconds=90))
     while True:
         function, args, kwargs = pipe.recv()
         try:
@@ -46,15 +86,15 @@ def _serve(rank, size, port, backend, pipe):
 
 
 class Ranks:
-    def __init__(self, size, backend="gloo"):
-        self.size, self.backend = size, backend
+    def __init__(self, size, hardware=DEFAULT):
+        self.size, self.hardware = size, hardware
         self._processes, self._pipes = [], []
 
     def _start(self):
         port = free_port()
         for rank in range(self.size):
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, self.backend, theirs))
+            process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, self.hardware, theirs))
             process.start()
             theirs.close()
             self._processes.append(process)

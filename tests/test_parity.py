@@ -4,7 +4,6 @@ import os
 from unittest import mock
 
 import pytest
-import torch
 
 from tests.models import OPTIMIZERS, SHARDINGS, Zoo, assert_same, everywhere, fit, train_plainly
 from tests.ranks import rank, world
@@ -62,16 +61,15 @@ def test_table_row_wise_stays_on_one_host_and_a_grid_spans_both(ranks):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["torch", "auto"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("sharding", SHARDINGS)
-def test_every_sharding_matches_on_cuda(ranks, sharding, optimizer, kernel):
-    pool = ranks(min(torch.cuda.device_count(), 3), "nccl")
-    pool.run(matches_plain_torch, everywhere(sharding), optimizer, kernel=kernel)
+def test_every_sharding_matches_on_cuda(gpus, sharding, optimizer):
+    plan = gpus.run(matches_plain_torch, everywhere(sharding), optimizer)[0]
+    if any(table.kernel != "torch" for table in plan.tables.values()):
+        gpus.run(matches_plain_torch, everywhere(sharding), optimizer, kernel="torch")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("storage", ["host", "disk"])
-def test_offloaded_tables_match_on_cuda(ranks, storage):
-    pool = ranks(min(torch.cuda.device_count(), 3), "nccl")
-    pool.run(matches_plain_torch, everywhere("row_wise", storage=storage), "adagrad")
+def test_offloaded_tables_match_on_cuda(gpus, storage):
+    gpus.run(matches_plain_torch, everywhere("row_wise", storage=storage), "adagrad")

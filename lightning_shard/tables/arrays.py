@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from lightning_shard.tables.devices import takes_cpu_path
+
 _MAXIMUM = 2  # as a mode of `torch.embedding_bag`
 
 
 def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
     """Each value, as many times as its count."""
-    if device.type == "cpu":
+    if takes_cpu_path(device):
         return torch.from_numpy(np.array(values, dtype=np.int64).repeat(counts))
     both = torch.tensor([values, counts], dtype=torch.int64, device=device)
     return both[0].repeat_interleave(both[1], output_size=sum(counts))
@@ -28,7 +30,7 @@ repeat_again = lru_cache(maxsize=16)(repeat)
 
 def bag_of_each(lengths: Tensor, total: int) -> Tensor:
     """For bags of these lengths laid end to end, the bag that each item is in."""
-    if lengths.is_cpu:
+    if takes_cpu_path(lengths):
         return torch.from_numpy(np.arange(lengths.numel()).repeat(lengths.numpy()))
     return torch.repeat_interleave(lengths, output_size=total)
 
@@ -103,7 +105,7 @@ class Groups:
         """`keys` is int64, one-dimensional, and in `range(limit)`."""
         shift = keys.numel().bit_length()
         self._is_first: np.ndarray | None = None  # of its group, for each place in `order`
-        if keys.is_cpu and limit.bit_length() + shift < 64:
+        if takes_cpu_path(keys) and limit.bit_length() + shift < 64:
             self._is_first, *arrays = _group_with_numpy(keys.numpy(), shift)
             self.order, self.starts, self.keys = map(torch.from_numpy, arrays)
             return
@@ -133,7 +135,7 @@ class Groups:
 
 
 def _take(values: Tensor, indices: Tensor) -> Tensor:
-    if values.is_cpu:
+    if takes_cpu_path(values):
         return torch.from_numpy(values.numpy().take(indices.numpy(), mode="clip"))
     return values.index_select(0, indices)
 

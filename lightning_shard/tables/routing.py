@@ -31,6 +31,7 @@ from lightning_shard.tables.arrays import (
     sum_bags,
 )
 from lightning_shard.tables.banks import Bank, Lane
+from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.lookups import Lookup
 from lightning_shard.tables.scratch import gather_rows
 
@@ -306,7 +307,7 @@ class Pooled(Parcel):
 
 
 def _any_outside(ids: Tensor, limits: Tensor) -> bool:
-    if ids.is_cpu:  # as unsigned numbers, negative ids are too large
+    if takes_cpu_path(ids):  # as unsigned numbers, negative ids are too large
         return bool(np.count_nonzero(ids.numpy().view(np.uint64) >= limits.numpy().view(np.uint64)))
     return bool(((ids < 0) | (ids >= limits)).any())
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_shard import internals
 from lightning_shard.tables.arrays import own_storage
+from lightning_shard.tables.devices import takes_cpu_path
 
 _SMALLEST = 1 << 18
 _buffers: dict[str, Tensor] = {}
@@ -23,7 +24,7 @@ _buffers: dict[str, Tensor] = {}
 def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised tensor. It is the memory last given for `purpose`, if nothing uses that any more."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or nbytes < _SMALLEST:
+    if not takes_cpu_path(device) or nbytes < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device=device)
     buffer = _buffers.get(purpose)
     if buffer is None or not nbytes <= buffer.numel() <= 2 * nbytes or internals.is_shared(buffer):

@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_shard.tables.devices import takes_cpu_path
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -22,7 +24,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, storage: str, device: tor
     device = device if storage == "device" else torch.device("cpu")
     if storage == "disk" and nbytes:
         memory = _map_file(nbytes, directory)
-    elif device.type == "cpu" and nbytes >= 8 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    elif (storage == "host" or takes_cpu_path(device)) and nbytes >= 8 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         # Rows are read at random, so with small pages nearly every one misses the TLB.
         memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         with suppress(OSError):

@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_shard import internals
 from lightning_shard.tables.arrays import join
 from lightning_shard.tables.channel import Channel, outside_inference
+from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.scratch import scratch
 
 ALIGNMENT = 16
@@ -136,7 +138,7 @@ def _swap(
         work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, async_op=True)
         if meanwhile is not None:
             meanwhile()
-        if sent.is_cpu:
+        if takes_cpu_path(sent):
             channel.waiter.wait(work)
         else:  # only the device's stream waits
             work.wait()
@@ -149,7 +151,7 @@ def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
     assert part.nbytes % ALIGNMENT == 0
     whole = part.new_empty(len(part) * channel.size)
     with channel.waiting_for(what):
-        dist.all_gather_single(whole, part)
+        internals.all_gather_single(whole, part)
     channel.bytes_sent += part.nbytes * (channel.size - 1)
     return whole
 

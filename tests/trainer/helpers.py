@@ -1,8 +1,6 @@
 import logging
 from contextlib import contextmanager
 
-import torch
-
 from tests.models import zoo_batch
 from tests.ranks import world
 
@@ -13,10 +11,6 @@ MIXED = {
     "bags.tags": {"sharding": "table_wise", "ranks": [0]},
     "bags.history": {"sharding": "row_wise"},
 }
-
-
-def gpus(ranks):
-    return ranks(min(torch.cuda.device_count(), 2), "nccl")
 
 
 def mean_loss(model, step):

@@ -7,7 +7,7 @@ import torch
 
 import lightning_shard
 from tests.models import Zoo, assert_same, fit, train_plainly
-from tests.trainer.helpers import MIXED, gpus
+from tests.trainer.helpers import MIXED
 
 
 class Recorder:
@@ -57,8 +57,8 @@ def test_with_eager_lookups_arithmetic_on_their_results_is_compiled_too(ranks):
 
 
 @pytest.mark.gpu
-def test_inductor_matches_on_cuda(ranks):
-    gpus(ranks).run(compiles, "inductor")
+def test_inductor_matches_on_cuda(gpus):
+    gpus.run(compiles, "inductor")
 
 
 class Direct(Zoo):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_shard import ShardedEmbeddingStrategy
 from tests.models import Zoo, assert_same, everywhere, fit, loader, make_trainer, train_plainly, zoo_batch
 from tests.ranks import rank, world
-from tests.trainer.helpers import MIXED, gpus, mean_loss
+from tests.trainer.helpers import MIXED, mean_loss
 
 
 class Staged(Zoo):
@@ -260,14 +260,16 @@ def test_torch_refuses_sync_batch_norm_across_cpu_ranks(ranks):
 
 
 @pytest.mark.gpu
-def test_sync_batch_norm_equals_batch_norm_on_all_ranks_samples(ranks):
-    gpus(ranks).run(syncs_batch_norm)
+def test_sync_batch_norm_equals_batch_norm_on_all_ranks_samples(gpus):
+    if gpus.hardware.device == "cpu" and gpus.size > 1:
+        pytest.skip("torch has no SyncBatchNorm across CPU ranks")
+    gpus.run(syncs_batch_norm)
 
 
 @pytest.mark.gpu
-def test_stages_run_in_any_order_on_cuda(ranks):
-    gpus(ranks).run(runs_stages, ["validate", "fit", "test", "predict", "fit"])
-    gpus(ranks).run(unshards)
+def test_stages_run_in_any_order_on_cuda(gpus):
+    gpus.run(runs_stages, ["validate", "fit", "test", "predict", "fit"])
+    gpus.run(unshards)
 
 
 class Recomputes(Zoo):

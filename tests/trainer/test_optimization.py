@@ -22,7 +22,7 @@ from tests.models import (
     zoo_batch,
 )
 from tests.ranks import rank, world
-from tests.trainer.helpers import MIXED, gpus, mean_loss
+from tests.trainer.helpers import MIXED, mean_loss
 
 
 def accumulates(optimizer, sparse):
@@ -319,5 +319,5 @@ def test_an_optimizer_that_replaces_another_during_a_fit_takes_over_the_tables(r
     ],
     ids=lambda check: getattr(check, "func", check).__name__,
 )
-def test_optimization_on_cuda(ranks, check):
-    gpus(ranks).run(check)
+def test_optimization_on_cuda(gpus, check):
+    gpus.run(check)

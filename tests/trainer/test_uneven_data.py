@@ -17,7 +17,7 @@ from torchmetrics.functional.classification import binary_auroc, binary_average_
 
 from tests.models import Batches, Zoo, assert_same, everywhere, loader, make_trainer, train_plainly, zoo_batch
 from tests.ranks import rank, world
-from tests.trainer.helpers import MIXED, gpus, logged
+from tests.trainer.helpers import MIXED, logged
 
 
 class Scored(Zoo):
@@ -285,9 +285,8 @@ def test_predictions_come_back_complete_and_as_plain_tensors(ranks):
 
 
 @pytest.mark.gpu
-def test_uneven_evaluation_on_cuda(ranks):
-    pool = gpus(ranks)
-    counts = [(3, 0)[: pool.size], (1, 2)[: pool.size]]
-    pool.run(evaluates, "validate", counts)
-    pool.run(validates_during_fit, counts)
-    pool.run(predicts, counts)
+def test_uneven_evaluation_on_cuda(gpus):
+    counts = [(3, 0)[: gpus.size], (1, 2)[: gpus.size]]
+    gpus.run(evaluates, "validate", counts)
+    gpus.run(validates_during_fit, counts)
+    gpus.run(predicts, counts)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_shard import internals
 from lightning_shard.tables.arrays import sum_bags
+from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.kernels.rule import Rule
 from lightning_shard.tables.scratch import gather_rows
 
@@ -24,12 +25,13 @@ _FIRST_STEP = torch.ones((), dtype=torch.float32, device="cpu")  # the rate has 
 def _records(rows: Tensor) -> np.ndarray:
     """A contiguous CPU tensor as one opaque value a row. NumPy moves those about twice as fast as torch moves rows."""
     values = (rows.view(torch.int16) if rows.dtype == torch.bfloat16 else rows).numpy()
-    return values.reshape(-1, copy=False).view(f"V{math.prod(values.shape[1:]) * values.itemsize}")
+    assert values.flags.c_contiguous  # or `reshape` would copy, and writes would be lost
+    return values.reshape(-1).view(f"V{math.prod(values.shape[1:]) * values.itemsize}")
 
 
 def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
     """`target[slots] = rows`."""
-    if target.is_cpu:
+    if takes_cpu_path(target):
         _records(target)[slots.numpy()] = _records(rows)
     else:
         target.index_copy_(0, slots, rows)
@@ -37,7 +39,7 @@ def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
 
 def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     """Copies of the arrays' rows, a stretch of `slots` at a time. Each is written back when the next is asked for."""
-    if not slots.is_cpu:
+    if not takes_cpu_path(slots):
         rows = [array.index_select(0, slots) for array in arrays]
         yield slice(None), rows
         for array, updated in zip(arrays, rows, strict=True):
@@ -81,7 +83,7 @@ class TorchKernel:
             gradient = gradients[part]
             if rule.name == "sgd":
                 weight.add_(gradient, alpha=-rule.lr)
-            elif rule.name == "adagrad" and slots.is_cpu and weight.itemsize >= 4:  # it fails on 16-bit rows
+            elif rule.name == "adagrad" and takes_cpu_path(slots) and weight.itemsize >= 4:  # it fails on 16-bit rows
                 internals.fused_adagrad(weight, gradient, state[0], _FIRST_STEP, rule.lr, rule.eps)
             elif rule.name == "adagrad":
                 state[0].addcmul_(gradient, gradient)

@@ -9,11 +9,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import fsspec
+import torch
 from fsspec.core import split_protocol, url_to_fs
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -23,10 +26,13 @@ from lightning_shard.optim.driver import Driver
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.ranks import MeetingStrategy
 from lightning_shard.state import checkpoint as stored
+from lightning_shard.state import commit
 from lightning_shard.state.reader import CheckpointError, Reader
 from lightning_shard.state.sharded_model import ShardedModel
-from lightning_shard.state.writer import remove
 from lightning_shard.tables.guard import weights_as
+from lightning_shard.whole_step import refuse_mid_exchange, require_whole_step
+
+END_OF_RESTORE = "_CheckpointConnector.resume_end"  # the name of a barrier of Lightning's
 
 
 def local_path(path: str | os.PathLike[str]) -> Path | None:
@@ -54,12 +60,22 @@ class CheckpointingStrategy(MeetingStrategy):
     _saved_plan: tuple[ShardingPlan, str] | None = None  # from the checkpoint that is being restored
     _saved_names: Sequence[Sequence[str]] = ()  # of each optimizer's parameters, from the same checkpoint
     _restoring = False
+    _reader: Reader | None = None
+    _steps_before_batch: int | None = None  # `_steps_applied` when the batch began; None once it has been counted
+    lost_spawned_ranks = False
 
     def check_checkpointing(self, trainer: Trainer) -> None:
         """Refuse now what would otherwise fail at the first save."""
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if hasattr(callback, "FILE_EXTENSION") and (folder := getattr(callback, "dirpath", None)):
                 _writable_path(folder)
+        for logger in trainer.loggers if trainer.checkpoint_callbacks else ():
+            if getattr(logger, "_log_model", False) or getattr(logger, "_log_model_checkpoints", False):
+                rank_zero_warn(
+                    f"{type(logger).__name__} will upload no checkpoint, although it has `log_model` set: it takes "
+                    "single files, and a sharded checkpoint is a directory. Upload the directory yourself, or the "
+                    "file that `lightning_shard.consolidate` makes of it."
+                )
         if type(self.checkpoint_io) is not TorchCheckpointIO:
             raise ValueError(
                 f"ShardedEmbeddingStrategy writes its own checkpoints and would ignore the plugin "
@@ -76,6 +92,7 @@ class CheckpointingStrategy(MeetingStrategy):
         sharded = ShardedModel.of(self.lightning_module)
         if sharded is None:
             return super().lightning_module_state_dict()
+        refuse_mid_exchange(sharded)
         for driver in self.drivers:
             driver.partition.widen()  # an exception may have cut a step short
         tables = sharded.tables.values()
@@ -96,11 +113,8 @@ class CheckpointingStrategy(MeetingStrategy):
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         sharded, path = ShardedModel.of(self.lightning_module), local_path(filepath)
-        if self._was_cut_short() or (sharded is not None and sharded.plan is None):
-            message = f"Not saving {os.fspath(filepath)}: the model's set-up or restore did not finish."
-            if sys.exception() is None:
-                raise CheckpointError(message)
-            warnings.warn(message, stacklevel=2)  # an error would hide the one that a callback is reacting to
+        if obstacle := self._unfinished(sharded):
+            self._refuse(f"Not saving {os.fspath(filepath)}: {obstacle}.")
         elif sharded is None:
             if path is not None and path.is_dir():
                 raise CheckpointError(
@@ -110,14 +124,42 @@ class CheckpointingStrategy(MeetingStrategy):
         elif storage_options is not None:
             raise TypeError("ShardedEmbeddingStrategy takes no `storage_options`.")
         else:
+            require_whole_step(sharded, self.drivers, self._trainer.global_step, self._has_uncounted_step)
             with weights_as(nn.Parameter, sharded.tables.values()):
                 stored.save(checkpoint, _writable_path(filepath), sharded, self.drivers)
 
-    def _was_cut_short(self) -> bool:
-        """Whether a restore failed. Saving on that exception would replace the checkpoint with half of itself."""
+    def _unfinished(self, sharded: ShardedModel | None) -> str | None:
+        """Why the model in this process is not the one that the run has trained, if it is not."""
+        if self.lost_spawned_ranks:
+            return "the ranks failed, and this process has only the weights that it gave them"
+        was_cut_short = self._restoring and self._interrupted and self._trainer.ckpt_path
+        if was_cut_short or (sharded is not None and sharded.plan is None):
+            return "the model's set-up or restore did not finish"
+        return None
+
+    def _refuse(self, message: str) -> None:
+        if (error := sys.exception()) is None:
+            raise CheckpointError(message)
+        warnings.warn(message, stacklevel=3)  # a new error would hide the one that a callback is reacting to
+        if self._interrupted and self._trainer.global_step:
+            raise error  # or ModelCheckpoint would take the save for done, and remove or relink the earlier one
+
+    @property
+    def _trainer(self) -> Trainer:
         assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
-        return self._restoring and bool(trainer.ckpt_path) and trainer.state.status == TrainerStatus.INTERRUPTED
+        return self.lightning_module.trainer
+
+    @property
+    def _has_uncounted_step(self) -> bool:
+        """See Note [A checkpoint holds one whole step]. Under manual optimization a module may save after a step."""
+        assert self.lightning_module is not None
+        if self._steps_before_batch in (None, self._steps_applied):
+            return False
+        return self.lightning_module.automatic_optimization or self._interrupted or not self._fitting
+
+    @property
+    def _steps_applied(self) -> int:
+        return sum(driver.steps_applied for driver in self.drivers)
 
     @property
     def _fitting(self) -> bool:
@@ -126,18 +168,30 @@ class CheckpointingStrategy(MeetingStrategy):
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
-            remove(_writable_path(filepath))
+            commit.remove(_writable_path(filepath))
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._restoring, self._saved_plan, self._saved_names = True, None, ()
         # A name with a metric in it can differ by rank, and rank 0's was written.
-        given = self.channel.share("the checkpoint's path", os.fspath(checkpoint_path))[0]
+        given = os.fspath(checkpoint_path)
+        is_directory = self.is_global_zero and (path := local_path(given)) is not None and path.is_dir()
+        given, is_directory = self.channel.broadcast("the checkpoint's path", (given, is_directory))
         path, safe = local_path(given), weights_only is not False
-        with self.channel.together("the other ranks to open the checkpoint"):
-            if path is None or not path.is_dir():
+        self._reader = Reader(path, self.channel) if path and is_directory else None
+        with self.channel.together("the other ranks to read the checkpoint"):
+            if self._reader is None:
                 return self._load_ordinary(given, path, safe)
-            return self._load_directory(Reader(path), safe)
+            return self._load_directory(self._reader, safe)
+
+    @override
+    @torch.compiler.disable
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        super().barrier(*args, **kwargs)
+        if args == (END_OF_RESTORE,):  # the only sign that the loops and schedulers have been restored too
+            if self._reader is not None:
+                self._reader.close()
+            self._restoring, self._reader = False, None
 
     def _load_directory(self, reader: Reader, safe: bool) -> dict[str, Any]:
         checkpoint, manifest = stored.load(reader, safe), reader.manifest
@@ -162,7 +216,8 @@ class CheckpointingStrategy(MeetingStrategy):
             return stored.load_ordinary(path, safe)
         if path is None and split_protocol(given)[0] not in ("http", "https") and url_to_fs(given)[0].isdir(given):
             raise ValueError(f"Cannot read the checkpoint directory {given} remotely. Copy it to a local file system.")
-        return super().load_checkpoint(given, weights_only=safe)
+        with fsspec.open(given) as stream:
+            return torch.load(stream, map_location="cpu", weights_only=safe)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -177,7 +232,6 @@ class CheckpointingStrategy(MeetingStrategy):
                 else:  # the module would also take its own shard's shape
                     table.check_shape(value.shape)
             self.lightning_module.load_state_dict(state, strict=strict)
-        self._restoring = self._restoring and self._fitting
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -188,7 +242,6 @@ class CheckpointingStrategy(MeetingStrategy):
                     names = stored.parameter_names(self.lightning_module, driver)
                     saved = stored.in_order(saved, self._saved_names[index], names)
                 stored.load_optimizer_state(driver, saved)
-        self._restoring = False
 
     # Left to Lightning, a resumed loader would repeat the first epoch's order, lose the batch that was read ahead, and
     # spend a whole epoch on nothing if it was saved after an epoch's last batch.

@@ -120,6 +120,14 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
+def collectives_started(group: Any) -> int:
+    """How many this rank has started on a process group; 0 on back ends other than gloo and NCCL."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return 0
+
+
 def release_ddp(wrapper: Any) -> None:
     """Stop a DistributedDataParallel wrapper from reducing its parameters' gradients."""
     wrapper._remove_autograd_hooks()

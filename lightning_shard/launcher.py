@@ -19,6 +19,15 @@ class WholeTablesLauncher(_MultiProcessingLauncher):
 
     _strategy: Any
 
+    def launch(self, *args: Any, **kwargs: Any) -> Any:
+        self._strategy.lost_spawned_ranks = False
+        try:
+            return super().launch(*args, **kwargs)
+        except BaseException:
+            # Lightning calls `on_exception` in this process, where a save would replace a trained model.
+            self._strategy.lost_spawned_ranks = kwargs["trainer"].state.fn == TrainerFn.FITTING
+            raise
+
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
         if trainer.state.fn == TrainerFn.FITTING and (sharded := ShardedModel.of(trainer.lightning_module)):
             sharded.unshard(range(0, self._strategy.world_size, self._strategy.num_processes))

@@ -1,4 +1,4 @@
-"""Lightning's loops, made to bear ranks with different numbers of batches. Used only with more than one rank.
+"""Lightning's loops, made to bear ranks with different numbers of batches, and to tell where a batch ends.
 
 Lightning has no hook for any of this, so the private names of its loops and logged results are all in this file.
 `tests/test_internals.py` fails when one moves.
@@ -6,7 +6,7 @@ Lightning has no hook for any of this, so the private names of its loops and log
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -152,9 +152,36 @@ def _mixed(mixin: Any, loop: Any) -> type:
 
 
 @contextmanager
+def batch_ends(trainer: Trainer, on_counted: Callable[[], None], on_end: Callable[[], None]) -> Iterator[None]:
+    """A strategy has no hook after a batch.
+
+    `on_counted` is called when a training batch has been counted and its schedulers stepped, just before the
+    `on_train_batch_end` hooks. `on_end` is called just after those, and after each batch of validation or testing.
+    """
+    epoch_loop, logger_connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+    update_schedulers, end_batch = epoch_loop.update_lr_schedulers, logger_connector.on_batch_end
+
+    def update_then_report(interval: str, update_plateau_schedulers: bool) -> None:
+        update_schedulers(interval, update_plateau_schedulers)
+        if interval == "epoch" or not epoch_loop._num_ready_batches_reached():  # the last batch has a second call
+            on_counted()
+
+    def end_then_report() -> None:
+        end_batch()
+        on_end()
+
+    with (
+        mock.patch.object(epoch_loop, "update_lr_schedulers", update_then_report),
+        mock.patch.object(logger_connector, "on_batch_end", end_then_report),
+    ):
+        yield
+
+
+@contextmanager
 def uneven_loops(trainer: Trainer) -> Iterator[None]:
-    epoch_loop, connector, signals = trainer.fit_loop.epoch_loop, trainer._data_connector, trainer._signal_connector
-    resolve_sampler = connector._resolve_sampler
+    """For more than one rank."""
+    epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._data_connector
+    resolve_sampler, is_validation_due = connector._resolve_sampler, epoch_loop._should_check_val_fx
 
     def sampler_or_nothing(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -164,10 +191,8 @@ def uneven_loops(trainer: Trainer) -> Iterator[None]:
                 raise
             return []
 
-    def note_sigterm(signum: int, _: Any) -> None:
-        if not signals.received_sigterm and trainer.strategy.launcher is not None:
-            trainer.strategy.launcher.kill(signum)
-        signals.received_sigterm = True
+    def validate_together(*args: Any) -> bool:
+        return any(trainer.strategy.channel.vote("the decision to validate", is_validation_due(*args)))  # type: ignore[attr-defined]
 
     with ExitStack() as stack:
         loops: list[Any] = [epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
@@ -176,10 +201,10 @@ def uneven_loops(trainer: Trainer) -> Iterator[None]:
             mixin = _UnevenPrediction if loop is trainer.predict_loop else _UnevenEvaluation
             loop.__class__ = _mixed(mixin, loop.__class__)
         stack.enter_context(mock.patch.object(connector, "_resolve_sampler", sampler_or_nothing))
-        # Both of these broadcast, one from inside a signal handler, where it would pair with any other collective.
-        # Without them, a SIGTERM reaches the other ranks as any exception does.
-        stack.enter_context(mock.patch.object(signals, "_sigterm_notifier_fn", note_sigterm))
+        # A broadcast before every batch. Without it, a SIGTERM reaches the other ranks as any exception does.
         stack.enter_context(mock.patch.object(epoch_loop, "_broadcast_sigterm_tensor", lambda: None))
+        if getattr(trainer, "_val_check_time_interval", None) is not None:  # each rank reads its own clock
+            stack.enter_context(mock.patch.object(epoch_loop, "_should_check_val_fx", validate_together))
         allowance = "allow_zero_length_dataloader_with_multiple_devices"
         stack.enter_context(mock.patch.object(trainer.lightning_module, allowance, True))
         yield

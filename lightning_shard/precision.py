@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -33,13 +34,21 @@ def across_shards(plugin: Precision, channel: Channel) -> Iterator[None]:
             if getattr(type(plugin), name) is getattr(Precision, name):
                 stack.enter_context(mock.patch.object(plugin, name, clip))
         scaler = getattr(plugin, "scaler", None)
-        if scaler is not None and channel.size > 1:
-            unscale = getattr(scaler, internals.UNSCALE)
-
-            def unscale_and_agree(*args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
-                overflows = unscale(*args, **kwargs)  # an overflow in a shard shows only on its owner
-                anywhere = any(channel.vote("the overflow check", any(bool(flag) for flag in overflows.values())))
-                return {device: flag.fill_(anywhere) for device, flag in overflows.items()}
-
-            stack.enter_context(mock.patch.object(scaler, internals.UNSCALE, unscale_and_agree))
+        if scaler is not None:
+            unscale = partial(_unscale_and_agree, getattr(scaler, internals.UNSCALE), channel)
+            stack.enter_context(mock.patch.object(scaler, internals.UNSCALE, unscale))
         yield
+
+
+def _unscale_and_agree(
+    unscale: Any, channel: Channel, optimizer: Optimizer, inverse_scale: Tensor, overflow: Tensor, *args: Any
+) -> dict[torch.device, Tensor]:
+    if any(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
+        # For tables in host memory the scaler would copy these from the GPU and use them without waiting for the copy.
+        inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
+    overflows = unscale(optimizer, inverse_scale, overflow, *args)
+    if channel.size == 1:
+        return overflows
+    # An overflow in a shard shows only on its owner.
+    anywhere = any(channel.vote("the overflow check", any(bool(flag) for flag in overflows.values())))
+    return {device: flag.fill_(anywhere) for device, flag in overflows.items()}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +23,7 @@ from typing_extensions import override
 from lightning_shard import internals
 from lightning_shard.loops import END_OF_LOADER, REDUCTION
 from lightning_shard.state.sharded_model import ShardedModel
-from lightning_shard.tables.channel import Channel, is_transport_error
+from lightning_shard.tables.channel import Channel, RankError, is_transport_error
 from lightning_shard.tables.table import table_of
 
 _REDUCTIONS: dict[str, Any] = {
@@ -37,6 +37,7 @@ _REDUCTIONS: dict[str, Any] = {
 
 class MeetingStrategy(DDPStrategy):
     _channel: Channel | None = None
+    _explained: BaseException | None = None
     _dense: tuple[Tensor, ...] = ()
     _trainable: tuple[bool, ...] = ()
 
@@ -124,7 +125,7 @@ class MeetingStrategy(DDPStrategy):
             self._settle()
             self._channel.meet(point)
 
-    # No rank returns as if all were well while another fails in its last hooks.
+    # Exchange a last header, so that an error in one rank's closing hooks is raised on all.
 
     @override
     def on_train_end(self) -> None:
@@ -188,22 +189,16 @@ class MeetingStrategy(DDPStrategy):
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
         self._announce(exception)
+        if self._channel is not None:
+            # A callback may save on some ranks only, as when the others have saved this step already. Those get an
+            # error here rather than a wait. And no rank's exit makes a launcher kill another that is still saving.
+            with suppress(RankError):
+                self._channel.meet("the end of the failed run")
 
     def announce_early(self) -> None:
         """Callbacks hear of an exception before the strategy does, and may save a checkpoint, which takes all ranks."""
         if self._interrupted and (error := sys.exception()):
             self._announce(error)
-
-    def require_one_step_after_failure(self) -> None:
-        """Shards from before and after an optimizer step would load together without an error."""
-        if self._interrupted and self._channel is not None:
-            assert self.lightning_module is not None
-            steps = self._channel.vote("a checkpoint after a failure", self.lightning_module.trainer.global_step)
-            if len(set(steps)) > 1:
-                raise RuntimeError(
-                    f"No checkpoint was saved: the failure left the ranks at different steps ({steps}), so their "
-                    "shards do not belong together. Resume from an earlier checkpoint."
-                )
 
     @property
     def _interrupted(self) -> bool:
@@ -211,9 +206,13 @@ class MeetingStrategy(DDPStrategy):
         return trainer is not None and trainer.state.status == TrainerStatus.INTERRUPTED
 
     def _announce(self, error: BaseException) -> None:
-        if self._channel is None or self.world_size == 1 or isinstance(error, KeyboardInterrupt):
+        if self._channel is None or self.world_size == 1 or error is self._explained:
             return
-        if not is_transport_error(error):
-            self._channel.announce(error)
-        elif not self._channel.broken:
+        if is_transport_error(error):
+            self._explained = error
             error.args = (f"{self._channel.lose('a collective of DDP or of the module')}\n{error}",)
+        elif self._channel.broken and self._channel.device.type != "cpu" and not isinstance(error, RankError):
+            self._explained = error  # an aborted NCCL collective returns arbitrary values, which can raise anything
+            error.add_note(f"The connections between the ranks were closed. {self._channel.lose('a collective')}")
+        else:
+            self._channel.announce(error)

@@ -23,18 +23,20 @@ from typing_extensions import override
 from lightning_shard import loaders
 from lightning_shard.checkpointing import local_path
 from lightning_shard.launcher import WholeTablesLauncher
-from lightning_shard.loops import uneven_loops
+from lightning_shard.loops import batch_ends, uneven_loops
 from lightning_shard.metrics import Meter
 from lightning_shard.optim.driver import Driver
 from lightning_shard.plan.options import KERNELS, TableOptions, choice, parse_tables
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.precision import across_shards
+from lightning_shard.signals import DeferredSignals
 from lightning_shard.state import planning, resharding
 from lightning_shard.state.resharding import ReshardResult
 from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.steps import SteppingStrategy
 from lightning_shard.tables import scratch
+from lightning_shard.tables.arrays import clear_tensor_caches
 from lightning_shard.tables.deferred import deferring_tables
 from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.guard import PromisedWeight, weights_as
@@ -190,6 +192,12 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
         self._running = False
         self._follow_optimizers()
         self._running, self._driving, self._accumulating = True, fitting, False
+        self._signals = DeferredSignals(trainer, self.channel)
+        self._stage.enter_context(self._signals.installed())
+        self._stage.enter_context(batch_ends(trainer, self._on_batch_counted, self._on_batch_end))
+        self._stage.enter_context(self.channel.watching())
+        if fitting:
+            self._steps_before_batch = None
         if self.world_size > 1:
             self._stage.enter_context(uneven_loops(trainer))
             self._stage.enter_context(patient_socket_threads())
@@ -257,11 +265,12 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
         if self.is_global_zero and (before is None or before.tables != plan.tables):
             print(plan, flush=True)
             planning.advise_on_dense_updates(plan)
+        recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}  # by the precision
         with torch.no_grad():
             sharded.place(plan, self.drivers, self._directory)
             for driver in self.drivers:
                 state = driver.state
-                state.pack([t for t in driver.groups() if state.arrays(t) and t not in state.homes])
+                state.pack([t for t in driver.groups() if state.arrays(t) and t not in state.homes], recast)
         sharded.fingerprint, self.last_plan = fingerprint, plan
 
     @override
@@ -279,6 +288,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
         """Also runs after an exception, so nothing here may be a collective."""
         self._stage.close()
         scratch.release()
+        clear_tensor_caches()
         self._running, self._accumulating, self._saved_plan, self._deferred_plan = False, False, None, None
         if sharded := ShardedModel.of(self.lightning_module):
             self.last_plan = sharded.plan or self.last_plan
@@ -298,6 +308,11 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
     # Between steps
 
     @override
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._signals.on_train_start()
+
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
@@ -306,6 +321,16 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
         self._finish_deferred_reshard()
         self.follow_freezing()
         self._meter.begin_batch()
+        self._steps_before_batch = self._steps_applied
+
+    def _on_batch_counted(self) -> None:
+        self._steps_before_batch = None
+
+    def _on_batch_end(self) -> None:
+        if self._trainer.training:
+            self._signals.on_train_batch_end(self._accumulating)
+        else:
+            self._signals.on_evaluation_batch_end()
 
     def _finish_deferred_reshard(self) -> None:
         if self._deferred_plan is not None and self.at_step_boundary:
@@ -315,6 +340,7 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
     @override
     def on_train_end(self) -> None:
         assert self.lightning_module is not None
+        self._signals.on_train_end()
         self._meter.log(self.lightning_module.trainer, at_least=1)
         self._finish_deferred_reshard()
         super().on_train_end()
@@ -326,8 +352,12 @@ class ShardedEmbeddingStrategy(SteppingStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        self.require_one_step_after_failure()
-        super().save_checkpoint(checkpoint, filepath, storage_options)
+        try:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        except BaseException:
+            if self._running and self._interrupted:  # an error in `on_exception` makes Lightning skip its teardown
+                self._trainer._teardown()
+            raise
 
     @override
     @classmethod

@@ -52,8 +52,10 @@ def clip_grad_norm_(
     if error_if_nonfinite and not math.isfinite(total):
         raise RuntimeError(f"The total norm of order {norm_type} of the gradients is {float(total)}.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for where in {values.device for values in shards + copies}:
-        internals.scale_each([values for values in shards + copies if values.device == where], factor.to(where))
+    for where, dtype in {(values.device, values.dtype) for values in shards + copies}:
+        alike = [values for values in shards + copies if (values.device, values.dtype) == (where, dtype)]
+        # A float64 factor would cost float32 gradients the fused kernel on CUDA.
+        internals.scale_each(alike, factor.to(where, torch.promote_types(dtype, torch.float32)))
     return total if parameters and parameters[0].dtype == torch.float64 else total.float()
 
 

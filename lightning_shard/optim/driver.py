@@ -38,6 +38,7 @@ class Driver:
         self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
         self._behaviours: dict[int, Behaviour] = {}
         self._hidden: dict[Table, Tensor | None] = {}
+        self.is_applying, self.steps_applied = False, 0  # see Note [A checkpoint holds one whole step]
         self._partition_new_parameters()
 
     def groups(self) -> dict[Table, Group]:
@@ -125,6 +126,7 @@ class Driver:
         by_rows, groups = {}, self.groups()
         for exchange in {table.exchange for table in groups}:  # a step that Lightning does not know of may find a queue
             exchange.flush()
+        self.is_applying = True
         for table, group in groups.items():
             table.rule, table.unstepped = rule_name(self.optimizer, group, table), False
             if table.weight.grad is not None and table.rule == "dense":
@@ -146,6 +148,12 @@ class Driver:
             table.weight.grad = gradient.to_dense()
         for cache in caches_of([table]):
             cache.clear()
+        state, device = self.optimizer.state.get(table.weight, {}), gradient.device
+        if (group.get("fused") or group.get("capturable")) and isinstance(state.get("step"), Tensor):
+            state["step"] = state["step"].to(device)  # it was made before the table had a place, or the table moved
+        for name in ("grad_scale", "found_inf"):  # a fused optimizer would copy these to the host without waiting
+            if device.type == "cpu" and isinstance(value := getattr(self.optimizer, name, None), Tensor):
+                setattr(self.optimizer, name, value.cpu())
 
     @torch.no_grad()
     @torch.compiler.disable
@@ -154,6 +162,7 @@ class Driver:
             with phase("gather_parameters"):
                 self.partition.gather()
             self._restore()
+            self.is_applying, self.steps_applied = False, self.steps_applied + 1
 
     def _restore(self) -> None:
         self.partition.widen()

@@ -38,7 +38,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         assert bank is not None
         slots, gradients, *_ = collect(tables, block.span.start, bank.device)
         if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer unscales for itself
-            gradients = gradients / optimizer.grad_scale  # type: ignore[attr-defined]
+            gradients = gradients / optimizer.grad_scale.to(gradients.device)  # type: ignore[attr-defined]
         arrays = [block.arrays[key] for key in state_dimensions(name, group)]
         whole_rows = join([squares[table] for table in tables]) if is_split else None
         bank.update(make_rule(optimizer, group, name, step), block.span, arrays, slots, gradients, whole_rows)

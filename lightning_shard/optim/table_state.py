@@ -7,7 +7,7 @@ of a bank, in the bank's storage, so that one kernel call steps many tables.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,10 +77,10 @@ class TableState:
                 if block.arrays:
                     self.of(table).update(self.homes[table][1])
 
-    def pack(self, tables: Iterable[Table]) -> None:
-        """Move the tables' present arrays into blocks."""
+    def pack(self, tables: Iterable[Table], recast: Collection[Table] = ()) -> None:
+        """Move the tables' present arrays into blocks. Those of `recast` take their table's dtype."""
         present = {table: self.arrays(table) for table in tables}
-        self.allocate({table: layout_of(arrays) for table, arrays in present.items()})
+        self.allocate({t: layout_of(arrays, t.dtype if t in recast else None) for t, arrays in present.items()})
         for table, arrays in present.items():
             for name in list(arrays):
                 self.of(table)[name].copy_(arrays.pop(name).to_dense())

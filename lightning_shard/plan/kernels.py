@@ -11,10 +11,14 @@ FBGEMM_RULES = ("sgd", "adagrad", "row_wise_adagrad")
 _WIDEST = 2048
 
 
+def wants_fbgemm(kernel: str, device: str) -> bool:
+    # On CPU the kernels benchmark shows fbgemm behind torch, counting each rule's read and its update.
+    return kernel == "fbgemm" or (kernel == "auto" and device == "cuda")
+
+
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
     """ "fbgemm" if it is wanted and can take every shard of the table, otherwise "torch"."""
-    # On CPU the kernels benchmark shows fbgemm behind torch, counting each rule's read and its update.
-    wanted = cluster.kernel == "fbgemm" or (cluster.kernel == "auto" and cluster.device == "cuda")
+    wanted = wants_fbgemm(cluster.kernel, cluster.device)
     if not wanted or spec.dtype != "float32" or spec.update.rule not in (*FBGEMM_RULES, "none"):
         return "torch"
     widths = {len(shard.cols) for shard in shards}

@@ -174,14 +174,17 @@ def load_optimizer_state(driver: Driver, saved: Mapping[str, Any]) -> None:
     ordinary, tables, partition = {index: dict(state) for index, state in saved["state"].items()}, {}, driver.partition
     states = {parameter: ordinary.get(index, {}) for index, parameter in _parameters(driver, saved).items()}
     split = partition.whole_arrays(states)
+    groups = driver.groups()
     for parameter, state in states.items():
         if table := table_of(parameter):
             tables[table] = arrays_in(state, (table.rows, table.cols))
             for name in tables[table]:
                 del state[name]
-            for wrong in (value for value in state.values() if len(getattr(value, "shape", ())) == 2):
+            matrices = [value for value in state.values() if len(getattr(value, "shape", ())) == 2]
+            # An optimizer that is not element-wise, such as Adafactor, may keep state of any shape.
+            if matrices and not (table.replicated and driver.behaviour(groups[table]).obstacle):
                 raise ValueError(
-                    f"The saved optimizer has state of shape {tuple(wrong.shape)} in the place of table "
+                    f"The saved optimizer has state of shape {tuple(matrices[0].shape)} in the place of table "
                     f"'{table.name}'. Give the optimizer its parameters in the order that it was saved with."
                 )
         for name, value in state.items():

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from lightning_shard.plan.sizes import format_size
 from lightning_shard.state import checkpoint
+from lightning_shard.state.commit import staging_for
 from lightning_shard.state.reader import CheckpointError, Reader, StoredTensor
 from lightning_shard.tables.storage import allocate
 
-_LEAST_MAPPED = 1 << 20  # elements; each mapping keeps a file open
+_LEAST_MAPPED = 1 << 20  # elements
 
 
 def consolidate(directory: str | os.PathLike[str], file: str | os.PathLike[str], *, weights_only: bool = True) -> None:
@@ -40,13 +41,14 @@ def consolidate(directory: str | os.PathLike[str], file: str | os.PathLike[str],
             return stored.load()
         return stored.load(allocate(stored.shape, stored.dtype, "disk", torch.device("cpu"), file.parent))
 
-    partial = file.with_name(f".{file.name}.partial")
+    partial = staging_for(file)
     try:
         if file.suffix == ".safetensors":
             weights = contents["state_dict"]
             if others := [key for key, value in weights.items() if not isinstance(value, Tensor | StoredTensor)]:
                 raise ValueError(f"Safetensors holds only tensors, and {others[0]} is none. Write a .ckpt instead.")
-            safetensors.torch.save_file(dict(checkpoint.load_tensors(weights, read)), partial)
+            tensors = checkpoint.load_tensors(weights, read)
+            safetensors.torch.save_file({key: value.contiguous() for key, value in tensors.items()}, partial)
         else:
             torch.save(checkpoint.load_tensors(contents, cache(read)), partial)  # tied tables stay one tensor
         with partial.open("rb") as stream:

@@ -11,17 +11,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import xxhash
 from torch import nn
 
 from lightning_shard.optim.driver import Driver
-from lightning_shard.plan.kernels import choose_kernel
+from lightning_shard.plan.kernels import choose_kernel, wants_fbgemm
 from lightning_shard.plan.options import TableOptions, parse_tables, resolve_options
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.planner import DoesNotFitError, adopt_plan, make_plan
 from lightning_shard.plan.specs import Cluster, TableSpec, UpdateSpec
+from lightning_shard.state import machine
 from lightning_shard.state.sharded_model import ShardedModel
 from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.kernels import fbgemm_problem
@@ -62,7 +62,10 @@ def resolve(sharded: ShardedModel, tables: dict[str, TableOptions]) -> dict[str,
 
 
 def require_agreement(channel: Channel, own: dict[str, Any]) -> None:
-    first, *others = channel.share("the ranks to compare their models and options", own)
+    point = "the ranks to compare their models and options"
+    if len(set(channel.vote(point, xxhash.xxh3_64_intdigest(repr(own).encode()) >> 1))) == 1:
+        return
+    first, *others = channel.share(point, own)  # equal values can differ in their `repr`
     for rank, other in enumerate(others, 1):
         for key in first | other:
             if first.get(key) != other.get(key):
@@ -120,11 +123,11 @@ def with_dense_model(cluster: Cluster, model: nn.Module, drivers: Sequence[Drive
 def survey(sharded: ShardedModel, settings: Settings, ranks_per_host: int, directory: Path) -> Cluster:
     """A collective: the least that any rank has."""
     channel = sharded.exchange.channel
-    ram = _host_memory() // ranks_per_host
-    memory = torch.cuda.get_device_properties(channel.device).total_memory if channel.device.type == "cuda" else ram
+    ram = machine.host_memory() // ranks_per_host
+    memory = machine.gpu_memory(channel.device) if channel.device.type == "cuda" else ram
     disk = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
     disk = disk // ranks_per_host + (sharded.plan.memory(channel.rank).disk if sharded.plan else 0)
-    problem = None if settings.kernel == "torch" else fbgemm_problem(channel.device)
+    problem = fbgemm_problem(channel.device) if wants_fbgemm(settings.kernel, channel.device.type) else None
     memories, rams, disks, problems = zip(*channel.share("the ranks' sizes", (memory, ram, disk, problem)), strict=True)
     problem = next(filter(None, problems), None)
     if problem and settings.kernel == "fbgemm":
@@ -141,12 +144,6 @@ def survey(sharded: ShardedModel, settings: Settings, ranks_per_host: int, direc
         batch_size=settings.batch_size,
         kernel="torch" if problem else settings.kernel,
     )
-
-
-def _host_memory() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")  # a container may have less than its host
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(psutil.virtual_memory().total, int(text)) if text.isdigit() else int(psutil.virtual_memory().total)
 
 
 @cache

@@ -12,19 +12,26 @@ import json
 import math
 import os
 import pickle
+import weakref
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
 from torch import Tensor
 
 from lightning_shard.plan.placement import overlap
+from lightning_shard.tables.channel import Channel
 
 FORMAT = 1
 METADATA = ".metadata"
+_MOST_HELD = 64  # open files
+_ATTEMPTS = 20
 
 Piece = tuple[tuple[int, ...], Tensor]  # a box of a larger tensor: where it starts, and its values
 
@@ -40,43 +47,102 @@ def seal(index: bytes, manifest: Mapping[str, Any]) -> bytes:
     return data + xxhash.xxh3_64_digest(data)
 
 
-def _read_manifest(file: Path) -> dict[str, Any]:
-    if not file.is_file():
-        raise CheckpointError(f"{file.parent} is not a checkpoint directory: {file} is missing.")
-    data = file.read_bytes()
+class Replaced(CheckpointError):
+    """Another job saved to the same path while this one was reading it."""
+
+
+def read_manifest(directory: Path) -> dict[str, Any]:
+    return json.loads(_manifest_text(directory))
+
+
+def _manifest_text(directory: Path) -> bytes:
+    file = directory / METADATA
+    try:
+        data = file.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise CheckpointError(f"{directory} is not a checkpoint directory: {file} is missing.") from None
     if xxhash.xxh3_64_digest(data[:-8]) != data[-8:]:
         raise CheckpointError(f"{file} is damaged or was not written by lightning-shard: its checksum is wrong.")
-    manifest = json.loads(data[-16 - int.from_bytes(data[-16:-8], "little") : -16])
-    if manifest["format"] > FORMAT:
-        raise CheckpointError(
-            f"{file} has format version {manifest['format']}, and this lightning-shard reads up to {FORMAT}. "
-            "Upgrade it."
-        )
-    return manifest
+    return data[-16 - int.from_bytes(data[-16:-8], "little") : -16]
+
+
+def pack_manifest(directory: Path) -> bytes:
+    """The manifest, as one rank sends it to the others."""
+    return zlib.compress(_manifest_text(directory), 1)
+
+
+def files_to_check(files: Sequence[str], rank: int, ranks: int) -> Sequence[str]:
+    """All of a few files. Many are shared out among the ranks, so that each is looked up once."""
+    return files if len(files) <= _MOST_HELD else files[rank::ranks]
 
 
 class Reader:
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self.directory = Path(directory).resolve()  # a link such as last.ckpt may move on while this reads
-        self.manifest = _read_manifest(self.directory / METADATA)
+    """Keeps a checkpoint's files open, if they are few, so that it stays readable when another job replaces it."""
+
+    def __init__(self, directory: str | os.PathLike[str], channel: Channel | None = None) -> None:
+        """With a `channel` it is a collective, in which rank 0 alone reads `.metadata`."""
+        channel = channel or Channel(0, 1, torch.device("cpu"), timedelta(0))
         self._buffer = bytearray()
-        for name, size in self.manifest["files"].items():
-            file = self.directory / name
-            if not file.is_file():
-                raise CheckpointError(f"The checkpoint file {file} is missing.")
-            if file.stat().st_size != size:
-                raise CheckpointError(f"The checkpoint file {file} has {file.stat().st_size} bytes instead of {size}.")
+        self._held: dict[str, BinaryIO] = {}
+        weakref.finalize(self, _close_all, self._held)
+        for _ in range(_ATTEMPTS):
+            if all(channel.vote("the checkpoint's files", self._open(Path(directory), channel))):
+                return
+        raise Replaced(f"{directory} was replaced {_ATTEMPTS} times while it was opened. Another job is saving there.")
+
+    def _open(self, directory: Path, channel: Channel) -> bool:
+        """Returns False if the checkpoint was replaced meanwhile."""
+        self.close()
+        with channel.together("the checkpoint's index"):
+            directory = directory.resolve()  # a link such as last.ckpt may move on while this reads
+            own = (directory, pack_manifest(directory)) if channel.rank == 0 else None
+        self.directory, packed = channel.broadcast("the checkpoint's index", own)
+        self.manifest = json.loads(zlib.decompress(packed))
+        if self.manifest["format"] > FORMAT:
+            raise CheckpointError(
+                f"{self.directory / METADATA} has format version {self.manifest['format']}, and this lightning-shard "
+                f"reads up to {FORMAT}. Upgrade it."
+            )
+        sizes, is_current = self.manifest["files"], True
+        with channel.together("the other ranks to open the checkpoint"):
+            try:
+                for name in files_to_check(list(sizes), channel.rank, channel.size):
+                    self._check_file(name, sizes[name], hold=len(sizes) <= _MOST_HELD)
+            except Replaced:
+                is_current = False
+        return is_current
+
+    def _check_file(self, name: str, expected: int, hold: bool) -> None:
+        with ExitStack() as stack:
+            stream = stack.enter_context(self._open_file(name))
+            if (size := os.fstat(stream.fileno()).st_size) != expected:
+                raise CheckpointError(f"The checkpoint file {stream.name} has {size} bytes instead of {expected}.")
+            if hold:
+                self._held[name] = stream
+                stack.pop_all()
+
+    def _open_file(self, name: str) -> BinaryIO:
+        try:
+            return (self.directory / name).open("rb")
+        except (FileNotFoundError, IsADirectoryError):
+            if name not in read_manifest(self.directory)["files"]:
+                raise Replaced(f"Another job saved over {self.directory} while it was read. Try again.") from None
+            raise CheckpointError(f"The checkpoint file {self.directory / name} is missing.") from None
+
+    def close(self) -> None:
+        """Let go of the files. Later reads open them again."""
+        _close_all(self._held)
 
     def read(self, key: str, item: Mapping[str, Any]) -> memoryview:
         """An item's bytes, which last until the next call."""
         if len(self._buffer) < item["length"]:
             self._buffer = bytearray(item["length"])
-        file, data = self.directory / item["file"], memoryview(self._buffer)[: item["length"]]
-        with file.open("rb") as stream:
+        name, data = item["file"], memoryview(self._buffer)[: item["length"]]
+        with nullcontext(self._held[name]) if name in self._held else self._open_file(name) as stream:
             stream.seek(item["start"])
-            count = stream.readinto(data)
+            count = stream.readinto(data)  # type: ignore[attr-defined]
         if count != len(data) or xxhash.xxh3_64_hexdigest(data) != item["checksum"]:
-            raise CheckpointError(f"The checkpoint file {file} is damaged: the checksum of '{key}' is wrong.")
+            raise CheckpointError(f"The checkpoint file {stream.name} is damaged: the checksum of '{key}' is wrong.")
         return data
 
     def load_object(self, key: str, weights_only: bool) -> Any:
@@ -103,6 +169,11 @@ class Reader:
         for key, item in items:
             self.read(key, item)
         return len(items)
+
+
+def _close_all(streams: dict[str, BinaryIO]) -> None:
+    while streams:
+        streams.popitem()[1].close()
 
 
 @dataclass(frozen=True)

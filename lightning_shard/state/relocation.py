@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from lightning_shard.optim.driver import Driver
@@ -46,8 +47,9 @@ def relocate(
     drivers: Sequence[Driver],
     channel: Channel,
     directory: Path,
+    undo: ExitStack,
 ) -> int:
-    """A collective. Everything is allocated before anything moves, so a refusal leaves the tables as they were."""
+    """A collective. The old shards are only read, so unwinding `undo` puts this rank's tables back as they were."""
     moving = {t: target for t, target in targets.items() if target != t.plan or t.dtype != t.weight.dtype}
     if not moving:
         return 0
@@ -67,15 +69,8 @@ def relocate(
         (driver.state, dict(driver.state.homes), {t: driver.state.arrays(t) for t in driver.groups() if t in moving})
         for driver in drivers
     ]
-    try:
-        with channel.together("the new shards to be allocated"):
-            banks = build_banks(moving, channel, directory)
-            for table, target in moving.items():
-                occupy(table, target, banks, channel)
-            for state, _, arrays in states:
-                cast = {table: table.dtype for table in arrays if table.dtype != before[table][2].dtype}
-                state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
-    except Exception:
+
+    def roll_back() -> None:
         for table, (old_plan, old_banks, _, gradient) in before.items():
             assert old_plan is not None
             occupy(table, old_plan, old_banks, channel)
@@ -84,17 +79,24 @@ def relocate(
             state.homes = homes
             for table, own in arrays.items():
                 state.of(table).update(own)
-        raise
 
-    moves = []
-    for table, (old_plan, _, weight, _) in before.items():
-        assert old_plan is not None
-        pairs = [(weight, table.weight.data)]
-        pairs += [
-            (old, state.of(table)[name]) for state, _, arrays in states for name, old in arrays.get(table, {}).items()
-        ]
-        moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
-    return transfer(channel, "the shards that are moving", moves)
+    undo.callback(roll_back)
+    with channel.together("the new shards to be allocated"):
+        banks = build_banks(moving, channel, directory)
+        for table, target in moving.items():
+            occupy(table, target, banks, channel)
+        for state, _, arrays in states:
+            cast = {table: table.dtype for table in arrays if table.dtype != before[table][2].dtype}
+            state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
+    with channel.together("the other ranks to receive their shards"):
+        moves = []
+        for table, (old_plan, _, weight, _) in before.items():
+            assert old_plan is not None
+            pairs = [(weight, table.weight.data)]
+            for state, _, arrays in states:
+                pairs += [(old, state.of(table)[name]) for name, old in arrays.get(table, {}).items()]
+            moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
+        return transfer(channel, "the shards that are moving", moves)
 
 
 def _unused_rows(bank: Bank, staying: Collection[Table]) -> list[int]:

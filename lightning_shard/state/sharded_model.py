@@ -1,9 +1,16 @@
-"""A model's tables as a whole: taking them over, giving them places, and handing them back."""
+"""A model's tables as a whole: taking them over, giving them places, and handing them back.
+
+Note [A move is all or nothing]
+New shards are filled beside the old ones, and the ranks meet before any lets the old ones go. A failure before that
+makes every rank put the old ones back. `layout_number` counts the finished moves and is -1 during one, so a second
+failure during the rollback, or one just after the meeting, shows as a number on which the ranks do not agree.
+"""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +32,7 @@ from lightning_shard.tables.rounds import Exchange
 from lightning_shard.tables.table import Table, constant, cut, read_shard, table_of
 
 _ATTRIBUTE = "_sharded_tables"
+_MOVING = -1
 
 
 class ShardedModel:
@@ -35,6 +43,7 @@ class ShardedModel:
         self.unsharded: dict[str, str] = {}
         self.exchange = Exchange(list(tables.values()), channel)
         self.plan: ShardingPlan | None = None
+        self.layout_number = 0  # see Note [A move is all or nothing]
         self.fingerprint = ""  # of the settings that `plan` descends from
         self._recipes: dict[Table, deferred.Recipe] = {}
 
@@ -94,12 +103,29 @@ class ShardedModel:
         targets = {table: plan.tables[name] for name, table in self.tables.items()}
         new = {table: target for table, target in targets.items() if table.plan is None}
         placed = {table: target for table, target in targets.items() if table not in new}
-        moved = relocate(placed, self.plan or plan, plan, drivers, self.exchange.channel, directory)
-        if new:
-            self._place_first(new, drivers, directory)
+        self.check_layout()
+        settled, self.layout_number, undo = self.layout_number, _MOVING, ExitStack()
+        try:
+            moved = relocate(placed, self.plan or plan, plan, drivers, self.exchange.channel, directory, undo)
+            if new:
+                self._place_first(new, drivers, directory)
+        except BaseException:
+            undo.close()
+            self.layout_number = settled
+            raise
         self.plan = plan
         self.exchange.forget()
+        self.layout_number = settled + 1
         return moved
+
+    def check_layout(self) -> None:
+        """A collective. Refuses to go on with tables that a failed move left half in place."""
+        numbers = self.exchange.channel.vote("the check that the tables are in place", self.layout_number)
+        if _MOVING in numbers or len(set(numbers)) > 1:
+            raise RuntimeError(
+                "A reshard was cut short and could not be undone on every rank, so the tables are incomplete and "
+                "cannot be saved or used. Build the model again and resume from a checkpoint."
+            )
 
     def _place_first(self, targets: dict[Table, TablePlan], drivers: Sequence[Driver], directory: Path) -> None:
         channel = self.exchange.channel
@@ -129,7 +155,7 @@ class ShardedModel:
     def _rank_zeros_recipes(self, tables: list[Table]) -> dict[Table, deferred.Recipe]:
         own = {table.name: self._recipes[table] for table in tables if table in self._recipes}
         seed = int(torch.randint(2**31, (), device="cpu")) if own else 0
-        recorded, seed = self.exchange.channel.share("the tables' initial values", (own, seed))[0]
+        recorded, seed = self.exchange.channel.broadcast("the tables' initial values", (own, seed))
         recipes = {}
         for table in tables:
             recipe, init = recorded.get(table.name), table.options.init
@@ -148,6 +174,7 @@ class ShardedModel:
     def gather(self, ranks: Sequence[int]) -> dict[Table, Tensor]:
         """A collective. The whole tables, on CPU, for `ranks`; the others get empty ones."""
         channel, wholes, moves = self.exchange.channel, {}, []
+        self.check_layout()
         for cache in caches_of(self.tables.values()):
             cache.write_back()
         for table in self.tables.values():

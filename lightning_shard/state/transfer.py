@@ -1,4 +1,8 @@
-"""Moving rectangles between ranks: only the bytes whose owner changes, rank to rank, in bounded pieces."""
+"""Moving rectangles between ranks: only the bytes whose owner changes, rank to rank, in bounded pieces.
+
+The busiest rank sets the count of turns, and what each pair of ranks has to exchange is spread evenly over them. So the
+count of collectives follows the bytes alone, however many ranks there are.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,9 @@ from lightning_shard.tables import scratch, wire
 from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.table import cut
 
-BUFFER_BYTES = 16 << 20  # that a rank sends, and receives, in one collective
+BUFFER_BYTES = 16 << 20  # that a rank sends, and receives, in one collective; and up to a row more for each peer
+
+Window = tuple[Tensor, wire.Expected]  # rows of a local shard, and their form on the wire
 
 
 @dataclass(frozen=True)
@@ -30,57 +36,81 @@ class Move:
 
 def transfer(channel: Channel, what: str, moves: Sequence[Move]) -> int:
     """A collective. Returns the bytes that crossed between ranks, over all ranks."""
-    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
-    incoming: list[list[tuple[Tensor, wire.Expected]]] = [[] for _ in range(channel.size)]
-    budget = BUFFER_BYTES // max(1, channel.size - 1)
+    outgoing: list[list[Window]] = [[] for _ in range(channel.size)]
+    incoming: list[list[Window]] = [[] for _ in range(channel.size)]
     for move in moves:
-        for old, new, rows, cols in _intersections(move, channel.rank):
+        for old, new, rows, cols in intersections(move.old, move.new, channel.rank, move.source.dim()):
             if old.rank == new.rank:
                 _window(move.target, new, rows, cols).copy_(_window(move.source, old, rows, cols))
                 continue
-            height = max(1, budget // (len(cols) * move.source.element_size()))
-            if old.rank == channel.rank:
-                outgoing[new.rank] += _window(move.source, old, rows, cols).split(height)
-            else:
-                pieces = _window(move.target, new, rows, cols).split(height)
-                incoming[old.rank] += [(x, wire.Expected(tuple(x.shape), move.source.dtype)) for x in pieces]
+            is_sender = old.rank == channel.rank
+            window = _window(move.source, old, rows, cols) if is_sender else _window(move.target, new, rows, cols)
+            form = wire.Expected(tuple(window.shape), move.source.dtype)
+            (outgoing[new.rank] if is_sender else incoming[old.rank]).append((window, form))
 
-    sends = [
-        [[tensors[i] for i in batch] for batch in _batches([x.nbytes for x in tensors], budget)] for tensors in outgoing
-    ]
-    receipts = [
-        [[items[i] for i in batch] for batch in _batches([x.nbytes for _, x in items], budget)] for items in incoming
-    ]
-    summary = [max(map(len, sends)), sum(tensor.nbytes for tensors in outgoing for tensor in tensors)]
-    counts, sizes = zip(*channel.meet(what, [summary] * channel.size), strict=True)
-    for turn in range(max(counts)):
-        sent = [batches[turn] if turn < len(batches) else [] for batches in sends]
-        awaited = [batches[turn] if turn < len(batches) else [] for batches in receipts]
-        _swap(channel, what, sent, awaited)
+    own = [sum(form.nbytes for windows in side for _, form in windows) for side in (outgoing, incoming)]
+    sent, received = zip(*channel.meet(what, [own] * channel.size), strict=True)
+    turns = count_turns(max(*sent, *received))
+    sends, receipts = ([_by_turn(windows, turns) for windows in side] for side in (outgoing, incoming))
+    for turn in range(turns):
+        _swap(channel, what, [own.get(turn, []) for own in sends], [own.get(turn, []) for own in receipts])
     scratch.release()
-    return sum(sizes)
+    return sum(sent)
 
 
-def _swap(
-    channel: Channel, what: str, sent: list[list[Tensor]], awaited: list[list[tuple[Tensor, wire.Expected]]]
-) -> None:
-    arrived = wire.all_to_all(channel, what, sent, [[expected for _, expected in batch] for batch in awaited])
-    for batch, tensors in zip(awaited, arrived, strict=True):
-        for (target, _), tensor in zip(batch, tensors, strict=True):
+def count_turns(busiest: int) -> int:
+    """The collectives that a transfer takes, from the most bytes that any rank sends or receives."""
+    return -(-busiest // BUFFER_BYTES)
+
+
+def spread(blocks: Sequence[tuple[int, int]], turns: int) -> Iterator[tuple[int, int, range]]:
+    """Cut one pair's blocks, each given as (rows, bytes a row), into equal turns. Yields (turn, block, its rows).
+
+    A row goes in the turn in which its first byte falls, so sender and receiver arrive at the same cuts.
+    """
+    total, start = sum(rows * row_bytes for rows, row_bytes in blocks), 0
+    for index, (rows, row_bytes) in enumerate(blocks):
+        row = 0
+        while row < rows:
+            turn = (start + row * row_bytes) * turns // total
+            end_of_turn = -(-(turn + 1) * total // turns)
+            stop = min(rows, -(-(end_of_turn - start) // row_bytes))
+            yield turn, index, range(row, stop)
+            row = stop
+        start += rows * row_bytes
+
+
+def _by_turn(windows: list[Window], turns: int) -> dict[int, list[Window]]:
+    pieces: dict[int, list[Window]] = {}
+    for turn, index, rows in spread([(len(x), form.nbytes // len(x)) for x, form in windows], turns):
+        window, form = windows[index]
+        piece = window[rows.start : rows.stop]
+        pieces.setdefault(turn, []).append((piece, form._replace(shape=tuple(piece.shape))))
+    return pieces
+
+
+def _swap(channel: Channel, what: str, sent: list[list[Window]], awaited: list[list[Window]]) -> None:
+    outgoing = [[window for window, _ in windows] for windows in sent]
+    arrived = wire.all_to_all(channel, what, outgoing, [[form for _, form in windows] for windows in awaited])
+    for windows, tensors in zip(awaited, arrived, strict=True):
+        for (target, _), tensor in zip(windows, tensors, strict=True):
             target.copy_(tensor)
 
 
-def _intersections(move: Move, rank: int) -> Iterator[tuple[Shard, Shard, range, range]]:
+def intersections(
+    old: Sequence[Shard], new: Sequence[Shard], rank: int, dimensions: int = 2
+) -> Iterator[tuple[Shard, Shard, range, range]]:
     """Those that `rank` sends or receives. Where several ranks hold the same values, a receiver prefers its own."""
-    old, new = move.old, move.new
-    if move.source.dim() == 1:  # one value a row: the column shards of a row band are copies
+    if dimensions == 1:  # one value a row: the column shards of a row band are copies
         old, new = ([replace(shard, cols=range(1)) for shard in shards] for shards in (old, new))
     holders: dict[tuple[range, range], dict[int, Shard]] = {}
     for shard in old:
         holders.setdefault((shard.rows, shard.cols), {})[shard.rank] = shard
+    own = [shard for shard in new if shard.rank == rank]
     for (held_rows, held_cols), copies in holders.items():
-        for receiver in new:
-            sender = copies.get(receiver.rank) or list(copies.values())[receiver.rank % len(copies)]
+        senders = list(copies.values())
+        for receiver in new if rank in copies else own:
+            sender = copies.get(receiver.rank) or senders[receiver.rank % len(senders)]
             if rank in (sender.rank, receiver.rank):
                 rows, cols = overlap(held_rows, receiver.rows), overlap(held_cols, receiver.cols)
                 if rows and cols:
@@ -90,16 +120,3 @@ def _intersections(move: Move, rank: int) -> Iterator[tuple[Shard, Shard, range,
 def _window(local: Tensor, shard: Shard, rows: range, cols: range) -> Tensor:
     top, left = shard.rows.start, shard.cols.start
     return cut(local, range(rows.start - top, rows.stop - top), range(cols.start - left, cols.stop - left))
-
-
-def _batches(sizes: Sequence[int], budget: int) -> list[list[int]]:
-    """Consecutive indices whose sizes add up to at most `budget`. Sender and receiver arrive at the same ones."""
-    batches: list[list[int]] = []
-    room = 0
-    for index, size in enumerate(sizes):
-        if size > room:
-            batches.append([])
-            room = budget
-        batches[-1].append(index)
-        room -= size
-    return batches

@@ -1,21 +1,12 @@
-"""Writing a torch.distributed.checkpoint directory, atomically and with checksums.
-
-Note [Atomic saves]
-Ranks write into a hidden sibling directory, under file names that are new for every save. A new checkpoint appears by
-renaming that directory. An existing one gains the new files and then has its `.metadata` replaced in one step, and
-only then loses the old files. So a path always opens as the whole old checkpoint or the whole new one.
-"""
+"""Writing a torch.distributed.checkpoint directory, with checksums. See Note [Atomic saves]."""
 
 from __future__ import annotations
 
-import ctypes
 import io
 import os
 import pickle
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +16,7 @@ import xxhash
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_shard import internals
+from lightning_shard.state import commit
 from lightning_shard.state.reader import FORMAT, METADATA, CheckpointError, Piece, seal
 from lightning_shard.tables.arrays import own_storage
 from lightning_shard.tables.channel import Channel
@@ -71,39 +63,24 @@ def write_directory(
     path: Path, channel: Channel, tensors: Mapping[str, TensorPart], objects: Mapping[str, Any], summary: dict[str, Any]
 ) -> None:
     """A collective. Every rank names the same tensors; `objects` are its own; rank 0's `path` and `summary` count."""
-    path, token = channel.share("a checkpoint, which all ranks must save", (path, uuid.uuid4().hex[:12]))[0]
-    staging = _hidden(path, "partial")
-    file = staging / f"__{channel.rank}_{token}.distcp"
+    own = (path, commit.staging_for(path))
+    path, staging = channel.broadcast("a checkpoint, which all ranks must save", own)
     try:
         with channel.together("the checkpoint's directory"), _naming(path):
             if channel.rank == 0:
-                _make_staging(path, staging)
+                commit.prepare(staging, path)
         with channel.together("the other ranks to write their shards"), _naming(path):
             staging.mkdir(parents=True, exist_ok=True)
-            own = _write_items(file, tensors, objects)
-        items = [item for written in channel.gather("the checkpoint's contents", own) for item in written]
+            written = _write_items(commit.data_file(staging, channel.rank), tensors, objects)
+        items = [item for by_rank in channel.collect("the checkpoint's contents", written) for item in by_rank]
         with channel.together("the checkpoint to be committed"), _naming(path):
             if channel.rank == 0:
                 manifest = {"format": FORMAT} | summary | _contents(staging, tensors, items)
                 _write_metadata(staging / METADATA, tensors, manifest)
-                _commit(staging, path)
+                commit.commit(staging, path)
     finally:
         if channel.rank == 0:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def remove(path: Path) -> None:
-    """Remove a checkpoint so that no half of it is ever left under its name."""
-    if path.is_symlink() or path.is_file():
-        path.unlink()
-    elif path.is_dir():
-        doomed = _hidden(path, "removed")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
-
-
-def _hidden(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+            commit.clean_up(staging, path)
 
 
 @contextmanager
@@ -112,14 +89,6 @@ def _naming(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(f"Cannot write {path}: {error}. Any earlier checkpoint there is unchanged.") from error
-
-
-def _make_staging(path: Path, staging: Path) -> None:
-    if path.is_dir() and any(file.suffix != ".distcp" for file in path.iterdir()) and not (path / METADATA).exists():
-        raise CheckpointError(f"{path} is a directory with other files in it. Give the checkpoint a path of its own.")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.unlink(missing_ok=True)  # a kill may have left the replaced file here
-    staging.mkdir(parents=True)
 
 
 def _chunks(part: TensorPart) -> Iterator[Piece]:
@@ -201,46 +170,3 @@ def _write_metadata(file: Path, tensors: Mapping[str, TensorPart], manifest: dic
         stream.write(seal(index, manifest))  # pickle stops reading at its own end
         stream.flush()
         os.fsync(stream.fileno())
-
-
-def _commit(staging: Path, path: Path) -> None:
-    _sync_directory(staging)
-    if path.is_dir() and not path.is_symlink():
-        old = [file for file in path.iterdir() if file.suffix == ".distcp"]
-        for file in [file for file in staging.iterdir() if file.name != METADATA]:
-            file.rename(path / file.name)
-        _sync_directory(path)
-        (staging / METADATA).replace(path / METADATA)
-        _sync_directory(path)
-    elif os.path.lexists(path):  # an ordinary checkpoint or a link; a directory cannot be renamed over either
-        old = [_replace_file(staging, path)]
-    else:
-        old = []
-        staging.rename(path)
-    _sync_directory(path.parent)
-    for file in old:
-        with suppress(OSError):  # the save has succeeded, and the next one tries again
-            file.unlink()
-
-
-def _replace_file(directory: Path, file: Path) -> Path:
-    """Put a directory in a file's place, in one step where the file system can. Returns where the file went."""
-    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename is not None and rename(here, bytes(directory), here, bytes(file), exchange) == 0:
-        return directory
-    aside = file.replace(_hidden(file, "replaced"))
-    try:
-        directory.rename(file)
-    except OSError:
-        aside.rename(file)
-        raise
-    return aside
-
-
-def _sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

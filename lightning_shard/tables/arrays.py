@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,8 +25,22 @@ def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -
     return both[0].repeat_interleave(both[1], output_size=sum(counts))
 
 
-# Batches mostly keep their shapes from step to step. Callers must not write to the results.
-repeat_again = lru_cache(maxsize=16)(repeat)
+_tensor_caches: list[Any] = []
+
+
+def cache_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For index tensors that follow from a batch's shapes, which mostly repeat. Callers must not write to them."""
+    _tensor_caches.append(lru_cache(maxsize=16)(function))
+    return _tensor_caches[-1]
+
+
+def clear_tensor_caches() -> None:
+    """Their tensors would hold device memory after the Trainer has returned."""
+    for cached in _tensor_caches:
+        cached.cache_clear()
+
+
+repeat_again = cache_tensors(repeat)
 
 
 def bag_of_each(lengths: Tensor, total: int) -> Tensor:

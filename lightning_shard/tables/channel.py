@@ -9,28 +9,26 @@ evaluation batches; one rank's exception is raised on all; and ranks at differen
 
 from __future__ import annotations
 
-import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from functools import lru_cache, reduce
+from operator import or_
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from lightning_shard.internals import phase
+from lightning_shard.tables.connections import Connections
+from lightning_shard.tables.headers import FIXED_WORDS, Headers, Words, header_length
 from lightning_shard.tables.threads import Waiter
-
-Words = Sequence[Sequence[int]]  # one list of integers for each rank
 
 ASKING = "the answer to a lookup"
 _FAILED = "the other ranks to hear of a failure"
-_HEADER_WORDS = 64
 _GRACE = timedelta(seconds=10)
-_FAILURE_KEY = "lightning_shard/failure"
 
 
 class RankError(RuntimeError):
@@ -47,51 +45,34 @@ def outside_inference() -> AbstractContextManager[Any]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
-class _Headers:
-    """The memory for one swap of headers at a time.
-
-    A header is: the point, the count of words, the largest count sent to any rank, the words that fit.
-    """
-
-    def __init__(self, ranks: int, length: int) -> None:
-        self.outgoing, self.incoming = np.zeros((2, ranks, length), dtype=np.int64)
-        self._room = length - 3
-        with outside_inference():
-            self._tensors = torch.from_numpy(self.incoming), torch.from_numpy(self.outgoing)
-        self._options = dist.AllToAllOptions()
-
-    def send(self, group: Any, point: str, words: Words | None, timeout: timedelta) -> Any:
-        if words is None:
-            self.outgoing[:, :3] = _code(point), 0, 0
-        else:
-            code, longest = _code(point), max(map(len, words))
-            for rank, message in enumerate(words):
-                header = [code, len(message), longest, *message[: self._room]]
-                self.outgoing[rank, : len(header)] = header
-        self._options.timeout = timeout
-        return group.alltoall_base(*self._tensors, [], [], self._options)
-
-
 class Channel:
     """This rank's line to the others. With one rank it has no group and every call returns at once."""
-
-    _control_groups: ClassVar[dict[Any, Any]] = {}
 
     def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
         self.serve: Callable[[Words], None] | None = None
         self.bytes_sent = 0
         self.waiter = Waiter()
+        # Bit masks. Every header carries the first; the second is the same on all ranks between two exchanges.
+        self.own_signals = self.shared_signals = 0
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
-        self.broken, self._cause = False, ""
-        self._group: Any = None
-        self._headers = _Headers(size, _HEADER_WORDS)
-        self._under_way: Any = None
-        if size > 1:
-            if dist.group.WORLD not in self._control_groups:
-                self._control_groups.clear()
-                self._control_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout)
-            self._group = self._control_groups[dist.group.WORLD]
+        self._exchanging = False  # stays set if an exception cuts an exchange short
+        self._connections = Connections.get(timeout) if size > 1 else None
+        self._group: Any = self._connections and self._connections.control
+        self._headers = Headers(self._group, rank, size, header_length(size))
+
+    @property
+    def broken(self) -> bool:
+        return self._connections is not None and self._connections.closed
+
+    @property
+    def is_mid_exchange(self) -> bool:
+        """Whether the others expect more of an exchange from this rank, which therefore cannot start another."""
+        return self._exchanging or self._headers.under_way
+
+    def watching(self) -> AbstractContextManager[None]:
+        """See Note [Freeing blocked ranks]."""
+        return nullcontext() if self._connections is None else self._connections.watching()
 
     def ask(self, words: Words) -> Words:
         """Open a round. Returns what each rank asks of this one."""
@@ -117,7 +98,7 @@ class Channel:
     def set_out(self, point: str, words: Words) -> None:
         """Send the header of a `meet` that is sure to be this rank's next, so that work can hide its latency."""
         if self.size > 1 and not self.broken:
-            self._under_way = self._headers.send(self._group, point, words, self.timeout)
+            self._headers.start(_code(point), self.own_signals, words, self.timeout)
 
     def meet_or_pass(self, point: str, passed: str) -> bool:
         """Like `meet`, but ranks that oblige `point` from `passed` count as well. Returns whether there were none."""
@@ -139,17 +120,41 @@ class Channel:
         """`share`, for ranks that have just met."""
         values = [value] * self.size
         if self.size > 1:
-            with self.waiting_for(point), outside_inference():
+            with self._sending_objects(point):
                 dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def collect(self, point: str, value: Any) -> list[Any]:
+        """Every rank's `value` on rank 0, and nothing on the others. For ranks that have just met."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            with self._sending_objects(point):
+                dist.gather_object(value, values or None, group=self._group)
+        return values
+
+    def broadcast(self, point: str, value: Any) -> Any:
+        """Rank 0's picklable `value`."""
+        self.meet(point)
+        values = [value]
+        if self.size > 1:
+            with self._sending_objects(point):
+                dist.broadcast_object_list(values, 0, group=self._group)
+        return values[0]
+
+    @contextmanager
+    def _sending_objects(self, point: str) -> Iterator[None]:
+        self._exchanging = True
+        with self.waiting_for(point), outside_inference():
+            yield
+        self._exchanging = False
 
     @contextmanager
     def together(self, point: str) -> Iterator[None]:
         """Run local work of any length, and raise on every rank if it fails on one."""
         try:
             yield
-        except Exception as error:
-            self.announce(error, self.timeout)
+        except BaseException as error:
+            self.announce(error, self.timeout if isinstance(error, Exception) else _GRACE)
             raise
         self.meet(point)
 
@@ -165,56 +170,41 @@ class Channel:
 
     def lose(self, what: str) -> str:
         """Give up on the connections. Returns the best explanation there is."""
-        self.broken = True
-        self._cause = (
+        assert self._connections is not None
+        own = (
             f"Rank {self.rank} lost contact with another rank while waiting for {what}. That rank was killed, or did "
             f"not get there within the strategy's `timeout` ({self.timeout}); its own output may say why."
         )
-        with suppress(RuntimeError):
-            store = self._group.get_group_store()
-            if store.check([_FAILURE_KEY]):
-                self._cause = store.get(_FAILURE_KEY).decode()
-        return self._cause
+        return self._connections.close() or own
 
     def announce(self, error: BaseException, patience: timedelta = _GRACE) -> None:
         """Make the other ranks raise too.
 
-        Ranks that reach a meeting within `patience` hear it there, and the groups stay usable. Otherwise they may be
-        stuck in a collective that is not ours, such as DDP's: the message is left in the store and the connections
-        are closed under them.
+        If all reach a meeting within `patience` they hear it there, and the groups stay usable. Otherwise the
+        connections are closed under them: see Note [Freeing blocked ranks].
         """
-        if self.size == 1 or self.broken or error is self._settled or isinstance(error, RankError):
+        if self._connections is None or self.broken or error is self._settled or isinstance(error, RankError):
             return
         self._settled = error
         message = f"Rank {self.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
-        with suppress(RuntimeError):
-            self._group.get_group_store().set(_FAILURE_KEY, message)
-            if self._under_way is None:  # otherwise the others have been told to expect something else
+        self._connections.post(message)
+        if not self.is_mid_exchange:
+            with suppress(RuntimeError):
                 self._swap_headers(_FAILED, None, patience)
                 self._hear_failures(message, patience)
                 return
-        self._cause = message
-        self._hang_up()
+        self._connections.close()
 
     def _hear_failures(self, own: str | None, patience: timedelta) -> str:
-        # A header that was set out early does not show that its rank is listening, but a second one does.
+        assert self._connections is not None
+        # A header that was sent early does not show that its rank is listening, but a second one does.
         self._swap_headers(_FAILED, None, patience)
-        if own is not None:
-            self._group.get_group_store().delete_key(_FAILURE_KEY)
-        return "\n".join(filter(None, self.gather(_FAILED, own)))
-
-    def _hang_up(self) -> None:
-        self.broken = True
-        with suppress(RuntimeError):
-            if dist.get_backend() == "gloo":  # gloo has no abort, but it closes its sockets when a wait times out
-                never = torch.empty(1, device="cpu")
-                work = dist.irecv(never, (self.rank + 1) % self.size, tag=_code(_FAILED) >> 1)
-                assert work is not None
-                work.wait(timedelta(milliseconds=1))
-            else:
-                self._control_groups.clear()
-                dist.group.WORLD.abort()  # type: ignore[union-attr]
-        time.sleep(1)  # the store may live in this process, and the others have yet to read it
+        messages, counts = zip(*self.gather(_FAILED, (own, self._connections.collectives)), strict=True)
+        if len(set(counts)) > 1:  # on NCCL a rank can get here while its device waits in a collective
+            self._connections.close()
+        else:
+            self._connections.settle()
+        return "\n".join(filter(None, messages))
 
     def _gather_at(self, point: str, words: Words | None) -> tuple[list[int], Words]:
         while True:
@@ -229,31 +219,38 @@ class Channel:
         return [words if code == _code(ASKING) else [] for code, words in zip(codes, heard, strict=True)]
 
     def _talk(self, point: str, words: Words | None) -> tuple[list[int], Words]:
-        if self.size == 1:
+        if self._connections is None:
+            self.shared_signals |= self.own_signals
             return [_code(point)], words or [[]]
         if self.broken:
             raise RankError(
-                f"Cannot wait for {point}: an earlier failure closed the connections between the ranks. {self._cause}"
+                f"Cannot wait for {point}: an earlier failure closed the connections between the ranks. "
+                f"{self.lose(point)}"
             )
         with self.waiting_for(point):
+            self._exchanging = True
             headers = self._swap_headers(point, words, self.timeout)
-            codes, counts, longest_by_rank = headers[:, :3].T.tolist()
+            codes, signals, counts, longest_by_rank = headers[:, :FIXED_WORDS].T.tolist()
             if _code(_FAILED) in codes:
                 raise RankError(self._hear_failures(None, self.timeout))
-            length = 3 + max(longest_by_rank)
-            if length > _HEADER_WORDS:
-                headers = self._swap_headers(point, words, self.timeout, _Headers(self.size, length))
-        return codes, [heard[:count] for heard, count in zip(headers[:, 3:length].tolist(), counts, strict=True)]
+            self.shared_signals = reduce(or_, signals, self.shared_signals)
+            length = FIXED_WORDS + max(longest_by_rank)
+            if length > self._headers.length:
+                longer = Headers(self._group, self.rank, self.size, length)
+                headers = self._swap_headers(point, words, self.timeout, longer)
+            self._exchanging = False
+        heard = headers[:, FIXED_WORDS:length].tolist()
+        return codes, [own[:count] for own, count in zip(heard, counts, strict=True)]
 
     def _swap_headers(
-        self, point: str, words: Words | None, timeout: timedelta, headers: _Headers | None = None
+        self, point: str, words: Words | None, timeout: timedelta, headers: Headers | None = None
     ) -> np.ndarray:
         headers = headers or self._headers
-        work, self._under_way = self._under_way or headers.send(self._group, point, words, timeout), None
+        if not headers.under_way:
+            headers.start(_code(point), self.own_signals, words, timeout)
+        self.bytes_sent += headers.nbytes
         with phase("wait_for_headers"):
-            self.waiter.wait(work)
-        self.bytes_sent += headers.outgoing[1:].nbytes
-        return headers.incoming
+            return headers.finish(self.waiter)
 
     def _disagree(self, point: str) -> NoReturn:
         ranks_at: dict[str, list[int]] = {}

@@ -12,6 +12,7 @@ import inspect
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import wraps
@@ -54,17 +55,29 @@ class Recipe:
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         height = max(1, _BLOCK_VALUES // self.shape[1])
         dtype = torch.float64 if target.dtype == torch.float64 else torch.float32
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            for index in range(rows.start // height, -(-rows.stop // height)):
-                span = overlap(range(index * height, (index + 1) * height), range(self.shape[0]))
+        is_inference = torch.is_inference_mode_enabled()  # which, like `no_grad`, is per thread
+
+        def fill(index: int, generator: torch.Generator | None = None) -> None:
+            generator = (generator or torch.Generator()).manual_seed((self.seed + index) % 2**32)
+            span = overlap(range(index * height, (index + 1) * height), range(self.shape[0]))
+            with torch.inference_mode(is_inference), torch.no_grad():
                 block = torch.zeros(len(span), self.shape[1], dtype=dtype, device="cpu")
-                torch.default_generator.manual_seed((self.seed + index) % 2**32)
                 for step in self.steps:
                     if part := overlap(step.rows, span):
-                        _replay(step, block[part.start - span.start : part.stop - span.start])
+                        _replay(step, block[part.start - span.start : part.stop - span.start], generator)
                 part = overlap(rows, span)
                 wanted = block[part.start - span.start : part.stop - span.start, cols.start : cols.stop]
                 target[part.start - rows.start : part.stop - rows.start] = wanted
+
+        blocks = range(rows.start // height, -(-rows.stop // height))
+        threads = min(torch.get_num_threads(), len(blocks))
+        if threads > 1 and all(isinstance(step.action, str) or _is_stock(step.action) for step in self.steps):
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(fill, blocks))  # torch draws a tensor's random values on one thread
+            return
+        with torch.random.fork_rng(devices=[]):  # a function of the user's draws from the default generator
+            for index in blocks:
+                fill(index, torch.default_generator)
 
     def whole(self, dtype: torch.dtype) -> Tensor:
         if self.value is None:
@@ -76,15 +89,22 @@ class Recipe:
         return self.value
 
 
-def _replay(step: Step, block: Tensor) -> None:
-    if callable(step.action):
-        result = step.action(block)
-        if isinstance(result, Tensor) and result.shape == block.shape:
-            block.copy_(result)
-    elif step.action == "trunc_normal_":
-        nn.init.trunc_normal_(block, *step.args)
-    else:
-        getattr(block, step.action)(*step.args, **step.kwargs)
+def _is_stock(init: Callable[..., Any]) -> bool:
+    """Whether it is one of torch's random initialisers, which can be given a generator."""
+    is_random = getattr(init, "func", init) in (nn.init.normal_, nn.init.uniform_, nn.init.trunc_normal_)
+    return is_random and "generator" not in getattr(init, "keywords", ())
+
+
+def _replay(step: Step, block: Tensor, generator: torch.Generator) -> None:
+    if step.action == "trunc_normal_":
+        nn.init.trunc_normal_(block, *step.args, generator=generator)  # type: ignore[misc]
+    elif isinstance(step.action, str):
+        random = {"generator": generator} if step.action in ("normal_", "uniform_") else {}
+        getattr(block, step.action)(*step.args, **step.kwargs, **random)
+    elif _is_stock(step.action):
+        step.action(block, generator=generator)  # type: ignore[call-arg]
+    elif isinstance(result := step.action(block), Tensor) and result.shape == block.shape:
+        block.copy_(result)
 
 
 class Deferred(Tensor):

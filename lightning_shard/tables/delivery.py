@@ -12,8 +12,9 @@ from torch import Tensor
 
 from lightning_shard.internals import phase
 from lightning_shard.tables.banks import Bank, by_bank
-from lightning_shard.tables.channel import Channel, Words
+from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.gradients import Contribution, add_nothing, add_rows, sum_rows, without_padding
+from lightning_shard.tables.headers import Words
 from lightning_shard.tables.lookups import Lookup
 from lightning_shard.tables.messages import Letter, Request, describe, gradient_dtype, label_parcels, read_requests
 from lightning_shard.tables.replica_gradients import ReplicaGradients

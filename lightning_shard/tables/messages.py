@@ -12,8 +12,9 @@ from torch import Tensor
 from lightning_shard.tables import wire
 from lightning_shard.tables.arrays import Groups, bag_of_each, starts_of
 from lightning_shard.tables.banks import Bank
-from lightning_shard.tables.channel import Channel, Words
+from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.gradients import Contribution
+from lightning_shard.tables.headers import Words
 from lightning_shard.tables.routing import Kind, Parcel
 
 _KINDS = 1 << len(Kind._fields)

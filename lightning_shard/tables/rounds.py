@@ -17,8 +17,9 @@ from lightning_shard import internals
 from lightning_shard.internals import phase
 from lightning_shard.tables import scratch
 from lightning_shard.tables.banks import Bank, banks_of, reclaim
-from lightning_shard.tables.channel import Channel, Words
+from lightning_shard.tables.channel import Channel
 from lightning_shard.tables.delivery import Delivery, Round
+from lightning_shard.tables.headers import Words
 from lightning_shard.tables.lookups import Lookup
 from lightning_shard.tables.messages import Letter, Request, describe, label_parcels, read_requests, row_dtype
 from lightning_shard.tables.results import Batch
@@ -37,6 +38,7 @@ class Exchange:
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True
         self.in_step = False  # lookups wait for company
+        self.in_round = False
         self.served = False  # the other ranks answer lookups that they do not make themselves
         self.counts: Counter[str] = Counter()
         self.observer: Callable[[Sequence[Parcel]], None] | None = None
@@ -112,6 +114,13 @@ class Exchange:
             return make_parcels(lookups)
 
     def _round(self, lookups: list[Lookup], parcels: dict[int, Parcel], heard: Words) -> dict[Parcel, Tensor]:
+        self.in_round = True
+        try:
+            return self._exchange_rows(lookups, parcels, heard)
+        finally:
+            self.in_round = False
+
+    def _exchange_rows(self, lookups: list[Lookup], parcels: dict[int, Parcel], heard: Words) -> dict[Parcel, Tensor]:
         reclaim(table for table in self.tables if not table.replicated)
         requests = read_requests(heard, self.banks)
         with phase("send_ids"):

@@ -9,7 +9,7 @@ that arrive, and the gradients that travel back are that map's transpose.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from lightning_shard.plan.placement import pools_on_owner
 from lightning_shard.tables.arrays import (
     Groups,
     bag_of_each,
+    cache_tensors,
     counts_between,
     join,
     lengths_of,
@@ -336,12 +337,12 @@ def _as_one_matrix(pieces: list[Tensor]) -> tuple[Tensor, Tensor | None]:
     return first.as_strided((rows, width), (width, 1), origin), _strided_rows(tuple(layout), first.device)
 
 
-@lru_cache(maxsize=8)
+@cache_tensors
 def _interleaved(firsts: tuple[int, ...], count: int, device: torch.device) -> Tensor:
     return (torch.arange(count, device=device)[:, None] + torch.tensor(firsts, device=device)).flatten()
 
 
-@lru_cache(maxsize=8)
+@cache_tensors
 def _strided_rows(layout: tuple[tuple[int, int, int], ...], device: torch.device) -> Tensor:
     offsets, steps, counts = zip(*layout, strict=True)
     edges = list(accumulate(counts, initial=0))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_shard import internals
-from lightning_shard.tables.arrays import join
+from lightning_shard.tables.arrays import cache_tensors, join
 from lightning_shard.tables.channel import Channel, outside_inference
 from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.scratch import scratch
@@ -95,7 +94,7 @@ def _by_rank(lists: Sequence[Sequence[Any]], ranks: int) -> list[Sequence[Any]]:
     return list(zip(*lists, strict=True)) or [()] * ranks
 
 
-@cache
+@cache_tensors
 def _paddings(device: torch.device) -> Sequence[Tensor]:
     """One of each length."""
     with torch.inference_mode(False):

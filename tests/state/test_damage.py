@@ -19,7 +19,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import nn
 
 from lightning_shard import CheckpointError, consolidate
-from lightning_shard.state import writer
+from lightning_shard.state import commit
 from lightning_shard.state.reader import Reader, seal
 from tests.models import Zoo, assert_same, everywhere, loader, make_trainer, train_plainly
 from tests.ranks import Ranks, rank
@@ -138,7 +138,7 @@ def test_a_file_is_also_replaced_where_names_cannot_be_exchanged(tmp_path):
     (tmp_path / "new").mkdir()
     (tmp_path / "old").write_text("old")
     with mock.patch("ctypes.CDLL", return_value=None):
-        writer._commit(tmp_path / "new", tmp_path / "old")
+        commit.commit(tmp_path / "new", tmp_path / "old")
     assert [(path.name, path.is_dir()) for path in tmp_path.iterdir()] == [("old", True)]
 
 

@@ -293,8 +293,11 @@ def with_mismatched_fbgemm():
         with pytest.raises(RuntimeError, match=r"fbgemm 1\.\d+\.\d+ does not work with torch 2\.\d+.*pip install"):
             fit(Zoo(), strategy={"kernel": "fbgemm"})
         with mock.patch.object(planning.log, "warning") as warning:
-            for _ in range(2):
-                assert_same(fit(Zoo()), train_plainly(Zoo()))
+            assert_same(fit(Zoo()), train_plainly(Zoo()))
+            assert not warning.called  # on CPU, `auto` has no use for it
+            with mock.patch.object(planning, "wants_fbgemm", return_value=True):  # as on CUDA
+                for _ in range(2):
+                    assert_same(fit(Zoo()), train_plainly(Zoo()))
         assert [problem in call.args[0] for call in warning.call_args_list] == [True]
     finally:
         fbgemm_problem.cache_clear()

@@ -5,7 +5,7 @@ import copy
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelSummary, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelSummary, StochasticWeightAveraging
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -297,7 +297,8 @@ def test_activation_checkpointing_works_after_a_lookup_and_is_refused_around_a_s
 
 
 def refuses_averaging():
-    for callback in (StochasticWeightAveraging(0.1), WeightAveraging()):
+    newer = [L.pytorch.callbacks.WeightAveraging()] if hasattr(L.pytorch.callbacks, "WeightAveraging") else []
+    for callback in (StochasticWeightAveraging(0.1), *newer):
         model = Zoo()
         with pytest.raises(ValueError, match=f"{type(callback).__name__} is not supported"):
             fit(model, callbacks=[callback])

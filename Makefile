@@ -1,11 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_PYTHON ?= 3.11
+NEWEST_PYTHON ?= 3.13
+# The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
+SIMULATED := tests/test_parity.py tests/tables/test_lookups.py tests/state \
+	$(addprefix tests/trainer/test_,faults.py injection.py signals.py optimization.py uneven_data.py)
 
-.PHONY: test lint demo bench
+.PHONY: test test-oldest test-newest lint demo bench
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q
+	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python -m pytest -q $(SIMULATED)
+
+# The suite on the lowest versions that pyproject.toml allows, and on the newest releases. Each takes several GB.
+test-oldest: .venv-uv/bin/uv
+	$< venv --quiet --allow-existing --python $(OLDEST_PYTHON) .venv-oldest
+	$< pip install --quiet --python .venv-oldest --exact --upgrade --resolution lowest-direct \
+		--editable ".[examples,dev]" "fbgemm-gpu-cpu==1.6.*"
+	.venv-oldest/bin/python -m pytest -q
+
+test-newest: .venv-uv/bin/uv
+	$< venv --quiet --allow-existing --python $(NEWEST_PYTHON) .venv-newest
+	$< pip install --quiet --python .venv-newest --exact --upgrade --editable ".[examples,dev]"
+	.venv-newest/bin/python -m pytest -q
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,3 +47,8 @@ $(VENV)/peers: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet tensordict pyre-extensions iopath tqdm
 	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
+
+# pip cannot resolve to the lowest versions.
+.venv-uv/bin/uv:
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv

@@ -14,7 +14,7 @@ import torch
 from fsspec.core import split_protocol, url_to_fs
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import DoublePrecision, TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
@@ -224,6 +224,8 @@ class CheckpointingStrategy(MeetingStrategy):
         assert self.lightning_module is not None
         with self.channel.together("the other ranks to load their shards"):
             sharded = ShardedModel.attach(self.lightning_module, self.channel)
+            if isinstance(self.precision_plugin, DoublePrecision):  # Lightning converts later, which would round
+                self.precision_plugin.convert_module(self.lightning_module)
             state = checkpoint["state_dict"]
             tables = {key: table for table in sharded.tables.values() for key in table.keys}
             for key, value in list(state.items()):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch._dynamo.config
-import torch.distributed as dist
 from torch import Tensor
 from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
@@ -23,8 +22,6 @@ TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 UNSCALE = "_unscale_grads_"  # of GradScaler
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 plain_torch_functions = torch._C.DisableTorchFunctionSubclass
-# torch 2.13 renamed it, and warns of the older name.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def wrapper_tensor(

@@ -1,4 +1,5 @@
 from functools import cache
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("fbgemm") and not find_spec("fbgemm_gpu"):
+        pytest.skip("needs fbgemm")
     if item.get_closest_marker("gpu") and item.config.getoption("device") == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
 

@@ -39,6 +39,7 @@ def test_sparse_modules_match_under_mixed_and_automatic_plans(ranks, tables, opt
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "row_wise", "adamw"])
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
+@pytest.mark.fbgemm
 def test_the_fbgemm_kernel_matches_too(ranks, sharding, optimizer):
     plan = ranks(2).run(matches_plain_torch, everywhere(sharding), optimizer, kernel="fbgemm")[0]
     takes_it = optimizer != "adamw" and (optimizer, sharding) != ("row_wise", "column_wise")

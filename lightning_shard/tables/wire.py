@@ -16,13 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_shard import internals
 from lightning_shard.tables.arrays import cache_tensors, join
 from lightning_shard.tables.channel import Channel, outside_inference
 from lightning_shard.tables.devices import takes_cpu_path
 from lightning_shard.tables.scratch import scratch
 
 ALIGNMENT = 16
+ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)  # before torch 2.13
 
 
 class Expected(NamedTuple):
@@ -150,7 +152,7 @@ def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
     assert part.nbytes % ALIGNMENT == 0
     whole = part.new_empty(len(part) * channel.size)
     with channel.waiting_for(what):
-        internals.all_gather_single(whole, part)
+        getattr(dist, ALL_GATHER)(whole, part)
     channel.bytes_sent += part.nbytes * (channel.size - 1)
     return whole
 

@@ -4,7 +4,19 @@ import argparse
 import importlib
 import sys
 
-NAMES = ["steps", "variations", "phases", "kernels", "scaling", "wire", "plans", "planner", "checkpoints", "resharding"]
+NAMES = [
+    "steps",
+    "variations",
+    "phases",
+    "kernels",
+    "scaling",
+    "wire",
+    "plans",
+    "planner",
+    "checkpoints",
+    "resharding",
+    "ranks",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks")

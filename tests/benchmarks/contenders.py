@@ -16,7 +16,7 @@ from lightning_shard.tables.scratch import keep_freed_memory
 from lightning_shard.tables.threads import patient_socket_threads
 from tests.benchmarks.workloads import LEARNING_RATE, Clock, Model, loss_of
 from tests.models import Batches, make_trainer
-from tests.ranks import Ranks, world
+from tests.ranks import Ranks, hardware, world
 
 
 def quietly():
@@ -46,8 +46,8 @@ def plain_lightning(workload):
         "enable_model_summary": False,
     }
     with warnings.catch_warnings(action="ignore"):
-        trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=1, callbacks=[clock], **options)
-        trainer.fit(Model(workload, "cpu"), Batches(workload.batches()))
+        trainer = L.Trainer(accelerator=hardware().device, devices=1, max_epochs=1, callbacks=[clock], **options)
+        trainer.fit(Model(workload, hardware().device), Batches(workload.batches()))
     return clock.milliseconds()
 
 

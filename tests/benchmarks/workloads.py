@@ -90,6 +90,8 @@ class Clock(L.Callback):
         self.tick()
 
     def tick(self):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.ticks.append(time.perf_counter())
 
     def milliseconds(self, last=STEPS):

@@ -33,10 +33,10 @@ def printed(folder, main, *args):
     return output.getvalue()
 
 
-def launch(folder, *arguments):
+def launch(folder, *arguments, path=()):
     """A new Python, which starts its own ranks. Returns all that they print."""
     environment = {key: value for key, value in os.environ.items() if key not in ("MASTER_PORT", "LOCAL_RANK")}
-    environment |= {"PYTHONPATH": str(ROOT), "PYTHONUTF8": "1"}
+    environment |= {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path])), "PYTHONUTF8": "1"}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8", "start_new_session": True}
     with subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **options) as process:
         try:

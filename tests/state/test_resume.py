@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from importlib.util import find_spec
 
 import lightning as L
 import pytest
@@ -60,7 +61,14 @@ class Scheduled(Zoo):
 def test_two_then_three_then_one_rank_equal_one_process(ranks, tmp_path, optimizer):
     a, b, c = (tmp_path / name for name in "abc")
     model, other = partial(Scheduled, optimizer), partial(Scheduled, optimizer, seed=1)
-    ranks(2).run(run_leg, model, everywhere("row_wise"), None, a, strategy={"kernel": "fbgemm"})
+    ranks(2).run(
+        run_leg,
+        model,
+        everywhere("row_wise"),
+        None,
+        a,
+        strategy={"kernel": "fbgemm" if find_spec("fbgemm_gpu") else "torch"},
+    )
     ranks(3).run(run_leg, other, everywhere("column_wise"), a, b, strategy={"partition_optimizer": True})
     ranks(1).run(run_leg, other, everywhere("table_wise"), b, c, number=3, strategy={"kernel": "torch"})
     assert_holds(c, train_plainly(model(), 9, sizes=[2] * 3 + [3] * 3 + [1] * 3))
@@ -96,7 +104,9 @@ CACHED = {"cache_load_factor": 0.3}
     [
         pytest.param(ADAM, None, {}, {}, id="adam"),
         pytest.param(ADAM, everywhere("table_wise", ranks=[1], sparse_updates=True), {}, {}, id="none-on-rank-0"),
-        pytest.param("adagrad", everywhere("row_wise"), {"kernel": "fbgemm"}, {}, id="fbgemm"),
+        pytest.param(
+            "adagrad", everywhere("row_wise"), {"kernel": "fbgemm"}, {}, id="fbgemm", marks=pytest.mark.fbgemm
+        ),
         pytest.param("adamw", everywhere("grid"), {"partition_optimizer": True}, {"precision": "bf16-true"}, id="bf16"),
         pytest.param("row_wise", everywhere("column_wise"), {}, {"precision": "bf16-true"}, id="row-wise-bf16"),
         pytest.param("adagrad", everywhere("row_wise", storage="host", **CACHED), {}, {}, id="host"),

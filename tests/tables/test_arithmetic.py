@@ -77,6 +77,7 @@ def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
 
 @pytest.mark.parametrize(("name", "state"), [("sgd", []), ("adagrad", [(3000, 64)]), ("row_wise_adagrad", [(3000,)])])
 @pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.fbgemm
 def test_the_kernels_agree(name, state, maximize):
     results = []
     for kernel in (kind() for kind in KERNELS.values()):

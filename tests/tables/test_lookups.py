@@ -87,7 +87,11 @@ def test_random_lookups_of_every_kind_match_torch(ranks, sharding, first_seed):
     ranks(3).run(random_lookups_match, sharding, first_seed)
 
 
-@pytest.mark.parametrize("strategy", [{"kernel": "fbgemm"}, {"lazy_lookups": False}], ids=["fbgemm", "eager"])
+@pytest.mark.parametrize(
+    "strategy",
+    [pytest.param({"kernel": "fbgemm"}, marks=pytest.mark.fbgemm), {"lazy_lookups": False}],
+    ids=["fbgemm", "eager"],
+)
 @pytest.mark.parametrize("size", [1, 2])
 def test_random_lookups_match_under_other_settings(ranks, size, strategy):
     ranks(size).run(random_lookups_match, "row_wise", 120, **strategy)

@@ -303,6 +303,7 @@ def with_mismatched_fbgemm():
         fbgemm_problem.cache_clear()
 
 
+@pytest.mark.fbgemm
 def test_a_mismatched_fbgemm_is_said_once_or_refused_with_both_versions(ranks):
     ranks(1).run(with_mismatched_fbgemm)
 

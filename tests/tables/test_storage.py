@@ -41,6 +41,7 @@ def test_offloaded_tables_match_also_when_a_step_outgrows_the_cache(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.fbgemm
 def test_the_cache_works_under_fbgemm_and_under_dense_optimizers(ranks, tmp_path):
     ranks(2).run(cached, tmp_path, "row_wise", "adagrad", "fbgemm", storage="disk")
     ranks(2).run(cached, tmp_path, "row_wise", "adamw", storage="host")

@@ -32,7 +32,7 @@ def even_starts(tensor):
 
 ADDRESSES = {
     "all_to_all_single": lambda got, sent, got_sizes, sent_sizes: starts(got, got_sizes) + starts(sent, sent_sizes),
-    "all_gather_single": lambda whole, part: [*even_starts(whole), part.data_ptr()],
+    wire.ALL_GATHER: lambda whole, part: [*even_starts(whole), part.data_ptr()],
     "all_reduce": even_starts,
 }
 

@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch import nn
 
 from lightning_shard import Reshard
@@ -65,7 +67,16 @@ class OnMeta(Launched):
             torch.save(start, "start.pt")
 
 
+class Failing(Launched):
+    def on_train_end(self):
+        raise ValueError("no luck")
+
+
 def from_a_notebook():
+    trainer = make_trainer(MIXED, {"start_method": "fork"}, devices=2, callbacks=[OnExceptionCheckpoint(".", "last")])
+    with pytest.raises(Exception, match="no luck"), pytest.warns(UserWarning, match="only the weights that it gave"):
+        trainer.fit(Failing())
+    assert not Path("last.ckpt").exists()
     trained = []
     for method in ("fork", "spawn"):
         model, moves = OnMeta(), Reshard(at={2: {"user": {"sharding": "column_wise"}}})
@@ -83,6 +94,8 @@ def from_a_notebook():
         assert type(model.user) is nn.Embedding
         torch.testing.assert_close(model.state_dict(), train_plainly(reference, sizes=[2] * 4).state_dict())
         assert_same(trainer, reference)
+        trainer.save_checkpoint(f"{method}.ckpt")
+        torch.testing.assert_close(torch.load(f"{method}.ckpt")["state_dict"], reference.state_dict())
         if method == "fork":
             assert result["loss"] == pytest.approx(reference.loss(zoo_batch(0, 0)).item(), abs=1e-5)
         print(f"the parent matches after {method}")

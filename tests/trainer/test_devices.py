@@ -98,7 +98,10 @@ def audited(folder, optimizer, tables, scaled=False, **strategy):
     [
         {"optimizer": "adamw", "tables": MIXED, "scaled": True, "partition_optimizer": True, "wire_dtype": "bf16"},
         {"optimizer": "row_wise", "tables": everywhere("row_wise", storage="disk"), "kernel": "torch"},
-        {"optimizer": "adagrad", "tables": everywhere("table_wise", storage="host"), "kernel": "fbgemm"},
+        pytest.param(
+            {"optimizer": "adagrad", "tables": everywhere("table_wise", storage="host"), "kernel": "fbgemm"},
+            marks=pytest.mark.fbgemm,
+        ),
     ],
     ids=lambda case: case["optimizer"],
 )

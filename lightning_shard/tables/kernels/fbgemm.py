@@ -31,7 +31,7 @@ def fbgemm_problem(device: torch.device) -> str | None:
         state = f"fbgemm {found} does not work" if found else "fbgemm is not installed for use"
         return (
             f"{state} with torch {torch.__version__} on {device.type} ({type(error).__name__}: {error}). "
-            f'Install the matching build: pip install "{package}==1.{wanted}.*"'
+            f'Install the build for this torch, if there is one yet: pip install "{package}==1.{wanted}.*"'
         )
     return None
 

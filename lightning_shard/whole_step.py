@@ -33,7 +33,7 @@ def refuse_mid_exchange(sharded: ShardedModel) -> None:
 def require_whole_step(sharded: ShardedModel, drivers: Sequence[Driver], step: int, is_uncounted: bool) -> None:
     """A collective. `is_uncounted` says that this rank's optimizer has stepped in a batch that has not ended."""
     channel = sharded.exchange.channel
-    is_partway = is_uncounted or any(driver.is_applying for driver in drivers)
+    is_partway = is_uncounted or any(driver.is_partway for driver in drivers)
     own = [step, sum(driver.steps_applied for driver in drivers), is_partway]
     steps, applied, partway = zip(
         *channel.meet("a checkpoint, which all ranks must save", [own] * channel.size), strict=True

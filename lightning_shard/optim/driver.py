@@ -16,6 +16,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from lightning_shard import internals
 from lightning_shard.internals import phase
+from lightning_shard.optim.checksums import checksums
 from lightning_shard.optim.partition import Partition
 from lightning_shard.optim.row_updates import update_rows
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
@@ -38,8 +39,14 @@ class Driver:
         self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
         self._behaviours: dict[int, Behaviour] = {}
         self._hidden: dict[Table, Tensor | None] = {}
-        self.is_applying, self.steps_applied = False, 0  # see Note [A checkpoint holds one whole step]
+        self.steps_applied, self._is_applying = 0, False
+        self._checksums: list[Any] | None = None  # from before the step that is being applied
         self._partition_new_parameters()
+
+    @property
+    def is_partway(self) -> bool:
+        """Whether a step has begun to write and not ended. See Note [A checkpoint holds one whole step]."""
+        return self._is_applying and (self._checksums is None or self._checksums != checksums(self.optimizer))
 
     def groups(self) -> dict[Table, Group]:
         """The optimizer's tables. Read anew each time, since groups can be added or replaced during a fit."""
@@ -126,7 +133,8 @@ class Driver:
         by_rows, groups = {}, self.groups()
         for exchange in {table.exchange for table in groups}:  # a step that Lightning does not know of may find a queue
             exchange.flush()
-        self.is_applying = True
+        is_first = not (self.steps_applied or self._is_applying)
+        self._is_applying, self._checksums = True, None
         for table, group in groups.items():
             table.rule, table.unstepped = rule_name(self.optimizer, group, table), False
             if table.weight.grad is not None and table.rule == "dense":
@@ -140,6 +148,8 @@ class Driver:
         for table in by_rows:
             self._hidden[table], table.weight.grad = table.weight.grad, None
         self._partition_new_parameters()
+        if is_first and not by_rows:  # it may run out of memory for its state; later steps are not worth the read
+            self._checksums = checksums(self.optimizer)
         self.partition.narrow()
 
     def _leave_to_optimizer(self, table: Table, group: Group, gradient: Tensor) -> None:
@@ -162,7 +172,7 @@ class Driver:
             with phase("gather_parameters"):
                 self.partition.gather()
             self._restore()
-            self.is_applying, self.steps_applied = False, self.steps_applied + 1
+            self._is_applying, self.steps_applied = False, self.steps_applied + 1
 
     def _restore(self) -> None:
         self.partition.widen()

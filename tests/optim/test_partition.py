@@ -192,6 +192,24 @@ def test_a_save_after_a_failed_step_has_whole_parameters(ranks, tmp_path):
     torch.testing.assert_close(dict(saved), dict(Shapes().state_dict()), atol=0, rtol=0)
 
 
+class Torn(optim.SGD):
+    def step(self, closure=None):
+        if closure is not None:
+            closure()
+            for parameter in self.param_groups[0]["params"][:3]:
+                parameter.data.add_(1e-3)
+            raise ValueError("out of memory")
+
+
+def failing_after_a_write(folder):
+    return error_of(leg, Shapes(partial(Torn, lr=0.1)), ROWS, strategy=ON, callbacks=[OnExceptionCheckpoint(folder)])
+
+
+def test_nothing_is_saved_after_a_failed_step_that_had_begun_to_write(ranks, tmp_path):
+    assert all("partway through an optimizer step" in x for x in ranks(2).run(failing_after_a_write, tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
 def with_adafactor():
     return error_of(fit, Zoo(optim.Adafactor), everywhere("data_parallel"), strategy=ON)
 

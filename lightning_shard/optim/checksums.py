@@ -1,0 +1,26 @@
+"""Telling whether an optimizer that failed had written anything. Version counters miss writes through `.data`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+
+
+def checksums(optimizer: Optimizer) -> list[Any]:
+    """One for each parameter that has a gradient, and for each entry of its state. It reads them all."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    return [_checksum(value) for p in parameters for value in (p, *optimizer.state.get(p, {}).values())]
+
+
+def _checksum(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value if isinstance(value, int | float | None) else object()  # which equals nothing else
+    if value.layout != torch.strided or type(value.data) is not Tensor:
+        return object()
+    dtype = _INTEGERS.get(value.itemsize, torch.int32)
+    return value.numel() and int(value.data.flatten().contiguous().view(dtype).sum(dtype=dtype))

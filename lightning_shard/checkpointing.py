@@ -177,12 +177,12 @@ class CheckpointingStrategy(MeetingStrategy):
         given = os.fspath(checkpoint_path)
         is_directory = self.is_global_zero and (path := local_path(given)) is not None and path.is_dir()
         given, is_directory = self.channel.broadcast("the checkpoint's path", (given, is_directory))
-        path, safe = local_path(given), weights_only is not False
+        path = local_path(given)
         self._reader = Reader(path, self.channel) if path and is_directory else None
         with self.channel.together("the other ranks to read the checkpoint"):
             if self._reader is None:
-                return self._load_ordinary(given, path, safe)
-            return self._load_directory(self._reader, safe)
+                return self._load_ordinary(given, path, weights_only)
+            return self._load_directory(self._reader, weights_only)
 
     @override
     @torch.compiler.disable
@@ -193,10 +193,10 @@ class CheckpointingStrategy(MeetingStrategy):
                 self._reader.close()
             self._restoring, self._reader = False, None
 
-    def _load_directory(self, reader: Reader, safe: bool) -> dict[str, Any]:
-        checkpoint, manifest = stored.load(reader, safe), reader.manifest
+    def _load_directory(self, reader: Reader, weights_only: bool | None) -> dict[str, Any]:
+        checkpoint, manifest = stored.load(reader, weights_only), reader.manifest
         rank, size = self.channel.rank, self.channel.size
-        if self._fitting and not stored.add_loaders(checkpoint, reader, rank, size, safe) and rank == 0:
+        if self._fitting and not stored.add_loaders(checkpoint, reader, rank, size, weights_only) and rank == 0:
             warnings.warn(
                 f"The loaders' positions were saved for {manifest['world_size']} ranks and cannot be shared among "
                 f"{size}. The loaders start afresh, so part of this epoch's data may be seen twice.",
@@ -211,13 +211,13 @@ class CheckpointingStrategy(MeetingStrategy):
         )
         return checkpoint
 
-    def _load_ordinary(self, given: Any, path: Path | None, safe: bool) -> dict[str, Any]:
+    def _load_ordinary(self, given: Any, path: Path | None, weights_only: bool | None) -> dict[str, Any]:
         if path is not None and path.is_file():
-            return stored.load_ordinary(path, safe)
+            return stored.load_ordinary(path, weights_only)
         if path is None and split_protocol(given)[0] not in ("http", "https") and url_to_fs(given)[0].isdir(given):
             raise ValueError(f"Cannot read the checkpoint directory {given} remotely. Copy it to a local file system.")
         with fsspec.open(given) as stream:
-            return torch.load(stream, map_location="cpu", weights_only=safe)
+            return torch.load(stream, map_location="cpu", weights_only=weights_only)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

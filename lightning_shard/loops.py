@@ -124,8 +124,8 @@ def _list_states(model: torch.nn.Module) -> dict[tuple[str, str], tuple[tuple[in
         (name, key): (tuple(state[0].shape[1:]), state[0].dtype)
         for name, module in model.named_modules()
         if isinstance(module, Metric)
-        for key, state in module.metric_state.items()
-        if isinstance(state, list) and state and isinstance(state[0], torch.Tensor) and module._reductions[key]
+        for key, reduction in module._reductions.items()
+        if reduction and isinstance(state := getattr(module, key), list) and state and torch.is_tensor(state[0])
     }
 
 

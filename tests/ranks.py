@@ -6,6 +6,7 @@ They are forked from a server that has already imported torch and Lightning, so 
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import time
 import traceback
@@ -70,6 +71,7 @@ def _take_hardware(given, rank, size):
 
 def _serve(rank, size, port, given, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
     torch.set_num_threads(1)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     logging.getLogger("lightning.pytorch.trainer.connectors.checkpoint_connector").setLevel(logging.WARNING)

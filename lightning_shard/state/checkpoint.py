@@ -132,13 +132,13 @@ def _is_plain_tensor(value: Any) -> bool:
 # Loading
 
 
-def load(reader: Reader, weights_only: bool) -> dict[str, Any]:
+def load(reader: Reader, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint dict, with a `StoredTensor` in each tensor's place, and without the loaders' states."""
     rest = reader.load_object(_REST, weights_only)
     return _rebuild(rest, lambda _, value: reader.tensor(value[_REFERENCE]) if _is_reference(value) else value)
 
 
-def load_ordinary(file: Path, weights_only: bool) -> dict[str, Any]:
+def load_ordinary(file: Path, weights_only: bool | None) -> dict[str, Any]:
     """A one-file checkpoint, mapped rather than read, so that each rank touches only its shards."""
     try:
         return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
@@ -154,7 +154,7 @@ def saved_plan(reader: Reader) -> ShardingPlan | None:
         return None
 
 
-def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int, weights_only: bool) -> bool:
+def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int, weights_only: bool | None) -> bool:
     """Add this rank's loader states. Returns False if there are some, but for another count of ranks."""
     objects = reader.manifest["objects"]
     if reader.manifest["world_size"] != size:

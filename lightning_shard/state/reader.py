@@ -145,14 +145,15 @@ class Reader:
             raise CheckpointError(f"The checkpoint file {stream.name} is damaged: the checksum of '{key}' is wrong.")
         return data
 
-    def load_object(self, key: str, weights_only: bool) -> Any:
+    def load_object(self, key: str, weights_only: bool | None) -> Any:
+        """None is torch's default: True, unless the environment says otherwise."""
         data = io.BytesIO(self.read(key, self.manifest["objects"][key]))
         try:
             return torch.load(data, map_location="cpu", weights_only=weights_only)
         except pickle.UnpicklingError as error:
             raise CheckpointError(
                 f"{self.directory} holds objects whose loading could run code. If you trust it, pass "
-                f"weights_only=False. {error}"
+                f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
             ) from error
 
     def tensor(self, key: str) -> StoredTensor:

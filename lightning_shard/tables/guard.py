@@ -21,7 +21,7 @@ _HARMLESS = {
     *("grad", "_grad", "requires_grad", "requires_grad_"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
-_ABOUT_SHAPE = {"shape", "size", "numel", "nelement", "__len__"}
+_ABOUT_SHAPE = {"size", "numel", "nelement", "__len__"}
 
 
 class GuardedWeight(nn.Parameter):
@@ -29,6 +29,12 @@ class GuardedWeight(nn.Parameter):
 
     A data-parallel table allows anything, once the lookups that wait for its present values have been answered.
     """
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        """Not left to `__torch_function__`, which torch 2.11's compiler turns off while it checks its guards."""
+        table: Any = table_of(self)
+        return torch.Size((table.rows, table.cols))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), nn.Parameter(self.data.clone(), self.requires_grad))

@@ -1,6 +1,7 @@
 """Nothing is lost: saves are atomic, and what is damaged or unsafe is refused on every rank."""
 
 import importlib
+import inspect
 import os
 import pickle
 import resource
@@ -300,7 +301,11 @@ def test_a_newer_format_is_refused(ranks, saved):
 
 def resume(path, weights_only=None, model=Zoo):
     trainer = make_trainer(ROWS, max_epochs=2)
-    trainer.fit(model(seed=1), loader(STEPS, first=STEPS), ckpt_path=path, weights_only=weights_only)
+    options, environment = {"weights_only": weights_only}, {}
+    if "weights_only" not in inspect.signature(trainer.fit).parameters:  # before Lightning 2.6
+        options, environment = {}, {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": str(int(weights_only is False))}
+    with mock.patch.dict(os.environ, environment):
+        trainer.fit(model(seed=1), loader(STEPS, first=STEPS), ckpt_path=path, **options)
     assert_same(trainer, train_plainly(Zoo(), 6))
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_shard.tables.threads import Waiter, socket_threads
@@ -33,6 +34,7 @@ def policies_during_and_after(fails):
     return *seen, policies(), os.sched_getscheduler(0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="gloo does not name its threads, so they are left alone")
 @pytest.mark.parametrize("fails", [False, True])
 def test_socket_threads_preempt_nobody_during_a_stage_and_are_restored_after_it(ranks, fails):
     for during, after, own in ranks(2).run(policies_during_and_after, fails):

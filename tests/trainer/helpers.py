@@ -1,5 +1,8 @@
+import inspect
 import logging
 from contextlib import contextmanager
+
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from tests.models import zoo_batch
 from tests.ranks import world
@@ -11,6 +14,13 @@ MIXED = {
     "bags.tags": {"sharding": "table_wise", "ranks": [0]},
     "bags.history": {"sharding": "row_wise"},
 }
+
+
+def rescuer(folder, name="rescued"):
+    """A callback that saves on an exception. ModelCheckpoint cannot in the oldest Lightning."""
+    if "save_on_exception" in inspect.signature(ModelCheckpoint).parameters:
+        return ModelCheckpoint(folder, name, save_on_exception=True)
+    return OnExceptionCheckpoint(folder, name)
 
 
 def mean_loss(model, step):

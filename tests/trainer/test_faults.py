@@ -9,13 +9,13 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_shard import RankError
 from tests.models import Zoo, assert_same, fit, loader, make_trainer, train_plainly, zoo_batch
 from tests.ranks import Ranks, rank
-from tests.trainer.helpers import MIXED
+from tests.trainer.helpers import MIXED, rescuer
 
 
 class Evaluated(Zoo):
@@ -128,7 +128,7 @@ def saves_on_exception(folder, terminate):
         if rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    saver = ModelCheckpoint(folder, "rescued", save_on_exception=True)
+    saver = rescuer(folder)
     fault = LambdaCallback(on_train_batch_start=at_step(1, send_sigterm) if terminate else at_step(2, fail_on_rank_1))
     with raises_everywhere(SIGTERMException, ".*") if terminate else raises_everywhere():
         fit(Zoo(), MIXED, callbacks=[saver, fault])
@@ -148,7 +148,7 @@ def test_all_ranks_stop_and_save_the_last_whole_step_after_one_fails(ranks, tmp_
 
 
 def fails_between_backward_and_step(folder):
-    saver = ModelCheckpoint(folder, save_on_exception=True)
+    saver = rescuer(folder)
     with pytest.raises(RuntimeError, match=r"different steps \(\[3, 2\]\)") as caught:
         fit(Zoo(), MIXED, callbacks=[saver, LambdaCallback(on_before_optimizer_step=at_step(2, fail_on_rank_1))])
     assert "no luck" in str(caught.value.__context__)
@@ -221,7 +221,7 @@ def fails_beside_a_foreign_collective(folder):
         fail_on_rank_1()
         dist.all_reduce(torch.ones(1))
 
-    callbacks = [ModelCheckpoint(folder, save_on_exception=True), LambdaCallback(on_train_batch_end=fail_or_reduce)]
+    callbacks = [rescuer(folder), LambdaCallback(on_train_batch_end=fail_or_reduce)]
     with pytest.raises(RankError, match=r"closed the connections.*Rank 1 failed with ValueError: no luck"):
         fit(Zoo(), MIXED, callbacks=callbacks)
 

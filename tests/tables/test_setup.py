@@ -12,7 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_shard import ShardedEmbeddingStrategy
+from lightning_shard.plan.options import initializer
 from lightning_shard.state import planning
+from lightning_shard.tables import deferred
 from lightning_shard.tables.kernels import fbgemm_problem
 from tests.models import SHARDINGS, Zoo, assert_same, everywhere, fit, make_trainer, train_plainly
 from tests.ranks import rank
@@ -274,6 +276,26 @@ def too_large():
 
 def test_a_model_that_cannot_fit_fails_before_allocating(ranks):
     ranks(2).run(too_large)
+
+
+@pytest.mark.parametrize("init", [None, "trunc_normal(std=0.5)", "uniform(a=-2, b=2)"])
+def test_a_deferred_table_gets_the_values_of_one_thread_and_the_default_generator_from_any_threads(init):
+    shape, threads = (9000, 64), torch.get_num_threads()
+    fill = initializer(init) if init else lambda block: block.normal_().mul_(3)
+    recipe = deferred.recipe_from(fill, shape, None)
+    if init is None:
+        recipe.steps = [deferred.Step("normal_", range(9000)), deferred.Step("mul_", range(9000), (3,))]
+    expected = []
+    for index, height in enumerate([4096, 4096, 808]):
+        torch.manual_seed(index)
+        expected.append(fill(torch.zeros(height, 64)))
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            recipe.read_into(target := torch.empty(8990, 60), range(10, 9000), range(4, 64))
+            assert torch.equal(target, torch.cat(expected)[10:, 4:])
+    finally:
+        torch.set_num_threads(threads)
 
 
 def with_mismatched_fbgemm():

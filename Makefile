@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.13
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
-SIMULATED := tests/test_parity.py tests/tables/test_lookups.py tests/state \
+SIMULATED := tests/test_parity.py tests/lookup/test_lookups.py tests/checkpoint tests/reshard \
 	$(addprefix tests/trainer/test_,faults.py injection.py signals.py optimization.py uneven_data.py)
 
 .PHONY: test test-oldest test-newest lint demo bench
@@ -29,13 +29,14 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/movielens.py
 
 # `make bench ONLY="steps scaling"` runs some of the benchmarks.
 bench: $(VENV)/peers
-	$(BIN)/python -m tests.benchmarks $(ONLY)
+	$(BIN)/python -m benchmarks $(ONLY)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -80,6 +80,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         accelerator="cpu",
         devices=args.devices,
         max_epochs=args.epochs,
+        callbacks=[L.pytorch.callbacks.TQDMProgressBar()],  # the same bar, whether or not `rich` is installed
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,

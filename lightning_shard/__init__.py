@@ -3,15 +3,15 @@
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_shard.callbacks import Rebalance, Reshard
+from lightning_shard.checkpoint.export import consolidate
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.comm.channel import RankError
 from lightning_shard.optim.clipping import clip_grad_norm_
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.state.export import consolidate
-from lightning_shard.state.reader import CheckpointError
-from lightning_shard.state.resharding import ReshardResult
+from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.strategy import ShardedEmbeddingStrategy
-from lightning_shard.tables.channel import RankError
 
 __all__ = [
     "CheckpointError",

@@ -9,13 +9,13 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
-from lightning_shard.metrics import log_values
+from lightning_shard.lookup.traffic import TrafficCounter, average_traffic
 from lightning_shard.plan.options import TableOptions, parse_tables
 from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.plan.rebalance import propose
-from lightning_shard.state import planning, resharding
+from lightning_shard.reshard import moves, planning
 from lightning_shard.strategy import ShardedEmbeddingStrategy
-from lightning_shard.tables.traffic import TrafficCounter, average_traffic
+from lightning_shard.trainer.metrics import log_values
 
 
 def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingStrategy:
@@ -58,7 +58,7 @@ class Reshard(Callback):
         plan = strategy.plan
         for step in (step for step in self.at if step not in self._done):
             try:
-                plan = resharding.checked_target(strategy.sharded, plan, self.at[step], strategy.drivers)
+                plan = moves.checked_target(strategy.runtime.sharded, plan, self.at[step], strategy.runtime.adapters)
             except ValueError as error:
                 error.args = (f"Reshard at step {step}: {error}",)
                 raise
@@ -110,7 +110,7 @@ class Rebalance(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._counter = TrafficCounter(list(_strategy(trainer, self).sharded.tables.values()))
+        self._counter = TrafficCounter(list(_strategy(trainer, self).runtime.sharded.tables.values()))
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -118,11 +118,11 @@ class Rebalance(Callback):
         is_due = trainer.global_step >= self._last_step + self.every_n_steps and self._rank_batches
         if is_due and strategy.at_step_boundary:
             self._decide(trainer, strategy)
-        strategy.sharded.exchange.observer = self._counter
+        strategy.runtime.sharded.engine.observer = self._counter
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        _strategy(trainer, self).sharded.exchange.observer = None
+        _strategy(trainer, self).runtime.sharded.engine.observer = None
         self._rank_batches += trainer.world_size
 
     @override
@@ -133,14 +133,14 @@ class Rebalance(Callback):
     def _add_up(self, strategy: ShardedEmbeddingStrategy) -> None:
         if self._counter is None:
             return
-        for counts in strategy.channel.share("the tables' traffic", self._counter.take()):
+        for counts in strategy.runtime.channel.all_gather_object("the tables' traffic", self._counter.take()):
             for name, values in counts.items():
                 earlier = self._totals.get(name, ())
                 self._totals[name] = np.add(values, earlier if len(earlier) == len(values) else 0).tolist()
 
     def _decide(self, trainer: Trainer, strategy: ShardedEmbeddingStrategy) -> None:
         self._add_up(strategy)
-        plan, tables = strategy.plan, strategy.sharded.tables
+        plan, tables = strategy.plan, strategy.runtime.sharded.tables
         traffic = {
             name: average_traffic(tables[name].rows, totals, self._rank_batches)
             for name, totals in self._totals.items()

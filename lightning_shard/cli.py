@@ -17,7 +17,13 @@ import yaml
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 
-from lightning_shard.optim.driver import Driver
+from lightning_shard.checkpoint import export
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.comm.channel import Channel
+from lightning_shard.nn.guard import show_weights_for
+from lightning_shard.nn.model import ShardedModel
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.options import KERNELS, parse_tables
 from lightning_shard.plan.picture import render_html, render_svg
 from lightning_shard.plan.plan import ShardingPlan
@@ -25,12 +31,8 @@ from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, UpdateSpec
 from lightning_shard.plan.table_list import read_tables
-from lightning_shard.state import export, planning
-from lightning_shard.state.reader import CheckpointError
-from lightning_shard.state.sharded_model import ShardedModel
-from lightning_shard.tables.channel import Channel
-from lightning_shard.tables.deferred import deferring_tables
-from lightning_shard.tables.guard import PromisedWeight, weights_as
+from lightning_shard.reshard import planning
+from lightning_shard.trainer.patches import deferring_tables, recording_initializers
 
 _UPDATES = {
     "none": UpdateSpec(),
@@ -117,24 +119,26 @@ def _plan(args: argparse.Namespace) -> None:
 def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     model = _build_model(args.model, yaml.safe_load(args.init_args))
     channel = Channel(0, 1, torch.device("cpu"), timedelta(0))
-    sharded = ShardedModel.attach(model, channel)
+    with recording_initializers():
+        sharded = ShardedModel.attach(model, channel, Phases())
     planning.assign_options(sharded, planning.Settings(tables=parse_tables(yaml.safe_load(args.options))))
-    drivers = []
+    adapters = []
     if args.optimizer is None:
         logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)  # the Trainer's banner
         model.trainer = Trainer(accelerator="cpu", devices=1, max_steps=1, barebones=True)
         model.trainer.strategy.connect(model)
         try:
-            with weights_as(PromisedWeight, sharded.tables.values()):
-                optimizers, _ = _init_optimizers_and_lr_schedulers(model)
+            show_weights_for(Phase.BUILDING_OPTIMIZERS, sharded.engine)
+            optimizers, _ = _init_optimizers_and_lr_schedulers(model)
         except Exception as error:
             raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
-        drivers = [Driver(optimizer, channel, False, ()) for optimizer in optimizers]
-    specs = planning.table_specs(sharded, drivers)
+        show_weights_for(None, sharded.engine)
+        adapters = [OptimizerAdapter(optimizer, channel, False, ()) for optimizer in optimizers]
+    specs = planning.table_specs(sharded, adapters)
     if args.optimizer is not None:
         specs = [replace(spec, update=_UPDATES[args.optimizer]) for spec in specs]
     options = {name: table.options for name, table in sharded.tables.items()}
-    return make_plan(specs, planning.with_dense_model(cluster, model, drivers), options, unsharded=sharded.unsharded)
+    return make_plan(specs, planning.with_dense_model(cluster, model, adapters), options, unsharded=sharded.unsharded)
 
 
 def _build_model(class_path: str, init_args: Any) -> LightningModule:

@@ -19,8 +19,8 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 
-from tests.benchmarks import contenders
-from tests.benchmarks.workloads import WORKLOADS, Workload
+from benchmarks import contenders
+from benchmarks.workloads import WORKLOADS, Workload
 from tests.conftest import GPU_SETUPS
 from tests.ranks import NCCL, SIMULATED, Ranks
 

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.loops import utilities as loop_utilities
 
-from lightning_shard.tables import devices
+from lightning_shard.tensors import devices
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.testing", "pytest"])

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_shard.state import reader, transfer
-from lightning_shard.tables import headers
-from lightning_shard.tables.channel import Channel
-from tests.benchmarks.ranks import layouts, reshard_cost
+from benchmarks.ranks import layouts, reshard_cost
+from lightning_shard.checkpoint import reader
+from lightning_shard.comm import headers
+from lightning_shard.comm.channel import Channel
+from lightning_shard.reshard import transfer
+from tests.legs import STEPS, error_of, leg
 from tests.models import Zoo, assert_same, everywhere, fit, train_plainly
 from tests.ranks import Ranks, rank, world
-from tests.state.legs import STEPS, error_of, leg
 from tests.trainer.helpers import MIXED
 from tests.trainer.injection import Case, struck_fit
 
@@ -39,7 +40,7 @@ def relays():
     with mock.patch.object(headers, "MOST_DIRECT", 1):
         channel, others = Channel(rank(), world(), torch.device("cpu"), timedelta(seconds=60)), range(world())
         for length in (1, 6, 40):
-            heard = channel.meet("a test", [words(rank(), other, length) for other in others])
+            heard = channel.exchange_headers("a test", [words(rank(), other, length) for other in others])
             assert heard == [words(other, rank(), length) for other in others]
         assert_same(fit(Zoo(), MIXED), train_plainly(Zoo()))
 

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from lightning_shard import internals
-from lightning_shard.tables import wire
-from lightning_shard.tables.gradients import gradient_values
-from lightning_shard.tables.table import table_of
+from lightning_shard import compat
+from lightning_shard.comm import wire
+from lightning_shard.lookup.engine import engine_of
+from lightning_shard.lookup.gradients import gradient_values
+from lightning_shard.store.table import table_of
 
 
 @torch.no_grad()
@@ -36,7 +37,7 @@ def clip_grad_norm_(
         table = table_of(parameter)
         is_shard = table is not None and not table.replicated
         if table is not None and is_shard:
-            channel = table.exchange.channel
+            channel = engine_of(table).channel
         if parameter.grad is not None and (values := gradient_values(parameter)).numel():
             (shards if is_shard else copies).append(values)
 
@@ -45,7 +46,7 @@ def clip_grad_norm_(
     norms = torch.zeros((channel.size if channel else 0) + 1, dtype=torch.float64, device=device)
     if channel is not None:
         norms[channel.rank] = _norm(shards, order, device)
-        channel.meet("the gradient norm")
+        channel.exchange_headers("the gradient norm")
         (norms,) = wire.all_sum(channel, "the gradient norm", [norms])
     norms[-1] = _norm(copies, order, device)
     total = torch.linalg.vector_norm(norms, order)
@@ -55,7 +56,7 @@ def clip_grad_norm_(
     for where, dtype in {(values.device, values.dtype) for values in shards + copies}:
         alike = [values for values in shards + copies if (values.device, values.dtype) == (where, dtype)]
         # A float64 factor would cost float32 gradients the fused kernel on CUDA.
-        internals.scale_each(alike, factor.to(where, torch.promote_types(dtype, torch.float32)))
+        compat.scale_each(alike, factor.to(where, torch.promote_types(dtype, torch.float32)))
     return total if parameters and parameters[0].dtype == torch.float64 else total.float()
 
 
@@ -68,4 +69,4 @@ def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor
 def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
     gradients = [gradient_values(parameter) for parameter in parameters if parameter.grad is not None]
     for where in {values.device for values in gradients}:
-        internals.clamp_each([values for values in gradients if values.device == where], clip_value)
+        compat.clamp_each([values for values in gradients if values.device == where], clip_value)

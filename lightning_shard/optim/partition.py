@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_shard import internals
+from lightning_shard import compat
+from lightning_shard.comm import wire
+from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.placement import overlap
-from lightning_shard.tables import wire
-from lightning_shard.tables.channel import Channel
 
 
 class Partition:
@@ -76,7 +76,7 @@ class Partition:
     def gather(self) -> None:
         """Copy every rank's stepped slice into the whole parameters."""
         if self._whole:
-            self._channel.meet("the other ranks' optimizer steps")
+            self._channel.exchange_headers("the other ranks' optimizer steps")
         for parameters, length in self._flats:
             if parameters[0] not in self._whole:
                 continue
@@ -86,7 +86,7 @@ class Partition:
             wholes = [self._whole[parameter][0] for parameter in parameters]
             sizes = [whole.numel() for whole in wholes]
             pieces = flat[: sum(sizes)].split(sizes)
-            internals.copy_each(wholes, [piece.view(whole.shape) for piece, whole in zip(pieces, wholes, strict=True)])
+            compat.copy_each(wholes, [piece.view(whole.shape) for piece, whole in zip(pieces, wholes, strict=True)])
 
     def widen(self) -> None:
         for parameter, (data, gradient) in self._whole.items():

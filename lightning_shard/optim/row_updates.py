@@ -4,57 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_shard import internals
-from lightning_shard.optim.rules import Group, first_step_count, make_rule, state_dimensions
+from lightning_shard import compat
+from lightning_shard.comm import wire
+from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.gradients import collect, gradient_values
+from lightning_shard.optim.rules import Group, RowRule
 from lightning_shard.optim.table_state import TableState
-from lightning_shard.tables import wire
-from lightning_shard.tables.arrays import join
-from lightning_shard.tables.channel import Channel
-from lightning_shard.tables.gradients import collect, gradient_values
-from lightning_shard.tables.table import Table, constant
+from lightning_shard.store.table import Table
+from lightning_shard.tensors.arrays import constant, join
 
 
 def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
-    """Step tables that have a gradient and a touched-rows rule. Every rank passes the same tables."""
-    _make_state(optimizer, state, groups)
-    counted = [table for table in groups if table.rule in ("adagrad", "adam")]
-    _count_step(state, counted)
-    steps = _read_steps(state, [table for table in counted if table.rule == "adam" or groups[table].get("lr_decay")])
-    squares = _mean_squares([table for table in groups if table.rule == "row_wise_adagrad"], channel)
+    """Step tables that have a gradient and a `RowRule`. Every rank passes the same tables."""
+    rules = {table: cast("type[RowRule]", table.rule) for table in groups}
+    _make_state(optimizer, state, groups, rules)
+    _count_step(state, [table for table, rule in rules.items() if rule.counts_steps])
+    steps = _read_steps(state, [table for table, rule in rules.items() if rule.reads_step(groups[table])])
+    squares = _mean_squares([table for table, rule in rules.items() if rule.needs_whole_rows], channel)
 
-    def alike(table: Table) -> tuple[int, int, str, int, bool]:
-        return id(state.homes[table][0]), id(groups[table]), table.rule, steps.get(table, 1), table in squares
+    def alike(table: Table) -> tuple[int, int, int, int, bool]:
+        """Tables that agree in this are stepped by one kernel call."""
+        return id(state.blocks[table][0]), id(groups[table]), id(table.rule), steps.get(table, 1), table in squares
 
-    local = sorted((table for table in groups if table.bank is not None), key=lambda table: (alike(table), table.start))
-    for (_, _, name, step, is_split), members in groupby(local, key=alike):
+    local = sorted((table for table in groups if table.store is not None), key=lambda x: (alike(x), x.start))
+    for (*_, step, is_split), members in groupby(local, key=alike):
         tables = list(members)
-        bank, block, group = tables[0].bank, state.homes[tables[0]][0], groups[tables[0]]
-        assert bank is not None
-        slots, gradients, *_ = collect(tables, block.span.start, bank.device)
+        first, block = tables[0], state.blocks[tables[0]][0]
+        assert first.store is not None
+        slots, gradients, *_ = collect(tables, block.span.start, first.store.device)
         if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer unscales for itself
             gradients = gradients / optimizer.grad_scale.to(gradients.device)  # type: ignore[attr-defined]
-        arrays = [block.arrays[key] for key in state_dimensions(name, group)]
         whole_rows = join([squares[table] for table in tables]) if is_split else None
-        bank.update(make_rule(optimizer, group, name, step), block.span, arrays, slots, gradients, whole_rows)
+        first.store.update_rows(
+            rules[first].for_step(optimizer, groups[first], step), block, slots, gradients, whole_rows
+        )
 
 
-def _make_state(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group]) -> None:
-    loose = [t for t, group in groups.items() if not state.is_packed(t, state_dimensions(t.rule, group))]
-    for table in loose:
-        group, weight = groups[table], table.weight
-        for name, dimensions in state_dimensions(table.rule, group).items():
+def _make_state(
+    optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], rules: Mapping[Table, type[RowRule]]
+) -> None:
+    layouts: dict[tuple[int, type], dict[str, int]] = {}  # by group and rule
+    loose = []
+    for table, group in groups.items():
+        if (key := (id(group), table.rule)) not in layouts:
+            layouts[key] = rules[table].for_step(optimizer, group).state_layout
+        if state.is_packed(table, layouts[key]):
+            continue
+        loose.append(table)
+        for name, dimensions in layouts[key].items():
             start = group.get("initial_accumulator_value", 0)
-            state.of(table).setdefault(name, constant(start, table.local_shape[:dimensions], weight.dtype))
-        if table.rule in ("adagrad", "adam"):
-            state.of(table).setdefault("step", first_step_count(optimizer, group, weight.device))
+            state.of(table).setdefault(name, constant(start, table.local_shape[:dimensions], table.weight.dtype))
+        if rules[table].counts_steps:
+            state.of(table).setdefault("step", _new_step_counter(optimizer, group, table.weight.device))
     if loose:
         state.pack(loose)
+
+
+def _new_step_counter(optimizer: Optimizer, group: Group, device: torch.device) -> Tensor | int:
+    """Of the kind that the optimizer itself would make."""
+    if type(optimizer) is torch.optim.SparseAdam:
+        return 0
+    is_on_device = group.get("fused") or group.get("capturable")
+    return torch.zeros((), dtype=torch.float32, device=device if is_on_device else "cpu")
 
 
 def _count_step(state: TableState, tables: list[Table]) -> None:
@@ -65,7 +82,7 @@ def _count_step(state: TableState, tables: list[Table]) -> None:
         else:
             own["step"] += 1
     for device in {counter.device for counter in counters}:
-        internals.increment([counter for counter in counters if counter.device == device])
+        compat.increment([counter for counter in counters if counter.device == device])
 
 
 def _read_steps(state: TableState, tables: list[Table]) -> dict[Table, int]:
@@ -83,7 +100,7 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
 
     The shards of a row band have the same touched rows, so they only need to swap their sums.
     """
-    tables = [table for table in tables if len(table.lanes) > 1]
+    tables = [table for table in tables if len(table.bands) > 1]
     if not tables:
         return {}
     alike: dict[tuple[Any, ...], list[Table]] = {}  # the peers, then what makes their pieces fit in one tensor
@@ -103,9 +120,9 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
             outgoing[rank].append(sums)
             sizes[rank] += (counts[table] for table in members)
     what = "the row norms of RowWiseAdagrad"
-    if list(channel.meet(what, sizes)) != sizes:
+    if list(channel.exchange_headers(what, sizes)) != sizes:
         raise RuntimeError("The column shards of a table have gradients for different rows; did a hook edit only one?")
-    expected = [[wire.Expected(tuple(sums.shape), sums.dtype) for sums in message] for message in outgoing]
+    expected = [[wire.TensorSpec(tuple(sums.shape), sums.dtype) for sums in message] for message in outgoing]
     incoming = [iter(message) for message in wire.all_to_all(channel, what, outgoing, expected)]
     squares: dict[Table, Tensor] = {}
     for (peers, widths, dtype, _), members in alike.items():

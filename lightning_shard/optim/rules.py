@@ -1,127 +1,170 @@
-"""Reading an optimizer: may a kernel stand in for it, what state does it keep, and may its tensors be split?"""
+"""Update rules: each steps only the rows that have a gradient, in the place of the optimizers that it stands for.
+
+To add one, write a `RowRule` and list it in `RULES`. Optimizer types are compared exactly, because a subclass may step
+differently.
+"""
 
 from __future__ import annotations
 
-import copy
-import inspect
 import math
-from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, optim
 
+from lightning_shard import compat
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
-from lightning_shard.tables.kernels import Rule
-from lightning_shard.tables.table import Table
+from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.store.table import Table
+from lightning_shard.tensors.devices import takes_cpu_path
 
 Group = dict[str, Any]
+_FIRST_STEP = torch.ones((), dtype=torch.float32, device="cpu")
 
 
-def rule_name(optimizer: optim.Optimizer, group: Group, table: Table) -> str:
-    """The touched-rows rule that trains `table`, or "dense" if the optimizer must step the whole shard itself.
+class DenseRule(UpdateRule):
+    """No rule stands for the optimizer, so it steps the whole shard itself."""
 
-    Types are compared exactly, because a subclass may step differently.
-    """
-    kind, wish = type(optimizer), table.options.sparse_updates
-    if kind is RowWiseAdagrad:
-        return "row_wise_adagrad"
-    if kind is optim.SparseAdam:
-        return "adam"
-    if kind is optim.SGD and not group["momentum"] and not group["weight_decay"]:
-        return "sgd"
-    if kind is optim.Adagrad and not group["weight_decay"]:
-        return "adagrad"
-    if kind in (optim.Adam, optim.AdamW):
-        sparse = all(module.sparse for module in table.modules.values()) if wish is None else wish
-        return "adam" if sparse else "dense"
-    if wish:
+    name, needs_dense_gradient = "dense", True
+
+
+class RowRule(UpdateRule):
+    name = "rows"  # plans know a few rules by name, and all others as this
+    counts_steps: ClassVar[bool] = False  # in the state's "step"
+    needs_whole_rows: ClassVar[bool] = False  # column shards then exchange their rows' squared gradients
+
+    @classmethod
+    def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
+        raise NotImplementedError
+
+    @classmethod
+    def reads_step(cls, group: Group) -> bool:
+        """Whether `for_step` needs the true count, which on CUDA can cost a synchronisation."""
+        return False
+
+    @classmethod
+    def for_step(cls, optimizer: optim.Optimizer, group: Group, step: int = 1) -> Self:
+        return cls(**cls._settings(group))
+
+    @staticmethod
+    def _settings(group: Group) -> dict[str, Any]:
+        return {"lr": float(group["lr"]), "eps": group.get("eps", 0.0), "maximize": group.get("maximize", False)}
+
+
+class SgdRule(RowRule):
+    name, fbgemm_optimizer = "sgd", "EXACT_SGD"
+
+    @classmethod
+    def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
+        return type(optimizer) is optim.SGD and not group["momentum"] and not group["weight_decay"]
+
+    def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
+        weight.add_(gradient, alpha=-self.lr)
+
+
+class AdagradRule(RowRule):
+    name, fbgemm_optimizer, counts_steps = "adagrad", "EXACT_ADAGRAD", True
+
+    @classmethod
+    def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
+        return type(optimizer) is optim.Adagrad and not group["weight_decay"]
+
+    @classmethod
+    def reads_step(cls, group: Group) -> bool:
+        return bool(group["lr_decay"])
+
+    @classmethod
+    def for_step(cls, optimizer: optim.Optimizer, group: Group, step: int = 1) -> Self:
+        return cls(**cls._settings(group) | {"lr": float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])})
+
+    @property
+    def state_layout(self) -> dict[str, int]:
+        return {"sum": 2}
+
+    def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
+        if takes_cpu_path(weight) and weight.itemsize >= 4:  # the fused operator fails on 16-bit rows
+            compat.fused_adagrad(weight, gradient, state[0], _FIRST_STEP, self.lr, self.eps)  # `lr` is decayed already
+        else:
+            state[0].addcmul_(gradient, gradient)
+            weight.addcdiv_(gradient, state[0].sqrt().add_(self.eps), value=-self.lr)
+
+
+class RowWiseAdagradRule(RowRule):
+    name, fbgemm_optimizer, needs_whole_rows = "row_wise_adagrad", "EXACT_ROWWISE_ADAGRAD", True
+
+    @classmethod
+    def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
+        return type(optimizer) is RowWiseAdagrad
+
+    @property
+    def state_layout(self) -> dict[str, int]:
+        return {"sum": 1}
+
+    def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
+        state[0].add_(gradient.square().mean(1) if squares is None else squares)
+        weight.addcdiv_(gradient, state[0].sqrt().add_(self.eps)[:, None], value=-self.lr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamRule(RowRule):
+    name, counts_steps, moves_rows_without_gradient = "adam", True, True
+
+    betas: tuple[float, ...]
+    step: int
+    weight_decay: float = 0.0
+    decoupled: bool = False
+    amsgrad: bool = False
+
+    @classmethod
+    def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
+        return type(optimizer) is optim.SparseAdam or (type(optimizer) in (optim.Adam, optim.AdamW) and sparse_updates)
+
+    @classmethod
+    def reads_step(cls, group: Group) -> bool:
+        return True
+
+    @classmethod
+    def for_step(cls, optimizer: optim.Optimizer, group: Group, step: int = 1) -> Self:
+        settings, betas = cls._settings(group), tuple(map(float, group["betas"]))
+        if type(optimizer) is optim.SparseAdam:  # it adds `eps` before the bias correction
+            settings["eps"] /= math.sqrt(1 - betas[1] ** step)
+        decay, decoupled = group.get("weight_decay", 0.0), group.get("decoupled_weight_decay", False)
+        amsgrad = group.get("amsgrad", False)
+        return cls(**settings, betas=betas, step=step, weight_decay=decay, decoupled=decoupled, amsgrad=amsgrad)
+
+    @property
+    def state_layout(self) -> dict[str, int]:
+        return dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if self.amsgrad else 2], 2)
+
+    def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
+        (first, second), mean, square = self.betas, state[0], state[1]
+        if self.weight_decay and self.decoupled:
+            weight.mul_(1 - self.lr * self.weight_decay)
+        elif self.weight_decay:
+            gradient = gradient.add(weight, alpha=self.weight_decay)
+        mean.lerp_(gradient, 1 - first)
+        square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+        if self.amsgrad:
+            square = torch.maximum(state[2], square, out=state[2])
+        spread = square.sqrt().div_(math.sqrt(1 - second**self.step)).add_(self.eps)
+        weight.addcdiv_(mean, spread, value=-self.lr / (1 - first**self.step))
+
+
+RULES: list[type[RowRule]] = [AdagradRule, RowWiseAdagradRule, SgdRule, AdamRule]
+FBGEMM_RULES: Any = tuple(rule for rule in RULES if rule.fbgemm_optimizer)
+
+
+def rule_for(optimizer: optim.Optimizer, group: Group, table: Table) -> type[UpdateRule]:
+    asked = table.options.sparse_updates
+    sparse_updates = all(module.sparse for module in table.modules.values()) if asked is None else asked
+    for rule in RULES:
+        if rule.stands_for(optimizer, group, sparse_updates):
+            return rule
+    if asked:
         raise ValueError(
-            f"Table '{table.name}' has sparse_updates=True, but {kind.__name__} with these settings moves unused rows "
-            "too. Use Adam, AdamW, SparseAdam, RowWiseAdagrad, or SGD or Adagrad without momentum and weight decay."
+            f"Table '{table.name}' has sparse_updates=True, but {type(optimizer).__name__} with these settings moves "
+            "unused rows too. Use Adam, AdamW, SparseAdam, RowWiseAdagrad, or SGD or Adagrad without momentum and "
+            "weight decay."
         )
-    return "dense"
-
-
-def state_dimensions(name: str, group: Group) -> dict[str, int]:
-    """A rule's state arrays, in the kernels' order: 2 if shaped like the table, 1 if one value a row."""
-    if name == "adam":
-        return dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group.get("amsgrad") else 2], 2)
-    return {"sgd": {}, "adagrad": {"sum": 2}, "row_wise_adagrad": {"sum": 1}}[name]
-
-
-def first_step_count(optimizer: optim.Optimizer, group: Group, device: torch.device) -> Tensor | int:
-    """A step counter of the kind that the optimizer itself would make."""
-    if type(optimizer) is optim.SparseAdam:
-        return 0
-    return torch.zeros(
-        (), dtype=torch.float32, device=device if group.get("fused") or group.get("capturable") else "cpu"
-    )
-
-
-def make_rule(optimizer: optim.Optimizer, group: Group, name: str, step: int) -> Rule:
-    lr, eps, maximize = float(group["lr"]), group.get("eps", 0.0), group.get("maximize", False)
-    if name != "adam":
-        return Rule(name=name, lr=lr / (1 + (step - 1) * group.get("lr_decay", 0)), eps=eps, maximize=maximize)
-    first, second = map(float, group["betas"])
-    if type(optimizer) is optim.SparseAdam:  # it adds `eps` before the bias correction
-        eps /= math.sqrt(1 - second**step)
-    return Rule(
-        name=name,
-        lr=lr,
-        eps=eps,
-        maximize=maximize,
-        betas=(first, second),
-        weight_decay=group.get("weight_decay", 0.0),
-        decoupled=group.get("decoupled_weight_decay", False),
-        step=step,
-    )
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    arrays: tuple[str, ...] = ()  # the state that is shaped like the parameter
-    obstacle: str | None = None  # why its tensors must not be split
-
-
-def observe(optimizer: optim.Optimizer, group: Group, device: torch.device) -> Behaviour:
-    """Step a twin of the optimizer on a small matrix, whole and in pieces.
-
-    A list of names would miss third-party optimizers, such as LAMB, that depend on a whole tensor's norm.
-    """
-    name = type(optimizer).__name__
-    if isinstance(optimizer, optim.LBFGS):
-        return Behaviour(obstacle=f"{name} searches along all parameters at once")
-    values = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu").to(
-        device
-    )
-    try:
-        with torch.random.fork_rng(devices=[]):
-            (whole,), state = _try_out(optimizer, group, [values])
-            pieces, _ = _try_out(optimizer, group, [values[:, :2, :3], values[:, 2:, :3], values[:, :, 3:]])
-    except Exception as error:
-        return Behaviour(obstacle=f"{name} could not be tried out on a small tensor ({type(error).__name__}: {error})")
-    arrays = tuple(key for key, value in state.items() if isinstance(value, Tensor) and value.shape == whole.shape)
-    if torch.allclose(whole, torch.cat([torch.cat(pieces[:2]), pieces[2]], dim=1), rtol=1e-5, atol=1e-6):
-        return Behaviour(arrays)
-    return Behaviour(arrays, f"{name} gives another result when a tensor is split")
-
-
-def _try_out(optimizer: optim.Optimizer, group: Group, series: list[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
-    """Each of `series` is a starting value followed by gradients."""
-    parameters = [torch.nn.Parameter(values[0].contiguous().clone()) for values in series]
-    settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
-    twin_group = settings | {"params": parameters} | ({"lr": 0.1} if settings.get("lr") is not None else {})
-    try:
-        accepted = inspect.signature(type(optimizer)).parameters
-        twin = type(optimizer)([twin_group], **{k: v for k, v in optimizer.defaults.items() if k in accepted})
-    except TypeError:  # its constructor needs more than its defaults
-        twin = copy.copy(optimizer)
-        shared = {key: value for key, value in vars(optimizer).items() if key != "step"}  # a scheduler's is bound
-        vars(twin).update(shared, param_groups=[twin_group], state=defaultdict(dict))
-    for step in range(1, len(series[0])):
-        for parameter, values in zip(parameters, series, strict=True):
-            parameter.grad = values[step].contiguous().clone()
-        twin.step()
-    return [parameter.detach() for parameter in parameters], twin.state[parameters[0]]
+    return DenseRule

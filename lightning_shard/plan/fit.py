@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_shard.plan.board import Board, Job, limits, tiers, total_shortfall
+from lightning_shard.plan.draft import DraftPlan, Job, limits, tiers, total_shortfall
 from lightning_shard.plan.memory import dense_memory
 from lightning_shard.plan.sizes import format_size
 
@@ -19,8 +19,8 @@ class DoesNotFitError(ValueError):
     """The planner found no placement within the ranks' memory."""
 
 
-def offload(jobs: Sequence[Job], undecided: set[str], board: Board | None) -> list[Job]:
-    """Move `undecided` tables off the device: enough to cover the excess of `board`, or all without one.
+def offload(jobs: Sequence[Job], undecided: set[str], draft: DraftPlan | None) -> list[Job]:
+    """Move `undecided` tables off the device: enough to cover the excess of `draft`, or all without one.
 
     Tables that save the most bytes for each row that a step touches go first.
     """
@@ -29,13 +29,13 @@ def offload(jobs: Sequence[Job], undecided: set[str], board: Board | None) -> li
     cluster = jobs[0].demand.cluster
     host_limit = limits(cluster)[1]
     host_left = host_limit * cluster.world_size - sum(job.whole_needs[1] for job in jobs)
-    excess = board.excess[:, 0] if board else np.ones(cluster.world_size)
-    wanted = excess.sum() if board else math.inf
-    if board and (shortfall := total_shortfall(jobs, cluster)[0]) > 0:
-        wanted = min(wanted, shortfall + _PACKING_ROOM * cluster.world_size * board.limits[0])
+    excess = draft.excess[:, 0] if draft else np.ones(cluster.world_size)
+    wanted = excess.sum() if draft else math.inf
+    if draft and (shortfall := total_shortfall(jobs, cluster)[0]) > 0:
+        wanted = min(wanted, shortfall + _PACKING_ROOM * cluster.world_size * draft.limits[0])
     moved = {}
     for job in sorted(jobs, key=lambda job: -job.whole_needs[0] / (job.demand.distinct + 1)):
-        holders = list(board.usages[job.name].shards if board else job.ranks)
+        holders = list(draft.usages[job.name].shards if draft else job.ranks)
         if job.name not in undecided or job.table.storage != "device" or job.table.replicated:
             continue
         if wanted <= 0 or not excess[holders].any():
@@ -52,49 +52,49 @@ def offload(jobs: Sequence[Job], undecided: set[str], board: Board | None) -> li
     return [moved.get(job.name, job) for job in jobs]
 
 
-def explain(jobs: Sequence[Job], board: Board, as_asked: Board) -> str:
-    """The shortfall of `board`, which offloads all it may. `as_asked` offloads only what the user asked for."""
-    cluster = board.cluster
-    tier = int(np.flatnonzero(board.excess.any(0))[0])
-    rank = int(board.excess[:, tier].argmax())
-    short, limit = int(board.excess[rank, tier]), int(board.limits[tier])
+def explain(jobs: Sequence[Job], draft: DraftPlan, as_asked: DraftPlan) -> str:
+    """The shortfall of `draft`, which offloads all it may. `as_asked` offloads only what the user asked for."""
+    cluster = draft.cluster
+    tier = int(np.flatnonzero(draft.excess.any(0))[0])
+    rank = int(draft.excess[:, tier].argmax())
+    short, limit = int(draft.excess[rank, tier]), int(draft.limits[tier])
     what = ("RAM" if cluster.device == "cpu" else "device memory", "host memory", "disk")[tier]
     lines = [
         f"The model does not fit: rank {rank} needs {format_size(limit + short)} of {what} and has "
         f"{format_size(limit)}, a shortfall of {format_size(short)}."
     ]
-    held = {name: int(tiers(use.shards[rank][1])[tier]) for name, use in board.usages.items() if rank in use.shards}
+    held = {name: int(tiers(use.shards[rank][1])[tier]) for name, use in draft.usages.items() if rank in use.shards}
     largest = sorted((name for name in held if held[name]), key=lambda name: -held[name])[:5]
     if largest:
         lines.append("The largest tables on that rank, with their optimizer state and buffers:")
     for name in largest:
-        table = board.tables[name]
+        table = draft.tables[name]
         lines.append(
             f"  {name}: {format_size(held[name])} ({table.rows:,} x {table.cols}, {table.sharding}, {table.storage})"
         )
     if tier == 0 and (dense := dense_memory(cluster).total):
         lines.append(f"The rest of the model takes {format_size(dense)} on every rank.")
-    remedies = _remedies([job for job in jobs if job.name in largest], board, tier, limit + short, as_asked)
+    remedies = _remedies([job for job in jobs if job.name in largest], draft, tier, limit + short, as_asked)
     return "\n".join([*lines, "What would help it fit:", *(f"  - {remedy}" for remedy in remedies)])
 
 
-def _remedies(largest: Sequence[Job], board: Board, tier: int, needed: int, as_asked: Board) -> list[str]:
-    cluster = board.cluster
+def _remedies(largest: Sequence[Job], draft: DraftPlan, tier: int, needed: int, as_asked: DraftPlan) -> list[str]:
+    cluster = draft.cluster
     setting = ("memory_per_rank", "host memory a rank", "free disk a rank under storage_dir")[tier]
     remedies = [f"{setting} of at least {_rounded_up(needed)}"]
     on_device = int(as_asked.used[:, 0].max()) + as_asked.request_bytes
     if tier == 0 and on_device > needed:
         remedies[0] += f", or {_rounded_up(on_device)} to offload nothing more than you asked for"
-    shared = dense_memory(cluster).total + board.request_bytes if tier == 0 else 0
-    if shared < board.limits[tier]:
-        divisible = board.used[:, tier].sum() + cluster.world_size * (board.request_bytes * (tier == 0) - shared)
-        ranks = math.ceil(divisible / (board.limits[tier] - shared))
+    shared = dense_memory(cluster).total + draft.request_bytes if tier == 0 else 0
+    if shared < draft.limits[tier]:
+        divisible = draft.used[:, tier].sum() + cluster.world_size * (draft.request_bytes * (tier == 0) - shared)
+        ranks = math.ceil(divisible / (draft.limits[tier] - shared))
         if ranks > cluster.world_size:
             remedies.append(f"more ranks: about {ranks} instead of {cluster.world_size}")
-    if tier == 0 and 20 * board.request_bytes > needed:
+    if tier == 0 and 20 * draft.request_bytes > needed:
         remedies.append(f"a batch smaller than {cluster.batch_size}, for smaller exchange buffers")
 
-    tables, on_cpu = board.tables, cluster.device == "cpu"
+    tables, on_cpu = draft.tables, cluster.device == "cpu"
     unhelpful = ("device", "host") if on_cpu else ("device",)
     advice = {
         "sharding='row_wise' over all ranks": lambda job: (

@@ -67,7 +67,7 @@ class TableOptions:
         if not isinstance(self.sparse_updates, bool | None):
             raise ValueError(f"sparse_updates must be true or false, not {self.sparse_updates!r}.")
         if self.init is not None and not callable(self.init):
-            _parse_init(self.init)
+            parse_init(self.init)
 
         if self.sharding == "table_wise" and self.ranks and len(self.ranks) > 1:
             raise ValueError(
@@ -89,16 +89,6 @@ def choice(what: str, value: str, valid: Sequence[str]) -> str:
     if spelled is None or spelled not in valid:
         raise ValueError(f"Unknown {what} {value!r}. Choose from: {', '.join(valid)}.")
     return spelled
-
-
-def initializer(init: str | Callable) -> Callable:
-    """The function that fills a block of rows in place, for a value of `TableOptions.init`."""
-    if callable(init):
-        return init
-    import torch
-
-    name, arguments = _parse_init(init)
-    return partial(getattr(torch.nn.init, f"{name}_"), **arguments)
 
 
 def parse_tables(tables: Mapping[str, TableOptions | Mapping] | None) -> dict[str, TableOptions]:
@@ -177,7 +167,7 @@ def _positive(name: str, value: Any, most: float) -> float:
     return number
 
 
-def _parse_init(text: str) -> tuple[str, dict[str, float]]:
+def parse_init(text: str) -> tuple[str, dict[str, float]]:
     """The function's name without its underscore, and its arguments by name."""
     try:
         node = ast.parse(text.strip(), mode="eval").body

@@ -1,72 +1,21 @@
-"""A whole model's placement, with the memory and time that it is expected to take."""
+"""The public plan."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning_shard.plan import plan_file
-from lightning_shard.plan.cost import replica_seconds, request_seconds, serve_seconds
-from lightning_shard.plan.demand import Demand
-from lightning_shard.plan.layout import bands
-from lightning_shard.plan.memory import Memory, dense_memory, request_bytes, shard_memory
-from lightning_shard.plan.placement import TablePlan
+from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.report import render_text
-from lightning_shard.plan.specs import Cluster, TableSpec, Traffic
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What one table costs: something on every rank, and more on each rank that holds a shard."""
-
-    request_seconds: float
-    request_bytes: int
-    shards: dict[int, tuple[float, Memory]]  # by rank
-
-    @classmethod
-    def of(cls, demand: Demand, table: TablePlan) -> Usage:
-        if table.replicated:
-            each = replica_seconds(demand), shard_memory(demand, table, table.shards[0], 1)
-            return cls(0.0, 0, {shard.rank: each for shard in table.shards})
-        row_bands, col_bands = bands(table.shards)
-        shards = {
-            shard.rank: (
-                serve_seconds(demand, shard.rows, len(shard.cols), row_bands, table.storage),
-                shard_memory(demand, table, shard, row_bands),
-            )
-            for shard in table.shards
-        }
-        return cls(request_seconds(demand, row_bands, col_bands), request_bytes(demand, row_bands), shards)
 
 
 @dataclass(frozen=True, repr=False)
-class ShardingPlan:
+class ShardingPlan(EstimatedPlan):
     """Which rank holds which part of each table. `str(plan)` is the report."""
-
-    tables: dict[str, TablePlan]
-    specs: dict[str, TableSpec]
-    cluster: Cluster
-    unsharded: dict[str, str] = field(default_factory=dict)  # tables left with DDP, and why
-    ids_per_sample: dict[str, float] = field(default_factory=dict)  # the user's hints
-    traffic: dict[str, Traffic] = field(default_factory=dict)  # measurements, which replace the hints
-
-    def memory(self, rank: int) -> Memory:
-        """The bytes that `rank` is expected to hold."""
-        return self._figures[self._checked(rank)][1]
-
-    def load(self, rank: int) -> float:
-        """The modelled seconds a step that `rank` spends on the tables."""
-        return self._figures[self._checked(rank)][0]
-
-    def demand(self, name: str) -> Demand:
-        return Demand(self.specs[name], self.cluster, self.ids_per_sample.get(name), self.traffic.get(name))
-
-    def usage(self, name: str) -> Usage:
-        return Usage.of(self.demand(name), self.tables[name])
 
     def to_dict(self) -> dict[str, Any]:
         return plan_file.encode(self)
@@ -92,18 +41,3 @@ class ShardingPlan:
 
     def __repr__(self) -> str:
         return f"<ShardingPlan of {len(self.tables)} tables on {self.cluster.world_size} ranks>"
-
-    def _checked(self, rank: int) -> int:
-        if not 0 <= rank < self.cluster.world_size:
-            raise ValueError(f"There is no rank {rank}; the ranks are 0 to {self.cluster.world_size - 1}.")
-        return rank
-
-    @cached_property
-    def _figures(self) -> list[tuple[float, Memory]]:
-        usages = [self.usage(name) for name in self.tables]
-        shared = dense_memory(self.cluster) + Memory(buffers=sum(usage.request_bytes for usage in usages))
-        figures = [(sum((usage.request_seconds for usage in usages), 0.0), shared)] * self.cluster.world_size
-        for usage in usages:
-            for rank, (seconds, memory) in usage.shards.items():
-                figures[rank] = figures[rank][0] + seconds, figures[rank][1] + memory
-        return figures

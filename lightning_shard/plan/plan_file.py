@@ -6,25 +6,23 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_shard.plan.demand import ELEMENT_SIZES
+from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.layout import check_table, even_shards, sharding_of
 from lightning_shard.plan.options import KERNELS, TableOptions, choice
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic, UpdateSpec
 
-if TYPE_CHECKING:
-    from lightning_shard.plan.plan import ShardingPlan
-
 FORMAT = 1
-_RULES = ("none", "dense", "sgd", "adagrad", "row_wise_adagrad", "adam")
+_RULES = ("none", "dense", "sgd", "adagrad", "row_wise_adagrad", "adam", "rows")
 _OPTIONS = ("sharding", "ranks", "storage", "cache_load_factor", "max_l1_cache_size", "ids_per_sample")
 _TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update")
 
 
-def encode(plan: ShardingPlan) -> dict[str, Any]:
+def encode(plan: EstimatedPlan) -> dict[str, Any]:
     tables = {}
     for name, table in plan.tables.items():
         spec = plan.specs[name]

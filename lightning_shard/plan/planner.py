@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from lightning_shard.plan.board import Board, Job
 from lightning_shard.plan.demand import Demand
+from lightning_shard.plan.draft import DraftPlan, Job
 from lightning_shard.plan.fit import DoesNotFitError, explain, offload
 from lightning_shard.plan.kernels import choose_kernel
 from lightning_shard.plan.layout import by_host, check_table, even_shards
@@ -50,9 +50,9 @@ def make_plan(
             jobs.append(_job(demand, options.get(spec.name, _UNSET), previous.get(spec.name)))
 
     undecided = {job.name for job in jobs if job.name not in keep and options.get(job.name, _UNSET).storage is None}
-    board, tables = _fit(jobs, cluster, undecided), {}
+    draft, tables = _fit(jobs, cluster, undecided), {}
     for job in jobs:
-        table, spec = board.tables[job.name], job.demand.spec
+        table, spec = draft.tables[job.name], job.demand.spec
         _check_storage(job.demand, table)
         tables[job.name] = keep.get(job.name) or replace(table, kernel=choose_kernel(spec, table.shards, cluster))
     return ShardingPlan(tables, {spec.name: spec for spec in specs}, cluster, dict(unsharded), hints, measured)
@@ -90,15 +90,15 @@ def adopt_plan(
     return make_plan(specs, cluster, hints, unsharded=unsharded, keep=keep, traffic=traffic)
 
 
-def _fit(jobs: list[Job], cluster: Cluster, undecided: set[str]) -> Board:
+def _fit(jobs: list[Job], cluster: Cluster, undecided: set[str]) -> DraftPlan:
     """Search, offloading more of the `undecided` tables each time that nothing fits."""
     tried = jobs
-    while (board := search(tried, cluster)).excess.any():
-        if (more := offload(tried, undecided, board)) == tried:
+    while (draft := search(tried, cluster)).excess.any():
+        if (more := offload(tried, undecided, draft)) == tried:
             break
         tried = more
     else:
-        return board
+        return draft
     smallest = offload(jobs, undecided, None)
     last = evenly(smallest, cluster)
     if last.excess.any():

@@ -4,29 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from lightning_shard.plan.demand import ELEMENT_SIZES
+from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.layout import bands
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.plan.sizes import format_size
-
-if TYPE_CHECKING:
-    from lightning_shard.plan.plan import ShardingPlan
 
 _MOST_TABLES = 40
 _MOST_RANKS = 16
 _BAR = 16
 
 
-def render_text(plan: ShardingPlan) -> str:
+def render_text(plan: EstimatedPlan) -> str:
     """The report. Of many tables it lists the largest, and of many ranks the busiest, fullest and idlest."""
     sections = [[headline(plan)], _tables(plan), _ranks(plan), _unsharded(plan)]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
     return text.encode("ascii", "backslashreplace").decode()
 
 
-def headline(plan: ShardingPlan) -> str:
+def headline(plan: EstimatedPlan) -> str:
     cluster = plan.cluster
     hosts = -(-cluster.world_size // cluster.ranks_per_host)
     size = format_size(sum(weight_bytes(plan, name) for name in plan.tables))
@@ -34,12 +31,12 @@ def headline(plan: ShardingPlan) -> str:
     return f"Sharding plan: {_count(len(plan.tables), 'table')} ({size}) on {ranks}"
 
 
-def weight_bytes(plan: ShardingPlan, name: str) -> int:
+def weight_bytes(plan: EstimatedPlan, name: str) -> int:
     spec = plan.specs[name]
     return spec.rows * spec.cols * ELEMENT_SIZES[spec.dtype]
 
 
-def table_row(plan: ShardingPlan, name: str) -> list[str]:
+def table_row(plan: EstimatedPlan, name: str) -> list[str]:
     table = plan.tables[name]
     shape, size = f"{table.rows:,} x {table.cols}", format_size(weight_bytes(plan, name))
     return [name, shape, size, table.sharding, _rank_list(table), _shard_shape(table), table.storage, table.kernel]
@@ -48,7 +45,7 @@ def table_row(plan: ShardingPlan, name: str) -> list[str]:
 TABLE_COLUMNS = ("table", "shape", "size", "sharding", "ranks", "shard", "storage", "kernel")
 
 
-def _tables(plan: ShardingPlan) -> list[str]:
+def _tables(plan: EstimatedPlan) -> list[str]:
     names, rest = list(plan.tables), []
     if len(names) > _MOST_TABLES:
         names.sort(key=lambda name: -weight_bytes(plan, name))
@@ -61,7 +58,7 @@ def _tables(plan: ShardingPlan) -> list[str]:
     return lines
 
 
-def _ranks(plan: ShardingPlan) -> list[str]:
+def _ranks(plan: EstimatedPlan) -> list[str]:
     ranks = range(plan.cluster.world_size)
     memories, loads = [plan.memory(rank) for rank in ranks], [plan.load(rank) for rank in ranks]
     fullest, limit = max(memory.total for memory in memories), plan.cluster.memory
@@ -85,7 +82,7 @@ def _ranks(plan: ShardingPlan) -> list[str]:
     return [*lines, f"Fullest rank: {format_size(fullest)}{share}. Busiest rank: {imbalance:.2f} x the mean load."]
 
 
-def _unsharded(plan: ShardingPlan) -> list[str]:
+def _unsharded(plan: EstimatedPlan) -> list[str]:
     lines = [f"  {name}: {reason}" for name, reason in plan.unsharded.items()]
     if len(lines) > _MOST_TABLES:
         lines[_MOST_TABLES:] = [f"  and {len(lines) - _MOST_TABLES:,} more, listed in plan.unsharded"]

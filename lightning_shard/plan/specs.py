@@ -10,7 +10,7 @@ class UpdateSpec:
     """How a table is trained.
 
     `rule` is "none" (frozen, or in no optimizer), "dense" (the optimizer steps a dense gradient of the whole shard) or
-    one of the touched-rows rules "sgd", "adagrad", "row_wise_adagrad" and "adam".
+    a rule that touches only the used rows: "sgd", "adagrad", "row_wise_adagrad", "adam", or "rows" for any other.
     """
 
     rule: str = "none"

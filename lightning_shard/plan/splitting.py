@@ -1,4 +1,4 @@
-"""Placing one table on a board: whole if it can be, or else in the grid that levels the ranks best."""
+"""Placing one table in a draft plan: whole if it can be, or else in the grid that levels the ranks best."""
 
 from __future__ import annotations
 
@@ -10,32 +10,32 @@ from itertools import pairwise
 
 import numpy as np
 
-from lightning_shard.plan.board import Board, Job
 from lightning_shard.plan.cost import request_seconds
+from lightning_shard.plan.draft import DraftPlan, Job
 from lightning_shard.plan.placement import Shard, grid, split_evenly
 
 _DOUBLING = 0.01  # twice as many shards must shorten the step by this share of the target
 
 
-def place(board: Board, job: Job, target: float) -> None:
+def place(draft: DraftPlan, job: Job, target: float) -> None:
     """Keep the table whole if that leaves a rank's load near `target`; otherwise split it if that is faster."""
-    ranks, splittable = board.fitting(job), job.table.sharding == "auto"
-    near = board.load + job.whole_seconds <= max(target * (1 + _DOUBLING), board.load.max())
+    ranks, splittable = draft.fitting(job), job.table.sharding == "auto"
+    near = draft.load + job.whole_seconds <= max(target * (1 + _DOUBLING), draft.load.max())
     if math.isfinite(target) and len(job.home) == 1 and job.home[0] in ranks and near[job.home[0]]:
-        return board.add(job, job.whole_on(job.home[0]))
+        return draft.add(job, job.whole_on(job.home[0]))
     if len(ranks) and (near[ranks[0]] or not splittable):
-        return board.add(job, job.whole_on(ranks[0]))
-    for _, cells in sorted(_grids(board, job, target), key=lambda found: found[0]) if splittable else ():
-        if shards := cut(board, job, cells):
-            return board.add(job, shards)
-    board.spread(job, board.limits[0] / 32)
+        return draft.add(job, job.whole_on(ranks[0]))
+    for _, cells in sorted(_grids(draft, job, target), key=lambda found: found[0]) if splittable else ():
+        if shards := cut(draft, job, cells):
+            return draft.add(job, shards)
+    draft.spread(job, draft.limits[0] / 32)
 
 
-def cut(board: Board, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | None:
+def cut(draft: DraftPlan, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | None:
     """Row boundaries that level the load of `cells`, ranks by [row band, column band], if their memory allows."""
     count, size = len(cells), job.table.rows
     columns = split_evenly(job.table.cols, cells.shape[1])
-    width, free = len(columns[0]), board.free[cells].min(1)
+    width, free = len(columns[0]), draft.free[cells].min(1)
 
     def fits(band: int, start: int, stop: int) -> bool:
         return bool((job.needs(range(start, stop), width, count) <= free[band]).all())
@@ -56,7 +56,7 @@ def cut(board: Board, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | None:
     if earliest[0]:
         return None
 
-    shares, edges = _level(board, job, cells, width)[1], [0]
+    shares, edges = _level(draft, job, cells, width)[1], [0]
     for band, share in enumerate(np.cumsum(shares)[:-1] / shares.sum()):
         start, stop = edges[-1], round(share * size)
         if job.demand.measured:
@@ -71,15 +71,15 @@ def cut(board: Board, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | None:
     return grid(row_bands, columns, cells.ravel().tolist())
 
 
-def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.ndarray]]:
+def _grids(draft: DraftPlan, job: Job, target: float) -> Iterator[tuple[float, np.ndarray]]:
     """Grids of ranks that could hold the table, each with what it would add to the step."""
     rows, cols, ranks = job.table.rows, job.table.cols, np.array(job.ranks)
-    load, room = board.load[ranks], _room(job, board.free[ranks], cols, 1)
+    load, room = draft.load[ranks], _room(job, draft.free[ranks], cols, 1)
     most_held = np.cumsum(np.sort(room)[::-1])  # roughly the share of the table that so many ranks could hold
     # The best ranks can take the largest part of the table without running out of memory or time.
     best = ranks[np.lexsort((load, -np.minimum(room, (target - load) / job.whole_seconds), room <= 0))]
     roomiest = ranks[np.lexsort((load, -room))]
-    doubling = _DOUBLING * (target if math.isfinite(target) else board.load.mean() + job.whole_seconds)
+    doubling = _DOUBLING * (target if math.isfinite(target) else draft.load.mean() + job.whole_seconds)
     lowest = math.inf
     for col_bands in _ladder(min(len(ranks), cols)):
         if col_bands > 1 and cols % (4 * col_bands) and rows >= len(ranks):
@@ -89,7 +89,7 @@ def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.nd
             if most_held[row_bands * col_bands - 1] < 0.5:
                 continue
             fixed, work = _work(job, width, row_bands)
-            added = (work + row_bands * fixed) * col_bands / len(board.load)
+            added = (work + row_bands * fixed) * col_bands / len(draft.load)
             added += request_seconds(job.demand, row_bands, col_bands) + doubling * math.log2(row_bands * col_bands)
             if added >= lowest and not job.demand.pooled(row_bands):
                 break
@@ -97,7 +97,7 @@ def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.nd
                 added += _work(job, width, 1)[1] / 4  # boundaries that level one way of answering do not suit the other
             for order in (best, roomiest) if added < lowest else ():
                 cells = _arranged(order[: row_bands * col_bands], col_bands, job.home)
-                level, shares = _level(board, job, cells, width)
+                level, shares = _level(draft, job, cells, width)
                 if level < math.inf and shares.min() > 0:
                     lowest = min(lowest, score := added + max(level - target, 0))
                     yield score, cells
@@ -106,13 +106,13 @@ def _grids(board: Board, job: Job, target: float) -> Iterator[tuple[float, np.nd
             return  # narrower columns have stopped helping
 
 
-def _level(board: Board, job: Job, cells: np.ndarray, width: int) -> tuple[float, np.ndarray]:
-    """Pour the table's work over the row bands like water: the level that it reaches, and each band's share."""
+def _level(draft: DraftPlan, job: Job, cells: np.ndarray, width: int) -> tuple[float, np.ndarray]:
+    """Water-filling: the load that evens out the row bands, and each band's share of the table's work."""
     fixed, work = _work(job, width, len(cells))
-    room = _room(job, board.free[cells].min(1), width, len(cells))
+    room = _room(job, draft.free[cells].min(1), width, len(cells))
     if room.sum() < 1:
         return math.inf, room + 1e-9
-    floor = board.load[cells].max(1) + fixed
+    floor = draft.load[cells].max(1) + fixed
     levels = np.sort(np.concatenate([floor, floor + room * work]))
     held = np.clip((levels[:, None] - floor) / work, 0, room).sum(1)
     above = min(int(np.searchsorted(held, 1 - 1e-6)), len(held) - 1)

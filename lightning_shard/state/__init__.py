@@ -1,1 +1,1 @@
-"""A model's state apart from any plan: placing it, moving it between plans, saving, loading and consolidating it."""
+"""Import paths of public names in 0.1.0, which configs and pickles may hold."""

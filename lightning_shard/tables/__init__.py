@@ -1,1 +1,1 @@
-"""Sharded tables at run time: the modules, their lookups, the rounds that answer them and the storage behind them."""
+"""Import paths of public names in 0.1.0, which configs and pickles may hold."""

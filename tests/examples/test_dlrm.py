@@ -15,7 +15,7 @@ from examples.dlrm.data import Criteo
 from examples.dlrm.model import DLRM, NormalisedEntropy
 from lightning_shard import ShardedEmbeddingStrategy, ShardingPlan, cli
 from tests.examples import ROOT, as_a_program, launch, printed
-from tests.examples.test_criteo import line, write, write_rows
+from tests.examples.criteo_files import line, write, write_rows
 
 LAPTOP = ["--config", str(ROOT / "examples/dlrm/laptop.yaml")]
 SMALL = [*LAPTOP, "--model.max_rows=500", "--data.batch_size=10", "--trainer.enable_progress_bar=false"]

@@ -7,9 +7,9 @@ import torch
 from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint
 from torch import nn, optim
 
+from tests.legs import assert_holds, assert_identical, contents, error_of, leg
 from tests.models import Zoo, assert_same, everywhere, fit, loader, make_trainer, train_plainly
 from tests.ranks import world
-from tests.state.legs import assert_holds, assert_identical, contents, error_of, leg
 
 ON = {"partition_optimizer": True}
 ROWS = everywhere("row_wise")
@@ -202,11 +202,14 @@ class Torn(optim.SGD):
 
 
 def failing_after_a_write(folder):
-    return error_of(leg, Shapes(partial(Torn, lr=0.1)), ROWS, strategy=ON, callbacks=[OnExceptionCheckpoint(folder)])
+    with pytest.warns(UserWarning, match="partway through an optimizer step"):
+        return error_of(
+            leg, Shapes(partial(Torn, lr=0.1)), ROWS, strategy=ON, callbacks=[OnExceptionCheckpoint(folder)]
+        )
 
 
 def test_nothing_is_saved_after_a_failed_step_that_had_begun_to_write(ranks, tmp_path):
-    assert all("partway through an optimizer step" in x for x in ranks(2).run(failing_after_a_write, tmp_path))
+    assert all("out of memory" in x for x in ranks(2).run(failing_after_a_write, tmp_path))
     assert not list(tmp_path.iterdir())
 
 

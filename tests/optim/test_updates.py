@@ -8,7 +8,7 @@ import torch
 from torch import optim
 
 from lightning_shard import RowWiseAdagrad
-from lightning_shard.state import planning
+from lightning_shard.reshard import planning
 from tests.models import Zoo, assert_same, everywhere, fit, train_plainly
 
 

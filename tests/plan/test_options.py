@@ -1,10 +1,12 @@
 import pickle
-import subprocess
-import sys
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_shard.plan.options import TableOptions, initializer, parse_tables, resolve_options
+from lightning_shard import cli
+from lightning_shard.nn.deferred import initializer
+from lightning_shard.plan.options import TableOptions, parse_tables, resolve_options
 from lightning_shard.plan.sizes import format_size, parse_size
 
 ROWS, COLUMNS, WHOLE = (TableOptions(sharding=name) for name in ("row_wise", "column_wise", "table_wise"))
@@ -112,13 +114,13 @@ def test_sizes_are_shown_in_binary_units():
     assert [format_size(size) for size in (0, 1023, 1536, 2**33)] == ["0 B", "1023 B", "1.5 KiB", "8.0 GiB"]
 
 
-def test_planning_imports_neither_torch_nor_lightning():
-    code = """
-import importlib, importlib.util, pkgutil, sys
-sys.modules["lightning_shard"] = importlib.util.module_from_spec(importlib.util.find_spec("lightning_shard"))
-import lightning_shard.plan
-for module in pkgutil.iter_modules(lightning_shard.plan.__path__):
-    importlib.import_module(f"lightning_shard.plan.{module.name}")
-assert not {"torch", "lightning"} & set(sys.modules)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_planning_for_a_thousand_gpus_needs_no_gpu_no_process_group_and_no_tensor(tmp_path, capsys):
+    class NoOperators(TorchDispatchMode):
+        def __torch_dispatch__(self, func, *_):
+            raise AssertionError(f"planning ran {func}")
+
+    (tmp_path / "tables.yaml").write_text("- {name: huge, rows: 10000000000, cols: 256}")
+    with NoOperators():
+        cli.main(["plan", f"--tables={tmp_path / 'tables.yaml'}", "--ranks=1024", "--hosts=128", "--device=cuda"])
+    assert "on 1,024 cuda ranks" in capsys.readouterr().out.replace("1024", "1,024")
+    assert not torch.distributed.is_initialized() and not torch.cuda.is_initialized()

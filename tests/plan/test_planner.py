@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.planner import ADAGRAD, busiest, greedy_by_lookups, greedy_by_size, lower_bound, random_model
 from lightning_shard.plan.layout import check_table
 from lightning_shard.plan.options import SHARDINGS, TableOptions, parse_tables
 from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.planner import DoesNotFitError, adopt_plan, make_plan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, TableSpec, UpdateSpec
-from tests.benchmarks.planner import ADAGRAD, busiest, greedy_by_lookups, greedy_by_size, lower_bound, random_model
 
 MiB = 2**20
 ADAMW = UpdateSpec(rule="dense", state_per_element=2)

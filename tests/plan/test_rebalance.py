@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.planner import ADAGRAD, busiest
 from lightning_shard.plan.layout import bands, check_table
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.rebalance import propose
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic
-from tests.benchmarks.planner import ADAGRAD, busiest
 
 ROWS = 100_000
 EDGES = (0, *(2**power for power in range(13)), *range(10_000, ROWS + 1, 10_000))

@@ -1,10 +1,10 @@
 from xml.etree import ElementTree
 
+from benchmarks.planner import random_model
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.picture import render_html, render_svg
 from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.specs import Cluster, TableSpec
-from tests.benchmarks.planner import random_model
 
 NAME = "<größe> & co"
 

@@ -16,10 +16,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_shard
 from lightning_shard import Reshard
-from lightning_shard.state.reader import Reader
+from lightning_shard.checkpoint.reader import Reader
+from tests.legs import assert_holds, contents
 from tests.models import Zoo, everywhere, loader, make_trainer, train_plainly
 from tests.ranks import Ranks, rank
-from tests.state.legs import assert_holds, contents
 from tests.trainer.helpers import MIXED
 
 STEPS = 8
@@ -30,38 +30,38 @@ SECONDS = 45  # for a whole run on a busy machine; a wait that is not cut short 
 PHASES = {
     "step": [
         "on_train_batch_start",
-        "lightning_shard.tables.rounds.make_parcels",
-        "lightning_shard.tables.rounds.read_requests",
-        "lightning_shard.tables.messages.Request.answer",
+        "lightning_shard.lookup.round.route_ids",
+        "lightning_shard.lookup.round.read_requests",
+        "lightning_shard.lookup.messages.Request.answer",
         "on_before_backward",
         "in_backward",
-        "lightning_shard.tables.routing.Parcel.reduce",
-        "lightning_shard.tables.delivery.Delivery._exchange",
-        "lightning_shard.tables.delivery._accumulate",
+        "lightning_shard.lookup.routing.RoutedIds.reduce",
+        "lightning_shard.lookup.backward.BackwardPass._exchange",
+        "lightning_shard.lookup.backward._accumulate",
         "on_before_optimizer_step",
-        "lightning_shard.tables.banks.Bank.update",
+        "lightning_shard.store.base.RowStore.update_rows",
         "lightning_shard.optim.partition.Partition.narrow",
-        "lightning_shard.tables.wire.all_gather",
+        "lightning_shard.comm.wire.all_gather",
         "after_optimizer_step",
         "lr_scheduler_step",
         "on_train_batch_end",
     ],
     "reshard": [
-        "lightning_shard.state.planning.retarget",
-        "lightning_shard.state.relocation.build_banks",
-        "lightning_shard.state.relocation.layout_of",
-        "lightning_shard.state.relocation.transfer",
-        "lightning_shard.state.transfer._swap",
-        "lightning_shard.tables.rounds.Exchange.forget",
+        "lightning_shard.reshard.planning.retarget",
+        "lightning_shard.reshard.relocation.build_stores",
+        "lightning_shard.reshard.relocation.layout_of",
+        "lightning_shard.reshard.relocation.transfer",
+        "lightning_shard.reshard.transfer._swap",
+        "lightning_shard.lookup.engine.LookupEngine.reset",
     ],
     "save": [
         "on_save_checkpoint",
-        "lightning_shard.state.commit.prepare",
-        "lightning_shard.state.writer._write_items",
-        "lightning_shard.tables.channel.Channel.collect",
-        "lightning_shard.state.writer._write_metadata",
-        "lightning_shard.state.commit._move_into",
-        "lightning_shard.state.commit.clean_up",
+        "lightning_shard.checkpoint.local.prepare",
+        "lightning_shard.checkpoint.writer._write_items",
+        "lightning_shard.comm.channel.Channel.gather_unannounced",
+        "lightning_shard.checkpoint.writer._write_metadata",
+        "lightning_shard.checkpoint.local._move_into",
+        "lightning_shard.checkpoint.local.clean_up",
     ],
 }
 ON_RANK_0 = ("prepare", "_write_metadata", "_move_into", "clean_up")
@@ -137,7 +137,7 @@ class Injector(L.Callback):
 def struck_fit(case, folder):
     """What ended the fit, whether the failure struck on this rank, and whether the ranks are still connected."""
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
-        for number in (signal.SIGINT, signal.SIGTERM):  # an error in `on_exception` leaves Lightning's handlers behind
+        for number in (signal.SIGINT, signal.SIGTERM):  # a failure inside teardown leaves Lightning's handlers behind
             stack.callback(signal.signal, number, signal.getsignal(number))
         injector = Injector(case, stack)
         saver = ModelCheckpoint(folder, every_n_train_steps=2, save_top_k=-1, save_last=True)
@@ -152,7 +152,7 @@ def struck_fit(case, folder):
             ending = "nothing"
         except BaseException as error:
             ending = f"{type(error).__name__}: {error}"
-    return ending, injector.struck_at is not None, not trainer.strategy.channel.broken
+    return ending, injector.struck_at is not None, not trainer.strategy.runtime.channel.broken
 
 
 def run_case(pool: Ranks, case, folder):

@@ -1,5 +1,6 @@
 """A user's script, which `test_launching.py` starts in each of the ways that Lightning knows."""
 
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -72,11 +73,20 @@ class Failing(Launched):
         raise ValueError("no luck")
 
 
+class Interrupted(Launched):
+    def on_before_backward(self, loss):
+        if self.global_rank == 1 and self.global_step == 0:
+            signal.raise_signal(signal.SIGINT)
+
+
 def from_a_notebook():
     trainer = make_trainer(MIXED, {"start_method": "fork"}, devices=2, callbacks=[OnExceptionCheckpoint(".", "last")])
     with pytest.raises(Exception, match="no luck"), pytest.warns(UserWarning, match="only the weights that it gave"):
         trainer.fit(Failing())
     assert not Path("last.ckpt").exists()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(Exception, match="exit code 130"):
+        make_trainer(MIXED, {"start_method": "fork"}, devices=2).fit(Interrupted())
     trained = []
     for method in ("fork", "spawn"):
         model, moves = OnMeta(), Reshard(at={2: {"user": {"sharding": "column_wise"}}})

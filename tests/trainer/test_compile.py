@@ -45,7 +45,7 @@ def compiles(backend=None, kind=Joined, lazy_lookups=True):
     assert_same(trainer, train_plainly(kind(), 2))
     if backend is None:
         recorder.check("linear", "tanh")
-    return trainer.strategy.sharded.exchange.counts["rounds"] / 2
+    return trainer.strategy.runtime.sharded.engine.counts["rounds"] / 2
 
 
 def test_a_compiled_module_matches_and_keeps_one_round_a_step(ranks):

@@ -7,12 +7,12 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
+from benchmarks.workloads import Model, Workload
 from lightning_shard import Rebalance, Reshard
-from lightning_shard.tables import pending
-from tests.benchmarks.workloads import Model, Workload
+from lightning_shard.nn import pending
+from tests.legs import STEPS, assert_holds, leg
 from tests.models import OPTIMIZERS, Batches, Zoo, assert_same, everywhere, fit, make_trainer, train_plainly
 from tests.ranks import device_of, hardware, rank
-from tests.state.legs import STEPS, assert_holds, leg
 from tests.trainer.helpers import MIXED
 
 pytestmark = pytest.mark.gpu

@@ -108,8 +108,8 @@ def audited(folder, optimizer, tables, scaled=False, **strategy):
 def test_every_tensor_takes_its_device_from_an_input(ranks, tmp_path, case):
     for unplaced, files in ranks(2).run(audited, tmp_path, **case):
         assert not unplaced
-        assert {"optim/clipping.py", "tables/replicas.py", "state/transfer.py", "state/writer.py"} <= files
-        assert "tables/cache.py" in files or case["tables"] == MIXED
+        assert {"optim/clipping.py", "nn/functional.py", "reshard/transfer.py", "checkpoint/writer.py"} <= files
+        assert "store/cache.py" in files or case["tables"] == MIXED
 
 
 def test_no_factory_call_in_the_source_lacks_a_device():

@@ -31,7 +31,7 @@ def test_a_failure_at_any_phase_of_a_step_a_reshard_or_a_save(pool, tmp_path, ph
     run_case(pool, drawn_case(phase, everyone), tmp_path)
 
 
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", range(12))
 def test_an_exception_at_any_call_at_all(pool, tmp_path, number):
     draw = random.Random(1000 * SEED + number)
     run_case(pool, Case(draw.randrange(CALLS), draw.choice(FAULTS[:2]), draw.choice([(0,), (1,), (0, 1)])), tmp_path)
@@ -47,19 +47,19 @@ def test_ctrl_c_during_backward_lets_the_batch_end_and_saves_it(pool, tmp_path, 
 
 
 def test_a_reshard_that_fails_on_all_ranks_is_undone_and_the_step_before_it_is_saved(pool, tmp_path):
-    endings, steps = run_case(pool, Case("lightning_shard.state.transfer._swap", "error", (0, 1)), tmp_path)
+    endings, steps = run_case(pool, Case("lightning_shard.reshard.transfer._swap", "error", (0, 1)), tmp_path)
     assert (endings, steps["last.ckpt"]) == (("ValueError: no luck",) * 2, 3)
 
 
-@pytest.mark.parametrize("phase", ["lightning_shard.tables.banks.Bank.update", "lr_scheduler_step"])
+@pytest.mark.parametrize("phase", ["lightning_shard.store.base.RowStore.update_rows", "lr_scheduler_step"])
 def test_ranks_that_all_fail_partway_through_a_step_save_nothing(pool, tmp_path, phase):
     endings, steps = run_case(pool, Case(phase, "error", (0, 1)), tmp_path)
-    assert all("partway through an optimizer step" in ending for ending in endings)
+    assert endings == ("ValueError: no luck",) * 2
     assert set(steps.values()) == {2}
 
 
 @pytest.mark.parametrize(
-    "phase", ["lightning_shard.optim.partition.Partition.narrow", "lightning_shard.state.transfer.count_turns"]
+    "phase", ["lightning_shard.optim.partition.Partition.narrow", "lightning_shard.reshard.transfer.count_turns"]
 )
 def test_one_rank_alone_is_held_to_the_same(tmp_path, phase):
     with Ranks(1) as alone:
@@ -78,9 +78,9 @@ def test_ranks_that_wait_for_each_other_are_freed_as_well(tmp_path):
     "phase",
     [
         "in_backward",
-        "lightning_shard.tables.messages.Request.answer",
+        "lightning_shard.lookup.messages.Request.answer",
         "on_before_optimizer_step",
-        "lightning_shard.state.transfer.count_turns",
+        "lightning_shard.reshard.transfer.count_turns",
     ],
 )
 def test_a_failure_on_cuda(gpus, tmp_path, phase):

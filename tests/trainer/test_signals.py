@@ -10,11 +10,11 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lightning_shard import signals
-from lightning_shard.tables import rounds
+from lightning_shard.lookup import round as rounds
+from lightning_shard.trainer import signals
+from tests.legs import assert_holds, contents, error_of
 from tests.models import Zoo, assert_same, fit, loader, make_trainer, train_plainly
 from tests.ranks import Ranks, rank, world
-from tests.state.legs import assert_holds, contents, error_of
 from tests.trainer.helpers import MIXED
 
 SCONTROL = "lightning.pytorch.trainer.connectors.signal_connector.call"
@@ -70,6 +70,31 @@ def test_slurms_signal_saves_at_the_next_step_boundary_and_requeues_once(ranks, 
     assert results == [(batches, [["scontrol", "requeue", "77"]]), (batches, [])][: len(hooks)]
 
 
+class Synced(Zoo):
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.loss(batch), sync_dist=True, on_step=True, batch_size=1)
+
+
+def requeues_in_validation(folder, counts, sender):
+    """Returns the validation batches that had begun when the job was requeued."""
+    with as_slurm_task(), mock.patch(SCONTROL, side_effect=lambda _: seen.append(len(begun)) or 0):
+        seen, begun = [], []
+        signals = sends(signal.SIGUSR1, "on_validation_batch_start" if rank() == sender else None, 2)
+        callbacks = [signals, LambdaCallback(on_validation_batch_start=lambda *_: begun.append(1))]
+        options = {"plugins": [SLURMEnvironment()], "default_root_dir": folder}
+        make_trainer(MIXED, callbacks=callbacks, **options).fit(Synced(), loader(2), loader(counts[rank()]))
+        assert_holds(folder / "hpc_ckpt_1.ckpt", train_plainly(Zoo(), 2))
+        requeued = make_trainer(MIXED, max_epochs=2, **options)
+        requeued.fit(Synced(seed=1), loader(2, first=2), loader(counts[rank()]))
+        assert_same(requeued, train_plainly(Zoo(), 4))
+    return seen
+
+
+@pytest.mark.parametrize(("counts", "sender"), [((9,), 0), ((9, 9), 1), ((9, 0), 0), ((9, 1, 4), 2), ((1, 1), 0)])
+def test_slurms_signal_does_not_wait_for_a_validation_to_end(ranks, tmp_path, counts, sender):
+    assert ranks(len(counts)).run(requeues_in_validation, tmp_path, counts, sender)[0] == [1]
+
+
 def requeues_an_evaluation(folder):
     with as_slurm_task(), mock.patch(SCONTROL, return_value=0) as scontrol:
         callbacks = [sends(signal.SIGUSR1, "on_validation_batch_start", 0)]
@@ -93,6 +118,17 @@ def interrupted(folder, callback):
 
 def interrupted_in_validation(folder):
     interrupted(folder, sends(signal.SIGINT, "on_validation_batch_start" if rank() == 1 else None, 2))
+
+
+def interrupted_while_accumulating(folder):
+    callbacks = [sends(signal.SIGINT, "on_train_batch_start", 1), OnExceptionCheckpoint(folder)]
+    with pytest.raises(SystemExit):
+        fit(Zoo(), MIXED, 9, callbacks=callbacks, accumulate_grad_batches=3)
+    assert_holds(folder / "on_exception.ckpt", train_plainly(Zoo(), 6, accumulate=3))
+
+
+def test_ctrl_c_lets_an_accumulation_window_end(ranks, tmp_path):
+    ranks(2).run(interrupted_while_accumulating, tmp_path)
 
 
 def interrupted_while_stuck(folder, presses):

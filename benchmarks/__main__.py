@@ -1,0 +1,30 @@
+"""`python -m benchmarks [NAME ...]`. Run nothing else meanwhile."""
+
+import argparse
+import importlib
+import sys
+
+NAMES = [
+    "steps",
+    "variations",
+    "phases",
+    "kernels",
+    "scaling",
+    "wire",
+    "plans",
+    "planner",
+    "checkpoints",
+    "resharding",
+    "ranks",
+]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")
+    names = parser.parse_args().names or NAMES
+    if unknown := set(names) - set(NAMES):
+        parser.error(f"unknown benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in names:
+        print(f"\n== {name}")
+        importlib.import_module(f"benchmarks.{name}").run()

@@ -1,0 +1,1 @@
+"""The checkpoint format: writing, reading, where it is kept, and exporting it."""

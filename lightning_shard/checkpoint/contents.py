@@ -1,0 +1,252 @@
+"""Between a Lightning checkpoint dict and a checkpoint directory.
+
+Note [State belongs to the model]
+Tensors are stored whole-shaped under the plain module's parameter names, whichever ranks wrote which parts. The rest
+of the dict is stored as it is, with a reference in each tensor's place. The plan is kept only as a hint for the next
+run: no value depends on it.
+
+A tensor's order in memory is restored too: a fused optimizer walks a parameter and its state side by side, and would
+silently pair the wrong elements of a channels-last parameter.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
+from lightning_shard.checkpoint.writer import TensorPart, write_directory
+from lightning_shard.nn.model import ShardedModel
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.table_state import arrays_in
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.store.table import Table, table_of
+
+_REST = "checkpoint"
+_REFERENCE = "lightning_shard.tensor"
+LOADERS = "combined_loader"
+
+KeyPath = tuple[Any, ...]
+
+
+# Saving
+
+
+def table_part(table: Table, local: Tensor) -> TensorPart:
+    """A table's weight or state array, as this rank saves it. Of several copies, the first shard's is written."""
+    shard, dimensions = table.shard, local.dim()
+    shape = torch.Size((table.rows, table.cols)[:dimensions])
+    if shard is None or (shard.rank > 0 if table.replicated else dimensions == 1 and shard.cols.start > 0):
+        return TensorPart(shape, local.dtype, [])
+    return TensorPart(shape, local.dtype, [((shard.rows.start, shard.cols.start)[:dimensions], local)])
+
+
+def optimizer_state(adapter: OptimizerAdapter | None) -> dict[str, Any]:
+    """The optimizer's state dict, with a `TensorPart` for whatever is split over the ranks."""
+    if adapter is None:
+        raise RuntimeError(
+            "The optimizer's state was left behind by `unshard()`, or by another Trainer that moved the tables. "
+            "Save before that, or save the weights alone with `weights_only=True`."
+        )
+    saved = adapter.optimizer.state_dict()
+    saved["state"] = {index: dict(state) for index, state in saved["state"].items() if state}
+    for index, parameter in _parameters(adapter, saved).items():
+        state = saved["state"].get(index, {})
+        if table := table_of(parameter):
+            state.update({name: table_part(table, array) for name, array in adapter.state.give_arrays(table).items()})
+        for name in adapter.partition.split_arrays(parameter, state):
+            pieces = boxes(parameter.shape, adapter.partition.parts[parameter].start, state[name])
+            state[name] = TensorPart(parameter.shape, state[name].dtype, list(pieces), parameter.dim_order())
+    return saved
+
+
+def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:
+    """The names of the optimizer's parameters, in its order."""
+    name_of = {parameter: name for name, parameter in model.named_parameters()}
+    parameters = [parameter for group in adapter.optimizer.param_groups for parameter in group["params"]]
+    return [name_of.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)]
+
+
+def save(
+    checkpoint: dict[str, Any], place: Destination, sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]
+) -> None:
+    """A collective."""
+    assert sharded.plan is not None
+    channel, names = sharded.engine.channel, [parameter_names(sharded.model, adapter) for adapter in adapters]
+    shards = _shards_by_address(sharded.tables.values(), adapters)
+    tensors: dict[str, TensorPart] = {}
+    keys: dict[TensorPart, str] = {}
+
+    def extract(path: KeyPath, value: Any) -> Any:
+        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and value.data_ptr() in shards:
+            raise CheckpointError(
+                f"The checkpoint's entry {list(path)} is one rank's shard of table '{shards[value.data_ptr()].name}', "
+                "and the other shards would be lost. Take it from the checkpoint's own 'state_dict' instead."
+            )
+        is_state = path[0] == "optimizer_states" and len(path) == 5 and path[2] == "state"
+        if (is_state or path[0] == "state_dict") and _is_plain_tensor(value):
+            pieces = [((0,) * value.dim(), value)] if channel.rank == 0 else []
+            value = TensorPart(value.shape, value.dtype, pieces, value.dim_order())
+        if not isinstance(value, TensorPart):
+            return value
+        if is_state and path[1] < len(names) and path[3] in range(len(names[path[1]])):
+            path = (*path[:3], names[path[1]][path[3]], path[4])
+        key = keys.get(value) or ".".join(map(str, path))
+        while tensors.setdefault(key, value) is not value:  # "a.b", and "b" inside "a"
+            key += "_"
+        keys[value] = key
+        return {_REFERENCE: key}
+
+    with channel.raising_on_all("a checkpoint, which all ranks must save"):
+        rest = dict(_rebuild(checkpoint, extract))
+    objects = {_REST: rest} if channel.rank == 0 else {}
+    if loaders := fit_loop_state(rest).pop(LOADERS, None):
+        objects[f"loaders.{channel.rank}"] = loaders
+    summary = {
+        "epoch": checkpoint.get("epoch"),
+        "global_step": checkpoint.get("global_step"),
+        "world_size": channel.size,
+        "tables": [keys[value] for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)],
+        "parameters": names,
+        "plan": sharded.plan.to_dict(),
+        "fingerprint": sharded.fingerprint,
+    }
+    write_directory(place, channel, tensors, objects, summary)
+
+
+def _shards_by_address(tables: Iterable[Table], adapters: Sequence[OptimizerAdapter]) -> dict[int, Table]:
+    return {
+        array.data_ptr(): table
+        for table in tables
+        for array in (table.weight, *(array for adapter in adapters for array in adapter.state.arrays(table).values()))
+        if array.numel() and not table.replicated
+    }
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel() > 0
+
+
+# Loading
+
+
+def load(reader: Reader, weights_only: bool | None) -> dict[str, Any]:
+    """The checkpoint dict, with a `StoredTensor` in each tensor's place, and without the loaders' states."""
+    rest = reader.load_object(_REST, weights_only)
+    return _rebuild(rest, lambda _, value: reader.tensor(value[_REFERENCE]) if _is_reference(value) else value)
+
+
+def saved_plan(reader: Reader) -> ShardingPlan | None:
+    """None if another release wrote a plan that this one cannot read."""
+    try:
+        return ShardingPlan.from_dict(reader.manifest["plan"])
+    except ValueError:
+        return None
+
+
+def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int, weights_only: bool | None) -> bool:
+    """Add this rank's loader states. Returns False if there are some, but for another count of ranks."""
+    objects = reader.manifest["objects"]
+    if reader.manifest["world_size"] != size:
+        return not any(key.startswith("loaders.") for key in objects)
+    if f"loaders.{rank}" in objects:
+        fit_loop_state(checkpoint)[LOADERS] = reader.load_object(f"loaders.{rank}", weights_only)
+    return True
+
+
+def load_tensors(value: Any, read: Callable[[StoredTensor], Any] = StoredTensor.load) -> Any:
+    """`value`, with every `StoredTensor` in it read."""
+    return _rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
+
+
+def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> None:
+    """Load the state of an unsharded optimizer, from a directory or from an ordinary checkpoint."""
+    ordinary, tables, partition = {index: dict(state) for index, state in saved["state"].items()}, {}, adapter.partition
+    states = {parameter: ordinary.get(index, {}) for index, parameter in _parameters(adapter, saved).items()}
+    split = partition.whole_arrays(states)
+    groups = adapter.groups()
+    for parameter, state in states.items():
+        if table := table_of(parameter):
+            tables[table] = arrays_in(state, (table.rows, table.cols))
+            for name in tables[table]:
+                del state[name]
+            matrices = [value for value in state.values() if len(getattr(value, "shape", ())) == 2]
+            # An optimizer that is not element-wise, such as Adafactor, may keep state of any shape.
+            if matrices and not (table.replicated and adapter.traits(groups[table]).obstacle):
+                raise ValueError(
+                    f"The saved optimizer has state of shape {tuple(matrices[0].shape)} in the place of table "
+                    f"'{table.name}'. Give the optimizer its parameters in the order that it was saved with."
+                )
+        for name, value in state.items():
+            if name not in split.get(parameter, ()):  # a copy, so that training does not lean on a mapped file
+                state[name] = value.clone() if isinstance(value, Tensor) else load_tensors(value)
+            elif isinstance(value, StoredTensor):
+                state[name] = value.load_flat(partition.parts[parameter])
+            else:
+                state[name] = partition.cut(parameter, value)
+    adapter.optimizer.load_state_dict({**saved, "state": ordinary})
+    adapter.state.load({table: arrays for table, arrays in tables.items() if arrays})
+
+
+def in_order(saved: Mapping[str, Any], saved_names: Sequence[str], names: Sequence[str]) -> Mapping[str, Any]:
+    """An optimizer's state dict, for the same parameters in another order. Torch pairs them by position alone."""
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    if sorted(saved_names) != sorted(names) or indices != list(range(len(names))):
+        return saved
+    position = {name: index for index, name in enumerate(names)}
+    state = {position[saved_names[index]] if index in indices else index: own for index, own in saved["state"].items()}
+    return {**saved, "state": state}
+
+
+# Both ways
+
+
+def _parameters(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> dict[int, Tensor]:
+    ours = [group["params"] for group in adapter.optimizer.param_groups]
+    theirs = [group["params"] for group in saved["param_groups"]]
+    if list(map(len, ours)) != list(map(len, theirs)):
+        raise ValueError(
+            f"The saved optimizer has groups of {list(map(len, theirs))} parameters, "
+            f"and this one of {list(map(len, ours))}."
+        )
+    return {
+        i: parameter
+        for indices, group in zip(theirs, ours, strict=True)
+        for i, parameter in zip(indices, group, strict=True)
+    }
+
+
+def fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The training loop's own state, as a copy that has taken its place and is free to change."""
+    if "state_dict" not in checkpoint.get("loops", {}).get("fit_loop", {}):
+        return {}
+    for key in ("loops", "fit_loop", "state_dict"):
+        checkpoint[key] = dict(checkpoint[key])
+        checkpoint = checkpoint[key]
+    return checkpoint
+
+
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, dict) and _REFERENCE in value
+
+
+def _rebuild(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    """Nested containers with `change` applied to the leaves. Those in which nothing changes are not copied."""
+    if type(value) is tuple:
+        items = list(value)
+        rebuilt = _rebuild(items, change, path)
+        return value if rebuilt is items else tuple(rebuilt)
+    if not isinstance(value, dict | list) or _is_reference(value):
+        return change(path, value)
+    result = value
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if (new := _rebuild(item, change, (*path, key))) is not item:
+            result = copy.copy(value) if result is value else result  # copying keeps a state dict's `_metadata`
+            result[key] = new
+    return result

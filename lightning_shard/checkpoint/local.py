@@ -1,0 +1,167 @@
+"""Publishing and removing local checkpoint directories, while other jobs may be doing the same.
+
+Note [Atomic saves]
+Every save writes into a hidden staging directory of its own, under file names that no other save uses. A new checkpoint
+appears by renaming that directory. An existing one gains the new files and then has its `.metadata` replaced in one
+step. A data file is deleted only once its save's staging directory has gone and the `.metadata`, read after that, does
+not name it: nothing can commit it any more. So a path always opens as one whole checkpoint, and no lock is needed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import json
+import os
+import re
+import shutil
+import socket
+import time
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, unseal
+
+# The checkpoint's name is left out: Lightning would take `.hpc_ckpt_3.ckpt.partial` for checkpoint 3.
+_STAGING = re.compile(r"\.lightning-shard-(?P<host>\w+)-(?P<process>\d+)-(?P<token>\w+)\.partial")
+_DATA = ".distcp"
+_LONGEST_IDLE = 3600  # seconds without a write, after which a staging directory counts as abandoned
+
+
+def staging_for(path: Path) -> Path:
+    """A name beside `path` that was never used, so that no host has cached a lookup of it."""
+    return path.with_name(f".lightning-shard-{_host()}-{os.getpid()}-{uuid.uuid4().hex[:12]}.partial")
+
+
+def token_of(staging: Path) -> str:
+    return staging.stem.rpartition("-")[2]
+
+
+def manifest_text(path: Path) -> bytes:
+    file = path / METADATA
+    try:
+        return unseal(file.read_bytes(), str(file))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise CheckpointError(f"{path} is not a checkpoint directory: {file} is missing.") from None
+
+
+def prepare(staging: Path, path: Path) -> None:
+    if path.is_dir() and any(file.suffix != _DATA for file in path.iterdir()) and not (path / METADATA).exists():
+        raise CheckpointError(f"{path} is a directory with other files in it. Give the checkpoint a path of its own.")
+    staging.mkdir(parents=True)
+    for other in _stagings(path.parent):  # now, since the new checkpoint may need their space
+        with suppress(OSError):
+            if _is_abandoned(other):
+                remove(other)
+
+
+def commit(staging: Path, path: Path) -> None:
+    with _opened(staging) as directory:
+        _sync(directory)
+    if path.is_symlink() or path.is_file():  # a directory cannot be renamed over either
+        _replace_file(staging, path)
+    else:
+        try:
+            staging.rename(path)
+        except OSError:  # there is a checkpoint already, or this is a mounted bucket, which renames no directory
+            _move_into(staging, path)
+    with _opened(path.parent) as directory:
+        _sync(directory)
+
+
+def clean_up(staging: Path, path: Path) -> None:
+    """After a save, whether or not it succeeded. What cannot be deleted now is tried again by the next."""
+    _delete(staging)
+    with suppress(OSError, CheckpointError):
+        files = [] if path.is_symlink() else [file for file in path.iterdir() if file.suffix == _DATA]
+        under_way = set(map(token_of, _stagings(path.parent)))
+        current = json.loads(manifest_text(path))["files"]
+        for file in files:
+            if file.name not in current and file.stem.rpartition("_")[2] not in under_way:
+                file.unlink(missing_ok=True)
+
+
+def remove(path: Path) -> None:
+    """Remove a checkpoint so that no half of it is ever left under its name."""
+    if path.is_symlink() or path.is_file():
+        path.unlink(missing_ok=True)
+        return
+    try:
+        _delete(path.rename(staging_for(path)))
+    except FileNotFoundError:
+        pass
+    except OSError:  # a mounted bucket; without its `.metadata` the rest is no checkpoint
+        (path / METADATA).unlink(missing_ok=True)
+        shutil.rmtree(path)
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _stagings(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _STAGING.fullmatch(path.name)]
+
+
+def _is_abandoned(staging: Path) -> bool:
+    """A wrong yes would fail that save with an error, and harm no checkpoint."""
+    name = _STAGING.fullmatch(staging.name)
+    assert name is not None
+    if name["host"] == _host() and not psutil.pid_exists(int(name["process"])):
+        return True
+    written = max(path.lstat().st_mtime for path in (staging, *staging.glob("*")))
+    return time.time() - written > _LONGEST_IDLE
+
+
+def _move_into(staging: Path, path: Path) -> None:
+    files = [file for file in staging.iterdir() if file.name != METADATA]
+    path.mkdir(exist_ok=True)
+    with _opened(path) as directory:  # by descriptor: another job may remove the path and save there anew meanwhile
+        for file in files:
+            os.rename(file, file.name, dst_dir_fd=directory)
+        _sync(directory)
+        os.replace(staging / METADATA, METADATA, dst_dir_fd=directory)
+        _sync(directory)
+
+
+def _replace_file(directory: Path, file: Path) -> None:
+    """Put a directory in a file's place, in one step where the file system can. The file takes the directory's name."""
+    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is not None and rename(here, bytes(directory), here, bytes(file), exchange) == 0:
+        return
+    aside = file.replace(file.with_name(f".{file.name}.replaced"))
+    try:
+        commit(directory, file)
+    except OSError:
+        aside.rename(file)
+        raise
+    _delete(aside)
+
+
+@contextmanager
+def _opened(directory: Path) -> Iterator[int]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _sync(directory: int) -> None:
+    try:
+        os.fsync(directory)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # a mounted bucket has nothing to sync
+            raise

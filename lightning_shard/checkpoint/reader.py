@@ -1,0 +1,209 @@
+"""Reading a checkpoint directory, with every byte checked. It needs no process group."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import pickle
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, BinaryIO
+
+import torch
+import xxhash
+from torch import Tensor
+
+from lightning_shard.checkpoint.destinations import Destination, destination_for
+from lightning_shard.checkpoint.format import FORMAT, METADATA, CheckpointError, Piece
+from lightning_shard.comm.channel import Channel
+from lightning_shard.plan.placement import overlap
+
+_MOST_HELD = 64  # open files
+_ATTEMPTS = 20
+
+
+class Replaced(CheckpointError):
+    """Another job saved to the same path while this one was reading it."""
+
+
+def files_to_check(files: Sequence[str], rank: int, ranks: int) -> Sequence[str]:
+    """All of a few files. Many are shared out among the ranks, so that each is looked up once."""
+    return files if len(files) <= _MOST_HELD else files[rank::ranks]
+
+
+class Reader:
+    """Keeps a checkpoint's files open, if they are few, so that it stays readable when another job replaces it."""
+
+    def __init__(self, directory: str | os.PathLike[str], channel: Channel | None = None) -> None:
+        """With a `channel` it is a collective, in which rank 0 alone reads `.metadata`."""
+        channel = channel or Channel(0, 1, torch.device("cpu"), timedelta(0))
+        self._buffer = bytearray()
+        self._held: dict[str, BinaryIO] = {}
+        weakref.finalize(self, _close_all, self._held)
+        for _ in range(_ATTEMPTS):
+            if all(channel.all_gather_int("the checkpoint's files", self._open(destination_for(directory), channel))):
+                return
+        raise Replaced(f"{directory} was replaced {_ATTEMPTS} times while it was opened. Another job is saving there.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A hook may copy the checkpoint, whose `StoredTensor`s refer to this."""
+        return vars(self) | {"_held": {}, "_buffer": bytearray()}
+
+    def _open(self, directory: Destination, channel: Channel) -> bool:
+        """Returns False if the checkpoint was replaced meanwhile."""
+        self.close()
+        with channel.raising_on_all("the checkpoint's index"):
+            directory = directory.resolved()  # a link may move on while this reads
+            own = (directory, zlib.compress(directory.manifest_text(), 1)) if channel.rank == 0 else None
+        self.directory, packed = channel.broadcast_object("the checkpoint's index", own)
+        self.manifest = json.loads(zlib.decompress(packed))
+        if self.manifest["format"] > FORMAT:
+            raise CheckpointError(
+                f"{self.directory}/{METADATA} has format version {self.manifest['format']}, and this lightning-shard "
+                f"reads up to {FORMAT}. Upgrade it."
+            )
+        sizes, is_current = self.manifest["files"], True
+        with channel.raising_on_all("the other ranks to open the checkpoint"):
+            try:
+                for name in files_to_check(list(sizes), channel.rank, channel.size):
+                    self._check_file(name, sizes[name], hold=len(sizes) <= _MOST_HELD)
+            except Replaced:
+                is_current = False
+        return is_current
+
+    def _check_file(self, name: str, expected: int, hold: bool) -> None:
+        with ExitStack() as stack:
+            stream = stack.enter_context(self._open_file(name))
+            if (size := stream.seek(0, os.SEEK_END)) != expected:
+                raise CheckpointError(f"The checkpoint file {stream.name} has {size} bytes instead of {expected}.")
+            if hold:
+                self._held[name] = stream
+                stack.pop_all()
+
+    def _open_file(self, name: str) -> BinaryIO:
+        try:
+            return self.directory.open(name)
+        except (FileNotFoundError, IsADirectoryError):
+            if name not in json.loads(self.directory.manifest_text())["files"]:
+                raise Replaced(f"Another job saved over {self.directory} while it was read. Try again.") from None
+            raise CheckpointError(f"The checkpoint file {self.directory}/{name} is missing.") from None
+
+    def close(self) -> None:
+        """Let go of the files. Later reads open them again."""
+        _close_all(self._held)
+
+    def read(self, key: str, item: Mapping[str, Any]) -> memoryview:
+        """An item's bytes, which last until the next call."""
+        if len(self._buffer) < item["length"]:
+            self._buffer = bytearray(item["length"])
+        name, data = item["file"], memoryview(self._buffer)[: item["length"]]
+        with nullcontext(self._held[name]) if name in self._held else self._open_file(name) as stream:
+            stream.seek(item["start"])
+            count = stream.readinto(data)  # type: ignore[attr-defined]
+        if count != len(data) or xxhash.xxh3_64_hexdigest(data) != item["checksum"]:
+            raise CheckpointError(f"The checkpoint file {stream.name} is damaged: the checksum of '{key}' is wrong.")
+        return data
+
+    def load_object(self, key: str, weights_only: bool | None) -> Any:
+        """None is torch's default: True, unless the environment says otherwise."""
+        data = io.BytesIO(self.read(key, self.manifest["objects"][key]))
+        try:
+            return torch.load(data, map_location="cpu", weights_only=weights_only)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{self.directory} holds objects whose loading could run code. If you trust it, pass "
+                f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
+            ) from error
+
+    def tensor(self, key: str) -> StoredTensor:
+        entry = self.manifest["tensors"][key]
+        dtype = vars(torch).get(entry["dtype"])
+        if not isinstance(dtype, torch.dtype):
+            raise CheckpointError(f"'{key}' in {self.directory} has dtype {entry['dtype']}, which this torch lacks.")
+        return StoredTensor(self, key, torch.Size(entry["shape"]), dtype)
+
+    def verify(self) -> int:
+        """Read every item, and return their count."""
+        items = list(self.manifest["objects"].items())
+        items += [(key, chunk) for key, entry in self.manifest["tensors"].items() for chunk in entry["chunks"]]
+        for key, item in items:
+            self.read(key, item)
+        return len(items)
+
+
+def _close_all(streams: dict[str, BinaryIO]) -> None:
+    while streams:
+        streams.popitem()[1].close()
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that is still on disk. `load()` gives all of it."""
+
+    reader: Reader
+    key: str
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def load(self, out: Tensor | None = None) -> Tensor:
+        order = self.reader.manifest["tensors"][self.key].get("dim_order")
+        if out is None or order is not None:
+            out = torch.empty_permuted(self.shape, order or [*range(len(self.shape))], dtype=self.dtype, device="cpu")
+        self._fill((0,) * len(self.shape), out)
+        return out
+
+    def load_flat(self, part: range) -> Tensor:
+        """A stretch of the flattened tensor."""
+        flat = torch.empty(len(part), dtype=self.dtype, device="cpu")
+        for offset, box in boxes(self.shape, part.start, flat):
+            self._fill(offset, box)
+        return flat
+
+    def read_into(self, target: Tensor, rows: range, cols: range) -> None:
+        self._fill((rows.start, cols.start)[: target.dim()], target)
+
+    def _fill(self, offset: tuple[int, ...], target: Tensor) -> None:
+        wanted, filled = _spans(offset, target.shape), 0
+        for chunk in self.reader.manifest["tensors"][self.key]["chunks"]:
+            held = _spans(chunk["offset"], chunk["shape"])
+            common = [overlap(*spans) for spans in zip(held, wanted, strict=True)]
+            if all(common):
+                data = self.reader.read(self.key, chunk)[chunk["values"] :]
+                values = torch.frombuffer(data, dtype=self.dtype, count=math.prod(chunk["shape"])).view(chunk["shape"])
+                filled += target[_within(wanted, common)].copy_(values[_within(held, common)]).numel()
+        if filled != target.numel():
+            raise CheckpointError(f"{self.reader.directory} holds only part of '{self.key}'.")
+
+
+def boxes(shape: Sequence[int], start: int, flat: Tensor) -> Iterator[Piece]:
+    """`flat`, which lies at `start` in a flattened tensor of `shape`, as views that are boxes of that tensor."""
+    if not shape:
+        yield from (((), value) for value in flat)
+        return
+    width = math.prod(shape[1:])
+    while len(flat):
+        row, within = divmod(start, width)
+        if within == 0 and len(flat) >= width:
+            count = len(flat) - len(flat) % width
+            yield (row, *[0] * len(shape[1:])), flat[:count].view(-1, *shape[1:])
+        else:
+            count = min(len(flat), width - within)
+            for offset, box in boxes(shape[1:], within, flat[:count]):
+                yield (row, *offset), box.unsqueeze(0)
+        start, flat = start + count, flat[count:]
+
+
+def _spans(offset: Sequence[int], shape: Sequence[int]) -> list[range]:
+    return [range(start, start + size) for start, size in zip(offset, shape, strict=True)]
+
+
+def _within(outer: list[range], inner: list[range]) -> tuple[slice, ...]:
+    return tuple(
+        slice(part.start - span.start, part.stop - span.start) for span, part in zip(outer, inner, strict=True)
+    )

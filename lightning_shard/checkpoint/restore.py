@@ -1,0 +1,96 @@
+"""Loading one checkpoint, a directory or an ordinary file, into a sharded model and its optimizers."""
+
+from __future__ import annotations
+
+import os
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import fsspec
+import torch
+from fsspec.core import split_protocol, url_to_fs
+
+from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.reader import Reader
+from lightning_shard.comm.channel import Channel
+from lightning_shard.nn.model import ShardedModel
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.plan.plan import ShardingPlan
+
+
+class Restore:
+    """What the steps of a restore need to remember of the checkpoint. A new one stands for no checkpoint."""
+
+    def __init__(self) -> None:
+        self.plan: tuple[ShardingPlan, str] | None = None  # with its fingerprint
+        self._names: Sequence[Sequence[str]] = ()  # of each optimizer's parameters
+        self._reader: Reader | None = None
+
+    def open(self, path: Any, channel: Channel, weights_only: bool | None, with_loaders: bool) -> dict[str, Any]:
+        """A collective. Rank 0's path counts, since a name with a metric in it can differ by rank."""
+        is_directory = channel.rank == 0 and (own := local_path(path)) is not None and own.is_dir()
+        path, is_directory = channel.broadcast_object("the checkpoint's path", (os.fspath(path), is_directory))
+        self._reader = Reader(path, channel) if is_directory else None
+        with channel.raising_on_all("the other ranks to read the checkpoint"):
+            if self._reader is None:
+                return _load_ordinary(path, weights_only)
+            checkpoint, manifest = contents.load(self._reader, weights_only), self._reader.manifest
+            fits = not with_loaders or contents.add_loaders(
+                checkpoint, self._reader, channel.rank, channel.size, weights_only
+            )
+            if not fits and channel.rank == 0:
+                warnings.warn(
+                    f"The loaders' positions were saved for {manifest['world_size']} ranks and cannot be shared among "
+                    f"{channel.size}. The loaders start afresh, so part of this epoch's data may be seen twice.",
+                    stacklevel=2,
+                )
+            if plan := contents.saved_plan(self._reader):
+                self.plan = plan, manifest["fingerprint"]
+            self._names, tables = manifest["parameters"], set(manifest["tables"])
+            # Hooks get real tensors, except for tables and optimizer state, which may not fit.
+            checkpoint["state_dict"] = contents.load_tensors(
+                checkpoint["state_dict"], lambda tensor: tensor if tensor.key in tables else tensor.load()
+            )
+            return checkpoint
+
+    @staticmethod
+    def load_model(sharded: ShardedModel, state: dict[str, Any], strict: bool) -> None:
+        tables = {key: table for table in sharded.tables.values() for key in table.keys}
+        for key, value in list(state.items()):
+            if (table := tables.get(key)) is None:
+                state[key] = contents.load_tensors(value)
+            else:  # the module would also take its own shard's shape
+                table.check_shape(value.shape)
+        sharded.model.load_state_dict(state, strict=strict)
+        sharded.forget_updates()
+
+    def load_optimizers(
+        self, sharded: ShardedModel, adapters: Sequence[OptimizerAdapter], states: Sequence[Mapping[str, Any]]
+    ) -> None:
+        for index, (adapter, saved) in enumerate(zip(adapters, states, strict=False)):
+            if index < len(self._names):
+                saved = contents.in_order(saved, self._names[index], contents.parameter_names(sharded.model, adapter))
+            contents.load_optimizer_state(adapter, saved)
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self.plan, self._names, self._reader = None, (), None
+
+
+def _load_ordinary(path: str, weights_only: bool | None) -> dict[str, Any]:
+    if (file := local_path(path)) is not None and file.is_file():
+        try:  # mapped rather than read, so that each rank touches only its shards
+            return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
+        except Exception as error:  # a damaged pickle can raise anything
+            raise CheckpointError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
+    if split_protocol(path)[0] in ("http", "https"):  # downloaded, as not every server lets a reader seek
+        return torch.hub.load_state_dict_from_url(path, map_location="cpu", weights_only=weights_only is not False)
+    if file is None and url_to_fs(path)[0].isdir(path):
+        raise ValueError(f"Cannot read the checkpoint directory {path} remotely. Copy it to a local file system.")
+    with fsspec.open(path) as stream:
+        return torch.load(stream, map_location="cpu", weights_only=weights_only)

@@ -1,0 +1,1 @@
+"""Talking to the other ranks: headers, aligned data collectives, and failures."""

@@ -1,0 +1,286 @@
+"""Header exchanges: how ranks learn what the others are doing, so that none waits in vain.
+
+Note [Headers come before collectives]
+Before a rank enters a collective, it exchanges a small header with all ranks on a gloo group of its own. The header
+says where the rank is: asking for rows, failed, or at a named point such as "the backward pass". A rank at a named
+point answers those who ask until nobody does. So ranks may make different lookups and have different numbers of
+evaluation batches; one rank's exception is raised on all; and ranks at different points get an error, not a hang.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from functools import lru_cache, reduce
+from operator import or_
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_shard.comm.connections import Connections
+from lightning_shard.comm.headers import FIXED_WORDS, Headers, Words, header_length
+from lightning_shard.compat import profiler_label
+from lightning_shard.tuning import Poller
+
+ASKING = "the answer to a lookup"
+_FAILED = "the other ranks to hear of a failure"
+_GRACE = timedelta(seconds=10)
+
+
+class RankError(RuntimeError):
+    """Another rank failed, vanished, or is waiting for something else."""
+
+
+@lru_cache(maxsize=256)
+def _code(point: str) -> int:
+    return zlib.crc32(point.encode())
+
+
+def outside_inference() -> AbstractContextManager[Any]:
+    """For making tensors that gloo fills. It writes from its own thread, which is never in inference mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+class Channel:
+    """This rank's communicator. With one rank it has no group and every call returns at once."""
+
+    def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta, polls: bool = True) -> None:
+        self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
+        self.serve: Callable[[Words], None] | None = None
+        self.bytes_sent = 0
+        self.poller = Poller(polls)
+        # Bit masks. Every header carries the first; the second is the same on all ranks between two exchanges.
+        self.own_signals = self.shared_signals = 0
+        self._settled: BaseException | None = None  # the last exception that all ranks already know of
+        self._exchanging = False  # stays set if an exception cuts an exchange short
+        self._connections = Connections.get(timeout) if size > 1 else None
+        self._group: Any = self._connections and self._connections.control
+        self._headers = Headers(self._group, rank, size, header_length(size))
+
+    @property
+    def broken(self) -> bool:
+        return self._connections is not None and self._connections.closed
+
+    @property
+    def is_mid_exchange(self) -> bool:
+        """Whether the others expect more of an exchange from this rank, which therefore cannot start another."""
+        return self._exchanging or self._headers.under_way
+
+    def watching(self) -> AbstractContextManager[None]:
+        """See Note [Freeing blocked ranks]."""
+        return nullcontext() if self._connections is None else self._connections.watching()
+
+    def request_rows(self, words: Words) -> Words:
+        """Open a round. Returns what each rank asks of this one."""
+        codes, heard = self._exchange_once(ASKING, words)
+        return self._requests(codes, heard)
+
+    def exchange_headers(
+        self, point: str, words: Words | None = None, *, join_meanwhile: Mapping[str, Callable[[], Any]] | None = None
+    ) -> Words:
+        """Answer lookups until every rank is at `point`, and return the words that each sent to this one.
+
+        `join_meanwhile` names other points at which ranks may stop, with this rank's part in what they do there.
+        """
+        while True:
+            codes, heard = self._serve_until_none_asks(point, words)
+            if len(set(codes)) == 1:
+                return heard
+            duty = next((duty for other, duty in (join_meanwhile or {}).items() if _code(other) in codes), None)
+            if duty is None:
+                self._raise_out_of_step(point)
+            duty()
+
+    def start_header_exchange(self, point: str, words: Words) -> None:
+        """Start the `exchange_headers` that is sure to be this rank's next, so that work can hide its latency."""
+        if self.size > 1 and not self.broken:
+            self._headers.start(_code(point), self.own_signals, words, self.timeout)
+
+    def are_all_at(self, point: str, others: Iterable[str]) -> bool:
+        """`exchange_headers`, for a `point` that ranks which wait at one of the `others` join from there."""
+        codes, _ = self._serve_until_none_asks(point, None)
+        if not set(codes) <= {_code(point), *map(_code, others)}:
+            self._raise_out_of_step(point)
+        return len(set(codes)) == 1
+
+    def all_gather_int(self, point: str, value: int) -> list[int]:
+        """Every rank's `value`."""
+        return [words[0] for words in self.exchange_headers(point, [[value]] * self.size)]
+
+    def all_gather_object(self, point: str, value: Any) -> list[Any]:
+        """Every rank's picklable `value`."""
+        self.exchange_headers(point)
+        return self.all_gather_unannounced(point, value)
+
+    def all_gather_unannounced(self, point: str, value: Any) -> list[Any]:
+        """`all_gather_object`, for ranks that have just exchanged a header."""
+        values = [value] * self.size
+        if self.size > 1:
+            with self._sending_objects(point):
+                dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def gather_unannounced(self, point: str, value: Any) -> list[Any]:
+        """Every rank's `value` on rank 0, and nothing on the others. For ranks that have just exchanged a header."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            with self._sending_objects(point):
+                dist.gather_object(value, values or None, group=self._group)
+        return values
+
+    def broadcast_object(self, point: str, value: Any) -> Any:
+        """Rank 0's picklable `value`."""
+        self.exchange_headers(point)
+        values = [value]
+        if self.size > 1:
+            with self._sending_objects(point):
+                dist.broadcast_object_list(values, 0, group=self._group)
+        return values[0]
+
+    @contextmanager
+    def _sending_objects(self, point: str) -> Iterator[None]:
+        self._exchanging = True
+        with self.waiting_for(point), outside_inference():
+            yield
+        self._exchanging = False
+
+    @contextmanager
+    def raising_on_all(self, point: str) -> Iterator[None]:
+        """Run local work of any length, and raise on every rank if it fails on one."""
+        try:
+            yield
+        except BaseException as error:
+            self.report_failure(error, self.timeout if isinstance(error, Exception) else _GRACE)
+            raise
+        self.exchange_headers(point)
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Turn a transport error, which names no rank and no cause, into one that says what is known."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.size == 1 or not is_transport_error(error):
+                raise
+            raise RankError(self.close(what)) from error
+
+    def close(self, what: str) -> str:
+        """Give up on the connections. Returns the best explanation there is."""
+        assert self._connections is not None
+        own = (
+            f"Rank {self.rank} lost contact with another rank while waiting for {what}. That rank was killed, or did "
+            f"not get there within the strategy's `timeout` ({self.timeout}); its own output may say why."
+        )
+        return self._connections.close() or own
+
+    def explain_or_report(self, error: BaseException) -> None:
+        """For the error that ends a run. If it only follows from another rank's failure, it is given that cause."""
+        if self.size == 1 or error is self._settled or isinstance(error, RankError):
+            return
+        if is_transport_error(error):
+            error.args = (f"{self.close('a collective of DDP or of the module')}\n{error}",)
+        elif self.broken and self.device.type != "cpu":  # an aborted NCCL collective returns arbitrary values
+            error.add_note(f"The connections between the ranks were closed. {self.close('a collective')}")
+        else:
+            self.report_failure(error)
+        self._settled = error
+
+    def report_failure(self, error: BaseException, patience: timedelta = _GRACE) -> None:
+        """Make the other ranks raise too.
+
+        If all reach a header exchange within `patience` they hear it there, and the groups stay usable. Otherwise the
+        connections are closed under them: see Note [Freeing blocked ranks].
+        """
+        if self._connections is None or self.broken or error is self._settled or isinstance(error, RankError):
+            return
+        self._settled = error
+        message = f"Rank {self.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
+        self._connections.post(message)
+        if not self.is_mid_exchange:
+            with suppress(RuntimeError):
+                self._send_and_wait(_FAILED, None, patience)
+                self._hear_failures(message, patience)
+                return
+        self._connections.close()
+
+    def leave_failed_run(self) -> None:
+        """Wait until all ranks leave, so that no exit makes a launcher kill a rank that is still saving.
+
+        A rank that tries a collective meanwhile, such as a save that the others skipped, gets an error and comes here.
+        """
+        while not self.broken:
+            with suppress(RankError):
+                self.exchange_headers("the end of the failed run")
+                return
+
+    def _hear_failures(self, own: str | None, patience: timedelta) -> str:
+        assert self._connections is not None
+        # A header that was sent early does not show that its rank is listening, but a second one does.
+        self._send_and_wait(_FAILED, None, patience)
+        messages, counts = zip(*self.all_gather_unannounced(_FAILED, (own, self._connections.collectives)), strict=True)
+        if len(set(counts)) > 1:  # on NCCL a rank can get here while its device waits in a collective
+            self._connections.close()
+        else:
+            self._connections.settle()
+        return "\n".join(filter(None, messages))
+
+    def _serve_until_none_asks(self, point: str, words: Words | None) -> tuple[list[int], Words]:
+        while True:
+            codes, heard = self._exchange_once(point, words)
+            if _code(ASKING) not in codes:
+                return codes, heard
+            assert self.serve is not None
+            self.serve(self._requests(codes, heard))
+
+    @staticmethod
+    def _requests(codes: list[int], heard: Words) -> Words:
+        return [words if code == _code(ASKING) else [] for code, words in zip(codes, heard, strict=True)]
+
+    def _exchange_once(self, point: str, words: Words | None) -> tuple[list[int], Words]:
+        if self._connections is None:
+            self.shared_signals |= self.own_signals
+            return [_code(point)], words or [[]]
+        if self.broken:
+            raise RankError(
+                f"Cannot wait for {point}: an earlier failure closed the connections between the ranks. "
+                f"{self.close(point)}"
+            )
+        with self.waiting_for(point):
+            self._exchanging = True
+            headers = self._send_and_wait(point, words, self.timeout)
+            codes, signals, counts, longest_by_rank = headers[:, :FIXED_WORDS].T.tolist()
+            if _code(_FAILED) in codes:
+                raise RankError(self._hear_failures(None, self.timeout))
+            self.shared_signals = reduce(or_, signals, self.shared_signals)
+            length = FIXED_WORDS + max(longest_by_rank)
+            if length > self._headers.length:
+                longer = Headers(self._group, self.rank, self.size, length)
+                headers = self._send_and_wait(point, words, self.timeout, longer)
+            self._exchanging = False
+        heard = headers[:, FIXED_WORDS:length].tolist()
+        return codes, [own[:count] for own, count in zip(heard, counts, strict=True)]
+
+    def _send_and_wait(
+        self, point: str, words: Words | None, timeout: timedelta, headers: Headers | None = None
+    ) -> np.ndarray:
+        headers = headers or self._headers
+        if not headers.under_way:
+            headers.start(_code(point), self.own_signals, words, timeout)
+        self.bytes_sent += headers.nbytes
+        with profiler_label("wait_for_headers"):
+            return headers.finish(self.poller)
+
+    def _raise_out_of_step(self, point: str) -> NoReturn:
+        ranks_at: dict[str, list[int]] = {}
+        for rank, other in enumerate(self.all_gather_unannounced(point, point)):
+            ranks_at.setdefault(other, []).append(rank)
+        places = "; ".join(f"ranks {ranks} are waiting for {other}" for other, ranks in ranks_at.items())
+        raise RankError(f"The ranks are out of step: {places}. Every rank must make the same collective calls.")
+
+
+def is_transport_error(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))

@@ -1,0 +1,137 @@
+"""This process's two process groups, and how they are closed under ranks that wait for one that has failed.
+
+Note [Freeing blocked ranks]
+A failed rank leaves a notice in the rendezvous store, with the count of collectives that it has started on the default
+group. A thread on every rank watches for notices. A rank that has started more collectives than the failed one is
+waiting for something that will not come, such as DDP's reduction, so its thread closes that rank's connections and
+tells all others to close theirs. Every rank must close its own: aborting an NCCL communicator frees no other rank.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from lightning_shard import compat
+
+_POLL = 0.4  # seconds between looks at the store
+_UNUSED_TAG = 1 << 20
+
+
+class Notice(NamedTuple):
+    message: str  # empty from a rank that only closes, and knows no cause
+    collectives: int
+    closing: bool
+
+
+class Connections:
+    """Shared by all Trainers of a process, as the default group is."""
+
+    _current: ClassVar[Connections | None] = None
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._data: Any = dist.group.WORLD
+        self._is_gloo = dist.get_backend() == "gloo"
+        self.control: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._store = self.control.get_group_store()
+        # torchrun keeps its store when it restarts the ranks, with the notices of the attempt that failed.
+        self._attempt = [uuid.uuid4().hex]
+        with torch.inference_mode(False):
+            dist.broadcast_object_list(self._attempt, 0, group=self.control)
+        self.closed, self._cause = False, ""
+        self._settled = 0  # failures that all ranks have heard of with the connections intact
+        self._closing, self._stop = threading.Lock(), threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    @classmethod
+    def get(cls, timeout: timedelta) -> Connections:
+        """A collective the first time."""
+        if cls._current is None or cls._current._data is not dist.group.WORLD:
+            cls._current = cls(timeout)
+        return cls._current
+
+    @property
+    def collectives(self) -> int:
+        return compat.collectives_started(self._data)
+
+    def post(self, message: str, closing: bool = False) -> None:
+        with suppress(RuntimeError):  # the store has gone with its process
+            self._store.append(self._key, json.dumps(Notice(message, self.collectives, closing)) + "\n")
+
+    def settle(self) -> None:
+        """All ranks have heard of the failure, so its notices no longer count."""
+        self._settled += 1
+
+    @property
+    def _key(self) -> str:
+        return f"lightning_shard/failure/{self._attempt[0]}/{self._settled}"
+
+    def _notices(self, key: str) -> list[Notice]:
+        lines = self._store.get(key).splitlines() if self._store.check([key]) else []
+        return [Notice(*json.loads(line)) for line in lines]
+
+    def close(self) -> str:
+        """End every wait of this rank and tell the others to do so. Returns the ranks' failures, if any are known."""
+        with self._closing:
+            if self.closed:
+                return self._cause
+            notices: list[Notice] = []
+            with suppress(RuntimeError):
+                notices = self._notices(self._key)
+            self._cause = "\n".join(dict.fromkeys(notice.message for notice in notices if notice.message))
+            self.closed = True
+            if not any(notice.closing for notice in notices):
+                self.post("", closing=True)
+                # Let the others read the notices first. The store may end with this process, and NCCL's watchdog kills
+                # a process, without our message, if it finds a peer gone.
+                time.sleep(2 * _POLL)
+            _close_gloo(self.control)
+            with suppress(RuntimeError):
+                _close_gloo(self._data) if self._is_gloo else self._data.abort()
+            return self._cause
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self.stop_watching()
+        self._stop = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, args=[self._stop], name="lightning_shard", daemon=True)
+        self._watcher.start()
+        atexit.register(self.stop_watching)  # a thread that is inside torch when Python exits aborts the process
+        try:
+            yield
+        finally:
+            self.stop_watching()
+
+    def stop_watching(self) -> None:
+        atexit.unregister(self.stop_watching)
+        self._stop.set()
+        if self._watcher is not None:
+            self._watcher.join(5)  # it can hang only on a store whose host is cut off
+
+    def _watch(self, stop: threading.Event) -> None:
+        while not stop.wait(_POLL) and not self.closed:
+            started, key = self.collectives, self._key  # in this order, or the count could be from after `settle`
+            try:
+                is_blocked = any(notice.closing or notice.collectives < started for notice in self._notices(key))
+            except RuntimeError:  # the store has gone, and so has rank 0 or its launcher
+                is_blocked = True
+            if is_blocked:
+                self.close()
+
+
+def _close_gloo(group: Any) -> None:
+    """gloo has no abort, but it closes all of a group's sockets when a wait times out."""
+    for peer in range(group.size()):  # a wait for a peer that has gone fails at once, and closes nothing
+        if peer != group.rank():
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -1,0 +1,117 @@
+"""Headers: a few integers that every rank sends to every other, on a gloo group of their own.
+
+Up to 32 ranks they travel in one all-to-all. Beyond that, a message to each rank would cost more than the step, so they
+are relayed in two hops of about √ranks messages each (Bruck's algorithm, with that radix).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_shard.tuning import Poller
+
+Words = Sequence[Sequence[int]]  # one list of integers for each rank
+
+MOST_DIRECT = 32  # ranks
+FIXED_WORDS = 4  # the sender's point, its pending signals, the count of words here, the most that it sends to any rank
+
+
+class Bundle(NamedTuple):
+    """One message of a hop. Each rank sends it `shift` ranks ahead, and gets its like from `shift` ranks behind."""
+
+    shift: int
+    distances: np.ndarray  # the headers in it, by how far each one's receiver is ahead of its first sender
+
+
+def header_length(ranks: int) -> int:
+    """In words. A longer message takes a second exchange."""
+    return 64 if ranks <= MOST_DIRECT else 16
+
+
+def relay_hops(ranks: int) -> list[list[Bundle]]:
+    """Each hop takes a header on by one of the two digits of its distance. Empty if headers go direct."""
+    if ranks <= MOST_DIRECT:
+        return []
+    radix, distances = math.isqrt(ranks - 1) + 1, np.arange(ranks)
+    hops = []
+    for unit in (1, radix):
+        bundles = (Bundle(digit * unit, distances[distances // unit % radix == digit]) for digit in range(1, radix))
+        hops.append([bundle for bundle in bundles if len(bundle.distances)])
+    return hops
+
+
+def header_cost(ranks: int, length: int | None = None) -> tuple[int, int]:
+    """The messages and the bytes that a rank sends in one exchange."""
+    sizes = [len(bundle.distances) for hop in relay_hops(ranks) for bundle in hop] or [1] * (ranks - 1)
+    return len(sizes), sum(sizes) * (length or header_length(ranks)) * 8
+
+
+class Headers:
+    """The memory for one exchange at a time."""
+
+    def __init__(self, group: Any, rank: int, ranks: int, length: int) -> None:
+        self._group, self._rank, self._ranks, self.length = group, rank, ranks, length
+        self._outgoing, self._incoming = np.zeros((2, ranks, length), dtype=np.int64)
+        self._tensors = _tensor(self._incoming), _tensor(self._outgoing)
+        self._options, self._hops = dist.AllToAllOptions(), relay_hops(ranks)
+        self.nbytes = header_cost(ranks, length)[1]
+        self._work: Any = None
+
+    @property
+    def under_way(self) -> bool:
+        return self._work is not None
+
+    def start(self, code: int, signals: int, words: Words | None, timeout: timedelta) -> None:
+        if words is None:
+            self._outgoing[:, :FIXED_WORDS] = code, signals, 0, 0
+        else:
+            longest, room = max(map(len, words)), self.length - FIXED_WORDS
+            for rank, message in enumerate(words):
+                header = [code, signals, len(message), longest, *message[:room]]
+                self._outgoing[rank, : len(header)] = header
+        self._options.timeout = timeout
+        if self._hops:
+            self._held = np.roll(self._outgoing, -self._rank, axis=0)  # by distance
+            self._work = self._post(0)
+        else:
+            self._work = self._group.alltoall_base(*self._tensors, [], [], self._options)
+
+    def finish(self, poller: Poller) -> np.ndarray:
+        """[ranks, length]: each rank's header for this one."""
+        work, self._work = self._work, None
+        if not self._hops:
+            poller.wait(work)
+            return self._incoming
+        self._take(work)
+        self._take(self._post(1))
+        return np.roll(self._held[::-1], self._rank + 1, axis=0)
+
+    def _post(self, hop: int) -> list[tuple[Bundle, np.ndarray, list[Any]]]:
+        posted = []
+        for bundle in self._hops[hop]:
+            sent = self._held[bundle.distances]
+            received = np.empty_like(sent)
+            works = [
+                self._group.recv([_tensor(received)], (self._rank - bundle.shift) % self._ranks, hop),
+                self._group.send([_tensor(sent)], (self._rank + bundle.shift) % self._ranks, hop),
+            ]
+            posted.append((bundle, received, works))
+        return posted
+
+    def _take(self, posted: list[tuple[Bundle, np.ndarray, list[Any]]]) -> None:
+        for bundle, received, works in posted:
+            for work in works:
+                work.wait(self._options.timeout)
+            self._held[bundle.distances] = received
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    with torch.inference_mode(False):  # gloo fills it from its own thread, which is never in inference mode
+        return torch.from_numpy(array)

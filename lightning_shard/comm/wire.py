@@ -1,0 +1,172 @@
+"""The data collectives. Nothing else in the package moves ids, rows, gradients or state between ranks.
+
+Note [Alignment]
+NCCL and RCCL slow down when a rank's segment starts off a 4-byte boundary, which odd counts of 16-bit values cause.
+Here every tensor in a message is padded to 16 bytes, on every back end. Padding exists only on the wire.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_shard.comm.channel import Channel, outside_inference
+from lightning_shard.tensors.arrays import cache_tensors, join
+from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.scratch import scratch
+
+ALIGNMENT = 16
+ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)  # before torch 2.13
+
+
+class TensorSpec(NamedTuple):
+    """A tensor that is about to arrive."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def aligned(count: int, itemsize: int = 1) -> int:
+    """The least count of items, at least `count`, that fills whole 16-byte units."""
+    return count + -count % (ALIGNMENT // itemsize)
+
+
+def all_to_all(
+    channel: Channel, what: str, outgoing: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[TensorSpec]]
+) -> list[list[Tensor]]:
+    """Send `outgoing[rank]` to each rank, and return the tensors from each, as views of one new buffer."""
+    if channel.size == 1:
+        return [list(outgoing[0])]
+    messages = [[_bytes_of(tensor.to(channel.device)) for tensor in message] for message in outgoing]
+    incoming = _exchange_padded(
+        channel, what, messages, [[item.nbytes for item in message] for message in expected], None
+    )
+    return [
+        [piece.view(item.dtype).view(item.shape) for piece, item in zip(pieces, message, strict=True)]
+        for pieces, message in zip(incoming, expected, strict=True)
+    ]
+
+
+def all_to_all_split(
+    channel: Channel,
+    what: str,
+    outgoing: Sequence[tuple[Tensor, list[int]]],
+    expected: Sequence[tuple[TensorSpec, list[int]]],
+    meanwhile: Callable[[], None] | None = None,
+) -> list[Tensor]:
+    """An all-to-all of tensors that are each cut along their first dimension, into so many rows for each rank.
+
+    Returns the expected tensors, with the ranks' rows end to end. `meanwhile` is work to do while they travel.
+    The count of operators does not depend on the count of ranks.
+    """
+    if channel.size == 1:
+        return [tensor for tensor, _ in outgoing]
+    flat = [_bytes_of(tensor) for tensor, _ in outgoing]
+    sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
+    received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
+    if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
+        arrived = [_exchange_bytes(channel, what, flat[0], sent_sizes[0], received_sizes[0], meanwhile)]
+    else:
+        pieces = [tensor.split_with_sizes(sizes) for tensor, sizes in zip(flat, sent_sizes, strict=True)]
+        messages, sizes = (_by_rank(lists, channel.size) for lists in (pieces, received_sizes))
+        arrived = [join(x) for x in zip(*_exchange_padded(channel, what, messages, sizes, meanwhile), strict=True)]
+    return [tensor.view(item.dtype).view(item.shape) for tensor, (item, _) in zip(arrived, expected, strict=True)]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _sizes(shape: Sequence[int], dtype: torch.dtype, counts: list[int]) -> list[int]:
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    return [count * row_bytes for count in counts]
+
+
+def _by_rank(lists: Sequence[Sequence[Any]], ranks: int) -> list[Sequence[Any]]:
+    return list(zip(*lists, strict=True)) or [()] * ranks
+
+
+@cache_tensors
+def _paddings(device: torch.device) -> Sequence[Tensor]:
+    """One of each length."""
+    with torch.inference_mode(False):
+        return [torch.zeros(length, dtype=torch.uint8, device=device) for length in range(ALIGNMENT)]
+
+
+def _exchange_padded(
+    channel: Channel,
+    what: str,
+    messages: Sequence[Sequence[Tensor]],
+    sizes: Sequence[Sequence[int]],
+    meanwhile: Callable[[], None] | None,
+) -> list[Sequence[Tensor]]:
+    """Strings of bytes for each rank, padded and sent as one. Returns those from each rank, which have `sizes`."""
+    paddings = _paddings(channel.device)
+    pieces: list[Tensor] = []
+    for piece in chain.from_iterable(messages):
+        pieces += (piece, paddings[-piece.nbytes % ALIGNMENT])
+    sent_sizes = [sum(aligned(piece.nbytes) for piece in message) for message in messages]
+    received_sizes = [sum(map(aligned, message)) for message in sizes]
+    received = _exchange_bytes(channel, what, join(pieces or paddings[:1]), sent_sizes, received_sizes, meanwhile)
+    cuts = [length for size in chain.from_iterable(sizes) for length in (size, -size % ALIGNMENT)]
+    arrived = iter(received.split_with_sizes(cuts)[::2])
+    return [list(islice(arrived, len(message))) for message in sizes]
+
+
+def _exchange_bytes(
+    channel: Channel,
+    what: str,
+    sent: Tensor,
+    sent_sizes: list[int],
+    received_sizes: list[int],
+    meanwhile: Callable[[], None] | None,
+) -> Tensor:
+    """The collective itself, on bytes. All sizes are aligned."""
+    if sent.data_ptr() % ALIGNMENT:
+        sent = sent.clone()
+    with channel.waiting_for(what), outside_inference():
+        received = scratch(what, (sum(received_sizes),), torch.uint8, channel.device)
+        work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, async_op=True)
+        if meanwhile is not None:
+            meanwhile()
+        if takes_cpu_path(sent):
+            channel.poller.wait(work)
+        else:  # only the device's stream waits
+            work.wait()
+    channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.rank]
+    return received
+
+
+def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
+    """Every rank's flat `part`, end to end. The parts have one length, which comes from `aligned`."""
+    assert part.nbytes % ALIGNMENT == 0
+    whole = part.new_empty(len(part) * channel.size)
+    with channel.waiting_for(what):
+        getattr(dist, ALL_GATHER)(whole, part)
+    channel.bytes_sent += part.nbytes * (channel.size - 1)
+    return whole
+
+
+def all_sum(channel: Channel, what: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The sums over the ranks of tensors of one dtype, as views of one new buffer."""
+    sizes = [tensor.numel() for tensor in tensors]
+    share = aligned(math.ceil(sum(sizes) / channel.size), tensors[0].element_size())
+    sizes.append(share * channel.size - sum(sizes))
+    flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_zeros(sizes[-1])]).to(channel.device)
+    if channel.size > 1:
+        with channel.waiting_for(what):
+            dist.all_reduce(flat)
+        channel.bytes_sent += 2 * share * flat.element_size() * (channel.size - 1)
+    return [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), tensors, strict=False)]

@@ -1,0 +1,122 @@
+"""The private torch names that the package uses, apart from patched ones. `tests/test_compat.py` watches them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+from torch.profiler import record_function
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["StorageInfo", "no_dispatch", "tree_map_only"]
+
+DDP_IGNORE = "_ddp_params_and_buffers_to_ignore"
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+plain_torch_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def wrapper_tensor(
+    cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, like: Tensor | None = None
+) -> Any:
+    """An instance of a tensor subclass that has a shape and no storage. `like` lends its strides."""
+    if like is None:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    return Tensor._make_wrapper_subclass(cls, shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises with every in-place change."""
+    return tensor._version
+
+
+def profiler_label(name: str) -> AbstractContextManager[Any]:
+    """A label for `torch.profiler`, which costs nothing while no profiler runs."""
+    return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else nullcontext()
+
+
+def is_shared(tensor: Tensor, known: int = 1) -> bool:
+    """Whether more tensors use its storage than the `known` ones, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > known + 1  # and the object just made
+
+
+def in_function_transform() -> bool:
+    """Whether `torch.vmap` or another of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward pass feeds this leaf's node. `torch.autograd.grad` for other inputs does not."""
+    return node is not None and torch._C._will_engine_execute_node(node)
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the running backward pass ends, ahead of callbacks that are queued later."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def increment(counters: list[Tensor]) -> None:
+    torch._foreach_add_(counters, 1)
+
+
+def add_each(targets: list[Tensor], terms: list[Tensor]) -> None:
+    torch._foreach_add_(targets, terms)
+
+
+def clamp_each(tensors: list[Tensor], limit: float) -> None:
+    torch._foreach_clamp_min_(tensors, -limit)
+    torch._foreach_clamp_max_(tensors, limit)
+
+
+def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def fused_adagrad(weights: Tensor, gradients: Tensor, sums: Tensor, step: Tensor, lr: float, eps: float) -> None:
+    """One pass over CPU memory, where the public operators need four."""
+    torch._fused_adagrad_(
+        [weights], [gradients], [sums], [step], lr=lr, lr_decay=0.0, weight_decay=0.0, eps=eps, maximize=False
+    )
+
+
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """False for wrappers that skip `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def collectives_started(group: Any) -> int:
+    """How many this rank has started on a process group; 0 on back ends other than gloo and NCCL."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return 0
+
+
+def release_ddp(wrapper: Any) -> None:
+    """Stop a DistributedDataParallel wrapper from reducing its parameters' gradients."""
+    wrapper._remove_autograd_hooks()
+
+
+def ddp_forward_may_wait(wrapper: Any) -> bool:
+    """Whether its next forward may start with a collective: a broadcast of buffers or, once, of the buckets' order."""
+    return wrapper.will_sync_module_buffers() or not (wrapper._has_rebuilt_buckets or wrapper.find_unused_parameters)
+
+
+def sync_ddp_buffers(wrapper: Any) -> None:
+    wrapper._sync_buffers()

@@ -1,0 +1,161 @@
+"""The lookups of one model on one rank: their queues, when a round runs, and the backward pass."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_shard import compat
+from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.headers import Words
+from lightning_shard.lookup.arguments import Lookup
+from lightning_shard.lookup.backward import BackwardPass
+from lightning_shard.lookup.results import LookupQueue
+from lightning_shard.lookup.round import Round, SavedRouting
+from lightning_shard.lookup.routing import RoutedIds
+from lightning_shard.phase import Phase, Phases
+from lightning_shard.store.table import Table, stores_of
+from lightning_shard.tensors import scratch
+
+_MANY_ROUNDS = 6
+_MARK = "_lookup_engine"
+
+
+class LookupEngine:
+    def __init__(self, tables: Sequence[Table], channel: Channel, phases: Phases) -> None:
+        self.tables = list(tables)
+        self.wire_dtype: torch.dtype | None = None
+        self.lazy = True  # lookups in a step wait, and share a round
+        self.counts: Counter[str] = Counter()
+        self.observer: Callable[[Sequence[RoutedIds]], None] | None = None
+        self.backward_pass: BackwardPass | None = None
+        self._warned = False
+        self.connect(channel, phases)
+        self.reset()
+
+    def connect(self, channel: Channel, phases: Phases) -> None:
+        """To the runtime of the latest Trainer."""
+        self.channel, self.phases, channel.serve = channel, phases, self._serve
+        for table in self.tables:
+            table.device = channel.device
+            setattr(table.weight, _MARK, self)
+
+    def disconnect(self) -> None:
+        for table in self.tables:
+            vars(table.weight).pop(_MARK, None)
+
+    def reset(self) -> None:
+        """Drop what refers to earlier lookups, and take note of the tables' present stores."""
+        scratch.release()
+        self._stores, self._saved_routing = stores_of(self.tables), SavedRouting()
+        self.end_step()
+
+    def end_step(self) -> None:
+        """Drop the lookups that a failed step left queued."""
+        # By `Table.replicated`. Replicated tables queue apart, since answering them takes no other rank.
+        self._queues = [LookupQueue(self.flush), LookupQueue(self.flush_replicas)]
+        self._rounds_in_step = 0
+
+    def enqueue(self, lookup: Lookup) -> LookupQueue:
+        is_replicated = lookup.table.replicated
+        self._queues[is_replicated].lookups.append(lookup)
+        self.counts["lookups"] += not is_replicated
+        return self._queues[is_replicated]
+
+    def flush_replicas(self) -> None:
+        if self._queues[True].lookups:
+            queue, self._queues[True] = self._queues[True], LookupQueue(self.flush_replicas)
+            with torch.no_grad(), compat.profiler_label("read_replicas"):
+                round_ = self._new_round()
+                round_.route(queue.lookups)
+                queue.receive(round_.receive())
+
+    def flush(self) -> None:
+        """Get the answers to all queued lookups."""
+        self.flush_replicas()
+        if not self._queues[False].lookups:
+            return
+        queue, self._queues[False] = self._queues[False], LookupQueue(self.flush)
+        round_, name = self._new_round(), queue.lookups[0].table.name
+        # Outside a step the other ranks may not be listening, so first check that all are making a lookup.
+        point = f"a lookup in table '{name}' outside a step, which all ranks must make"
+        with torch.no_grad():
+            with nullcontext() if self.phases.is_served else self.channel.raising_on_all(point):
+                round_.route(queue.lookups)
+            self._exchange(round_, self.channel.request_rows(round_.header_words()))
+            queue.receive(round_.receive())
+        self._count_round(round_.routes)
+
+    def _serve(self, heard: Words) -> None:
+        """Take part in a round without asking for anything."""
+        with torch.no_grad():
+            self._exchange(self._new_round(), heard)
+
+    def _new_round(self) -> Round:
+        return Round(self.channel, self._stores, self.wire_dtype)
+
+    def _exchange(self, round_: Round, heard: Words) -> None:
+        with self.phases.entering(Phase.ROUND):
+            for table in self.tables:
+                if not table.replicated:
+                    table.absorb_assigned_data()
+            round_.send_ids(heard)
+            self.counts["rows_served"] += round_.serve()
+        self._saved_routing = round_.saved_routing()
+
+    def _count_round(self, routes: list[RoutedIds]) -> None:
+        self.counts["rounds"] += 1
+        self.counts["unique_ids"] += sum(len(route.keys) for route in routes)
+        if self.observer is not None:
+            self.observer(routes)
+        self._rounds_in_step += Phase.FORWARD in self.phases
+        if self._rounds_in_step == _MANY_ROUNDS and self.lazy and self.channel.size > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"This step needs {_MANY_ROUNDS} or more rounds of collectives for its lookups; the last was forced at "
+                f"{_call_site()}. Lookups share a round until one of their results is used, so call all the tables "
+                "first and compute with the results afterwards.",
+                stacklevel=2,
+            )
+
+    def record(self, lookup: Lookup, gradient: Tensor) -> None:
+        if self.backward_pass is None:
+            raise RuntimeError(
+                f"A backward pass that the strategy did not start reached the sharded table '{lookup.table.name}', "
+                "whose gradient would be lost. Use `self.manual_backward(loss)` in a Trainer with "
+                "ShardedEmbeddingStrategy, or call `strategy.unshard()` first."
+            )
+        self.backward_pass.record(lookup, gradient)
+
+    @contextmanager
+    def backward(self, loss: Tensor, is_one_pass: bool) -> Iterator[None]:
+        """Around a backward pass, or several. See Note [Gradients wait in `.grad`]."""
+        saved, self._saved_routing = self._saved_routing, SavedRouting()
+        running = BackwardPass(self.tables, self._stores, self.channel, saved, self.wire_dtype, is_one_pass)
+        with self.phases.entering(Phase.AUTOGRAD), ExitStack() as stack:
+            self.backward_pass = running
+            stack.callback(setattr, self, "backward_pass", None)
+            if loss.requires_grad:
+                pack = partial(running.pack, is_final=is_one_pass)
+                stack.enter_context(loss.register_hook(lambda _: compat.after_backward(pack)))
+            with self.channel.waiting_for("the dense gradients"):
+                yield
+            running.send()
+
+
+def engine_of(table: Table) -> LookupEngine:
+    return vars(table.weight)[_MARK]
+
+
+def _call_site() -> str:
+    libraries = (str(Path(torch.__file__).parent), str(Path(compat.__file__).parent))
+    frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(libraries))
+    return f"{frame.filename}:{frame.lineno}"

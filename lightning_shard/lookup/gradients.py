@@ -1,0 +1,166 @@
+"""Gradients on the owner.
+
+Note [Gradients wait in `.grad`]
+Backward only records. When it ends, the gradients travel once, are averaged over the ranks, and become each shard's
+ordinary `.grad`: sparse if the optimizer touches only used rows, dense otherwise. Accumulation, `zero_grad`,
+unscaling, clipping and the user's own hooks all see them there. A table that any rank used gets a gradient on every
+rank, even an empty one, or step counters would diverge. A store's gradients are views of one tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_shard import compat
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.table import Table
+from lightning_shard.tensors.arrays import SortedKeys, as_one, cast, counts_between, join, repeat, repeat_again
+
+
+class RowGradients(NamedTuple):
+    """Slot `slots[i]` gains `rows[sources[i]] * per_sample_weights[i]`. None stands for `i` and for 1."""
+
+    slots: Tensor
+    rows: Tensor
+    sources: Tensor | None = None
+    per_sample_weights: Tensor | None = None
+    groups: SortedKeys | None = None  # of `slots`, if they have been sorted already
+
+
+def sparse_rows(indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A sparse tensor that shares `values`. The indices are distinct and ascending."""
+    return torch.sparse_coo_tensor(
+        indices.unsqueeze(0), values, shape, device=values.device, is_coalesced=True, check_invariants=False
+    )
+
+
+def touched_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of a sparse gradient, ascending, and their values."""
+    gradient = gradient.coalesce()
+    return gradient.indices().select(0, 0), gradient.values()
+
+
+def gradient_values(parameter: Tensor) -> Tensor:
+    """The values of its gradient, one row for each touched row. They may be changed in place."""
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return parameter.grad
+    if not parameter.grad.is_coalesced():
+        parameter.grad = parameter.grad.coalesce()
+    return parameter.grad.values()
+
+
+def collect(tables: Sequence[Table], origin: int, device: torch.device) -> RowGradients:
+    """The present gradients of tables that share a store, with slots counted from `origin`.
+
+    A dense gradient touches every row.
+    """
+    gradients = [table.weight.grad for table in tables if table.weight.grad is not None]
+    heights = [gradient.shape[0] for gradient in gradients if not gradient.is_sparse]
+    every = torch.arange(max(heights), device=gradients[0].device) if heights else gradients[0]
+    indices, values = zip(*(touched_rows(x) if x.is_sparse else (every[: len(x)], x) for x in gradients), strict=True)
+    starts = repeat([table.start - origin for table in tables], [rows.numel() for rows in indices], device)
+    return RowGradients(cast(join(indices), device) + starts, cast(join(values), device))
+
+
+def sum_rows(store: RowStore, parts: list[RowGradients], divisor: int = 1) -> tuple[Tensor, Tensor]:
+    """Distinct, ascending slots and the sum of what each gains. The functions below take such slots."""
+    if not parts:
+        slots = torch.empty(0, dtype=torch.int64, device=store.device)
+        return slots, store.read_rows(slots)
+    slots, rows, sources, per_sample_weights, groups = parts[0] if len(parts) == 1 else _merge(parts)
+    groups = groups or SortedKeys(slots, store.layout.stride)
+    return groups.keys, groups.sum(rows, sources, per_sample_weights, 1 / divisor)
+
+
+def without_padding(tables: Sequence[Table], slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    padding = [
+        table.start + table.padding_idx - table.shard.rows.start
+        for table in tables
+        if table.shard and table.padding_idx is not None and table.padding_idx in table.shard.rows
+    ]
+    if padding:
+        kept = torch.isin(slots, slots.new_tensor(padding), invert=True).nonzero().squeeze(1)
+        if len(kept) < len(slots):
+            return slots[kept], values.index_select(0, kept)
+    return slots, values
+
+
+def count_by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> list[int]:
+    """How many of the slots each table has. The tables are in slot order, and have them all."""
+    edges = (*(table.start for table in tables), store.layout.stride)
+    return counts_between(slots, repeat_again(edges, (1,) * len(edges), store.device))
+
+
+def places_end_to_end(tables: Sequence[Table], slots: Tensor, counts: list[int]) -> Tensor:
+    """Where the slots would be if the store held only these tables."""
+    firsts = accumulate((table.local_shape[0] for table in tables), initial=0)
+    return slots + repeat([first - x.start for x, first in zip(tables, firsts, strict=False)], counts, slots.device)
+
+
+def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:
+    """Add to the gradients of `tables`, which are in slot order. Each gets one, even if none of the slots is its."""
+    waiting = [table for table in tables if table.weight.grad is not None and table.weight.grad.is_sparse]
+    if waiting:
+        slots, values = sum_rows(store, [collect(waiting, 0, store.device), RowGradients(slots, values)])
+        for table in waiting:
+            table.weight.grad = None
+    counts, device = count_by_table(store, tables, slots), store.memory_device
+    if fresh := [table for table in tables if table.weight.grad is None and table.rule.needs_dense_gradient]:
+        add_block(fresh, store.zeros(sum(table.local_shape[0] for table in fresh)))
+
+    dense = [table.weight.grad for table in tables if table.weight.grad is not None]
+    if len(dense) == len(tables) and (block := as_one(dense)) is not None:
+        block.index_add_(0, cast(places_end_to_end(tables, slots, counts), device), cast(values, device))
+        return
+    rows = slots - repeat([table.start for table in tables], counts, store.device)
+    pieces = (cast(tensor, device).split_with_sizes(counts) for tensor in (rows, values))
+    for table, indices, gradient in zip(tables, *pieces, strict=True):
+        if table.weight.grad is None:
+            table.weight.grad = sparse_rows(indices, gradient, table.local_shape)
+        else:
+            table.weight.grad.index_add_(0, indices, gradient)
+
+
+def add_block(tables: Sequence[Table], block: Tensor) -> None:
+    """Add dense gradients that lie end to end. The tables' gradients become views of `block`."""
+    dense, earlier = [], []
+    for table, part in zip(tables, block.split_with_sizes([x.local_shape[0] for x in tables]), strict=True):
+        gradient, table.weight.grad = table.weight.grad, part.data  # which, unlike a view, can be detached in place
+        if gradient is not None and gradient.is_sparse:
+            part.add_(gradient)
+        elif gradient is not None:
+            dense.append(part)
+            earlier.append(gradient)
+    if dense:
+        compat.add_each(dense, earlier)
+
+
+def add_nothing(table: Table) -> None:
+    """Give a gradient to a table of which this rank holds no row."""
+    weight = table.weight
+    if weight.grad is None:
+        nothing = weight.new_empty(table.local_shape)
+        rows = weight.new_empty(0, dtype=torch.int64)
+        weight.grad = nothing if table.rule.needs_dense_gradient else sparse_rows(rows, nothing, table.local_shape)
+
+
+def _merge(parts: list[RowGradients]) -> RowGradients:
+    sources, first_row = [], 0
+    for part in parts:
+        own = torch.arange(len(part.slots), device=part.slots.device) if part.sources is None else part.sources
+        sources.append(own + first_row)
+        first_row += len(part.rows)
+    per_sample_weights = None
+    if any(part.per_sample_weights is not None for part in parts):
+        per_sample_weights = torch.cat(
+            [x.rows.new_ones(len(x.slots)) if x.per_sample_weights is None else x.per_sample_weights for x in parts]
+        )
+    return RowGradients(
+        join([x.slots for x in parts]), join([x.rows for x in parts]), torch.cat(sources), per_sample_weights
+    )

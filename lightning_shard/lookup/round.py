@@ -1,0 +1,95 @@
+"""A round: queued lookups go out together, and every rank answers for the rows that it holds.
+
+Its stages are `route`, `send_ids`, `serve` and `receive`. Between the first two the engine exchanges `header_words`,
+from which each owner learns the sizes of what it will be asked. A rank that asks nothing skips `route`. Lookups in
+replicated stores have no other rank to ask, so their round is `route` and `receive` alone.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.headers import Words
+from lightning_shard.compat import profiler_label
+from lightning_shard.lookup.arguments import Lookup
+from lightning_shard.lookup.messages import Message, Request, describe, label_routes, read_requests, row_dtype
+from lightning_shard.lookup.routing import RoutedIds, route_ids
+from lightning_shard.store.base import RowStore
+
+
+@dataclass
+class SavedRouting:
+    """The differentiable part of a round. If just those lookups get gradients, their keys need not travel again."""
+
+    lookups: list[Lookup] = field(default_factory=list)
+    routes: dict[int, RoutedIds] = field(default_factory=dict)
+    requests: dict[int, Request] = field(default_factory=dict)
+
+
+class Round:
+    def __init__(self, channel: Channel, stores: Sequence[RowStore], wire_dtype: torch.dtype | None) -> None:
+        self._channel, self._stores, self._wire_dtype = channel, stores, wire_dtype
+        self._lookups: Sequence[Lookup] = ()
+        self.routes: list[RoutedIds] = []
+        self._outgoing: dict[int, RoutedIds] = {}  # the routes that travel, by label
+        self._requests: dict[int, Request] = {}  # what this rank is asked, by label
+
+    def route(self, lookups: Sequence[Lookup]) -> None:
+        """Check, de-duplicate and group the ids by owner. Raises on a bad id, before anything has been sent."""
+        with profiler_label("route"):
+            self._lookups, self.routes = lookups, route_ids(lookups)
+            self._outgoing = label_routes([x for x in self.routes if not x.store.kind.replicated], self._stores)
+
+    def header_words(self) -> Words:
+        return [describe(self._outgoing, rank) for rank in range(self._channel.size)]
+
+    def send_ids(self, heard: Words) -> None:
+        """A collective. `heard` has the other ranks' `header_words` for this one."""
+        self._requests = read_requests(heard, self._stores)
+        with profiler_label("send_ids"):
+            message = Message(self._channel, "the ids of a lookup")
+            for route in self._outgoing.values():
+                message.put_keys(route)
+            for request in self._requests.values():
+                message.expect_keys(request)
+            message.send(meanwhile=partial(_prepare, self._outgoing.values()))
+            for request in self._requests.values():
+                message.take_keys(request)
+
+    def serve(self) -> int:
+        """A collective: read the rows that were asked for, and send them back. Returns their count."""
+        requests, self._reply = self._requests.values(), Message(self._channel, "the rows of a lookup")
+        with profiler_label("read_rows"):
+            for request in requests:
+                self._reply.put(request.answer().to(row_dtype(request.store, self._wire_dtype)), request.row_counts)
+        with profiler_label("send_rows"):
+            for route in self._outgoing.values():
+                self._reply.expect(route.row_counts, row_dtype(route.store, self._wire_dtype), route.store.kind.width)
+            # Gradients of several requests to one store are sorted together, later, so those are not sorted now.
+            by_store = Counter(request.store for request in requests if request.kind.differentiable)
+            self._reply.send(meanwhile=partial(_prepare, [x for x in requests if by_store[x.store] == 1]))
+        return sum(sum(request.key_counts) for request in requests)
+
+    def receive(self) -> dict[RoutedIds, Tensor]:
+        """The rows for each route. Those that did not travel are empty or replicated, and are read here."""
+        arrived = {route: self._reply.take().to(route.store.kind.dtype) for route in self._outgoing.values()}
+        return {x: arrived[x] if x in arrived else x.store.read_rows(x.keys) for x in self.routes}
+
+    def saved_routing(self) -> SavedRouting:
+        return SavedRouting(
+            [lookup for lookup in self._lookups if lookup.differentiable],
+            {label: route for label, route in self._outgoing.items() if route.kind.differentiable},
+            {label: request for label, request in self._requests.items() if request.kind.differentiable},
+        )
+
+
+def _prepare(items: Iterable[RoutedIds | Request]) -> None:
+    for item in items:
+        item.prepare()

@@ -1,0 +1,127 @@
+"""A model's tables as a whole: taking them over, knowing whether they are intact, and handing them back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_shard import compat
+from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.engine import LookupEngine, engine_of
+from lightning_shard.nn import deferred
+from lightning_shard.nn.modules import convert, find_tables, revert
+from lightning_shard.phase import Phases
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.store.table import Table, table_of
+from lightning_shard.tensors.arrays import constant
+
+_ATTRIBUTE = "_sharded_tables"
+MOVING = -1  # as a `layout_number`
+
+
+class ShardedModel:
+    """Kept on the model, so that a later stage or another Trainer finds the tables as they are."""
+
+    def __init__(self, model: nn.Module, tables: dict[str, Table], channel: Channel, phases: Phases) -> None:
+        self.model, self.tables = model, tables
+        self.unsharded: dict[str, str] = {}  # the tables left with DDP, and why
+        self.engine = LookupEngine(list(tables.values()), channel, phases)
+        self.plan: ShardingPlan | None = None
+        self.fingerprint = ""  # of the settings that `plan` descends from
+        self.recipes: dict[Table, deferred.Recipe] = {}  # of the tables that have no values yet
+        self.layout_number = 0  # see Note [A move is all or nothing]
+        self.forget_updates()
+
+    @staticmethod
+    def of(model: nn.Module | None) -> ShardedModel | None:
+        return None if model is None else vars(model).get(_ATTRIBUTE)
+
+    @classmethod
+    def attach(cls, model: nn.Module, channel: Channel, phases: Phases) -> ShardedModel:
+        """Take over the model's tables, without allocating any. Calling it again changes nothing."""
+        found, unsharded = find_tables(model)
+        tables = {}
+        for modules in found:
+            table = table_of(next(iter(modules.values())).weight) or Table(modules)
+            table.modules = modules
+            tables[table.name] = table
+            if table.plan is not None and (size := engine_of(table).channel.size) != channel.size:
+                raise RuntimeError(
+                    f"Table '{table.name}' is sharded over {size} ranks and this Trainer has {channel.size}. "
+                    "Call `strategy.unshard()` first, or go through a checkpoint."
+                )
+        self = cls.of(model)
+        if self is None or self.tables != tables:
+            self = vars(model)[_ATTRIBUTE] = cls(model, tables, channel, phases)
+        self.unsharded = unsharded
+        self.engine.connect(channel, phases)
+        for table in tables.values():
+            if table_of(table.weight) is None and (recipe := deferred.recipe_of(table.modules[table.name])):
+                deferred.swap_data(table.weight, constant(0, (table.rows, table.cols), table.dtype))
+                self.recipes[table] = recipe
+            convert(table)
+        deferred.materialize(model)
+        keys = [key for table in tables.values() for key in table.keys]
+        setattr(model, compat.DDP_IGNORE, list(dict.fromkeys([*getattr(model, compat.DDP_IGNORE, ()), *keys])))
+        return self
+
+    def release(self) -> None:
+        """Undo `attach` for tables that never got a place, after a failed set-up."""
+        if self.plan is None and all(table.plan is None for table in self.tables.values()):
+            self.detach({})
+            for table, recipe in self.recipes.items():
+                deferred.restore(table.weight, recipe)
+
+    def detach(self, wholes: Mapping[Table, Tensor]) -> None:
+        """Make the model plain again, with these values."""
+        keys = {key for table in self.tables.values() for key in table.keys}
+        setattr(self.model, compat.DDP_IGNORE, [k for k in getattr(self.model, compat.DDP_IGNORE) if k not in keys])
+        delattr(self.model, _ATTRIBUTE)
+        for table in self.tables.values():
+            revert(table)
+        for table, whole in wholes.items():
+            table.unbind(whole)
+        self.engine.disconnect()
+
+    def forget_updates(self) -> None:
+        """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""
+        self.updates = 0  # optimizer steps that this rank has applied
+        self.is_half_updated = False  # a failure cut one short
+
+    def torn_ranks(self) -> list[int]:
+        """A collective. The ranks that a failure left ahead of the others. Raises if a move left tables unfilled."""
+        channel, own = self.engine.channel, [self.layout_number, self.updates, self.is_half_updated]
+        heard = channel.exchange_headers("the check that the tables are intact", [own] * channel.size)
+        layouts, updates, halves = zip(*heard, strict=True)
+        if MOVING in layouts or len(set(layouts)) > 1:
+            raise RuntimeError(
+                "A reshard was cut short and could not be undone on every rank, so the tables are incomplete and "
+                "cannot be saved or used. Build the model again and resume from a checkpoint."
+            )
+        return [rank for rank in range(channel.size) if halves[rank] or updates[rank] > min(updates)]
+
+    def warn_if_torn(self) -> None:
+        """A collective. Such weights are still worth training on or looking at, though not saving as a step."""
+        if ranks := self.torn_ranks():
+            warnings.warn(
+                f"A failure left ranks {ranks} partway through an optimizer step, so some rows are one step ahead of "
+                "the others. For exact weights, resume from a checkpoint.",
+                stacklevel=2,
+            )
+
+    def state_dict(self, tables: Mapping[Table, Any]) -> dict[str, Any]:
+        """The model's state dict, with the given values in the place of the shards."""
+        state = self.model.state_dict()
+        shards = {table.weight.data_ptr(): table for table in tables if table.weight.numel()}
+        for table, value in tables.items():
+            state.update({key: value for key in table.keys if key in state})
+        for key, value in state.items():
+            if type(value) is Tensor and not value.is_sparse and value.data_ptr() in shards:
+                raise RuntimeError(
+                    f"The module's `state_dict` has a shard of table '{shards[value.data_ptr()].name}' under another "
+                    f"name, '{key}'. Rename keys in `on_save_checkpoint` instead."
+                )
+        return state

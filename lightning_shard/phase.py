@@ -1,0 +1,95 @@
+"""What a rank is doing. The runtime owns one `Phases`, and the layers below it read it.
+
+A run is always in one *state*, which it leaves only along `_NEXT`. Within a state it opens *activities*, which nest:
+under automatic optimization, for instance, STEPPING holds FORWARD, which holds a ROUND.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+
+
+class Phase(Enum):
+    # States
+    IDLE = "no Trainer is running"
+    RESTORING = "a checkpoint is being restored"
+    BETWEEN_STEPS = "the run is between batches"
+    IN_BATCH = "a training batch is running"
+    UPDATED = "a batch has updated the weights and has not been counted yet"
+    FAILED = "the run has failed"
+    # Activities
+    BUILDING_OPTIMIZERS = "the optimizers are being built"
+    EVALUATING = "an evaluation batch and its hooks are running"
+    FORWARD = "a step is running"
+    ROUND = "rows are being exchanged"
+    BACKWARD = "a backward pass and its hooks are running"
+    AUTOGRAD = "gradients are being computed and sent"
+    STEPPING = "an optimizer is stepping"
+    PLACING = "the tables are being placed"
+    READING = "the tables are being saved, gathered or planned"
+
+
+_NEXT = {
+    Phase.IDLE: {Phase.RESTORING, Phase.BETWEEN_STEPS},
+    Phase.RESTORING: {Phase.BETWEEN_STEPS, Phase.IN_BATCH, Phase.FAILED, Phase.IDLE},
+    Phase.BETWEEN_STEPS: {Phase.IN_BATCH, Phase.RESTORING, Phase.FAILED, Phase.IDLE},
+    Phase.IN_BATCH: {Phase.UPDATED, Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
+    Phase.UPDATED: {Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
+    Phase.FAILED: {Phase.RESTORING, Phase.IDLE},
+}
+_NEVER_INSIDE = {
+    Phase.FORWARD: (Phase.ROUND, Phase.PLACING),
+    Phase.ROUND: (Phase.ROUND, Phase.PLACING),
+    Phase.BACKWARD: (Phase.ROUND, Phase.PLACING),
+    Phase.STEPPING: (Phase.ROUND, Phase.PLACING),
+    Phase.PLACING: (Phase.ROUND, Phase.PLACING, Phase.FORWARD, Phase.EVALUATING, Phase.BACKWARD),
+}
+
+
+class Phases:
+    def __init__(self, on_activity: Callable[[Phase | None], None] | None = None) -> None:
+        """`on_activity` is told the innermost activity whenever that changes, apart from rounds."""
+        self.state = Phase.IDLE
+        self.torn_in: Phase | None = None  # RESTORING or UPDATED, if a failure left that unfinished
+        self._activities: list[Phase] = []
+        self._on_activity = on_activity
+
+    def __contains__(self, activity: Phase) -> bool:
+        return activity in self._activities
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the other ranks answer lookups that they do not make themselves."""
+        return Phase.FORWARD in self._activities or Phase.EVALUATING in self._activities
+
+    def move_to(self, state: Phase) -> None:
+        if state is not self.state and state not in _NEXT[self.state]:
+            raise RuntimeError(_refusal(state, self.state))
+        if state is Phase.FAILED and self.state in (Phase.RESTORING, Phase.UPDATED):
+            self.torn_in = self.state
+        self.state = state
+
+    @contextmanager
+    def entering(self, activity: Phase) -> Iterator[None]:
+        for outer in self._activities:
+            if outer in _NEVER_INSIDE.get(activity, ()):
+                raise RuntimeError(_refusal(activity, outer))
+        notify = None if activity is Phase.ROUND else self._on_activity
+        self._activities.append(activity)
+        try:
+            if notify:
+                notify(activity)
+            yield
+        finally:
+            self._activities.pop()
+            if notify:
+                notify(next((outer for outer in reversed(self._activities) if outer is not Phase.ROUND), None))
+
+
+def _refusal(wanted: Phase, present: Phase) -> str:
+    return (
+        f"The strategy cannot enter {wanted.name} while {present.value}. Was the Trainer or the strategy called from "
+        "a hook or a signal handler at that point?"
+    )

@@ -1,0 +1,115 @@
+"""Giving a model's tables the places that a plan says, for the first time or again, and gathering them whole.
+
+Note [A move is all or nothing]
+New shards are filled beside the old ones, and the ranks exchange a header before any lets the old ones go. A failure
+before that makes every rank put the old ones back. `layout_number` counts the finished moves and is -1 during one, so a
+second failure during the rollback, or one just after the header, shows as a number on which the ranks do not agree.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_shard.nn import deferred
+from lightning_shard.nn.deferred import initializer
+from lightning_shard.nn.model import MOVING, ShardedModel
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.plan.placement import Shard, TablePlan
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.reshard.relocation import relocate
+from lightning_shard.reshard.transfer import Move, transfer
+from lightning_shard.store.build import build_stores
+from lightning_shard.store.table import Table
+from lightning_shard.tensors.arrays import cut
+
+
+def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[OptimizerAdapter], directory: Path) -> int:
+    """A collective, for the tables and their optimizer state. Returns the bytes that moved."""
+    if any(table.storage == "disk" for table in plan.tables.values()):
+        directory.mkdir(parents=True, exist_ok=True)
+    targets = {table: plan.tables[name] for name, table in sharded.tables.items()}
+    new = {table: target for table, target in targets.items() if table.plan is None}
+    placed = {table: target for table, target in targets.items() if table not in new}
+    sharded.torn_ranks()  # raises if an earlier move was left half done
+    settled, sharded.layout_number, undo = sharded.layout_number, MOVING, ExitStack()
+    try:
+        moved = relocate(placed, sharded.plan or plan, plan, adapters, sharded.engine.channel, directory, undo)
+        if new:
+            _place_first(sharded, new, adapters, directory)
+    except BaseException:
+        undo.close()
+        sharded.layout_number = settled
+        raise
+    sharded.plan = plan
+    sharded.engine.reset()
+    sharded.layout_number = settled + 1
+    return moved
+
+
+def _place_first(
+    sharded: ShardedModel, targets: dict[Table, TablePlan], adapters: Sequence[OptimizerAdapter], directory: Path
+) -> None:
+    channel = sharded.engine.channel
+    recipes = _rank_zeros_recipes(sharded, [table for table in targets if table.source is None])
+    with channel.raising_on_all("the tables to be allocated"):
+        stores = build_stores(targets, channel, directory)
+    for table, target in targets.items():
+        whole, state = table.weight.data, [(adapter, adapter.state.arrays(table)) for adapter in adapters]
+        table.source = recipes.get(table) if table.source is None else table.source
+        table.bind(target, stores, channel.rank, channel.device)
+        if table.source is None:  # rank 0's values win, as in DDP
+            move = Move([_whole(table, 0)], whole, target.shards, table.take_block())
+            transfer(channel, f"the initial values of table '{table.name}'", [move])
+        rows, cols = (table.shard.rows, table.shard.cols) if table.shard else (range(0), range(table.cols))
+        for adapter, arrays in state:
+            for name, array in arrays.items():
+                adapter.state.of(table)[name] = cut(array, rows, cols)
+    with channel.raising_on_all("the tables to be filled"):
+        for table in targets:
+            if table.source is not None:
+                table.load(table.source)
+            table.source = None
+    sharded.recipes.clear()
+
+
+def _rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Table, deferred.Recipe]:
+    own = {table.name: sharded.recipes[table] for table in tables if table in sharded.recipes}
+    seed = int(torch.randint(2**31, (), device="cpu")) if own else 0
+    recorded, seed = sharded.engine.channel.broadcast_object("the tables' initial values", (own, seed))
+    recipes = {}
+    for table in tables:
+        recipe, init = recorded.get(table.name), table.options.init
+        if init is not None and recipe is None:
+            warnings.warn(
+                f"Table '{table.name}' already has values, so its `init` option is not applied. Build the table "
+                "on the meta device or in `configure_model`.",
+                stacklevel=2,
+            )
+        elif init is not None:
+            recipe = deferred.recipe_from(initializer(init), (table.rows, table.cols), table.padding_idx)
+        if recipe is not None:
+            recipes[table] = recipe.seeded(seed, table.name)
+    return recipes
+
+
+def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, Tensor]:
+    """A collective. The whole tables, on CPU, for `ranks`; the others get empty ones."""
+    channel, wholes, moves = sharded.engine.channel, {}, []
+    sharded.warn_if_torn()
+    for table in sharded.tables.values():
+        assert table.plan is not None
+        rows = table.rows if channel.rank in ranks else 0
+        wholes[table] = torch.empty(rows, table.cols, dtype=table.dtype, device="cpu")
+        moves.append(Move(table.plan.shards, table.give_block(), [_whole(table, r) for r in ranks], wholes[table]))
+    transfer(channel, "the whole tables, which all ranks must gather", moves)
+    return wholes
+
+
+def _whole(table: Table, rank: int) -> Shard:
+    return Shard(rank, range(table.rows), range(table.cols))

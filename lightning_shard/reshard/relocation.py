@@ -1,0 +1,133 @@
+"""Taking placed tables and their optimizer state to other places, bit for bit."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.table_state import layout_of
+from lightning_shard.plan.fit import DoesNotFitError
+from lightning_shard.plan.placement import TablePlan
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.plan.sizes import format_size
+from lightning_shard.reshard.transfer import Move, transfer
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.build import build_stores
+from lightning_shard.store.table import Table, stores_of
+
+_MOST_WASTE = 1 / 16  # of a store's rows on one rank
+_MOST_BANKS = 3  # of one kind
+
+
+def check_room(current: ShardingPlan, target: ShardingPlan, names: Collection[str], waste: Sequence[int] = ()) -> None:
+    """While tables move, a rank holds both their old and their new shards."""
+    limit = target.cluster.memory
+    if limit is None or not names:
+        return
+    arriving: Counter[int] = Counter(dict(enumerate(waste)))
+    for name in names:
+        for rank, (_, memory) in target.usage(name).shards.items():
+            arriving[rank] += memory.weights + memory.optimizer_state + memory.cache
+    for rank, extra in sorted(arriving.items()):
+        needed = current.memory(rank).total + extra
+        if needed > limit:
+            raise DoesNotFitError(
+                f"Moving {', '.join(map(repr, names))} does not fit in memory: rank {rank} would hold the old and the "
+                f"new shards at once, {format_size(needed)} of {format_size(limit)}. Move fewer tables at a time, or "
+                "save a checkpoint and resume it with the new options."
+            )
+
+
+def relocate(
+    targets: Mapping[Table, TablePlan],
+    current: ShardingPlan,
+    plan: ShardingPlan,
+    adapters: Sequence[OptimizerAdapter],
+    channel: Channel,
+    directory: Path,
+    undo: ExitStack,
+) -> int:
+    """A collective. The old shards are only read, so unwinding `undo` puts this rank's tables back as they were."""
+    moving = {t: target for t, target in targets.items() if target != t.plan or t.dtype != t.weight.dtype}
+    if not moving:
+        return 0
+    waste = _waste(targets, channel.size)
+    check_room(current, plan, [table.name for table in moving], waste)
+    with_neighbours = _with_neighbours(targets, moving)
+    try:
+        check_room(current, plan, [table.name for table in with_neighbours], waste)
+        moving = {table: target for table, target in targets.items() if table in with_neighbours}
+    except DoesNotFitError:
+        pass  # the gaps stay until a later move has room to close them
+
+    before = {table: (table.plan, stores_of([table]), table.give_block(), table.weight.grad) for table in moving}
+    states = [
+        (
+            adapter.state,
+            dict(adapter.state.blocks),
+            {t: adapter.state.give_arrays(t) for t in adapter.groups() if t in moving},
+        )
+        for adapter in adapters
+    ]
+
+    def roll_back() -> None:
+        for table, (old_plan, old_stores, _, gradient) in before.items():
+            assert old_plan is not None
+            table.bind(old_plan, old_stores, channel.rank, channel.device)
+            table.weight.grad = gradient
+        for state, blocks, arrays in states:
+            state.blocks = blocks
+            for table, own in arrays.items():
+                state.of(table).update(own)
+
+    undo.callback(roll_back)
+    with channel.raising_on_all("the new shards to be allocated"):
+        stores = build_stores(moving, channel, directory)
+        for table, target in moving.items():
+            table.bind(target, stores, channel.rank, channel.device)
+        for state, _, arrays in states:
+            cast = {table: table.dtype for table in arrays if table.dtype != before[table][2].dtype}
+            state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
+    with channel.raising_on_all("the other ranks to receive their shards"):
+        moves = []
+        for table, (old_plan, _, weight, _) in before.items():
+            assert old_plan is not None
+            pairs = [(weight, table.take_block())]
+            for state, _, arrays in states:
+                pairs += [(old, state.of(table)[name]) for name, old in arrays.get(table, {}).items()]
+            moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
+        return transfer(channel, "the shards that are moving", moves)
+
+
+def _unused_rows(store: RowStore, staying: Collection[Table]) -> list[int]:
+    rows = list(store.layout.sizes)
+    for band in (band for table in staying for band in table.bands if band.store is store):
+        for shard in band.shards:
+            rows[shard.rank] -= len(shard.rows)
+    return rows
+
+
+def _waste(tables: Collection[Table], ranks: int) -> list[int]:
+    """Bytes on each rank, in stores, that earlier moves left empty."""
+    waste = [0] * ranks
+    for store in stores_of(tables):
+        if store.kind.storage == "device":
+            for rank, rows in enumerate(_unused_rows(store, tables)):
+                waste[rank] += rows * store.kind.width * store.kind.dtype.itemsize
+    return waste
+
+
+def _with_neighbours(tables: Collection[Table], moving: Collection[Table]) -> set[Table]:
+    """A table that leaves a store leaves a gap. Large gaps and many stores are mended by copying the rest locally."""
+    staying = {table for table in tables if table not in moving}
+    stores = stores_of(table for table in tables if table in staying)
+    kinds = Counter(store.kind for store in stores)
+    for store in stores:
+        gaps = zip(_unused_rows(store, staying), store.layout.sizes, strict=True)
+        if kinds[store.kind] >= _MOST_BANKS or any(gap > size * _MOST_WASTE for gap, size in gaps):
+            staying -= {table for table in staying if table.is_in(store)}
+    return set(tables) - staying

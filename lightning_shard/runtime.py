@@ -1,0 +1,318 @@
+"""One model on one set of ranks, and its phase. It knows nothing of Lightning: `trainer/hooks.py` drives it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_shard import tuning
+from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
+from lightning_shard.comm.channel import Channel
+from lightning_shard.nn.guard import show_weights_for
+from lightning_shard.nn.model import ShardedModel
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.phase import Phase, Phases
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.reshard import moves, placement, planning
+from lightning_shard.reshard.moves import ReshardResult
+from lightning_shard.store.table import TableModule
+from lightning_shard.tensors import scratch
+from lightning_shard.tensors.arrays import clear_tensor_caches
+from lightning_shard.tensors.devices import takes_cpu_path
+
+
+@dataclass(frozen=True)
+class Options:
+    """The strategy's arguments that do not bear on the plan."""
+
+    wire_dtype: torch.dtype | None = None
+    lazy_lookups: bool = True
+    tune_process: bool = True
+
+
+class Runtime:
+    def __init__(self, settings: planning.Settings, options: Options) -> None:
+        self.settings, self.options = settings, options
+        self.model: nn.Module | None = None
+        self.phases = Phases(self._on_activity)
+        self.adapters: tuple[OptimizerAdapter, ...] = ()
+        self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
+        self.is_accumulating = False  # gradients wait for a later batch's optimizer step
+        self._channel: Channel | None = None
+        self._directory = Path()  # for tables on disk
+        self._deferred_plan: ShardingPlan | None = None
+        self._cleanup = ExitStack()  # undoes `start`
+        self._optimizer_hooks: ExitStack | None = None  # while optimizers are followed
+
+    @property
+    def is_connected(self) -> bool:
+        return self._channel is not None
+
+    @property
+    def channel(self) -> Channel:
+        if self._channel is None:
+            raise RuntimeError("The ranks have not started yet. Call this during or after `fit`, on every rank.")
+        return self._channel
+
+    @property
+    def attached(self) -> ShardedModel | None:
+        """None before set-up, after `unshard`, and in the parent of spawned ranks."""
+        return ShardedModel.of(self.model)
+
+    @property
+    def sharded(self) -> ShardedModel:
+        if (sharded := self.attached) is None or sharded.plan is None:
+            raise RuntimeError(
+                "The model is not sharded in this process. Call this on every rank, from `on_fit_start` onwards."
+            )
+        return sharded
+
+    @property
+    def plan(self) -> ShardingPlan:
+        plan = (self.attached and self.attached.plan) or self.last_plan
+        if plan is None:
+            raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
+        return plan
+
+    def _on_activity(self, activity: Phase | None) -> None:
+        if sharded := self.attached:
+            show_weights_for(activity, sharded.engine)
+
+    # A run, in the order of its calls
+
+    def connect(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+        """A collective, once the default process group exists."""
+        self._channel = Channel(rank, size, device, timeout, polls=self.options.tune_process)
+        self._cleanup.close()  # of a run that was never stopped
+        self.phases.move_to(Phase.IDLE)
+
+    def attach(self) -> ShardedModel:
+        assert self.model is not None
+        return ShardedModel.attach(self.model, self.channel, self.phases)
+
+    def start(self, trains: bool) -> None:
+        """A collective. Takes over the tables, which have no memory of their own until `place`."""
+        self._drop_stale_adapters()
+        if self.phases.state is not Phase.RESTORING:
+            self.phases.move_to(Phase.BETWEEN_STEPS)
+        self.is_accumulating = False
+        self._cleanup.enter_context(self.channel.watching())
+        if self.options.tune_process and self.channel.size > 1:
+            self._cleanup.enter_context(tuning.batch_policy_for_socket_threads())
+        sharded = self.attach()
+        planning.assign_options(sharded, self.settings)
+        sharded.engine.wire_dtype, sharded.engine.lazy = self.options.wire_dtype, self.options.lazy_lookups
+        if trains:
+            sharded.warn_if_torn()
+            sharded.forget_updates()
+            self.phases.torn_in = None
+
+    def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        assert self.model is not None
+        sparse = {m.weight for m in self.model.modules() if isinstance(m, TableModule) and m.sparse}
+        known, partition = {x.optimizer: x for x in self.adapters}, self.settings.partition_optimizer
+        self._unhook_optimizers()
+        self._optimizer_hooks = ExitStack()
+        self._cleanup.callback(self._unhook_optimizers)
+        self.adapters = tuple(known.get(o) or OptimizerAdapter(o, self.channel, partition, sparse) for o in optimizers)
+        for adapter in self.adapters:
+            self._optimizer_hooks.enter_context(adapter.hooked(self._count_update))
+
+    def place(self, ranks_per_host: int, directory: Path, saved: tuple[ShardingPlan, str] | None) -> None:
+        """A collective. Plans for the present optimizers. `saved` is a checkpoint's plan and fingerprint."""
+        sharded, self._directory = self.attached, directory
+        assert sharded is not None
+        cluster = planning.measure_cluster(sharded, self.settings, ranks_per_host, directory)
+        cluster = planning.with_dense_model(cluster, sharded.model, self.adapters)
+        kept = None if sharded.plan is None else (sharded.plan, sharded.fingerprint)
+        earlier = (kept or saved) if self._optimizer_hooks is None else (saved or kept)
+        plan, fingerprint = planning.choose_plan(sharded, self.settings, cluster, self.adapters, earlier)
+        if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
+            print(plan, flush=True)
+            planning.advise_on_dense_updates(plan)
+        recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}  # by the precision
+        with self.phases.entering(Phase.PLACING), torch.no_grad():
+            placement.place(sharded, plan, self.adapters, directory)
+            for adapter in self.adapters:
+                adapter.state.pack_loose(adapter.groups(), recast)
+        sharded.fingerprint, self.last_plan = fingerprint, plan
+        if self.options.tune_process and takes_cpu_path(self.channel.device):
+            tuning.keep_freed_memory()
+
+    def begin_restore(self) -> None:
+        if self.phases.state in (Phase.IDLE, Phase.BETWEEN_STEPS):
+            self.phases.move_to(Phase.RESTORING)
+
+    def end_restore(self) -> None:
+        if self.phases.state is Phase.RESTORING:
+            self.phases.move_to(Phase.BETWEEN_STEPS)
+            self.phases.torn_in = None
+
+    def fail(self, error: BaseException) -> None:
+        """Raise it on the other ranks too, and note what it left unfinished. Calling it again changes nothing."""
+        if self._channel is not None:
+            self._channel.explain_or_report(error)
+        if self.phases.state not in (Phase.IDLE, Phase.FAILED):
+            self.phases.move_to(Phase.FAILED)
+            for adapter in self.adapters:
+                adapter.restore_parameters()
+            if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
+                sharded.is_half_updated = True
+
+    def stop(self) -> None:
+        """Also runs after an exception, so nothing here may be a collective."""
+        self._cleanup.close()
+        scratch.release()
+        clear_tensor_caches()
+        self.phases.move_to(Phase.IDLE)
+        self.is_accumulating, self._deferred_plan = False, None
+        if sharded := self.attached:
+            self.last_plan = sharded.plan or self.last_plan
+            sharded.release()
+        for adapter in self.adapters:
+            adapter.mark_stepped()
+
+    # Optimizers
+
+    def follow_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Callbacks may replace the optimizers during a fit, and another Trainer may move the tables after it."""
+        if self.phases.state is Phase.IDLE:
+            self._drop_stale_adapters()
+        elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != list(optimizers):
+            self.adopt_optimizers(optimizers)
+            planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
+            planning.check_optimizers(self.plan, self.adapters)
+
+    def adapter_of(self, optimizer: Optimizer) -> OptimizerAdapter | None:
+        unwrapped = getattr(optimizer, "optimizer", optimizer)
+        return next((adapter for adapter in self.adapters if adapter.optimizer in (optimizer, unwrapped)), None)
+
+    def _drop_stale_adapters(self) -> None:
+        sharded = self.attached
+        tables = set(sharded.tables.values()) if sharded else set()
+        unmoved = self.last_plan and sharded and sharded.plan and sharded.plan.tables == self.last_plan.tables
+        self.adapters = tuple(adapter for adapter in self.adapters if unmoved and adapter.groups().keys() <= tables)
+
+    def _unhook_optimizers(self) -> None:
+        hooks, self._optimizer_hooks = self._optimizer_hooks, None
+        if hooks is not None:
+            hooks.close()
+
+    def _count_update(self) -> None:
+        if sharded := self.attached:
+            sharded.updates += 1
+        if self.phases.state is Phase.IN_BATCH:
+            self.phases.move_to(Phase.UPDATED)
+
+    # A batch
+
+    def begin_batch(self) -> None:
+        self.finish_deferred_reshard()
+        self.phases.move_to(Phase.IN_BATCH)
+
+    def count_batch(self) -> None:
+        """The loop has counted the batch and stepped its schedulers."""
+        self.phases.move_to(Phase.BETWEEN_STEPS)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Around a batch of a loop that ends in a header exchange, so that the ranks' lookups need not match."""
+        return self.phases.entering(Phase.EVALUATING)
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        engine = self.sharded.engine
+        with self.phases.entering(Phase.FORWARD):
+            try:
+                yield
+                engine.flush()
+            finally:
+                engine.end_step()
+
+    def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
+        """For BACKWARD and STEPPING, in which the other ranks answer no queued lookup."""
+        self.sharded.engine.flush()
+        return self.phases.entering(activity)
+
+    def exchange_headers(self, point: str) -> None:
+        """Announce a collective, after answering the queued lookups whose results may go into it."""
+        if self._channel is not None and self._channel.size > 1:
+            self.flush()
+            self._channel.exchange_headers(point)
+
+    def flush(self) -> None:
+        if sharded := self.attached:
+            sharded.engine.flush()
+
+    # Resharding
+
+    @property
+    def at_step_boundary(self) -> bool:
+        """Whether a move would leave no lookup and no gradient behind."""
+        waiting = any(t.unstepped and t.weight.grad is not None for x in self.adapters for t in x.groups())
+        return not (self.is_accumulating or waiting or self.phases.is_served or Phase.BACKWARD in self.phases)
+
+    def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
+        with self.phases.entering(Phase.READING):
+            target = moves.checked_target(self.sharded, self._deferred_plan or self.plan, tables, self.adapters)
+        if self.at_step_boundary:
+            return self._move(target)
+        self._deferred_plan = target
+        return ReshardResult(0, 0.0, moves.changed_tables(self.plan, target), deferred=True)
+
+    def finish_deferred_reshard(self) -> None:
+        if self._deferred_plan is not None and self.at_step_boundary:
+            self._move(self._deferred_plan)
+
+    def _move(self, target: ShardingPlan) -> ReshardResult:
+        self._deferred_plan = None
+        with self.phases.entering(Phase.PLACING):
+            result = moves.reshard(self.sharded, target, self.adapters, self._directory)
+        self.last_plan = self.plan
+        return result
+
+    # The whole model
+
+    def full_state_dict(self) -> dict[str, Any]:
+        if self.model is None:
+            raise RuntimeError("There is no model yet. Call this during or after `fit`.")
+        with self.phases.entering(Phase.READING):
+            wholes = placement.gather(self.sharded, range(self.channel.size)) if self.attached else {}
+            state = self.sharded.state_dict(wholes) if self.attached else self.model.state_dict()
+        gathered = {id(whole) for whole in wholes.values()}
+        for key, value in state.items():
+            if isinstance(value, Tensor) and id(value) not in gathered:
+                state[key] = value.to("cpu", copy=True)
+        return state
+
+    def unshard(self, ranks: Sequence[int]) -> None:
+        """A collective. `ranks` get the whole tables, and the others empty ones."""
+        if self.attached:
+            self.last_plan = self.plan
+            self.sharded.detach(placement.gather(self.sharded, ranks))
+            self.adapters = ()
+
+    def checkpoint_state(self, sharded: ShardedModel) -> dict[str, Any]:
+        """The model's state dict, with a `TensorPart` for each table."""
+        refuse_mid_exchange(self.channel, self.phases)
+        for adapter in self.adapters:
+            adapter.partition.widen()  # the module may save from inside the optimizer's step
+        with self.phases.entering(Phase.READING):
+            return sharded.state_dict({t: contents.table_part(t, t.give_block()) for t in sharded.tables.values()})
+
+    def save(self, checkpoint: dict[str, Any], destination: Destination, step: int, may_follow_update: bool) -> None:
+        """A collective. `may_follow_update` allows a save between an optimizer's step and the end of its batch."""
+        is_uncounted = self.phases.state is Phase.UPDATED and not may_follow_update
+        adapters = self.adapters if "optimizer_states" in checkpoint or self._optimizer_hooks else ()
+        require_whole_step(self.sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
+        with self.phases.entering(Phase.READING):
+            contents.save(checkpoint, destination, self.sharded, self.adapters)

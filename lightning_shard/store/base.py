@@ -1,0 +1,116 @@
+"""The interface of a row store, and the store whose rows all stay where the kernels run.
+
+Note [A store owns its memory]
+A store allocates its weights and their optimizer state, and it alone knows where their current values are. Others read
+and update rows through it. A table's parameter and `optimizer.state` are views of that memory, and code that goes to
+them as a block asks first: `give_block` before reading, and `take_block` before writing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_shard.store.kernels import KERNELS
+from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.store.layout import KeyLayout
+from lightning_shard.store.memory import allocate
+
+StateLayout = Mapping[str, tuple[int, torch.dtype]]  # an array's name -> its dimensions (1 for a value a row), dtype
+
+
+class StoreKind(NamedTuple):
+    """Shards can share a store if they agree in all of this."""
+
+    width: int
+    dtype: torch.dtype
+    kernel: str
+    storage: str
+    replicated: bool
+    cached_table: str  # an offloaded shard has a cache, and so a store, of its own
+
+
+@dataclass(eq=False)
+class StateBlock:
+    """Optimizer state that runs parallel to some of a store's rows."""
+
+    span: slice
+    arrays: dict[str, Tensor]
+
+
+class RowStore:
+    """This rank's rows of one kind. Slots are int64 and in range; those of an update are distinct."""
+
+    def __init__(self, kind: StoreKind, layout: KeyLayout, rank: int, device: torch.device, directory: Path) -> None:
+        self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
+        self._kernel = KERNELS[kind.kernel]()
+        self._weights = self._allocate((layout.sizes[rank], kind.width), kind.dtype)
+        self.memory_device = self._weights.device  # where blocks, and so gradients, are
+
+    def read_rows(
+        self, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """Rows on the compute device or, with `offsets`, the sums of their bags."""
+        if len(slots):
+            return self._read(slots, offsets, per_sample_weights)
+        bags = 0 if offsets is None else len(offsets)
+        return torch.zeros(bags, self.kind.width, dtype=self.kind.dtype, device=self.device)
+
+    def update_rows(
+        self, rule: UpdateRule, state: StateBlock, slots: Tensor, gradients: Tensor, squares: Tensor | None
+    ) -> None:
+        """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`."""
+        arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
+        self._update(rule, arrays, slots, gradients, squares)
+
+    def give_block(self, span: slice) -> Tensor:
+        """These rows' weights, for reading. Their optimizer state is then current too."""
+        raise NotImplementedError
+
+    def take_block(self, span: slice) -> Tensor:
+        """The same, for writing: the store will take what is written to the block or its state before its next call."""
+        raise NotImplementedError
+
+    def allocate_state(self, span: slice, layout: StateLayout) -> StateBlock:
+        """Unfilled arrays, in the same kind of memory as the weights."""
+        shape = (span.stop - span.start, self.kind.width)
+        return StateBlock(span, {name: self._allocate(shape[:dims], dtype) for name, (dims, dtype) in layout.items()})
+
+    def zeros(self, rows: int) -> Tensor:
+        """For a dense gradient."""
+        return self._weights.new_zeros(rows, self.kind.width)
+
+    def take_cache_counts(self) -> tuple[int, int]:
+        """A cache's hits and reads since the last call."""
+        return 0, 0
+
+    def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _update(
+        self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
+    ) -> None:
+        raise NotImplementedError
+
+    def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return allocate(shape, dtype, self.kind.storage, self.device, self._directory)
+
+
+class ResidentStore(RowStore):
+    def give_block(self, span: slice) -> Tensor:
+        return self._weights[span]
+
+    take_block = give_block
+
+    def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+        return self._kernel.read(self._weights, slots, offsets, per_sample_weights)
+
+    def _update(
+        self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
+    ) -> None:
+        self._kernel.update(rule, arrays, slots, gradients, squares)

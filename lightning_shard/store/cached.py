@@ -1,0 +1,51 @@
+"""The store for one shard in host memory or on disk. The kernels work on a cache of its rows on the compute device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_shard.store.base import RowStore, StateBlock, StateLayout
+from lightning_shard.store.cache import RowCache
+from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.tensors.arrays import SortedKeys, sum_bags
+
+
+class CachedStore(RowStore):
+    def __init__(self, *args: Any, cache_rows: int) -> None:
+        super().__init__(*args)
+        self._cache = RowCache(len(self._weights), cache_rows, self.device)
+        self._cache.resident(self._weights)
+
+    def give_block(self, span: slice) -> Tensor:
+        self._cache.write_back()
+        return self._weights[span]
+
+    def take_block(self, span: slice) -> Tensor:
+        self._cache.clear()
+        return self._weights[span]
+
+    def allocate_state(self, span: slice, layout: StateLayout) -> StateBlock:
+        self._cache.keep_only(self._weights)  # the state that this replaces need not be mirrored any more
+        return super().allocate_state(span, layout)
+
+    def take_cache_counts(self) -> tuple[int, int]:
+        hits, misses, self._cache.hits, self._cache.misses = self._cache.hits, self._cache.misses, 0, 0
+        return hits, hits + misses
+
+    def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+        distinct, resident = SortedKeys(slots, self.layout.stride), self._cache.resident(self._weights)
+        visits = self._cache.visit(distinct.keys, write=False)
+        rows = torch.cat([self._kernel.read(resident, cached) for _, cached in visits])
+        if offsets is None:
+            return rows[distinct.inverse]
+        return sum_bags(rows, distinct.inverse, offsets, per_sample_weights)
+
+    def _update(
+        self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
+    ) -> None:
+        arrays = [self._cache.resident(array) for array in arrays]
+        for part, cached in self._cache.visit(slots, write=True):
+            self._kernel.update(rule, arrays, cached, gradients[part], None if squares is None else squares[part])

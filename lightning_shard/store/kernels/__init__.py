@@ -1,0 +1,6 @@
+"""Reading and updating rows on one device: two back ends behind one small interface."""
+
+from lightning_shard.store.kernels.fbgemm import FbgemmKernel
+from lightning_shard.store.kernels.stock import TorchKernel
+
+KERNELS: dict[str, type[TorchKernel]] = {"torch": TorchKernel, "fbgemm": FbgemmKernel}

@@ -1,0 +1,87 @@
+"""The torch kernel: any width, dtype and device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.tensors.arrays import sum_bags
+from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.scratch import gather_rows
+
+# On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
+_BLOCK_VALUES = 1024 * 64
+# Made by NumPy, because torch would start its thread pool, which does not survive a fork.
+_EDGES = torch.from_numpy(np.arange(_BLOCK_VALUES + 1))
+
+
+def _records(rows: Tensor) -> np.ndarray:
+    """A contiguous CPU tensor as one opaque value a row. NumPy moves those about twice as fast as torch moves rows."""
+    values = (rows.view(torch.int16) if rows.dtype == torch.bfloat16 else rows).numpy()
+    assert values.flags.c_contiguous  # or `reshape` would copy, and writes would be lost
+    return values.reshape(-1).view(f"V{math.prod(values.shape[1:]) * values.itemsize}")
+
+
+def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """`target[slots] = rows`."""
+    if takes_cpu_path(target):
+        _records(target)[slots.numpy()] = _records(rows)
+    else:
+        target.index_copy_(0, slots, rows)
+
+
+def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+    """Copies of the arrays' rows, a stretch of `slots` at a time. Each is written back when the next is asked for."""
+    if not takes_cpu_path(slots):
+        rows = [array.index_select(0, slots) for array in arrays]
+        yield slice(None), rows
+        for array, updated in zip(arrays, rows, strict=True):
+            array.index_copy_(0, slots, updated)
+        return
+    height, indices = max(1, _BLOCK_VALUES // arrays[0].shape[1]), slots.numpy()
+    records = [_records(array) for array in arrays]
+    for start in range(0, len(indices), height):
+        where = indices[start : start + height]
+        rows = [_prefetched_rows(array, torch.from_numpy(where)) for array in arrays]
+        yield slice(start, start + len(where)), rows
+        for whole, block in zip(records, rows, strict=True):
+            whole.put(where, _records(block), mode="clip")
+
+
+def _prefetched_rows(array: Tensor, slots: Tensor) -> Tensor:
+    """`array[slots]` on CPU. Unlike `index_select`, the kernel for bags prefetches, so these are bags of one."""
+    if array.dtype != torch.float32 or array.ndim != 2:
+        return array.index_select(0, slots)
+    return torch.embedding_bag(array, slots, _EDGES[: slots.numel() + 1], include_last_offset=True)[0]
+
+
+class TorchKernel:
+    """Works on tensors that the caller owns. Slots are int64 and in range; those of an update are distinct."""
+
+    def read(
+        self, weights: Tensor, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """The rows at `slots`; with `offsets`, the sums of those bags of `rows * per_sample_weights`."""
+        return (
+            gather_rows("answers", weights, slots)
+            if offsets is None
+            else sum_bags(weights, slots, offsets, per_sample_weights)
+        )
+
+    def update(
+        self,
+        rule: UpdateRule,
+        arrays: Sequence[Tensor],
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None = None,
+    ) -> None:
+        """Step `arrays`, which are the weights and then the rule's state. For `squares`, see `UpdateRule.apply`."""
+        gradients = -gradients if rule.maximize else gradients.contiguous()
+        for part, (weight, *state) in _blocks(arrays, slots):
+            rule.apply(weight, gradients[part], *state, squares=None if squares is None else squares[part])

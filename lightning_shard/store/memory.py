@@ -1,0 +1,58 @@
+"""Memory for shards and their optimizer state: on the device, in host RAM, or in mapped files."""
+
+from __future__ import annotations
+
+import errno
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightning_shard.tensors.arrays import own_storage
+from lightning_shard.tensors.devices import takes_cpu_path
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, storage: str, device: torch.device, directory: Path) -> Tensor:
+    """An uninitialised tensor."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    device = device if storage == "device" else torch.device("cpu")
+    if storage == "disk" and nbytes:
+        return _map_file(nbytes, directory).view(dtype).view(shape)
+    if (storage == "host" or takes_cpu_path(device)) and nbytes >= 8 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Rows are read at random, so with small pages nearly every one misses the TLB.
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _map_file(nbytes: int, directory: Path) -> Tensor:
+    """Bytes in a file without a name, which goes when its last tensor does, even if the process is killed."""
+    try:
+        descriptor, name = tempfile.mkstemp(dir=directory, prefix="lightning-shard-")
+        with open(descriptor, "r+b") as file:
+            try:
+                file.truncate(nbytes)
+                # Unlike Python's `mmap`, this keeps no descriptor open, and a process may have only 1,024.
+                memory = torch.from_file(name, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
+            finally:
+                os.unlink(name)
+            if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a SIGBUS in some later step
+                os.posix_fallocate(descriptor, 0, nbytes)
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " Free some space, or point the strategy's `storage_dir` at a larger disk." if is_full else ""
+        raise OSError(
+            error.errno,
+            f"Cannot reserve {nbytes:,} bytes under {directory} for storage='disk': {error.strerror}.{advice}",
+        ) from error
+    return own_storage(memory)  # which torch does not take for shared memory that other processes can open by name

@@ -1,0 +1,210 @@
+"""One table, as one rank knows it: its modules, its parameter, and its place in a store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lightning_shard import compat
+from lightning_shard.plan.options import TableOptions
+from lightning_shard.plan.placement import Shard, TablePlan
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.tensors.arrays import cut, own_storage
+
+TableModule = nn.Embedding | nn.EmbeddingBag
+_MARK = "_sharded_table"
+
+
+class Source(Protocol):
+    """Values for a whole table that can be read a rectangle at a time."""
+
+    def read_into(self, target: Tensor, rows: range, cols: range) -> None: ...
+
+
+def read_shard(source: Tensor | Source, target: Tensor, shard: Shard | None) -> None:
+    """Fill `target` with a shard's part of a table, or of state with one value a row."""
+    if shard is None:
+        return
+    if not isinstance(source, Tensor):
+        source.read_into(target, shard.rows, shard.cols)
+    else:
+        target.copy_(cut(source.detach().to_dense(), shard.rows, shard.cols))
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnBand:
+    """A `BandLayout`, with the store that it is in."""
+
+    store: RowStore
+    cols: range
+    shards: tuple[Shard, ...]
+    first_keys: tuple[int, ...]
+    base: int
+
+
+class Table:
+    """`weight` is the user's own Parameter object throughout; only its data changes, to this rank's shard."""
+
+    def __init__(self, modules: dict[str, TableModule]) -> None:
+        self.modules = modules  # several if they share the weight; the first gives the table its name
+        first = next(iter(modules.values()))
+        assert isinstance(first.weight, nn.Parameter)
+        self.weight = first.weight
+        self.plain_class: type[nn.Parameter] = nn.Parameter  # the weight's, while it is not guarded
+        self.rows, self.cols = first.weight.shape
+        self.dtype = first.weight.dtype
+        self.padding_idx = first.padding_idx
+        self.options = TableOptions()
+        self.rule = UpdateRule  # the class; this one stands for no optimizer
+        self.unstepped = False  # holds gradients that its optimizer has yet to apply
+        self.source: Tensor | Source | None = None  # loaded values that wait for the table to be placed
+
+        self.plan: TablePlan | None = None
+        self.device = torch.device("cpu")  # where lookups are computed
+        self.bands: list[ColumnBand] = []
+        self.shard: Shard | None = None
+        self.store: RowStore | None = None  # holds `shard`, from row `start` on
+        self.start = 0
+        self._view = torch.empty(0, device="cpu")  # those rows, as a storage that only `weight` shares
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.modules))
+
+    @property
+    def keys(self) -> list[str]:
+        """The weight's names in the model's state dict."""
+        return [f"{name}.weight" for name in self.modules]
+
+    @property
+    def replicated(self) -> bool:
+        return self.plan is not None and self.plan.replicated
+
+    @property
+    def local_shape(self) -> tuple[int, int]:
+        return (len(self.shard.rows), len(self.shard.cols)) if self.shard else (0, self.cols)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.local_shape[0]
+
+    def bind(self, plan: TablePlan, stores: Sequence[RowStore], rank: int, device: torch.device) -> None:
+        """Point the table and its parameter at their place in `stores`."""
+        self.plan, self.shard, self.device = plan, plan.shard_on(rank), device
+        bands = (ColumnBand(store, *band) for store in stores for band in store.layout.bands.get(self, ()))
+        self.bands = sorted(bands, key=lambda band: band.cols.start)
+        self.store = next((band.store for band in self.bands if (self, rank) in band.store.layout.starts), None)
+        self.start = 0 if self.store is None else self.store.layout.starts[self, rank]
+        if self.store is None:
+            self._view = torch.empty(0, self.cols, dtype=self.dtype, device=device)
+        else:
+            self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
+        self.weight.grad, self.weight.data = None, self._view
+
+    def unbind(self, whole: Tensor) -> None:
+        self.bands, self.store, self._view = [], None, whole
+        self.weight.grad, self.weight.data = None, whole
+
+    def is_in(self, store: RowStore) -> bool:
+        return any(band.store is store for band in self.bands)
+
+    def give_block(self) -> Tensor:
+        """This rank's shard, for reading. See Note [A store owns its memory]."""
+        if self.store is not None:
+            self.store.give_block(slice(self.start, self.stop))
+        return self._data()
+
+    def take_block(self) -> Tensor:
+        """This rank's shard, for writing."""
+        if self.store is not None:
+            self.store.take_block(slice(self.start, self.stop))
+        return self._data()
+
+    def _data(self) -> Tensor:
+        with compat.plain_torch_functions():
+            return self.weight.data  # the store's block, unless the user has assigned another tensor
+
+    def load(self, source: Tensor | Source) -> None:
+        if self.plan is None:
+            self.source = source
+        else:
+            read_shard(source, self.take_block(), self.shard)
+
+    @property
+    def has_alias(self) -> bool:
+        """Whether a tensor other than `weight` shares the shard's memory."""
+        return compat.is_shared(self._view, known=2)
+
+    @property
+    def was_reassigned(self) -> bool:
+        """Whether a tensor was assigned to `weight.data`. Lookups and kernels, which use the store, would miss it."""
+        with compat.plain_torch_functions():
+            return self.weight.data_ptr() != self._view.data_ptr()
+
+    def absorb_assigned_data(self) -> None:
+        """Copy a tensor that was assigned to `weight.data` into the store."""
+        if not self.was_reassigned:
+            return
+        assigned = self._data()
+        if assigned.shape not in (self.local_shape, (self.rows, self.cols)):
+            raise ValueError(
+                f"Table '{self.name}' had a {tuple(assigned.shape)} tensor assigned to its `weight.data`. "
+                f"Assign the whole table, {(self.rows, self.cols)}, or this rank's shard, {self.local_shape}."
+            )
+        if compat.is_shared(self._view):
+            raise RuntimeError(
+                f"Table '{self.name}' had a tensor assigned to its `weight.data` while its earlier data is still held, "
+                "and would be overwritten. To swap weights, keep a copy: `kept = weight.data.clone()`."
+            )
+        with compat.plain_torch_functions():
+            self.weight.data = self._view
+        if assigned.shape == self.local_shape:
+            self.take_block().copy_(assigned)
+        else:
+            self.load(assigned)
+
+    def mark(self) -> None:
+        if table_of(self.weight) is None:
+            self.plain_class = type(self.weight)
+        setattr(self.weight, _MARK, self)
+
+    def unmark(self) -> None:
+        delattr(self.weight, _MARK)
+
+    def check_shape(self, saved: torch.Size) -> None:
+        if saved != (self.rows, self.cols):
+            raise ValueError(
+                f"Table '{self.name}' has shape {(self.rows, self.cols)} in the model and {tuple(saved)} in the "
+                "checkpoint. Build the model with the sizes that it was saved with."
+            )
+
+    def check_ids(self, ids: Tensor) -> None:
+        bad = ids[(ids < 0) | (ids >= self.rows)]
+        if len(bad):
+            raise IndexError(
+                f"Table '{self.name}' was asked for id {int(bad[0])}, but its valid ids are 0 to {self.rows - 1}. "
+                "Map the ids into that range, or give the table more rows."
+            )
+
+
+def table_of(parameter: Tensor) -> Table | None:
+    return vars(parameter).get(_MARK)
+
+
+def stores_of(tables: Iterable[Table]) -> list[RowStore]:
+    """In an order that is the same on every rank."""
+    return list(dict.fromkeys(band.store for table in tables for band in table.bands))
+
+
+def by_store(tables: Iterable[Table]) -> dict[RowStore, list[Table]]:
+    """The tables that have a shard on this rank, in slot order within each store."""
+    groups: dict[RowStore, list[Table]] = {}
+    for table in tables:
+        if table.store is not None:
+            groups.setdefault(table.store, []).append(table)
+    return {store: sorted(members, key=lambda table: table.start) for store, members in groups.items()}

@@ -1,0 +1,1 @@
+"""Tensor arithmetic and buffers that every layer above `plan` uses."""

@@ -1,0 +1,180 @@
+"""Tensor arithmetic for routing and summing. The count of operators never depends on the count of tables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from lightning_shard.tensors.devices import takes_cpu_path
+
+_MAXIMUM = 2  # as a mode of `torch.embedding_bag`
+
+
+def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -> Tensor:
+    """Each value, as many times as its count."""
+    if takes_cpu_path(device):
+        return torch.from_numpy(np.array(values, dtype=np.int64).repeat(counts))
+    both = torch.tensor([values, counts], dtype=torch.int64, device=device)
+    return both[0].repeat_interleave(both[1], output_size=sum(counts))
+
+
+_tensor_caches: list[Any] = []
+
+
+def cache_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For index tensors that follow from a batch's shapes, which mostly repeat. Callers must not write to them."""
+    _tensor_caches.append(lru_cache(maxsize=16)(function))
+    return _tensor_caches[-1]
+
+
+def clear_tensor_caches() -> None:
+    """Their tensors would hold device memory after the Trainer has returned."""
+    for cached in _tensor_caches:
+        cached.cache_clear()
+
+
+repeat_again = cache_tensors(repeat)
+
+
+def bag_of_each(lengths: Tensor, total: int) -> Tensor:
+    """For bags of these lengths laid end to end, the bag that each item is in."""
+    if takes_cpu_path(lengths):
+        return torch.from_numpy(np.arange(lengths.numel()).repeat(lengths.numpy()))
+    return torch.repeat_interleave(lengths, output_size=total)
+
+
+def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`Tensor.to`, at a fraction of its cost when there is nothing to do."""
+    return tensor if dtype in (None, tensor.dtype) and tensor.device == device else tensor.to(device, dtype)
+
+
+def offsets_of(lengths: Tensor) -> Tensor:
+    return lengths.cumsum(0) - lengths
+
+
+def lengths_of(offsets: Tensor, total: int) -> Tensor:
+    return offsets.diff(append=offsets.new_full((1,), total))
+
+
+def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
+    """How many of the ascending values lie from each edge up to the next."""
+    return [stop - start for start, stop in pairwise(torch.searchsorted(ordered, edges).tolist())]
+
+
+def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """A tensor of any size that occupies one element."""
+    return torch.full((), value, dtype=dtype, device=device).expand(shape)
+
+
+def cut(whole: Tensor, rows: range, cols: range) -> Tensor:
+    """A rectangle of a table, or some rows of an array with one value a row."""
+    band = whole[rows.start : rows.stop]
+    return band if whole.dim() == 1 else band[:, cols.start : cols.stop]
+
+
+def join(pieces: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, without the copy when the pieces already lie end to end in one storage."""
+    whole = as_one(pieces)
+    return torch.cat([piece for piece in pieces if piece.numel()]) if whole is None else whole
+
+
+def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
+    """One view of all the pieces, if they lie end to end in one storage."""
+    filled = [piece for piece in pieces if piece.numel()] or [pieces[0]]
+    first = filled[0]
+    if len(filled) == 1:
+        return first
+    start = address = first.data_ptr()
+    for piece in filled:
+        if piece.data_ptr() != address or piece.dtype != first.dtype or not piece.is_contiguous():
+            return None
+        address += piece.nbytes
+    storage = first.untyped_storage()
+    if address > storage.data_ptr() + storage.nbytes():  # neighbours by chance, in different allocations
+        return None
+    flat = first.as_strided(((address - start) // first.itemsize,), (1,))
+    return flat if first.ndim == 1 else flat.view(-1, *first.shape[1:])
+
+
+def own_storage(view: Tensor) -> Tensor:
+    """The same memory, as a storage of its own that offsets where the view does."""
+    return torch.from_dlpack(to_dlpack(view)) if view.numel() else view.clone()
+
+
+def sum_bags(rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Sum `rows[indices] * weights` over bags. Deterministic, and twice as fast as `index_add_` on CPU."""
+    if not indices.numel():
+        return rows.new_zeros(len(offsets), rows.shape[1])
+    return torch.embedding_bag(rows, indices, offsets, per_sample_weights=weights)[0]
+
+
+def max_of_bags(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """For bags of rows laid end to end: each column's maximum (0 in an empty bag), and its row's place in the bag."""
+    if not rows.numel():
+        return rows.new_zeros(len(offsets), rows.shape[1]), offsets.new_zeros(len(offsets), rows.shape[1])
+    every = torch.arange(len(rows), device=rows.device)
+    maxima, _, _, winners = torch.embedding_bag(rows, every, offsets, mode=_MAXIMUM)
+    return maxima, winners - offsets[:, None]
+
+
+class SortedKeys:
+    """Equal keys, grouped by one stable sort that serves routing, expansion and the gradient sum."""
+
+    def __init__(self, keys: Tensor, limit: int) -> None:
+        """`keys` is int64, one-dimensional, and in `range(limit)`."""
+        shift = keys.numel().bit_length()
+        self._is_first: np.ndarray | None = None  # of its group, for each place in `order`
+        if takes_cpu_path(keys) and limit.bit_length() + shift < 64:
+            self._is_first, *arrays = _group_with_numpy(keys.numpy(), shift)
+            self.order, self.offsets, self.keys = map(torch.from_numpy, arrays)
+            return
+        ordered, self.order = keys.sort(stable=True)
+        self.keys, counts = ordered.unique_consecutive(return_counts=True)  # distinct, ascending
+        self.offsets = offsets_of(counts)  # where each group begins in `order`
+
+    @cached_property
+    def inverse(self) -> Tensor:
+        """The group of each key, in the keys' first order."""
+        if self._is_first is None:
+            groups = bag_of_each(lengths_of(self.offsets, len(self.order)), len(self.order))
+            return torch.empty_like(self.order).scatter_(0, self.order, groups)
+        inverse = np.empty(len(self._is_first), dtype=np.int64)
+        inverse[self.order.numpy()] = self._is_first.cumsum() - 1
+        return torch.from_numpy(inverse)
+
+    def sum(
+        self, rows: Tensor, sources: Tensor | None = None, weights: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """One sum a group, where key `i` contributes `rows[sources[i]] * weights[i] * scale`."""
+        indices = self.order if sources is None else _take(sources, self.order)
+        if scale != 1 and weights is None and rows.element_size() >= 4:  # 16 bits would bias the factor
+            return sum_bags(rows, indices, self.offsets, rows.new_full(indices.shape, scale))
+        sums = sum_bags(rows, indices, self.offsets, None if weights is None else weights.index_select(0, self.order))
+        return sums if scale == 1 else sums.mul_(scale)
+
+
+def _take(values: Tensor, indices: Tensor) -> Tensor:
+    if takes_cpu_path(values):
+        return torch.from_numpy(values.numpy().take(indices.numpy(), mode="clip"))
+    return values.index_select(0, indices)
+
+
+def _group_with_numpy(keys: np.ndarray, shift: int) -> tuple[np.ndarray, ...]:
+    # NumPy's vectorised sort has no stable argsort, but the position can ride in the low bits.
+    packed = keys << shift
+    packed |= np.arange(len(keys))
+    packed.sort()
+    order = packed & ((1 << shift) - 1)
+    packed >>= shift
+    is_first = np.empty(len(keys), dtype=bool)
+    is_first[:1] = True
+    np.not_equal(packed[1:], packed[:-1], out=is_first[1:])
+    (offsets,) = is_first.nonzero()
+    return is_first, order, offsets, packed.take(offsets, mode="clip")

@@ -1,0 +1,1 @@
+"""Everything that knows Lightning, below the public strategy and callbacks."""

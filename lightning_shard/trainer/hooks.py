@@ -1,0 +1,353 @@
+"""Every hook of DDPStrategy that the strategy overrides. Each passes the work on to the runtime or to a neighbour.
+
+Every collective is announced by a header first (see Note [Headers come before collectives]), and one rank runs none.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import DoublePrecision, Precision
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.nn.pending import Pending
+from lightning_shard.phase import Phase
+from lightning_shard.runtime import Runtime
+from lightning_shard.trainer import checkpoints, loaders, loops, patches, resuming
+from lightning_shard.trainer.ddp import DenseReplicas
+from lightning_shard.trainer.launcher import WholeTablesLauncher
+from lightning_shard.trainer.stage import Stage, check_fit
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy as Base
+else:
+    Base = object  # the public class adds its Lightning package's DDPStrategy
+
+END_OF_RESTORE = "_CheckpointConnector.resume_end"  # the name of a barrier of Lightning's
+
+
+class StrategyHooks(Base):
+    runtime: Runtime
+    lightning_module: Any
+    _storage_dir: str | os.PathLike | None
+    _log_traffic: bool
+    _said: set[str]  # log messages that are given once
+    _restore: Restore
+    _stage: Stage  # the latest; there is none before the first `setup`
+    _dense: DenseReplicas | None = None
+
+    # Set-up and teardown
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        super().connect(model)
+        if model is not self.runtime.model:
+            self.runtime.model, self.runtime.phases.torn_in = model, None
+
+    @override
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        if self._start_method != "popen":
+            self._launcher = WholeTablesLauncher(self, start_method=self._start_method)
+        elif self.num_processes * self.num_nodes > 1 or self.cluster_environment.creates_processes_externally:
+            super()._configure_launcher()  # with nothing to launch, it would still start a thread and set LOCAL_RANK
+
+    @override
+    def setup_distributed(self) -> None:
+        self._close_stage()  # of a run that never reached its teardown
+        self.set_world_ranks()
+        super().setup_distributed() if self.world_size > 1 else reset_seed()
+        self.runtime.connect(
+            self.global_rank, self.world_size, self.root_device, self._timeout or timedelta(minutes=30)
+        )
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        with super().tensor_init_context(empty_init), patches.deferring_tables():
+            yield
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        model, runtime, fitting = self.lightning_module, self.runtime, trainer.state.fn == TrainerFn.FITTING
+        assert self.accelerator is not None
+        if fitting:
+            check_fit(trainer)
+        self.accelerator.setup(trainer)
+        stage = self._stage = Stage(trainer, runtime, self._log_traffic)
+        stage.open()
+        with patches.recording_initializers():
+            runtime.start(trains=fitting)
+        if fitting and self._layer_sync:
+            self.model = self._layer_sync.apply(model)
+        self.precision_plugin.convert_module(model)
+        self.model_to_device()
+        self.configure_ddp()
+        if fitting and self._dense:
+            stage.enter_context(self._dense.announcing_batch_norms())
+            # The optimizers come before the tables' memory, so that the plan counts their real state.
+            with runtime.phases.entering(Phase.BUILDING_OPTIMIZERS):
+                self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        stage.enter_context(patches.precision_across_shards(self.precision_plugin, runtime.channel))
+        if fitting:
+            runtime.adopt_optimizers(self.optimizers)
+        directory = local_path(self._storage_dir or trainer.default_root_dir) or Path(tempfile.gettempdir())
+        runtime.place(self.num_processes, directory, self._restore.plan)
+
+    @override
+    def configure_ddp(self) -> None:
+        self._dense = DenseReplicas(self, self.runtime, super().configure_ddp)
+        self._dense.configure(trains=self.lightning_module.trainer.state.fn == TrainerFn.FITTING)
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        return loaders.prepare(dataloader, self.lightning_module.trainer, self.runtime.channel, self._said)
+
+    @override
+    def teardown(self) -> None:
+        """Also runs after an exception, so nothing here may be a collective."""
+        self._close_stage()
+        self.runtime.stop()
+        with ExitStack() as stack:
+            for adapter in self.runtime.adapters:  # Lightning moves optimizer state to CPU; the tables' must stay
+                stack.enter_context(adapter.without_table_state())
+            if self.lightning_module is not None and not self.runtime.attached:
+                stack.enter_context(patches.leaving_on_its_device(self.lightning_module))
+            super().teardown()
+
+    def _close_stage(self) -> None:
+        if hasattr(self, "_stage"):
+            self._stage.close()
+        if self._dense is not None:
+            self._dense.release()
+        self._restore.close()
+        self._dense = None
+
+    # Steps
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._dense is not None:
+            self._dense.announce_forward()
+        with self.runtime.forward():
+            output = super().training_step(*args, **kwargs)
+        if not self.lightning_module.automatic_optimization:
+            self.runtime.channel.exchange_headers("the end of the training step")
+        return output
+
+    @override
+    @torch.compiler.disable
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        module, plugin, runtime = self.lightning_module, self.precision_plugin, self.runtime
+        is_one_pass = type(module).backward is LightningModule.backward and type(plugin).backward is Precision.backward
+        with runtime.flush_and_enter(Phase.BACKWARD):
+            closure_loss = plugin.pre_backward(closure_loss, module)
+            runtime.channel.exchange_headers("the backward pass")
+            self.pre_backward(closure_loss)
+            runtime.is_accumulating = module.automatic_optimization
+            with runtime.sharded.engine.backward(closure_loss, is_one_pass):
+                plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
+            closure_loss = plugin.post_backward(closure_loss, module)  # `on_after_backward` finds the gradients there
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    @override
+    @torch.compiler.disable
+    def optimizer_step(self, optimizer: Optimizer, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        with self.runtime.flush_and_enter(Phase.STEPPING):
+            output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        self.runtime.is_accumulating = False
+        self.runtime.follow_optimizers(self.optimizers)
+        if adapter := self.runtime.adapter_of(optimizer):
+            adapter.mark_stepped()  # also when a GradScaler skipped the step
+        return output
+
+    def _evaluate(self, name: str, context: Any, *args: Any, **kwargs: Any) -> Any:
+        """Not through DDP, whose forward is a collective."""
+        with self.runtime.forward(), context():
+            output = getattr(self.lightning_module, name)(*args, **kwargs)
+        return apply_to_collection(output, Pending, Pending.resolve, allow_frozen=True)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("validation_step", self.precision_plugin.val_step_context, *args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("test_step", self.precision_plugin.test_step_context, *args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("predict_step", self.precision_plugin.predict_step_context, *args, **kwargs)
+
+    # Between steps. Each loop exchanges a last header, so that an error in one rank's closing hooks is raised on all.
+
+    @override
+    def on_train_start(self) -> None:
+        resuming.skip_finished_epoch(self.lightning_module.trainer)
+        self._stage.signals.on_train_start()
+        self._stage.positions.note()
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        trainer, traffic = self.lightning_module.trainer, self._stage.traffic
+        traffic.log(trainer, at_least=max(1, trainer.log_every_n_steps))
+        self.runtime.follow_optimizers(self.optimizers)
+        self.runtime.begin_batch()
+        if self._dense is not None:
+            self._dense.follow_freezing()
+        traffic.begin_batch()
+
+    @override
+    def on_train_end(self) -> None:
+        self._stage.signals.on_train_end()
+        self._stage.traffic.log(self.lightning_module.trainer, at_least=1)
+        self.runtime.finish_deferred_reshard()
+        self._announce("the end of training")
+        self._stage.signals.requeue_if_asked()
+
+    @override
+    def on_validation_start(self) -> None:
+        self._stage.traffic.pause()
+        if self._dense is not None:
+            self._dense.share_buffers()
+
+    @override
+    def on_validation_end(self) -> None:
+        self._announce("the end of validation")
+
+    @override
+    def on_test_end(self) -> None:
+        self._announce("the end of testing")
+
+    @override
+    def on_predict_end(self) -> None:
+        self._announce("the end of prediction")
+
+    # Collectives
+
+    def _announce(self, point: str) -> None:
+        self._notice_failure()
+        self.runtime.exchange_headers(point)
+
+    @override
+    @torch.compiler.disable
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._announce("a barrier")
+        if args == (END_OF_RESTORE,):  # the only sign that the loops and schedulers have been restored too
+            self._restore.close()
+            self.runtime.end_restore()
+
+    @override
+    @torch.compiler.disable
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        if self.world_size == 1:
+            return obj
+        self._announce("a broadcast")
+        return super().broadcast(obj, src)
+
+    @override
+    @torch.compiler.disable
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if self.world_size == 1:
+            return tensor.unsqueeze(0) if sync_grads else tensor.detach().unsqueeze(0)
+        if group in (None, torch.distributed.group.WORLD):
+            self._announce("an all-gather")
+        return super().all_gather(tensor, group, sync_grads)
+
+    @override
+    @torch.compiler.disable
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self.world_size == 1 or not self.runtime.is_connected or not isinstance(tensor, Tensor):
+            return tensor
+        self._notice_failure()
+        self.runtime.flush()
+        return loops.reduce(self.runtime.channel, super().reduce, tensor, group, reduce_op)
+
+    # Failures
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        self.runtime.fail(exception)
+        if self.runtime.is_connected:
+            self.runtime.channel.leave_failed_run()
+
+    def _notice_failure(self) -> None:
+        """Callbacks hear of an exception before the strategy does, and may save a checkpoint, which takes all ranks."""
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        if trainer is not None and trainer.interrupted and (error := sys.exception()):
+            self.runtime.fail(error)
+
+    # Checkpoints
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._notice_failure()
+        sharded = self.runtime.attached
+        return self.runtime.checkpoint_state(sharded) if sharded else super().lightning_module_state_dict()
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        self.runtime.follow_optimizers(self.optimizers)
+        with self.runtime.phases.entering(Phase.READING):
+            return contents.optimizer_state(self.runtime.adapter_of(optimizer))
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if getattr(self._launcher, "lost_ranks", False):
+            checkpoints.skip_save(
+                f"Not saving {filepath}: the ranks failed, and this process has only the weights that it gave them."
+            )
+        elif self.runtime.attached or self.runtime.phases.torn_in is Phase.RESTORING:
+            if hasattr(self, "_stage"):
+                self._stage.rewind_after_failure(checkpoint)
+            checkpoints.save_sharded(self.lightning_module.trainer, self.runtime, checkpoint, filepath, storage_options)
+        else:
+            checkpoints.check_file_path(filepath)
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    @override
+    def remove_checkpoint(self, filepath: Any) -> None:
+        if self.is_global_zero:
+            destination_for(filepath).remove()
+
+    @override
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        state = self.lightning_module.trainer.state
+        if state.status == TrainerStatus.RUNNING:  # and not a user who only reads a file
+            self.runtime.begin_restore()
+        self._restore.close()
+        return self._restore.open(checkpoint_path, self.runtime.channel, weights_only, state.fn == TrainerFn.FITTING)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        with self.runtime.channel.raising_on_all("the other ranks to load their shards"):
+            with patches.recording_initializers():
+                sharded = self.runtime.attach()
+            if isinstance(self.precision_plugin, DoublePrecision):  # Lightning converts later, which would round
+                self.precision_plugin.convert_module(self.lightning_module)
+            self._restore.load_model(sharded, checkpoint["state_dict"], strict)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        with self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"):
+            self._restore.load_optimizers(self.runtime.sharded, self.runtime.adapters, checkpoint["optimizer_states"])

@@ -1,0 +1,57 @@
+"""Spawn and fork, as in a notebook: the parent process gets the trained tables back, whole."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import warnings
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_shard.nn.deferred import materialize
+from lightning_shard.plan.plan import ShardingPlan
+
+
+class WholeTablesLauncher(_MultiProcessingLauncher):
+    """Lightning hands the parent the `state_dict()` of each host's first rank, which would be only its shards."""
+
+    _strategy: Any
+    lost_ranks = False  # in a fit. Lightning then calls `on_exception` here, where a save would replace a trained model
+
+    def launch(self, *args: Any, **kwargs: Any) -> Any:
+        self.lost_ranks, self._strategy.runtime.model = False, self._strategy.lightning_module  # only ranks `connect`
+        try:
+            return super().launch(*args, **kwargs)
+        except BaseException:
+            self.lost_ranks = kwargs["trainer"].state.fn == TrainerFn.FITTING
+            raise
+
+    def _wrapping_function(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._wrapping_function(*args, **kwargs)
+        except KeyboardInterrupt:  # torch would exit with 0, and the parent would wait for results for ever
+            sys.exit(128 + signal.SIGINT)
+
+    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._strategy.runtime.unshard(range(0, self._strategy.world_size, self._strategy.num_processes))
+        return super()._collect_rank_zero_results(trainer, results)
+
+    def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
+        return super().get_extra_results(trainer) | {"sharding_plan": self._strategy.plan.to_dict()}
+
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
+        plan = self._strategy.runtime.last_plan = ShardingPlan.from_dict(worker_output.extra["sharding_plan"])
+        if worker_output.weights_path is not None:
+            materialize(trainer.lightning_module)  # loading into a meta table would silently do nothing
+            if missing := plan.tables.keys() - dict(trainer.lightning_module.named_modules()).keys():
+                warnings.warn(
+                    f"The tables {sorted(missing)} were built in the spawned ranks, so this process does not get their "
+                    "trained values. Build them in `__init__`, on the meta device if they are large, or load a "
+                    "checkpoint.",
+                    stacklevel=2,
+                )
+        super()._recover_results_in_main_process(worker_output, trainer)

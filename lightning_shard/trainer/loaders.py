@@ -1,0 +1,137 @@
+"""Loaders for ranks with unequal amounts of data."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from lightning.fabric.utilities.data import sized_len
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.reshard.planning import log
+from lightning_shard.trainer.resuming import is_stateful, set_epoch
+
+_END = object()
+_RAN_OUT = "a rank ran out of data"
+
+
+def prepare(loader: Any, trainer: Any, channel: Channel, said: set[str]) -> Any:
+    """A collective in training. `said` has the messages that have been logged already."""
+    if not trainer.training:
+        if channel.size > 1:
+            count_each_sample_once(loader)
+        return loader
+    set_epoch(loader, trainer)
+    # On one rank, the wrapper only keeps the batch that Lightning reads ahead out of the loader's saved position.
+    reads_ahead = is_stateful(loader) and sized_len(loader) is None
+    return stop_together(loader, channel, said) if channel.size > 1 or reads_ahead else loader
+
+
+class EvenLoader:
+    """A training loader that ends on every rank as soon as it ends on one. Other attributes are the loader's own.
+
+    An exception from the loader is never taken for its end: it is raised before the ranks compare, so on all.
+    """
+
+    _length: Any
+    _said: set[str]
+    _behind: Any
+
+    def __init__(self, loader: Iterable[Any], channel: Channel, length: int | None, said: set[str]) -> None:
+        vars(self).update(loader=loader, _channel=channel, _length=length, _said=said, _behind=None)
+        if is_stateful(loader):
+            vars(self).update(state_dict=self._state_dict, load_state_dict=self.loader.load_state_dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if "loader" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.loader, name, value)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._behind = None
+        return self._in_step(islice(self.loader, self._length))
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            if self._length is None and "state_dict" in vars(self):
+                # Lightning reads an unsized loader one batch ahead, which a checkpoint must not count as seen.
+                self._behind = copy.deepcopy(self.loader.state_dict())
+            batch = next(batches, _END)
+            have = self._channel.all_gather_int("the next training batch", batch is not _END)
+            if not all(have):
+                break
+            yield batch
+        if any(have) and self._channel.rank == 0 and _RAN_OUT not in self._said:
+            self._said.add(_RAN_OUT)
+            longer = [rank for rank, has in enumerate(have) if has]
+            log.warning(f"The epoch ends because rank {have.index(0)} is out of data. Ranks {longer} had more.")
+
+    def _state_dict(self) -> Any:
+        return self.loader.state_dict() if self._behind is None else self._behind
+
+
+class SizedEvenLoader(EvenLoader):
+    """Reports the shortest length, so that Lightning knows the last batch when it comes."""
+
+    def __len__(self) -> int:
+        return int(self._length)
+
+
+class ExactEvenLoader(SizedEvenLoader):
+    """For loaders whose length can be trusted, which saves a header exchange on every batch."""
+
+    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+        count = 0
+        for count, batch in enumerate(batches, 1):  # noqa: B007
+            yield batch
+        if count < self._length:
+            raise RuntimeError(
+                f"The training loader has a length of {len(self.loader)} but ended after {count} batches. Correct "
+                "its `__len__`, or remove it, and the ranks will stop together when the first runs out."
+            )
+
+
+def _has_exact_length(loader: Any) -> bool:
+    if hasattr(loader, "state_dict"):  # it may resume in the middle
+        return False
+    if not isinstance(loader, DataLoader):
+        return True
+    is_stock = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+    return is_stock and not isinstance(loader.dataset, IterableDataset)
+
+
+def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> EvenLoader:
+    loader = loader.loader if isinstance(loader, EvenLoader) else loader
+    own = sized_len(loader)
+    lengths = channel.all_gather_int("the lengths of the training loaders", -1 if own is None else own)
+    if min(lengths) < 0:
+        return EvenLoader(loader, channel, None, said)
+    left_over = sum(lengths) - min(lengths) * len(lengths)
+    message = (
+        f"The ranks have {min(lengths)} to {max(lengths)} training batches. All stop after {min(lengths)}, which "
+        f"leaves {left_over} batches unused in each epoch."
+    )
+    if left_over and channel.rank == 0 and message not in said:
+        said.add(message)
+        log.warning(message)
+    is_exact = all(channel.all_gather_int("the kinds of the training loaders", _has_exact_length(loader)))
+    return (ExactEvenLoader if is_exact else SizedEvenLoader)(loader, channel, min(lengths), said)
+
+
+def count_each_sample_once(loader: Any) -> None:
+    """A DistributedSampler evens the ranks out by repeating samples, which evaluation would count twice."""
+    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
+        if type(sampler) in (DistributedSampler, DistributedSamplerWrapper) and not sampler.drop_last:  # type: ignore[union-attr]
+            assert sampler is not None
+            sampler.total_size = len(sampler.dataset)
+            sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))

@@ -1,0 +1,205 @@
+"""Everything that is patched in Lightning or torch. Each patch lasts only as long as its context.
+
+`tests/trainer/test_patches.py` fails when a target moves or changes its arguments.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.trainer import call
+from torch import nn
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.nn import deferred
+from lightning_shard.nn.guard import GuardedWeight
+from lightning_shard.nn.pending import Pending
+from lightning_shard.trainer import loops, precision
+
+Handler = Callable[[int, Any], None]
+
+
+@contextmanager
+def _replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Set `owner.name` to `wrap(its present value)`."""
+    earlier, was_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, wrap(earlier))
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier) if was_own else delattr(owner, name)
+
+
+# torch
+
+
+def recording_initializers() -> AbstractContextManager[None]:
+    """`trunc_normal_` reads its samples back to reject some, so a deferred table must record it as one step."""
+    return _replacing(nn.init, "_no_grad_trunc_normal_", deferred.recording_truncated_normal)
+
+
+@contextmanager
+def deferring_tables() -> Iterator[None]:
+    """A table's constructor would allocate all of it, so it is given a deferred weight."""
+    with (
+        recording_initializers(),
+        _replacing(nn.Embedding, "__init__", deferred.deferring_constructor),
+        _replacing(nn.EmbeddingBag, "__init__", deferred.deferring_constructor),
+    ):
+        yield
+
+
+@contextmanager
+def hiding_from_compiler() -> Iterator[None]:
+    """`torch.compile` must break its graph at a pending result or a guarded weight, and still call it a tensor."""
+    from torch._dynamo import config
+    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+
+    classes, handlers = (Pending, GuardedWeight), TorchInGraphFunctionVariable._get_handlers()
+    added, earlier = set(classes) - config.nontraceable_tensor_subclasses, handlers[torch.is_tensor]
+
+    def is_tensor(function: Any, tracer: Any, arg: Any) -> Any:
+        is_ours = isinstance(getattr(arg, "value", None), classes)
+        return ConstantVariable.create(True) if is_ours else earlier(function, tracer, arg)
+
+    config.nontraceable_tensor_subclasses.update(added)
+    handlers[torch.is_tensor] = is_tensor
+    try:
+        yield
+    finally:
+        config.nontraceable_tensor_subclasses.difference_update(added)
+        handlers[torch.is_tensor] = earlier
+
+
+# Lightning
+
+
+@contextmanager
+def precision_across_shards(plugin: Precision, channel: Channel) -> Iterator[None]:
+    """Clipping and unscaling must see all shards. A subclass would change the plugin's key in checkpoints."""
+    with ExitStack() as stack:
+        for name, clip in precision.CLIPS.items():
+            if getattr(type(plugin), name) is getattr(Precision, name):
+                stack.enter_context(_replacing(plugin, name, lambda _, clip=clip: partial(clip, plugin)))  # type: ignore[misc]
+        if (scaler := getattr(plugin, "scaler", None)) is not None:
+            agree = partial(partial, precision.unscale_and_agree, channel)
+            stack.enter_context(_replacing(scaler, "_unscale_grads_", agree))
+        yield
+
+
+@contextmanager
+def reporting_batch_ends(
+    trainer: Trainer, on_counted: Callable[[], None], on_end: Callable[[], None]
+) -> Iterator[None]:
+    """A strategy has no hook after a batch.
+
+    `on_counted` is called when a training batch has been counted and its schedulers stepped, just before the
+    `on_train_batch_end` hooks. `on_end` is called just after those, and after each batch of validation or testing.
+    """
+    epoch_loop = trainer.fit_loop.epoch_loop
+
+    def update_schedulers(update: Any, interval: str, update_plateau_schedulers: bool) -> None:
+        update(interval, update_plateau_schedulers)
+        if interval == "epoch" or not epoch_loop._num_ready_batches_reached():  # the last batch has a second call
+            on_counted()
+
+    def end_batch(end: Any) -> None:
+        end()
+        on_end()
+
+    with (
+        _replacing(epoch_loop, "update_lr_schedulers", partial(partial, update_schedulers)),
+        _replacing(trainer._logger_connector, "on_batch_end", partial(partial, end_batch)),
+    ):
+        yield
+
+
+@contextmanager
+def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties) -> Iterator[None]:
+    """For more than one rank. Lightning assumes that all have the same batches, clocks and signals."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+
+    def sampler_or_nothing(resolve: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return resolve(*args, **kwargs)
+        except AssertionError:  # the sampler for predictions insists on a sample for every rank
+            if not trainer.predicting:
+                raise
+            return []
+
+    def validate_together(is_due: Any, *args: Any) -> bool:
+        return any(channel.all_gather_int("the decision to validate", is_due(*args)))
+
+    with ExitStack() as stack:
+        evaluating: list[Any] = [epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+        for loop in evaluating:
+            stack.callback(setattr, loop, "__class__", type(loop))
+            loop.__class__ = loops.uneven(loop.__class__, is_prediction=loop is trainer.predict_loop)
+            stack.enter_context(_replacing(loop, "duties", lambda _: duties))
+        patch = partial(partial, sampler_or_nothing)
+        stack.enter_context(_replacing(trainer._data_connector, "_resolve_sampler", patch))
+        allowance = "allow_zero_length_dataloader_with_multiple_devices"
+        stack.enter_context(_replacing(trainer.lightning_module, allowance, lambda _: True))
+        # A broadcast before every batch. Without it, a SIGTERM reaches the other ranks as any exception does.
+        stack.enter_context(_replacing(epoch_loop, "_broadcast_sigterm_tensor", lambda _: lambda: None))
+        if getattr(trainer, "_val_check_time_interval", None) is not None:  # each rank reads its own clock
+            stack.enter_context(_replacing(epoch_loop, "_should_check_val_fx", partial(partial, validate_together)))
+        yield
+
+
+@contextmanager
+def signal_handlers(trainer: Trainer, interrupt: Handler, terminate: Handler, requeue: Handler) -> Iterator[None]:
+    """Lightning's handlers save or broadcast wherever the rank happens to be.
+
+    It registers them after the strategy's set-up, and at teardown it restores the earlier ones, for Ctrl-C too.
+    """
+
+    def register_with_ctrl_c(register: Any) -> None:
+        register()
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, interrupt)
+
+    with (
+        _replacing(trainer._signal_connector, "register_signal_handlers", partial(partial, register_with_ctrl_c)),
+        _replacing(trainer._signal_connector, "_sigterm_notifier_fn", lambda _: terminate),
+        _replacing(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda _: requeue),
+    ):
+        yield
+
+
+def surviving_exception_hooks(trainer: Trainer) -> AbstractContextManager[None]:
+    """If an `on_exception` hook raises, Lightning skips the strategy's and the teardown, and other ranks would wait."""
+
+    def interrupt(real: Any, failed: Trainer, error: BaseException) -> None:
+        try:
+            real(failed, error)
+        except BaseException as second:
+            if failed is not trainer:
+                raise
+            trainer.strategy.on_exception(second)
+            for logger in trainer.loggers:
+                logger.finalize("failed")
+            if second is not error:  # which is how a refused save leaves the callback that asked for it
+                trainer._teardown()
+                raise
+
+    return _replacing(call, "_interrupt", partial(partial, interrupt))
+
+
+def skipping_saves(trainer: Trainer) -> AbstractContextManager[None]:
+    """Lightning cannot requeue a SLURM job without saving, which in evaluation the ranks cannot do together."""
+    return _replacing(trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+
+
+def leaving_on_its_device(model: nn.Module) -> AbstractContextManager[None]:
+    """Teardown moves the model to CPU, which fails on meta tables and would hide why their set-up failed."""
+    return _replacing(model, "cpu", lambda _: lambda: model)

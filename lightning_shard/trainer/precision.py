@@ -1,0 +1,37 @@
+"""What replaces a precision plugin's clipping and its scaler's unscaling, so that they see all shards."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.optim.clipping import clip_grad_norm_, clip_grad_value_
+
+
+def _by_norm(plugin: Any, optimizer: Optimizer, clip_val: float) -> None:
+    clip_grad_norm_(plugin.main_params(optimizer), clip_val)
+
+
+def _by_value(plugin: Any, optimizer: Optimizer, clip_val: float) -> None:
+    clip_grad_value_(plugin.main_params(optimizer), clip_val)
+
+
+CLIPS = {"clip_grad_by_norm": _by_norm, "clip_grad_by_value": _by_value}
+
+
+def unscale_and_agree(
+    channel: Channel, unscale: Any, optimizer: Optimizer, inverse_scale: Tensor, overflow: Tensor, *args: Any
+) -> dict[torch.device, Tensor]:
+    if any(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
+        # For tables in host memory the scaler would copy these from the GPU and use them without waiting for the copy.
+        inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
+    overflows = unscale(optimizer, inverse_scale, overflow, *args)
+    if channel.size == 1:
+        return overflows
+    # An overflow in a shard shows only on its owner.
+    anywhere = any(channel.all_gather_int("the overflow check", any(bool(flag) for flag in overflows.values())))
+    return {device: flag.fill_(anywhere) for device, flag in overflows.items()}

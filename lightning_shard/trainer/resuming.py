@@ -1,0 +1,61 @@
+"""Making stateful loaders resume where training stopped.
+
+Left to Lightning, a resumed loader would repeat the first epoch's order, lose the batch that was read ahead or that
+failed, and spend a whole epoch on nothing if it was saved after an epoch's last batch.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+from lightning_shard.checkpoint import contents
+
+
+def is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def set_epoch(loader: Any, trainer: Any) -> None:
+    _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
+
+
+def skip_finished_epoch(trainer: Any) -> None:
+    loop = trainer.fit_loop
+    epoch_is_over = loop.epoch_loop.restarted_on_train_batch_end and loop.epoch_loop.batch_progress.is_last_batch
+    if epoch_is_over and any(map(is_stateful, loop._combined_loader.flattened)):
+        for loader in loop._combined_loader.flattened:
+            set_epoch(loader, trainer)
+        iter(loop._data_fetcher)
+
+
+class LoaderPositions:
+    """Where the stateful loaders stood after the last finished batch, if a callback may save on a failure."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._epoch = trainer, -1
+        self._states: list[Any] | None = None
+        self._is_wanted = any(
+            getattr(callback, "save_on_exception", False) or isinstance(callback, OnExceptionCheckpoint)
+            for callback in trainer.callbacks
+        )
+
+    def note(self) -> None:
+        if self._is_wanted:
+            loaders = filter(is_stateful, self._trainer.fit_loop._combined_loader.flattened)
+            self._states = [copy.deepcopy(loader.state_dict()) for loader in loaders]
+            self._epoch = self._trainer.current_epoch
+
+    def rewind(self, checkpoint: dict[str, Any]) -> bool:
+        """Put those positions in a checkpoint. Returns False if it needs them and they were not kept."""
+        state = contents.fit_loop_state(checkpoint)
+        if not state.get(contents.LOADERS):
+            return True
+        if self._epoch == self._trainer.current_epoch:
+            state[contents.LOADERS] = self._states
+        elif self._is_wanted and not self._trainer.fit_loop.epoch_loop.batch_progress.current.processed:
+            del state[contents.LOADERS]  # an epoch's first batch failed, so the loaders start afresh
+        return self._is_wanted

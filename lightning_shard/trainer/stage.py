@@ -1,0 +1,77 @@
+"""One call of `fit`, `validate`, `test` or `predict`: what is installed in the Trainer for it."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from lightning.pytorch import callbacks
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_shard.runtime import Runtime
+from lightning_shard.trainer import checkpoints, patches
+from lightning_shard.trainer.loops import REDUCTION, REQUEUE
+from lightning_shard.trainer.metrics import TrafficLogger
+from lightning_shard.trainer.resuming import LoaderPositions
+from lightning_shard.trainer.signals import DeferredSignals
+
+_WEIGHT_AVERAGING = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))  # new in 2.6
+
+
+class Stage(ExitStack):
+    """Closing it undoes every patch."""
+
+    def __init__(self, trainer: Any, runtime: Runtime, log_traffic: bool) -> None:
+        super().__init__()
+        self._trainer, self._runtime = trainer, runtime
+        self._was_accumulating = False
+        self.signals = DeferredSignals(trainer, runtime.channel)
+        self.positions = LoaderPositions(trainer)
+        self.traffic = TrafficLogger(runtime, log_traffic)
+
+    def open(self) -> None:
+        trainer, channel = self._trainer, self._runtime.channel
+        self.enter_context(patches.hiding_from_compiler())
+        self.enter_context(self.signals.installed())
+        self.enter_context(patches.reporting_batch_ends(trainer, self._on_batch_counted, self._on_batch_end))
+        self.enter_context(patches.surviving_exception_hooks(trainer))
+        if channel.size > 1:
+            duties = {
+                REDUCTION: lambda: channel.all_gather_unannounced(REDUCTION, None),
+                REQUEUE: self.signals.requeue_during_validation,
+            }
+            self.enter_context(patches.uneven_loops(trainer, channel, duties))
+
+    def rewind_after_failure(self, checkpoint: dict[str, Any]) -> None:
+        """Make a checkpoint of a failed fit resume with the batch that failed, or say what it loses."""
+        if not self._trainer.interrupted or self._trainer.state.fn != TrainerFn.FITTING:
+            return
+        if not self.positions.rewind(checkpoint):
+            rank_zero_warn(
+                "The loader may have given out a batch that was not trained on, which a resumed run would skip. Its "
+                "earlier position is kept only for `ModelCheckpoint(save_on_exception=True)` or OnExceptionCheckpoint."
+            )
+        if self._was_accumulating:
+            rank_zero_warn("The fit failed inside an accumulation window, whose gradients no checkpoint holds.")
+
+    def _on_batch_counted(self) -> None:
+        self._runtime.count_batch()
+        self.positions.note()
+        self._was_accumulating = self._runtime.is_accumulating
+
+    def _on_batch_end(self) -> None:
+        if self._trainer.training:
+            self.signals.on_train_batch_end(self._runtime.is_accumulating)
+        else:
+            self.signals.on_evaluation_batch_end()
+
+
+def check_fit(trainer: Any) -> None:
+    for callback in trainer.callbacks:
+        if isinstance(callback, _WEIGHT_AVERAGING):
+            raise ValueError(
+                f"{type(callback).__name__} is not supported: it keeps a whole copy of the model, sharded tables "
+                "included, on every rank. Remove the callback, and average consolidated checkpoints instead."
+            )
+    checkpoints.check_setup(trainer)

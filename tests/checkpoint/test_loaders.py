@@ -1,0 +1,110 @@
+"""Stateful loaders continue with the same samples on each rank."""
+
+import warnings
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DistributedSampler, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests.legs import contents
+from tests.models import (
+    Zoo,
+    loader,
+    make_trainer,
+    zoo_batch,
+)
+from tests.ranks import rank, world
+
+
+class Recorder(Zoo):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def training_step(self, batch, batch_idx):
+        self.seen.append((self.current_epoch, batch.tolist()))
+        return self.loss(zoo_batch(rank(), batch_idx))
+
+    def validation_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+
+class Cursor:
+    """Each rank's state names its own samples, so another rank's state would show."""
+
+    def __init__(self):
+        self.next = 100 * rank()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.next >= 102 * rank() + 8:
+            raise StopIteration
+        self.next += 1
+        return self.next - 1
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return Cursor()
+
+
+def make_loader(kind):
+    if kind == "unsized":
+        return StatefulDataLoader(Stream(), batch_size=2)
+    if kind == "uneven":
+        return StatefulDataLoader(range(100 * rank(), 100 * rank() + 8 + 4 * rank()), batch_size=2)
+    data = range(8 * world())
+    return StatefulDataLoader(data, batch_size=2, sampler=DistributedSampler(data, world(), rank()))
+
+
+def samples(kind, ckpt_path=None, validate=False, **saving):
+    model, callbacks = Recorder(), [ModelCheckpoint(filename="{step}", save_top_k=-1, **saving)] if saving else []
+    trainer = make_trainer(callbacks=callbacks, max_epochs=3, use_distributed_sampler=False)
+    trainer.fit(model, make_loader(kind), loader(1) if validate else None, ckpt_path=ckpt_path)
+    return model.seen
+
+
+def samples_after(kind, folder, step, saving):
+    validate = "save_on_train_epoch_end" in saving
+    straight = samples(kind, None, validate, dirpath=folder, **saving)
+    assert len(straight) == 12
+    assert samples(kind, folder / f"step={step}.ckpt", validate) == straight[step:]
+
+
+@pytest.mark.parametrize(
+    ("step", "saving"),
+    [
+        (6, {"every_n_train_steps": 6}),
+        (4, {"every_n_train_steps": 4}),
+        (4, {"every_n_epochs": 1}),
+        (4, {"save_on_train_epoch_end": False}),
+    ],
+    ids=["mid-epoch", "last-batch", "epoch-end", "validation-end"],
+)
+@pytest.mark.parametrize("kind", ["shuffled", "uneven", "unsized"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_same_samples_follow_on_each_rank(ranks, tmp_path, size, kind, step, saving):
+    ranks(size).run(samples_after, kind, tmp_path, step, saving)
+
+
+def samples_and_warnings(ckpt_path):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        return samples("unsized", ckpt_path), " ".join(str(warning.message) for warning in caught)
+
+
+def test_on_another_world_size_the_loaders_start_afresh_with_a_warning(ranks, tmp_path):
+    ranks(2).run(samples, "unsized", dirpath=tmp_path, every_n_train_steps=6)
+    results = ranks(3).run(samples_and_warnings, tmp_path / "step=6.ckpt")
+    assert [seen[0] for seen, _ in results] == [(1, [0, 1]), (1, [100, 101]), (1, [200, 201])]
+    assert "saved for 2 ranks" in results[0][1]
+    assert "combined_loader" not in contents(tmp_path / "step=6.ckpt")["loops"]["fit_loop"]["state_dict"]

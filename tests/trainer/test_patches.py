@@ -1,0 +1,113 @@
+"""Each patch finds its target, with the arguments that it expects, and leaves nothing behind."""
+
+import inspect
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from torch._dynamo import config
+from torch._dynamo.variables import TorchInGraphFunctionVariable
+
+import lightning_shard
+from lightning_shard.trainer import patches
+from tests.models import Zoo, loader, make_trainer
+
+TARGETS = {
+    "_no_grad_trunc_normal_": (lambda _: torch.nn.init, "tensor mean std a b"),
+    "__init__": (lambda _: torch.nn.Embedding, "self num_embeddings embedding_dim"),
+    "clip_grad_by_norm": (lambda _: Precision(), "optimizer clip_val"),
+    "clip_grad_by_value": (lambda _: Precision(), "optimizer clip_val"),
+    "_unscale_grads_": (lambda _: torch.amp.GradScaler("cpu"), "optimizer inv_scale found_inf"),
+    "update_lr_schedulers": (lambda t: t.fit_loop.epoch_loop, "interval update_plateau_schedulers"),
+    "_broadcast_sigterm_tensor": (lambda t: t.fit_loop.epoch_loop, ""),
+    "_should_check_val_fx": (lambda t: t.fit_loop.epoch_loop, "data_fetcher"),
+    "on_batch_end": (lambda t: t._logger_connector, ""),
+    "_resolve_sampler": (lambda t: t._data_connector, "dataloader"),
+    "register_signal_handlers": (lambda t: t._signal_connector, ""),
+    "_sigterm_notifier_fn": (lambda t: t._signal_connector, "signum"),
+    "_slurm_sigusr_handler_fn": (lambda t: t._signal_connector, "signum"),
+    "_interrupt": (lambda _: L.pytorch.trainer.call, "trainer exception"),
+    "save_checkpoint": (lambda t: t, "filepath"),
+    "cpu": (lambda _: L.LightningModule(), ""),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_target_is_where_it_was_and_takes_the_same_first_arguments(name):
+    owner, arguments = TARGETS[name]
+    trainer = L.Trainer(accelerator="cpu", devices=1, barebones=True)
+    parameters = list(inspect.signature(getattr(owner(trainer), name)).parameters)
+    assert parameters[: len(arguments.split())] == arguments.split()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Embedding, torch.nn.EmbeddingBag])
+def test_a_table_can_be_given_its_weight(kind):
+    assert "_weight" in inspect.signature(kind).parameters
+
+
+def patched_things(trainer, model):
+    loop, plugin = trainer.fit_loop.epoch_loop, trainer.precision_plugin
+    owners = [trainer, model, loop, plugin, plugin.scaler, loop.val_loop, trainer.predict_loop]
+    owners += [trainer._logger_connector, trainer._data_connector, trainer._signal_connector]
+    return (
+        [(type(owner), sorted(set(vars(owner)) & {*TARGETS, "duties"})) for owner in owners],
+        model.allow_zero_length_dataloader_with_multiple_devices,
+        L.pytorch.trainer.call._interrupt,
+        set(config.nontraceable_tensor_subclasses),
+        TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
+        (torch.nn.Embedding.__init__, torch.nn.EmbeddingBag.__init__, torch.nn.init._no_grad_trunc_normal_),
+        [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+    )
+
+
+def patches_and_restores(fails):
+    def look(*_):
+        during.append(patched_things(trainer, model))
+        if fails:
+            raise ValueError("no luck")
+
+    plugin, model, during = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), Zoo(), []
+    trainer = make_trainer(plugins=[plugin], callbacks=[LambdaCallback(on_train_batch_end=look)])
+    before = patched_things(trainer, model)
+    try:
+        trainer.fit(model, loader(1))
+    except ValueError:
+        assert fails
+    assert [now == then for now, then in zip(during[0], before, strict=True)] == [False] * 5 + [True, False]
+    assert patched_things(trainer, model) == before
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_run_undoes_its_patches(ranks, fails):
+    ranks(2).run(patches_and_restores, fails)
+
+
+def test_a_patch_of_a_name_that_has_gone_is_an_error():
+    with pytest.raises(AttributeError), patches._replacing(torch.nn.init, "_moved_", lambda x: x):
+        pass
+
+
+def test_importing_the_package_changes_nothing_in_torch_or_its_compiler():
+    code = """
+import lightning, torch, torch._dynamo as dynamo
+def look():
+    owners = [torch, torch.Tensor, torch.nn.init, torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.Parameter]
+    functions = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
+    handlers = dict(dynamo.variables.TorchInGraphFunctionVariable._get_handlers())
+    return functions, handlers, set(dynamo.config.nontraceable_tensor_subclasses)
+before = look()
+import lightning_shard
+assert look() == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_package_does_not_use_mock():
+    files = Path(lightning_shard.__path__[0]).rglob("*.py")
+    assert [file.name for file in files if "unittest" in file.read_text()] == []

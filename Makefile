@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.13
+# Ranks mostly wait for each other, so two files of tests run at a time.
+PYTEST := -m pytest -q -n 2 --dist loadfile
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
 SIMULATED := tests/test_parity.py tests/lookup/test_lookups.py tests/checkpoint tests/reshard \
 	$(addprefix tests/trainer/test_,faults.py injection.py signals.py optimization.py uneven_data.py)
@@ -10,20 +12,20 @@ SIMULATED := tests/test_parity.py tests/lookup/test_lookups.py tests/checkpoint 
 .PHONY: test test-oldest test-newest lint demo bench
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q
-	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python -m pytest -q $(SIMULATED)
+	$(BIN)/python $(PYTEST)
+	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python $(PYTEST) $(SIMULATED)
 
 # The suite on the lowest versions that pyproject.toml allows, and on the newest releases. Each takes several GB.
 test-oldest: .venv-uv/bin/uv
 	$< venv --quiet --allow-existing --python $(OLDEST_PYTHON) .venv-oldest
 	$< pip install --quiet --python .venv-oldest --exact --upgrade --resolution lowest-direct \
 		--editable ".[examples,dev]" "fbgemm-gpu-cpu==1.6.*"
-	.venv-oldest/bin/python -m pytest -q
+	.venv-oldest/bin/python $(PYTEST)
 
 test-newest: .venv-uv/bin/uv
 	$< venv --quiet --allow-existing --python $(NEWEST_PYTHON) .venv-newest
 	$< pip install --quiet --python .venv-newest --exact --upgrade --editable ".[examples,dev]"
-	.venv-newest/bin/python -m pytest -q
+	.venv-newest/bin/python $(PYTEST)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

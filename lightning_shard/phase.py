@@ -14,6 +14,7 @@ from enum import Enum
 class Phase(Enum):
     # States
     IDLE = "no Trainer is running"
+    CONNECTED = "the ranks have connected and the run has not taken the tables over"
     RESTORING = "a checkpoint is being restored"
     BETWEEN_STEPS = "the run is between batches"
     IN_BATCH = "a training batch is running"
@@ -32,12 +33,13 @@ class Phase(Enum):
 
 
 _NEXT = {
-    Phase.IDLE: {Phase.RESTORING, Phase.BETWEEN_STEPS},
+    Phase.IDLE: {Phase.CONNECTED},
+    Phase.CONNECTED: {Phase.RESTORING, Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
     Phase.RESTORING: {Phase.BETWEEN_STEPS, Phase.IN_BATCH, Phase.FAILED, Phase.IDLE},
     Phase.BETWEEN_STEPS: {Phase.IN_BATCH, Phase.RESTORING, Phase.FAILED, Phase.IDLE},
     Phase.IN_BATCH: {Phase.UPDATED, Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
     Phase.UPDATED: {Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
-    Phase.FAILED: {Phase.RESTORING, Phase.IDLE},
+    Phase.FAILED: {Phase.IDLE},
 }
 _NEVER_INSIDE = {
     Phase.FORWARD: (Phase.ROUND, Phase.PLACING),
@@ -49,15 +51,19 @@ _NEVER_INSIDE = {
 
 
 class Phases:
-    def __init__(self, on_activity: Callable[[Phase | None], None] | None = None) -> None:
-        """`on_activity` is told the innermost activity whenever that changes, apart from rounds."""
+    def __init__(self) -> None:
         self.state = Phase.IDLE
         self.torn_in: Phase | None = None  # RESTORING or UPDATED, if a failure left that unfinished
         self._activities: list[Phase] = []
-        self._on_activity = on_activity
+        # Told the innermost activity whenever that changes, apart from rounds.
+        self.on_activity: Callable[[Phase | None], None] | None = None
 
     def __contains__(self, activity: Phase) -> bool:
         return activity in self._activities
+
+    @property
+    def is_running(self) -> bool:
+        return self.state not in (Phase.IDLE, Phase.CONNECTED)
 
     @property
     def is_served(self) -> bool:
@@ -76,7 +82,7 @@ class Phases:
         for outer in self._activities:
             if outer in _NEVER_INSIDE.get(activity, ()):
                 raise RuntimeError(_refusal(activity, outer))
-        notify = None if activity is Phase.ROUND else self._on_activity
+        notify = None if activity is Phase.ROUND else self.on_activity
         self._activities.append(activity)
         try:
             if notify:

@@ -18,7 +18,7 @@ from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.comm.channel import Channel
-from lightning_shard.nn.guard import show_weights_for
+from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
@@ -44,7 +44,7 @@ class Runtime:
     def __init__(self, settings: planning.Settings, options: Options) -> None:
         self.settings, self.options = settings, options
         self.model: nn.Module | None = None
-        self.phases = Phases(self._on_activity)
+        self.phases = Phases()
         self.adapters: tuple[OptimizerAdapter, ...] = ()
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
         self.is_accumulating = False  # gradients wait for a later batch's optimizer step
@@ -84,9 +84,12 @@ class Runtime:
             raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
         return plan
 
-    def _on_activity(self, activity: Phase | None) -> None:
-        if sharded := self.attached:
-            show_weights_for(activity, sharded.engine)
+    @property
+    def _engine(self) -> LookupEngine:
+        sharded = self.sharded
+        if sharded.engine.phases is not self.phases and self.phases.is_running:  # a hook has run another Trainer
+            sharded.connect(self.channel, self.phases)
+        return sharded.engine
 
     # A run, in the order of its calls
 
@@ -95,6 +98,9 @@ class Runtime:
         self._channel = Channel(rank, size, device, timeout, polls=self.options.tune_process)
         self._cleanup.close()  # of a run that was never stopped
         self.phases.move_to(Phase.IDLE)
+        self.phases.move_to(Phase.CONNECTED)
+        if self.phases.torn_in is Phase.RESTORING:  # it may only have been a mistyped path
+            self.phases.torn_in = None
 
     def attach(self) -> ShardedModel:
         assert self.model is not None
@@ -140,7 +146,8 @@ class Runtime:
         if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
             print(plan, flush=True)
             planning.advise_on_dense_updates(plan)
-        recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}  # by the precision
+        # The tables whose dtype the precision plugin has changed. Their optimizer state is cast too.
+        recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}
         with self.phases.entering(Phase.PLACING), torch.no_grad():
             placement.place(sharded, plan, self.adapters, directory)
             for adapter in self.adapters:
@@ -150,7 +157,7 @@ class Runtime:
             tuning.keep_freed_memory()
 
     def begin_restore(self) -> None:
-        if self.phases.state in (Phase.IDLE, Phase.BETWEEN_STEPS):
+        if self.phases.state in (Phase.CONNECTED, Phase.BETWEEN_STEPS):
             self.phases.move_to(Phase.RESTORING)
 
     def end_restore(self) -> None:
@@ -186,7 +193,7 @@ class Runtime:
 
     def follow_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         """Callbacks may replace the optimizers during a fit, and another Trainer may move the tables after it."""
-        if self.phases.state is Phase.IDLE:
+        if not self.phases.is_running:
             self._drop_stale_adapters()
         elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != list(optimizers):
             self.adopt_optimizers(optimizers)
@@ -230,7 +237,7 @@ class Runtime:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        engine = self.sharded.engine
+        engine = self._engine
         with self.phases.entering(Phase.FORWARD):
             try:
                 yield
@@ -239,8 +246,8 @@ class Runtime:
                 engine.end_step()
 
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
-        """For BACKWARD and STEPPING, in which the other ranks answer no queued lookup."""
-        self.sharded.engine.flush()
+        """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
+        self._engine.flush()
         return self.phases.entering(activity)
 
     def exchange_headers(self, point: str) -> None:
@@ -286,7 +293,7 @@ class Runtime:
         if self.model is None:
             raise RuntimeError("There is no model yet. Call this during or after `fit`.")
         with self.phases.entering(Phase.READING):
-            wholes = placement.gather(self.sharded, range(self.channel.size)) if self.attached else {}
+            wholes = placement.gather(self.sharded, range(self._engine.channel.size)) if self.attached else {}
             state = self.sharded.state_dict(wholes) if self.attached else self.model.state_dict()
         gathered = {id(whole) for whole in wholes.values()}
         for key, value in state.items():
@@ -303,7 +310,7 @@ class Runtime:
 
     def checkpoint_state(self, sharded: ShardedModel) -> dict[str, Any]:
         """The model's state dict, with a `TensorPart` for each table."""
-        refuse_mid_exchange(self.channel, self.phases)
+        refuse_mid_exchange(sharded.engine.channel, self.phases)
         for adapter in self.adapters:
             adapter.partition.widen()  # the module may save from inside the optimizer's step
         with self.phases.entering(Phase.READING):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_shard.checkpoint.restore import Restore
-from lightning_shard.phase import Phase
 from lightning_shard.plan.options import KERNELS, TableOptions, choice, parse_tables
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
@@ -83,6 +82,18 @@ class ShardedEmbeddingStrategy(StrategyHooks, DDPStrategy):
         self.runtime = Runtime(settings, Options(wire, lazy_lookups, tune_process))
         self._storage_dir, self._log_traffic, self._restore, self._said = storage_dir, log_traffic, Restore(), set()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "runtime" not in state:  # pickled by 0.1.0
+            runtime = Runtime(state["_settings"], Options(state["_wire_dtype"], state["_lazy"]))
+            state = state | {"runtime": runtime, "_restore": Restore()}
+        vars(self).update(state)
+
+    def __copy__(self) -> Self:
+        """Copies, as for several Trainers, must not share a runtime."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), runtime=Runtime(self.runtime.settings, self.runtime.options), _restore=Restore())
+        return twin
+
     @property
     def plan(self) -> ShardingPlan:
         """Which rank holds which part of each table."""
@@ -100,7 +111,7 @@ class ShardedEmbeddingStrategy(StrategyHooks, DDPStrategy):
 
     def unshard(self) -> None:
         """A collective, for after training. Turns the model back into the plain one, with whole tables on CPU."""
-        if self.runtime.phases.state is not Phase.IDLE:
+        if self.runtime.phases.is_running:
             raise RuntimeError("`unshard()` is for after the Trainer has returned. Until then use `full_state_dict()`.")
         self.runtime.unshard(range(self.world_size))
 

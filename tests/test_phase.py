@@ -34,14 +34,14 @@ def test_a_state_is_left_only_along_its_transitions():
     phases = Phases()
     with pytest.raises(RuntimeError, match="cannot enter IN_BATCH while no Trainer is running"):
         phases.move_to(Phase.IN_BATCH)
-    for state in (Phase.BETWEEN_STEPS, Phase.IN_BATCH, Phase.UPDATED, Phase.FAILED, Phase.IDLE):
+    for state in (Phase.CONNECTED, Phase.BETWEEN_STEPS, Phase.IN_BATCH, Phase.UPDATED, Phase.FAILED, Phase.IDLE):
         phases.move_to(state)
     assert phases.torn_in is Phase.UPDATED
 
 
 def test_activities_nest_unwind_on_an_error_and_refuse_a_move_inside_a_step():
-    told = []
-    phases = Phases(told.append)
+    told, phases = [], Phases()
+    phases.on_activity = told.append
     with (
         pytest.raises(RuntimeError, match="cannot enter PLACING while a step is running"),
         phases.entering(Phase.STEPPING),

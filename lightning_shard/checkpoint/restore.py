@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -89,7 +90,8 @@ def _load_ordinary(path: str, weights_only: bool | None) -> dict[str, Any]:
         except Exception as error:  # a damaged pickle can raise anything
             raise CheckpointError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
     if split_protocol(path)[0] in ("http", "https"):  # downloaded, as not every server lets a reader seek
-        return torch.hub.load_state_dict_from_url(path, map_location="cpu", weights_only=weights_only is not False)
+        with tempfile.TemporaryDirectory() as folder:  # not torch's cache, which knows files by their names alone
+            return torch.hub.load_state_dict_from_url(path, folder, "cpu", weights_only=weights_only is not False)
     if file is None and url_to_fs(path)[0].isdir(path):
         raise ValueError(f"Cannot read the checkpoint directory {path} remotely. Copy it to a local file system.")
     with fsspec.open(path) as stream:

@@ -24,6 +24,7 @@ import torch.distributed as dist
 from lightning_shard.comm.connections import Connections
 from lightning_shard.comm.headers import FIXED_WORDS, Headers, Words, header_length
 from lightning_shard.compat import profiler_label
+from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tuning import Poller
 
 ASKING = "the answer to a lookup"
@@ -183,7 +184,7 @@ class Channel:
             return
         if is_transport_error(error):
             error.args = (f"{self.close('a collective of DDP or of the module')}\n{error}",)
-        elif self.broken and self.device.type != "cpu":  # an aborted NCCL collective returns arbitrary values
+        elif self.broken and not takes_cpu_path(self.device):  # an aborted NCCL collective returns arbitrary values
             error.add_note(f"The connections between the ranks were closed. {self.close('a collective')}")
         else:
             self.report_failure(error)

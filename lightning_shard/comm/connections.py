@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard import compat
+from lightning_shard.tensors import devices
 
 _POLL = 0.4  # seconds between looks at the store
 _UNUSED_TAG = 1 << 20
@@ -96,8 +97,11 @@ class Connections:
                 # a process, without our message, if it finds a peer gone.
                 time.sleep(2 * _POLL)
             _close_gloo(self.control)
-            with suppress(RuntimeError):
-                _close_gloo(self._data) if self._is_gloo else self._data.abort()
+            if devices.simulated or not self._is_gloo:
+                with suppress(RuntimeError):
+                    self._data.abort()
+            if self._is_gloo:
+                _close_gloo(self._data)
             return self._cause
 
     @contextmanager

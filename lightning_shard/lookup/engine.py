@@ -49,6 +49,7 @@ class LookupEngine:
             setattr(table.weight, _MARK, self)
 
     def disconnect(self) -> None:
+        self.phases.on_activity = None
         for table in self.tables:
             vars(table.weight).pop(_MARK, None)
 

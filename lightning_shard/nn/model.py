@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine, engine_of
 from lightning_shard.nn import deferred
+from lightning_shard.nn.guard import show_weights_for
 from lightning_shard.nn.modules import convert, find_tables, revert
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
@@ -57,7 +59,7 @@ class ShardedModel:
         if self is None or self.tables != tables:
             self = vars(model)[_ATTRIBUTE] = cls(model, tables, channel, phases)
         self.unsharded = unsharded
-        self.engine.connect(channel, phases)
+        self.connect(channel, phases)
         for table in tables.values():
             if table_of(table.weight) is None and (recipe := deferred.recipe_of(table.modules[table.name])):
                 deferred.swap_data(table.weight, constant(0, (table.rows, table.cols), table.dtype))
@@ -67,6 +69,11 @@ class ShardedModel:
         keys = [key for table in tables.values() for key in table.keys]
         setattr(model, compat.DDP_IGNORE, list(dict.fromkeys([*getattr(model, compat.DDP_IGNORE, ()), *keys])))
         return self
+
+    def connect(self, channel: Channel, phases: Phases) -> None:
+        """To one runtime, which the model does not keep alive."""
+        self.engine.connect(channel, phases)
+        phases.on_activity = partial(show_weights_for, engine=self.engine)
 
     def release(self) -> None:
         """Undo `attach` for tables that never got a place, after a failed set-up."""
@@ -104,7 +111,7 @@ class ShardedModel:
         return [rank for rank in range(channel.size) if halves[rank] or updates[rank] > min(updates)]
 
     def warn_if_torn(self) -> None:
-        """A collective. Such weights are still worth training on or looking at, though not saving as a step."""
+        """A collective. Warns if a failure interrupted an optimizer step; only saving is then refused."""
         if ranks := self.torn_ranks():
             warnings.warn(
                 f"A failure left ranks {ranks} partway through an optimizer step, so some rows are one step ahead of "

@@ -140,9 +140,14 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None
     """`cat` along the columns, or `stack` just before them, without making each result first."""
     first = next(tensor for tensor in tensors if isinstance(tensor, Pending))
     queue, shape, is_stack = first._queue, first.shape, func is _aten.stack.default
-    if dim not in (len(shape) - 1, -1 - is_stack) or len({(x.shape, x.dtype, x.device) for x in tensors}) > 1:
+    if dim not in (len(shape) - 1, -1 - is_stack):
         return None
+    # CUDA's autocast, unlike the CPU's, lets a 16-bit dense feature reach `cat` as it is.
+    for other_shape, dtype, device in {(x.shape, x.dtype, x.device) for x in tensors}:
+        if (other_shape, torch.promote_types(dtype, first.dtype), device) != (shape, first.dtype, first.device):
+            return None
     lookups = [x._lookup if isinstance(x, Pending) and x._is_whole and x._queue is queue else None for x in tensors]
+    lookups = [lookup if x.dtype == first.dtype else None for lookup, x in zip(lookups, tensors, strict=True)]
     joined = queue.side_by_side(lookups) if sum(lookup is not None for lookup in lookups) > len(lookups) / 2 else None
     if joined is None:
         return None
@@ -152,5 +157,5 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None
         ((index, other),) = others.items()
         joined[:, index] = other
     elif others:
-        joined[:, list(others)] = torch.stack(list(others.values()), dim=1)
+        joined[:, list(others)] = torch.stack(list(others.values()), dim=1).to(joined.dtype)
     return joined.view(*shape[:-1], *((len(tensors), shape[-1]) if is_stack else (len(tensors) * shape[-1],)))

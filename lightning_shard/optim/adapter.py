@@ -165,7 +165,8 @@ class OptimizerAdapter:
         for table in by_rows:
             self._hidden[table], table.weight.grad = table.weight.grad, None
         self._partition_new_parameters()
-        if is_first and not by_rows:  # it may run out of memory for its state; later steps are not worth the read
+        # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
+        if is_first and not by_rows:
             self._checksums = checksums(self.optimizer)
         self.partition.narrow()
 

@@ -60,7 +60,7 @@ class Table:
         self.dtype = first.weight.dtype
         self.padding_idx = first.padding_idx
         self.options = TableOptions()
-        self.rule = UpdateRule  # the class; this one stands for no optimizer
+        self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
         self.unstepped = False  # holds gradients that its optimizer has yet to apply
         self.source: Tensor | Source | None = None  # loaded values that wait for the table to be placed
 

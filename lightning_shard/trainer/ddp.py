@@ -17,32 +17,37 @@ from lightning_shard.store.table import table_of
 
 
 class DenseReplicas:
-    def __init__(self, strategy: Any, runtime: Runtime, wrap: Callable[[], None]) -> None:
-        """`wrap` is DDPStrategy's own `configure_ddp`, which replaces `strategy.model`."""
-        self._strategy, self._runtime, self._wrap = strategy, runtime, wrap
+    def __init__(self, strategy: Any, runtime: Runtime) -> None:
+        self._strategy, self._runtime = strategy, runtime
         self._parameters = [p for p in strategy.lightning_module.parameters() if table_of(p) is None]
-        self._trainable: list[bool] = []
+        self._trainable: list[bool] | None = None  # when DDP was set up; None if a subclass did that its own way
 
     @property
     def _wrapper(self) -> DistributedDataParallel | None:
         return model if isinstance(model := self._strategy.model, DistributedDataParallel) else None
 
-    def configure(self, trains: bool) -> None:
-        """Wrap the model in DDP or, if there is nothing for it to reduce, just copy rank 0's values."""
+    def configure(self, wrap: Callable[[], None]) -> None:
+        """`wrap` is DDPStrategy's own `configure_ddp`, which fails if there is nothing to reduce."""
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        if self._runtime.channel.size > 1 and any(self._trainable):
+            self._runtime.channel.exchange_headers("DDP to be set up")
+            wrap()
+        else:
+            self.copy_rank_zeros()
+
+    def copy_rank_zeros(self) -> None:
         if self._runtime.channel.size > 1:
-            wraps = trains and any(self._trainable)
-            self._runtime.channel.exchange_headers("DDP to be set up" if wraps else "rank 0's dense parameters")
-            self._wrap() if wraps else _sync_module_states(self._strategy.lightning_module)
+            self._runtime.channel.exchange_headers("rank 0's dense parameters")
+            _sync_module_states(self._strategy.lightning_module)
 
     def follow_freezing(self) -> None:
         """DDP reduces the parameters that were trainable when it was built, and silently no others."""
-        if self._runtime.channel.size == 1 or self._trainable == [p.requires_grad for p in self._parameters]:
+        if self._runtime.channel.size == 1 or self._trainable in (None, [p.requires_grad for p in self._parameters]):
             return
         syncing = self._wrapper is None or self._wrapper.require_backward_grad_sync
         self.release()
         self._strategy.model = self._strategy.lightning_module
-        self.configure(trains=True)
+        self._strategy.configure_ddp()
         if self._wrapper is not None:
             self._wrapper.require_backward_grad_sync = syncing
 

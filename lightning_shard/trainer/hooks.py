@@ -1,4 +1,4 @@
-"""Every hook of DDPStrategy that the strategy overrides. Each passes the work on to the runtime or to a neighbour.
+"""Every hook of DDPStrategy that the strategy overrides. Each delegates to the runtime or to this folder.
 
 Every collective is announced by a header first (see Note [Headers come before collectives]), and one rank runs none.
 """
@@ -18,7 +18,7 @@ import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import DoublePrecision, Precision
-from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
@@ -99,9 +99,12 @@ class StrategyHooks(Base):
             self.model = self._layer_sync.apply(model)
         self.precision_plugin.convert_module(model)
         self.model_to_device()
-        self.configure_ddp()
-        if fitting and self._dense:
-            stage.enter_context(self._dense.announcing_batch_norms())
+        dense = self._dense = DenseReplicas(self, runtime)
+        if not fitting:
+            dense.copy_rank_zeros()
+        else:
+            self.configure_ddp()
+            stage.enter_context(dense.announcing_batch_norms())
             # The optimizers come before the tables' memory, so that the plan counts their real state.
             with runtime.phases.entering(Phase.BUILDING_OPTIMIZERS):
                 self.setup_optimizers(trainer)
@@ -114,8 +117,8 @@ class StrategyHooks(Base):
 
     @override
     def configure_ddp(self) -> None:
-        self._dense = DenseReplicas(self, self.runtime, super().configure_ddp)
-        self._dense.configure(trains=self.lightning_module.trainer.state.fn == TrainerFn.FITTING)
+        assert self._dense is not None
+        self._dense.configure(wrap=super().configure_ddp)
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
@@ -332,11 +335,10 @@ class StrategyHooks(Base):
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        state = self.lightning_module.trainer.state
-        if state.status == TrainerStatus.RUNNING:  # and not a user who only reads a file
-            self.runtime.begin_restore()
+        fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
+        self.runtime.begin_restore()
         self._restore.close()
-        return self._restore.open(checkpoint_path, self.runtime.channel, weights_only, state.fn == TrainerFn.FITTING)
+        return self._restore.open(checkpoint_path, self.runtime.channel, weights_only, with_loaders=fitting)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

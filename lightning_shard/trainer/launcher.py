@@ -22,7 +22,8 @@ class WholeTablesLauncher(_MultiProcessingLauncher):
     lost_ranks = False  # in a fit. Lightning then calls `on_exception` here, where a save would replace a trained model
 
     def launch(self, *args: Any, **kwargs: Any) -> Any:
-        self.lost_ranks, self._strategy.runtime.model = False, self._strategy.lightning_module  # only ranks `connect`
+        # Lightning calls `strategy.connect` only in the child processes, so set the parent's model here.
+        self.lost_ranks, self._strategy.runtime.model = False, self._strategy.lightning_module
         try:
             return super().launch(*args, **kwargs)
         except BaseException:

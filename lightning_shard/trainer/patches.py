@@ -188,7 +188,7 @@ def surviving_exception_hooks(trainer: Trainer) -> AbstractContextManager[None]:
             trainer.strategy.on_exception(second)
             for logger in trainer.loggers:
                 logger.finalize("failed")
-            if second is not error:  # which is how a refused save leaves the callback that asked for it
+            if second is not error:  # a refused save raises the first error again, and Lightning ends that run
                 trainer._teardown()
                 raise
 

@@ -180,12 +180,15 @@ def resumes_from_a_copy_and_a_server(folder):
     consolidate(folder / "a.ckpt", folder / "whole.ckpt")
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server,
-        mock.patch.dict(os.environ, TORCH_HOME=str(folder / "cache"), no_proxy="127.0.0.1"),
+        mock.patch.dict(os.environ, no_proxy="127.0.0.1"),
     ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         trainer = leg(Zoo(seed=1), MIXED, f"http://127.0.0.1:{server.server_port}/whole.ckpt")
+        assert_same(trainer, train_plainly(Zoo(), 2 * STEPS))
+        consolidate(folder / "b.ckpt", folder / "whole.ckpt")
+        trainer = leg(Zoo(seed=1), MIXED, f"http://127.0.0.1:{server.server_port}/whole.ckpt", number=3)
         server.shutdown()
-    assert_same(trainer, train_plainly(Zoo(), 2 * STEPS))
+    assert_same(trainer, train_plainly(Zoo(), 3 * STEPS))
 
 
 def test_a_hook_may_copy_a_checkpoint_and_a_plain_web_server_may_serve_one(ranks, tmp_path):

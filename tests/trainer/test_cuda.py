@@ -12,10 +12,8 @@ from lightning_shard import Rebalance, Reshard
 from lightning_shard.nn import pending
 from tests.legs import STEPS, assert_holds, leg
 from tests.models import OPTIMIZERS, Batches, Zoo, assert_same, everywhere, fit, make_trainer, train_plainly
-from tests.ranks import device_of, hardware, rank
+from tests.ranks import device_of, hardware, rank, world
 from tests.trainer.helpers import MIXED
-
-pytestmark = pytest.mark.gpu
 
 
 def resumes(folder, optimizer, storage):
@@ -25,6 +23,7 @@ def resumes(folder, optimizer, storage):
     assert_holds(folder / "second.ckpt", train_plainly(Zoo(optimizer), 2 * STEPS))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("optimizer", "storage"), [("adagrad", "device"), ("adamw", "host"), ("row_wise", "disk")])
 def test_a_checkpoint_resumes_under_another_plan(gpus, tmp_path, optimizer, storage):
     gpus.run(resumes, tmp_path, optimizer, storage)
@@ -41,6 +40,7 @@ def moves(optimizer, **settings):
     assert_same(trainer, train_plainly(Zoo(optimizer), 6))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "case", [{"optimizer": "adagrad"}, {"optimizer": "adamw", "fused": True}], ids=["rows", "fused"]
 )
@@ -69,6 +69,7 @@ def scales(optimizer, **settings):
     assert_same(trainer, train_plainly(Zoo(optimizer)))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "case", [{"optimizer": "adagrad"}, {"optimizer": "adamw", "fused": True}], ids=["rows", "fused"]
 )
@@ -76,8 +77,31 @@ def test_gradients_of_host_tables_are_unscaled_by_this_steps_factor(gpus, case):
     gpus.run(scales, **case)
 
 
-def joins(precision):
-    workload, outcomes, real = Workload((1000,) * 4, batch=16), [], pending._joined
+class Interacts(Model):
+    """As in DLRM, dense features are joined with the tables' results, here in 16 bits as under CUDA's autocast."""
+
+    def __init__(self, extras):
+        torch.manual_seed(0)
+        super().__init__(Workload((50,) * 4, batch=16), "cpu")
+        self.bottom, self.head = torch.nn.Linear(1, 64), torch.nn.Linear((4 + extras) * 64, 1)
+        self.extras = extras
+
+    def forward(self, ids, labels):
+        rows = [table(own) for table, own in zip(self.tables, ids, strict=True)]
+        dense = [self.bottom(labels[:, None] + index).bfloat16() for index in range(self.extras)]
+        return self.head(torch.cat([*dense, *rows], 1)).square().mean()
+
+    def loss(self, batch):
+        return self(*batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def joins(extras, precision):
+    batches, outcomes, real = Workload((50,) * 4, batch=16).batches(2), [], pending._joined
+    if world() > 1:
+        torch.distributed.broadcast_object_list(batches)
 
     def noting(*args, **kwargs):
         outcomes.append(real(*args, **kwargs))
@@ -85,13 +109,21 @@ def joins(precision):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pending, "_joined", noting)
-        make_trainer(everywhere("row_wise"), precision=precision).fit(Model(workload), Batches(workload.batches(2)))
+        trainer = fit(Interacts(extras), everywhere("row_wise"), 2, lambda _, step: batches[step], precision=precision)
+    reference = train_plainly(Interacts(extras), 2, lambda _, step: batches[step], sizes=[1, 1])
+    assert_same(trainer, reference, 1e-4 if precision == "32-true" else 1e-2)
     return [outcome is not None for outcome in outcomes]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_results_are_joined_without_a_copy_under_autocast_too(gpus, precision):
-    assert gpus.run(joins, precision) == [[True, True]] * gpus.size
+    assert gpus.run(joins, 1, precision) == [[True, True]] * gpus.size
+
+
+@pytest.mark.parametrize("extras", [1, 2])
+def test_results_are_joined_without_a_copy_beside_16_bit_features(ranks, extras):
+    assert ranks(2).run(joins, extras, "32-true") == [[True, True]] * 2
 
 
 def memory_left_behind():
@@ -109,6 +141,7 @@ def memory_left_behind():
     return used() - before
 
 
+@pytest.mark.gpu
 def test_a_fit_leaves_nothing_on_the_gpu_once_its_model_has_gone(gpus):
     if gpus.hardware.device == "cpu":
         pytest.skip("needs CUDA's count of its memory")

@@ -24,7 +24,7 @@ def quietly():
 
 def train(workload, tables=None, strategy=None, callbacks=(), batches=None):
     """Inside `Trainer.fit`. Returns the trainer and its clock."""
-    logging.getLogger("lightning.pytorch.lightning_shard").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.lightning_shard").setLevel(logging.ERROR)
     clock = Clock()
     trainer = make_trainer(tables, strategy, callbacks=[*callbacks, clock])
     with quietly():

@@ -1,6 +1,7 @@
 """What only a GPU can get wrong: state and flags that cross between the device and the host."""
 
 import gc
+import time
 from functools import partial
 
 import pytest
@@ -128,6 +129,10 @@ def test_results_are_joined_without_a_copy_beside_16_bit_features(ranks, extras)
 
 def memory_left_behind():
     def used():
+        if world() > 1:  # NCCL's process group holds a collective's tensors until a later one, once it has seen it end
+            torch.cuda.synchronize()
+            time.sleep(0.5)
+            torch.distributed.all_reduce(torch.zeros(1, device=device_of(rank())))
         gc.collect()
         return torch.cuda.memory_allocated(device_of(rank()))
 

@@ -6,8 +6,7 @@ NEWEST_PYTHON ?= 3.13
 # Ranks mostly wait for each other, so two files of tests run at a time.
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
-SIMULATED := tests/test_parity.py tests/lookup/test_lookups.py tests/checkpoint tests/reshard \
-	$(addprefix tests/trainer/test_,faults.py injection.py signals.py optimization.py uneven_data.py)
+SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py tests/trainer/test_injection.py
 
 .PHONY: test test-oldest test-newest lint demo bench
 

@@ -8,11 +8,15 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
 SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py tests/trainer/test_injection.py
 
-.PHONY: test test-oldest test-newest lint demo bench
+.PHONY: test test-libraries test-oldest test-newest lint demo bench
 
 test: $(VENV)/installed
 	$(BIN)/python $(PYTEST)
 	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python $(PYTEST) $(SIMULATED)
+
+# Other libraries' models, sharded, against plain DDP.
+test-libraries: .venv-libraries/installed
+	.venv-libraries/bin/python -m pytest -q tests/libraries
 
 # The suite on the lowest versions that pyproject.toml allows, and on the newest releases. Each takes several GB.
 test-oldest: .venv-uv/bin/uv
@@ -48,6 +52,13 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/peers: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet tensordict pyre-extensions iopath tqdm
 	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@
+
+.venv-libraries/installed: pyproject.toml $(wildcard tests/libraries/requirements*.txt)
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/python -m pip install --quiet --no-warn-conflicts torch==2.13.0 --editable ".[cpu,dev]" \
+		--requirement tests/libraries/requirements.txt
+	.venv-libraries/bin/python -m pip install --quiet --no-deps --requirement tests/libraries/requirements-no-deps.txt
 	touch $@
 
 # pip cannot resolve to the lowest versions.

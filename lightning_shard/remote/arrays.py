@@ -1,0 +1,141 @@
+"""The leaves of expressions as this rank holds them. Here every array is a matrix, of `width` elements a row."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.gradients import sparse_rows, touched_rows
+from lightning_shard.plan.placement import Shard, grid, split_evenly
+from lightning_shard.remote.nodes import Generated, Gradient, Leaf, Node, Operand, Stored, TableLeaf, Weight
+from lightning_shard.store.table import Table
+
+
+@dataclass
+class Array:
+    """Which rank holds which rectangle, and this rank's. Rows and columns count from the whole array's corner."""
+
+    shards: Sequence[Shard]
+    own: Shard | None
+    block: Tensor  # a gradient's may be sparse, in rows
+
+    def window(self, rows: range, cols: range) -> Tensor:
+        """A rectangle of this rank's part: a view, unless the block is sparse."""
+        assert self.own is not None
+        top, left = rows.start - self.own.rows.start, cols.start - self.own.cols.start
+        if not self.block.is_sparse:
+            return self.block[top : top + len(rows), left : left + len(cols)]
+        indices, values = touched_rows(self.block)
+        first, stop = torch.searchsorted(indices, indices.new_tensor([top, top + len(rows)])).tolist()
+        dense = values.new_zeros(len(rows), len(cols))
+        return dense.index_copy_(0, indices[first:stop] - top, values[first:stop, left : left + len(cols)])
+
+    def select(self, ids: Tensor) -> Tensor:
+        """This rank's columns of some of its rows."""
+        assert self.own is not None
+        ids = ids.to(self.block.device) - self.own.rows.start
+        if not self.block.is_sparse:
+            return self.block.index_select(0, ids)
+        indices, values = touched_rows(self.block)
+        if not len(indices):
+            return values.new_zeros(len(ids), values.shape[1])
+        places = torch.searchsorted(indices, ids).clamp_(max=len(indices) - 1)
+        return values[places].masked_fill_((indices[places] != ids)[:, None], 0)
+
+
+def within(ids: Tensor, rows: range) -> slice:
+    """The part of ascending `ids` that lies in `rows`."""
+    return slice(*torch.searchsorted(ids, ids.new_tensor([rows.start, rows.stop])).tolist())
+
+
+def whole(node: Node, rank: int) -> Shard:
+    return Shard(rank, range(node.shape[0]), range(node.width))
+
+
+class Arrays:
+    """The tables' weights and gradients, and the expressions that have been stored beside them."""
+
+    def __init__(self, tables: Mapping[str, Table], channel: Channel) -> None:
+        self.tables, self.channel = tables, channel
+        self.stored: dict[int, Array] = {}
+        self._leases: dict[int, set[int]] = {}  # the ranks that still refer to each stored array
+        self._count = 0
+
+    def of(self, leaf: Leaf) -> Array:
+        """For reading."""
+        if isinstance(leaf, Stored):
+            return self.stored[leaf.number]
+        if isinstance(leaf, Operand):
+            shards = [whole(leaf, rank) for rank in leaf.tensor.holders]
+            if leaf.tensor.value is None:
+                return Array(shards, None, torch.empty(0, device="cpu"))
+            return Array(shards, whole(leaf, self.channel.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width))
+        assert isinstance(leaf, TableLeaf)
+        table = self.tables[leaf.table]
+        return _on(table, table.give_block() if isinstance(leaf, Weight) else _gradient(table))
+
+    def for_writing(self, leaf: TableLeaf) -> Array:
+        """A gradient stays sparse if it is."""
+        table = self.tables[leaf.table]
+        if isinstance(leaf, Gradient):
+            table.weight.grad, table.unstepped = _gradient(table), True
+            return self.of(leaf)
+        return _on(table, table.take_block())
+
+    def dense_gradient(self, name: str) -> Array:
+        """For writing. The table gets a gradient if it has none."""
+        table = self.tables[name]
+        gradient = table.weight.grad
+        if gradient is None or gradient.is_sparse:
+            dense = table.weight.new_zeros(table.local_shape)
+            table.weight.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
+        table.last_gradient, table.unstepped = table.weight.grad, True
+        return self.of(Gradient((table.rows, table.cols), table.dtype, name))
+
+    def generate(self, leaf: Generated, rows: range, cols: range) -> Tensor:
+        tile = torch.empty(len(rows), len(cols), dtype=leaf.dtype, device=self.channel.device)
+        leaf.source.read_into(tile, rows, cols)
+        return tile
+
+    def row_bands(self, node: Node) -> Sequence[Shard]:
+        """An even split of a node's rows."""
+        return grid(split_evenly(node.shape[0], self.channel.size), [range(node.width)], range(self.channel.size))
+
+    def allocate(self, node: Node, name: str, holders: Sequence[int]) -> int:
+        """An unfilled array for `node`, in the memory and, if it has its shape, the layout of a table."""
+        table = self.tables[name]
+        assert table.plan is not None
+        shards = table.plan.shards if node.shape == (table.rows, table.cols) else self.row_bands(node)
+        own = next((shard for shard in shards if shard.rank == self.channel.rank), None)
+        shape = (len(own.rows), len(own.cols)) if own else (0, node.width)
+        self._count += 1
+        self.stored[self._count] = Array(shards, own, table.bands[0].store.allocate(shape, node.dtype))
+        self._leases[self._count] = set(holders)
+        return self._count
+
+    def release(self, number: int, rank: int) -> None:
+        if number in self._leases:
+            self._leases[number].discard(rank)
+            if not self._leases[number]:
+                del self._leases[number], self.stored[number]
+
+
+def _on(table: Table, block: Tensor) -> Array:
+    assert table.plan is not None
+    return Array(table.plan.shards, table.shard, block)
+
+
+def _gradient(table: Table) -> Tensor:
+    """The rank that asks may not have reached the `zero_grad` that this one has."""
+    if table.weight.grad is not None:
+        if table.weight.grad.is_sparse and not table.weight.grad.is_coalesced():
+            table.weight.grad = table.weight.grad.coalesce()
+        return table.weight.grad
+    if table.last_gradient is not None:
+        return table.last_gradient.coalesce() if table.last_gradient.is_sparse else table.last_gradient
+    nothing = table.weight.new_empty(0, table.local_shape[1])
+    return sparse_rows(nothing.new_empty(0, dtype=torch.int64), nothing, table.local_shape)

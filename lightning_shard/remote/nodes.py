@@ -1,0 +1,279 @@
+"""Expressions over whole tables.
+
+Note [Rows stay on dimension 0]
+Row `i` of a node depends only on row `i` of its children, shifted by any `Rows` between. So any rank can evaluate any
+rows of an expression from the same rows of its leaves, and nothing needs a whole table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_shard.store.table import Source
+
+
+class Local:
+    """A value that stays with the rank that asks. Only its `digest` travels with the request."""
+
+    def __init__(self, value: Any, digest: int = 0) -> None:
+        self.value, self.digest = value, digest
+        self.holders: Sequence[int] = ()  # the ranks that have it, set when the request is served
+
+    def __reduce__(self) -> Any:
+        return Local, (None, self.digest)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without cached properties, so that equal expressions have equal pickles."""
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return ()
+
+    @property
+    def width(self) -> int:
+        """The elements in a row."""
+        return math.prod(self.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children), default=0)
+
+    @cached_property
+    def uses(self) -> dict[Any, Use]:
+        """Each leaf, once for each row shift at which it is read."""
+        merged: dict[Any, Use] = {}
+        for use in self._uses():
+            if use.is_tracked or use.key not in merged:
+                merged[use.key] = use
+        return merged
+
+    def _uses(self) -> Iterator[Use]:
+        for child in self.children:
+            yield from child.uses.values()
+
+    @property
+    def is_differentiable(self) -> bool:
+        return any(use.is_tracked for use in self.uses.values())
+
+    @cached_property
+    def is_separable(self) -> bool:
+        """Whether each column also depends only on the same column of the leaves."""
+        return all(child.is_separable for child in self.children)
+
+
+class Use(NamedTuple):
+    leaf: Leaf
+    shift: int  # row `i` of the expression reads row `i + shift` of the leaf
+    is_tracked: bool  # gradients flow to the leaf
+
+    @property
+    def key(self) -> Any:
+        return self.leaf.key, self.shift
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf(Node):
+    @property
+    def key(self) -> Any:
+        """Equal for leaves that stand for the same values."""
+        return id(self)
+
+    @property
+    def gradient_to(self) -> str | None:
+        """The table that its gradient belongs to."""
+        return None
+
+    @property
+    def uses(self) -> dict[Any, Use]:  # type: ignore[override]  # a cache would be a cycle, and delay the leaf's release
+        return {(self.key, 0): Use(self, 0, self.gradient_to is not None)}
+
+    @property
+    def is_separable(self) -> bool:  # type: ignore[override]
+        return len(self.shape) == 2
+
+
+@dataclass(frozen=True, eq=False)
+class TableLeaf(Leaf):
+    """An array that changes over time, and can be written to."""
+
+    table: str
+
+    @property
+    def key(self) -> Any:
+        return type(self), self.table
+
+
+class Weight(TableLeaf):
+    @property
+    def gradient_to(self) -> str:
+        return self.table
+
+
+class Gradient(TableLeaf):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Leaf):
+    """An expression that has been evaluated, and is held in shards. It never changes."""
+
+    number: int
+    lease: Local  # the ranks free their shards once no rank has this
+    snapshot_of: str | None = None  # the table whose earlier weight it is, if gradients still flow there
+
+    @property
+    def key(self) -> Any:
+        return self.number, self.snapshot_of
+
+    @property
+    def gradient_to(self) -> str | None:
+        return self.snapshot_of
+
+
+@dataclass(frozen=True, eq=False)
+class Operand(Leaf):
+    """An ordinary tensor with as many rows as the expression."""
+
+    tensor: Local
+
+
+@dataclass(frozen=True, eq=False)
+class Generated(Leaf):
+    """Values that any rank can make."""
+
+    source: Source
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+
+    def read_into(self, target: Tensor, rows: range, cols: range) -> None:
+        target.fill_(self.value)
+
+
+class RowNumbers:
+    def read_into(self, target: Tensor, rows: range, cols: range) -> None:
+        target.copy_(torch.arange(rows.start, rows.stop, device=target.device)[:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Node):
+    """A function of nodes and of small values, applied to some rows at a time."""
+
+    function: Callable[..., Tensor]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    is_pointwise: bool = False
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return [value for value in (*self.args, *self.kwargs.values()) if isinstance(value, Node)]
+
+    @cached_property
+    def is_separable(self) -> bool:
+        return self.is_pointwise and all(
+            child.is_separable and (child.shape == self.shape or isinstance(child, Operand)) for child in self.children
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Node):
+    node: Node
+    start: int
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return (self.node,)
+
+    def _uses(self) -> Iterator[Use]:
+        return (use._replace(shift=use.shift + self.start) for use in self.node.uses.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Detached(Node):
+    node: Node
+
+    @property
+    def children(self) -> Sequence[Node]:
+        return (self.node,)
+
+    def _uses(self) -> Iterator[Use]:
+        return (use._replace(is_tracked=False) for use in self.node.uses.values())
+
+
+def rows_of(node: Node, rows: range) -> Node:
+    return node if len(rows) == node.shape[0] else Rows((len(rows), *node.shape[1:]), node.dtype, node, rows.start)
+
+
+def detached(node: Node) -> Node:
+    return Detached(node.shape, node.dtype, node) if node.is_differentiable else node
+
+
+def bare_leaf(node: Node) -> Leaf | None:
+    """The leaf whose values the node is, if it is no more than that."""
+    node = node.node if isinstance(node, Detached) else node
+    return node if isinstance(node, Leaf) else None
+
+
+def evaluate(node: Node, leaves: dict[Any, Tensor], cols: range | None = None) -> Tensor:
+    """Some rows of `node`, from those rows of its `uses`. With `cols`, only those columns of a separable node."""
+    return _evaluate(node, 0, dict(leaves), cols)
+
+
+def _evaluate(node: Node, shift: int, known: dict[Any, Tensor], cols: range | None) -> Tensor:
+    if isinstance(node, Leaf):
+        return known[node.key, shift]
+    if isinstance(node, Rows):
+        return _evaluate(node.node, shift + node.start, known, cols)
+    if isinstance(node, Detached):
+        return _evaluate(node.node, shift, known, cols).detach()
+    assert isinstance(node, Map)
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, Node):
+            return _evaluate(value, shift, known, cols)
+        if cols is not None and isinstance(value, Tensor) and value.dim() and value.shape[-1] > 1:
+            return value[..., cols.start : cols.stop]
+        return value
+
+    if (node, shift) not in known:
+        kwargs = {name: argument(value) for name, value in node.kwargs.items()}
+        known[node, shift] = node.function(*map(argument, node.args), **kwargs).to(node.dtype)
+    return known[node, shift]
+
+
+def substitute(node: Node, key: Any, leaf: Leaf, done: dict[Node, Node] | None = None) -> Node:
+    """`node`, with `leaf` in the place of the leaves that have this key."""
+    done = {} if done is None else done
+
+    def argument(value: Any) -> Any:
+        return substitute(value, key, leaf, done) if isinstance(value, Node) else value
+
+    if isinstance(node, Leaf):
+        return leaf if node.key == key else node
+    if node not in done and isinstance(node, Map):
+        kwargs = {name: argument(value) for name, value in node.kwargs.items()}
+        done[node] = replace(node, args=tuple(map(argument, node.args)), kwargs=kwargs)
+    elif node not in done:
+        assert isinstance(node, Rows | Detached)
+        done[node] = replace(node, node=argument(node.node))
+    return done[node]

@@ -1,0 +1,254 @@
+"""Asking all ranks for a computation with whole tables, and taking part in what others ask.
+
+Note [Requests take turns]
+A rank asks with a header, and the others join from whichever header they reach next, so a rank may ask alone. Of the
+requests and lookups that meet in one exchange, the earliest by the ranks' clocks goes first; then reads, lookups and
+writes, in that order, because a write that one rank has reached may be one that the others have still to reach. When
+all ranks ask the same, as they mostly do, only its digest travels and it runs once.
+
+Note [Values outlive changes]
+An expression is evaluated when it is needed, but must give the values of when it was made. So every live one is in a
+`Cell`, and before a weight or gradient changes, the cells that read it are settled: evaluated, and stored in shards.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from lightning_shard import compat
+from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.engine import LookupEngine, call_site, engine_of
+from lightning_shard.phase import Phase
+from lightning_shard.remote.arrays import Arrays
+from lightning_shard.remote.encoding import decode, digest, encode
+from lightning_shard.remote.nodes import Local, Node, Operand, Stored, TableLeaf, detached, substitute
+from lightning_shard.remote.requests import Request, Store
+from lightning_shard.remote.tiles import WHAT
+from lightning_shard.remote.writes import Change
+from lightning_shard.store.table import Table
+from lightning_shard.tensors import scratch
+
+
+@dataclass(eq=False)
+class Cell:
+    """What a tensor's storage is to the tensor and its views."""
+
+    service: Service
+    table: Table  # that it was derived from
+    node: Node
+    is_alias: bool = False  # `node` is a table's weight or gradient itself: it follows changes, and writes go there
+    real: Tensor | None = None  # its values, once this rank has them all. `node` then only gives the shape
+    on_write: Any = None  # called after `real` has changed
+
+    def __post_init__(self) -> None:
+        self.service.cells.add(self)
+
+
+class Site(NamedTuple):
+    """Where a change comes from. See Note [One write for all ranks]."""
+
+    file: str
+    line: int
+    what: str
+    is_repeatable: bool  # it does no harm if one rank makes it after another has
+
+
+class _Asked(NamedTuple):
+    requests: Sequence[Request]
+    bodies: list[bytes]
+    site: Site | None
+    results: dict[bytes, Any]
+
+
+class Service:
+    def __init__(self, engine: LookupEngine) -> None:
+        self.engine = engine
+        self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
+        self.cells: WeakSet[Cell] = WeakSet()
+        self.gathered: dict[str, Tensor] = {}  # whole weights, kept until they change
+        self.budget: int | None = None  # the bytes that the plan may use of a device
+        self.said: set[Any] = set()  # warnings that are given once
+        self.gradients: list[Request] = []  # recorded by the running backward pass
+        self._released: list[int] = []
+        self._asked: _Asked | None = None
+        self._missed: dict[Site, tuple[Any, set[int]]] = {}  # changes that ran without some ranks, and when
+
+    def connect(self, channel: Channel) -> None:
+        self.arrays.channel, channel.serve_requests = channel, self._serve
+        self._missed.clear()
+        self.engine.service = self
+
+    @property
+    def channel(self) -> Channel:
+        return self.arrays.channel
+
+    def ask(self, request: Request, is_repeatable: bool = False) -> Any:
+        return self.ask_all([request], is_repeatable)[0]
+
+    def ask_all(self, requests: Sequence[Request], is_repeatable: bool = False) -> list[Any]:
+        """Several reads, or one change."""
+        first, (file, line), site = requests[0], call_site(), None
+        if Phase.AUTOGRAD in self.engine.phases:
+            raise RuntimeError(
+                f"{file}:{line} uses a sharded table's weight or gradient during the backward pass, when no rank is "
+                "serving. Compute with the weight before backward and pass the result in, and read gradients in "
+                "`on_after_backward`."
+            )
+        if isinstance(first, Change):
+            self.engine.flush()  # queued lookups must see the earlier values
+            what = f"{type(first).__name__} {[(type(x).__name__, x.table) for x in first.targets]}"
+            site = Site(file, line, what, is_repeatable or type(first) is Change)
+        with plainly():
+            bodies = [encode(request) for request in requests]
+        asked = self._asked = _Asked(requests, bodies, site, {})
+        released = list(self._released)
+        try:
+            words = [first.priority, digest(*bodies, repr(site).encode()), *released]
+            self.channel.request(words, f"{file}:{line}")
+        finally:
+            self._asked = None
+        del self._released[: len(released)]
+        return [asked.results.get(body) for body in bodies]
+
+    def store(self, node: Node, table: Table) -> Stored:
+        return self.ask(self._storing(node, table))
+
+    def _storing(self, node: Node, table: Table) -> Store:
+        return Store(detached(node), table.name, Local(self._released.append))
+
+    # Serving
+
+    def _serve(self, asking: Mapping[int, Sequence[int]]) -> Collection[int]:
+        """A collective. `asking` has the header words of the ranks whose turn it is. Returns those that were served."""
+        channel, own = self.channel, self._asked if self.channel.rank in asking else None
+        for rank, words in asking.items():
+            for number in words[2:]:
+                self.arrays.release(number, rank)
+        envelope = own and (own.site, own.bodies)
+        is_shared = len(asking) == channel.size and len({words[1] for words in asking.values()}) == 1
+        envelopes = [envelope] * channel.size if is_shared else channel.all_gather_unannounced(WHAT, envelope)
+        sites: dict[Site | None, dict[int, list[bytes]]] = {}
+        for rank in asking:
+            site, bodies = envelopes[rank]  # type: ignore[misc]
+            sites.setdefault(site, {})[rank] = bodies
+        site = self._next_site(sites)
+        with self._serving():
+            requests = self._distinct(sites[site], own)
+            if site is None:
+                for body, (request, askers) in requests.items():
+                    result = _bound(request, askers).run(self.arrays, askers)
+                    if own and channel.rank in askers:
+                        own.results[body] = result
+            else:
+                self._settle(next(iter(requests.values()))[0].targets)
+                changes = [_bound(request, askers) for request, askers in requests.values()]
+                type(changes[0]).run_together(self.arrays, changes)
+        return sites[site].keys()
+
+    @contextmanager
+    def _serving(self) -> Iterator[None]:
+        with self.engine.phases.entering(Phase.ROUND), plainly(), compat.profiler_label("whole_table"):
+            for table in self.engine.tables:
+                table.absorb_assigned_data()
+            yield
+        scratch.release(WHAT)
+
+    def _distinct(self, bodies: Mapping[int, list[bytes]], own: _Asked | None) -> dict[bytes, tuple[Any, list[int]]]:
+        """Each request once, with the ranks that made it."""
+        mine = dict(zip(own.bodies, own.requests, strict=True)) if own and self.channel.rank in bodies else {}
+        requests: dict[bytes, tuple[Any, list[int]]] = {}
+        for rank, theirs in bodies.items():
+            for body in dict.fromkeys(theirs):
+                if body not in requests:
+                    requests[body] = mine.get(body) or decode(body, self.channel.device), []
+                requests[body][1].append(rank)
+        return requests
+
+    def _next_site(self, sites: Mapping[Any, Collection[int]]) -> Site | None:
+        """Ranks at different writes: those that make an extra one are behind, and the fewer or earlier in the file."""
+        if None in sites:
+            return None
+        is_one_file = len({site.file for site in sites}) == 1
+        site = min(sites, key=lambda x: (len(sites[x]), x.line if is_one_file else 0, min(sites[x])))
+        now = self.channel.turn
+        self._missed = {other: entry for other, entry in self._missed.items() if entry[0] == now}
+        if late := sorted(self._missed.get(site, (now, set()))[1] & set(sites[site])):
+            raise RuntimeError(
+                f"Ranks {late} reached the write to a table at {site.file}:{site.line} after other ranks had made it, "
+                "so it would be made twice. Before it, the ranks made different writes. Make each write on every rank, "
+                "or call `trainer.strategy.barrier()` after those that only some make."
+            )
+        if not site.is_repeatable:
+            self._missed[site] = now, set(range(self.channel.size)) - set(sites[site])
+        return site
+
+    # Settling. See Note [Values outlive changes].
+
+    def readers(self, targets: Collection[TableLeaf]) -> list[Cell]:
+        """This rank's cells whose values would change with `targets`, and should not."""
+        keys = {target.key for target in targets}
+        return [
+            cell
+            for cell in self.cells
+            if cell.real is None and not cell.is_alias and any(use.leaf.key in keys for use in cell.node.uses.values())
+        ]
+
+    def settle(self, targets: Collection[TableLeaf]) -> None:
+        """A collective, for ranks that have just exchanged a header, before they change `targets` by themselves."""
+        with self._serving():
+            self._settle(targets)
+
+    def _settle(self, targets: Collection[TableLeaf]) -> None:
+        for target in targets:
+            self.gathered.pop(target.table, None)
+        waiting: dict[bytes, tuple[Store, list[tuple[Cell, TableLeaf | None]]]] = {}
+        for cell in self.readers(targets):
+            # Gradients may still flow through a differentiable expression, so it keeps its form and reads a copy.
+            read = {use.leaf.key for use in cell.node.uses.values()}
+            copied = [target for target in targets if target.key in read] if cell.node.is_differentiable else [None]
+            for leaf in copied:
+                request = self._storing(leaf or cell.node, self.arrays.tables[leaf.table] if leaf else cell.table)
+                waiting.setdefault(encode(request), (request, []))[1].append((cell, leaf))
+        own = _Asked([waiting[body][0] for body in sorted(waiting)], sorted(waiting), None, {})
+        digests = self.channel.all_gather_int(WHAT, digest(*own.bodies))
+        bodies = [own.bodies] * len(digests)
+        if len(set(digests)) > 1:
+            bodies = self.channel.all_gather_unannounced(WHAT, own.bodies)
+        for body, (request, askers) in self._distinct(dict(enumerate(bodies)), own).items():
+            stored = _bound(request, askers).run(self.arrays, askers)
+            for cell, leaf in waiting.get(body, (None, ()))[1]:
+                snapshot = replace(stored, snapshot_of=leaf and leaf.gradient_to)
+                cell.node = substitute(cell.node, leaf.key, snapshot) if leaf else stored
+
+
+def _bound(request: Request, askers: Sequence[int]) -> Any:
+    """Tell a request's operands which ranks hold them."""
+    for node in request.nodes:
+        for use in node.uses.values():
+            if isinstance(use.leaf, Operand):
+                use.leaf.tensor.holders = askers
+    return request
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Without the modes of the code that happens to be running on this rank."""
+    with (
+        compat.outside_function_transforms(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        compat.without_autocast(),
+        compat.plain_torch_functions(),
+    ):
+        yield
+
+
+def service_of(table: Table) -> Service:
+    return engine_of(table).service

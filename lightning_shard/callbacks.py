@@ -1,9 +1,9 @@
-"""Resharding during a fit, by schedule or from measured traffic."""
+"""Resharding during a fit, by schedule or from measured traffic. See Note [Two Lightning packages] for the mixins."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,12 +14,23 @@ from lightning_shard.plan.options import TableOptions, parse_tables
 from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.plan.rebalance import propose
 from lightning_shard.reshard import moves, planning
-from lightning_shard.strategy import ShardedEmbeddingStrategy
+from lightning_shard.strategy import ShardedEmbeddingMixin
 from lightning_shard.trainer.metrics import log_values
+from lightning_shard.trainer.packages import package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as Base
+else:
+    Base = object  # the public classes add their Lightning package's Callback
 
 
-def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingStrategy:
-    if not isinstance(trainer.strategy, ShardedEmbeddingStrategy):
+def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingMixin:
+    if not isinstance(callback, (package := package_of(trainer)).get("Callback")):
+        raise ValueError(
+            f"This {type(callback).__name__} is for {package_of(callback).name}, and a {package.name}.Trainer needs "
+            f"{package.import_line(callback)}."
+        )
+    if not isinstance(trainer.strategy, ShardedEmbeddingMixin):
         raise ValueError(
             f"{type(callback).__name__} needs Trainer(strategy=ShardedEmbeddingStrategy()), "
             f"not {type(trainer.strategy).__name__}."
@@ -27,7 +38,7 @@ def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingStrategy:
     return trainer.strategy
 
 
-class Reshard(Callback):
+class ReshardMixin(Base):
     """Reshards when `trainer.global_step` reaches a step, before that step's first forward.
 
     Args:
@@ -80,7 +91,7 @@ class Reshard(Callback):
         self._done = set(state_dict["done"])
 
 
-class Rebalance(Callback):
+class RebalanceMixin(Base):
     """Counts each table's real traffic, replans, and moves tables when the modelled gain repays the move.
 
     It may move a table whatever ranks and sharding it was first given. Data-parallel tables and storage stay.
@@ -130,7 +141,7 @@ class Rebalance(Callback):
         self._add_up(_strategy(trainer, self))
         self._counter = None
 
-    def _add_up(self, strategy: ShardedEmbeddingStrategy) -> None:
+    def _add_up(self, strategy: ShardedEmbeddingMixin) -> None:
         if self._counter is None:
             return
         for counts in strategy.runtime.channel.all_gather_object("the tables' traffic", self._counter.take()):
@@ -138,7 +149,7 @@ class Rebalance(Callback):
                 earlier = self._totals.get(name, ())
                 self._totals[name] = np.add(values, earlier if len(earlier) == len(values) else 0).tolist()
 
-    def _decide(self, trainer: Trainer, strategy: ShardedEmbeddingStrategy) -> None:
+    def _decide(self, trainer: Trainer, strategy: ShardedEmbeddingMixin) -> None:
         self._add_up(strategy)
         plan, tables = strategy.plan, strategy.runtime.sharded.tables
         traffic = {
@@ -178,3 +189,11 @@ class Rebalance(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.moves, self._last_step = state_dict["moves"], state_dict["last_step"]
         self._rank_batches, self._totals = state_dict["rank_batches"], dict(state_dict["totals"])
+
+
+class Reshard(ReshardMixin, Callback):
+    __doc__ = ReshardMixin.__doc__
+
+
+class Rebalance(RebalanceMixin, Callback):
+    __doc__ = RebalanceMixin.__doc__

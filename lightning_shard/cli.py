@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 import yaml
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch import LightningModule
 
 from lightning_shard.checkpoint import export
 from lightning_shard.checkpoint.format import CheckpointError
@@ -32,6 +31,7 @@ from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, UpdateSpec
 from lightning_shard.plan.table_list import read_tables
 from lightning_shard.reshard import planning
+from lightning_shard.trainer.packages import package_of
 from lightning_shard.trainer.patches import deferring_tables, recording_initializers
 
 _UPDATES = {
@@ -124,12 +124,13 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     planning.assign_options(sharded, planning.Settings(tables=parse_tables(yaml.safe_load(args.options))))
     adapters = []
     if args.optimizer is None:
-        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)  # the Trainer's banner
-        model.trainer = Trainer(accelerator="cpu", devices=1, max_steps=1, barebones=True)
+        package = package_of(model)
+        logging.getLogger(f"{package.name}.utilities.rank_zero").setLevel(logging.WARNING)  # the Trainer's banner
+        model.trainer = package.get("Trainer")(accelerator="cpu", devices=1, max_steps=1, barebones=True)
         model.trainer.strategy.connect(model)
         try:
             show_weights_for(Phase.BUILDING_OPTIMIZERS, sharded.engine)
-            optimizers, _ = _init_optimizers_and_lr_schedulers(model)
+            optimizers, _ = package.get("core.optimizer._init_optimizers_and_lr_schedulers")(model)
         except Exception as error:
             raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
         show_weights_for(None, sharded.engine)
@@ -146,7 +147,7 @@ def _build_model(class_path: str, init_args: Any) -> LightningModule:
     try:
         with deferring_tables():
             model = pkgutil.resolve_name(class_path)(**init_args)
-            if not isinstance(model, LightningModule):
+            if not isinstance(model, package_of(model).get("LightningModule")):
                 raise TypeError("it is not a LightningModule")
             model.configure_model()
     except (ImportError, AttributeError, TypeError) as error:

@@ -20,11 +20,12 @@ from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.reshard.planning import Settings
 from lightning_shard.runtime import Options, Runtime
 from lightning_shard.trainer.hooks import StrategyHooks
+from lightning_shard.trainer.packages import PACKAGES, package_of
 
 _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class ShardedEmbeddingStrategy(StrategyHooks, DDPStrategy):
+class ShardedEmbeddingMixin(StrategyHooks):
     """Shards every `nn.Embedding` and `nn.EmbeddingBag` over the ranks, and leaves the rest of the model to DDP.
 
     Args:
@@ -66,7 +67,7 @@ class ShardedEmbeddingStrategy(StrategyHooks, DDPStrategy):
         tune_process: bool = True,
         **ddp_options: Any,
     ) -> None:
-        _check_ddp_options(ddp_options)
+        _check_ddp_options(ddp_options, package_of(self).get("strategies.DDPStrategy"))
         super().__init__(**ddp_options)
         if not isinstance(batch_size, int) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
@@ -93,6 +94,12 @@ class ShardedEmbeddingStrategy(StrategyHooks, DDPStrategy):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), runtime=Runtime(self.runtime.settings, self.runtime.options), _restore=Restore())
         return twin
+
+    def __repr__(self) -> str:
+        """A Trainer of the other Lightning package refuses the strategy as invalid, and shows only this text."""
+        own = package_of(self)
+        (other,) = set(PACKAGES) - {own}
+        return f"<{type(self).__name__} for {own.name}; a {other.name}.Trainer needs {other.import_line(self)}>"
 
     @property
     def plan(self) -> ShardingPlan:
@@ -130,9 +137,13 @@ class ShardedEmbeddingStrategy(StrategyHooks, DDPStrategy):
         strategy_registry.register(cls.strategy_name, cls, description="Sharded embedding tables", override=True)
 
 
-def _check_ddp_options(options: Mapping[str, Any]) -> None:
+class ShardedEmbeddingStrategy(ShardedEmbeddingMixin, DDPStrategy):  # see Note [Two Lightning packages]
+    __doc__ = ShardedEmbeddingMixin.__doc__
+
+
+def _check_ddp_options(options: Mapping[str, Any], ddp_strategy: type) -> None:
     """DDPStrategy keeps unknown arguments for DDP, which sees them only once the ranks are running, if at all."""
-    kinds = (ShardedEmbeddingStrategy, DDPStrategy, DistributedDataParallel)
+    kinds = (ShardedEmbeddingMixin, ddp_strategy, DistributedDataParallel)
     valid = [name for kind in kinds for name in inspect.signature(kind).parameters]
     valid = [name for name in valid if name not in ("ddp_options", "kwargs", "module", "device_ids")]
     if options.get("model_averaging_period") is not None:  # LightningCLI passes every default, this one too

@@ -94,7 +94,7 @@ def everywhere(sharding, **options):
     return {"*": {"sharding": sharding, **options}}
 
 
-def make_trainer(tables=None, strategy=None, **options):
+def make_trainer(tables=None, strategy=None, classes=(L.Trainer, ShardedEmbeddingStrategy), **options):
     defaults = {
         "accelerator": hardware().device,
         "devices": world(),
@@ -112,7 +112,7 @@ def make_trainer(tables=None, strategy=None, **options):
         places = [device_of(index) for index in range(options["devices"])]
         strategy = {"parallel_devices": places, "process_group_backend": hardware().backend} | strategy
         options["devices"] = 1
-    return L.Trainer(strategy=ShardedEmbeddingStrategy(tables, **strategy), **options)
+    return classes[0](strategy=classes[1](tables, **strategy), **options)
 
 
 def fit(model, tables=None, steps=4, make_batch=zoo_batch, strategy=None, **options):

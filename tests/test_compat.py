@@ -65,7 +65,7 @@ OWNERS = {
     "lightning module": (L.LightningModule, "_trainer allow_zero_length_dataloader_with_multiple_devices"),
     "strategy": (L.pytorch.strategies.DDPStrategy, "_timeout _start_method _launcher _layer_sync _configure_launcher"),
     "launcher": (
-        lambda: WholeTablesLauncher.__base__(L.pytorch.strategies.DDPStrategy()),
+        lambda: L.pytorch.strategies.launchers._MultiProcessingLauncher(L.pytorch.strategies.DDPStrategy()),
         "_strategy _collect_rank_zero_results _recover_results_in_main_process _wrapping_function",
     ),
     "callback": (L.Callback, "_generate_state_key"),
@@ -87,6 +87,7 @@ OWNERS = {
     ),
     "prediction loop": (lambda: trainer().predict_loop, "_predict_step skip"),
     "results": (lambda: trainer().validate_loop._results, "valid_items dataloader_idx"),
+    "result classes": (lambda: sys.modules[_Sync.__module__], "_ResultMetric _Sync"),
     "result": (result, "_update_count has_reset is_tensor value cumulated_batch_size meta"),
     "metadata": (lambda: result().meta, "_sync on_epoch is_mean_reduction metric_attribute"),
     "sync": (lambda: result().meta.sync, "should group rank_zero_only"),
@@ -134,7 +135,7 @@ def test_every_import_from_torch_and_lightning_resolves():
     ("ours", "theirs"),
     [
         (loops._UnevenEvaluation, lambda: type(trainer().validate_loop)),
-        (WholeTablesLauncher, lambda: WholeTablesLauncher.__base__),
+        (WholeTablesLauncher, lambda: L.pytorch.strategies.launchers._MultiProcessingLauncher),
         (Sharded, lambda: torch.nn.Module),
     ],
     ids=["evaluation loop", "launcher", "module"],

@@ -6,7 +6,6 @@ import sys
 import warnings
 from typing import Any
 
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_shard.checkpoint.destinations import destination_for, local_path
@@ -14,6 +13,7 @@ from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.whole_step import PartwayError
 from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
+from lightning_shard.trainer.packages import package_of
 
 
 def check_setup(trainer: Any) -> None:
@@ -28,7 +28,7 @@ def check_setup(trainer: Any) -> None:
                 "single files, and a sharded checkpoint is a directory. Upload the directory yourself, or the "
                 "file that `lightning_shard.consolidate` makes of it."
             )
-    if type(plugin := trainer.strategy.checkpoint_io) is not TorchCheckpointIO:
+    if type(plugin := trainer.strategy.checkpoint_io) is not package_of(trainer).get("plugins.TorchCheckpointIO"):
         raise ValueError(
             f"ShardedEmbeddingStrategy writes its own checkpoints and would ignore the plugin "
             f"{type(plugin).__name__}. Remove the plugin."

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import DoublePrecision, Precision
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities import apply_to_collection
 from torch import Tensor
@@ -32,7 +31,8 @@ from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, loaders, loops, patches, resuming
 from lightning_shard.trainer.ddp import DenseReplicas
-from lightning_shard.trainer.launcher import WholeTablesLauncher
+from lightning_shard.trainer.launcher import launcher_class
+from lightning_shard.trainer.packages import is_stock, package_of
 from lightning_shard.trainer.stage import Stage, check_fit
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class StrategyHooks(Base):
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
         if self._start_method != "popen":
-            self._launcher = WholeTablesLauncher(self, start_method=self._start_method)
+            self._launcher = launcher_class(package_of(self))(self, start_method=self._start_method)
         elif self.num_processes * self.num_nodes > 1 or self.cluster_environment.creates_processes_externally:
             super()._configure_launcher()  # with nothing to launch, it would still start a thread and set LOCAL_RANK
 
@@ -160,7 +160,7 @@ class StrategyHooks(Base):
     @torch.compiler.disable
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, plugin, runtime = self.lightning_module, self.precision_plugin, self.runtime
-        is_one_pass = type(module).backward is LightningModule.backward and type(plugin).backward is Precision.backward
+        is_one_pass = is_stock(module, "LightningModule.backward") and is_stock(plugin, "plugins.Precision.backward")
         with runtime.flush_and_enter(Phase.BACKWARD):
             closure_loss = plugin.pre_backward(closure_loss, module)
             runtime.channel.exchange_headers("the backward pass")
@@ -345,7 +345,8 @@ class StrategyHooks(Base):
         with self.runtime.channel.raising_on_all("the other ranks to load their shards"):
             with patches.recording_initializers():
                 sharded = self.runtime.attach()
-            if isinstance(self.precision_plugin, DoublePrecision):  # Lightning converts later, which would round
+            if isinstance(self.precision_plugin, package_of(self).get("plugins.DoublePrecision")):
+                # Lightning converts later, which would round.
                 self.precision_plugin.convert_module(self.lightning_module)
             self._restore.load_model(sharded, checkpoint["state_dict"], strict)
 

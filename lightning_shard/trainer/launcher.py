@@ -5,21 +5,31 @@ from __future__ import annotations
 import signal
 import sys
 import warnings
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_shard.nn.deferred import materialize
 from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.trainer.packages import Package, package_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as Base
+else:
+    Base = object  # `launcher_class` adds a Lightning package's launcher
 
 
-class WholeTablesLauncher(_MultiProcessingLauncher):
+class WholeTablesLauncher(Base):
     """Lightning hands the parent the `state_dict()` of each host's first rank, which would be only its shards."""
 
     _strategy: Any
     lost_ranks = False  # in a fit. Lightning then calls `on_exception` here, where a save would replace a trained model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Spawning pickles the launcher, whose class cannot be imported by name."""
+        return _blank_launcher, (package_of(self),), self.__getstate__()
 
     def launch(self, *args: Any, **kwargs: Any) -> Any:
         # Lightning calls `strategy.connect` only in the child processes, so set the parent's model here.
@@ -56,3 +66,13 @@ class WholeTablesLauncher(_MultiProcessingLauncher):
                     stacklevel=2,
                 )
         super()._recover_results_in_main_process(worker_output, trainer)
+
+
+@cache
+def launcher_class(package: Package) -> type:
+    bases = (WholeTablesLauncher, package.get("strategies.launchers._MultiProcessingLauncher"))
+    return type(WholeTablesLauncher.__name__, bases, {})
+
+
+def _blank_launcher(package: Package) -> Any:
+    return object.__new__(launcher_class(package))

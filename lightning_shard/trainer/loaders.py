@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.reshard.planning import log
+from lightning_shard.trainer.packages import Package, package_of
 from lightning_shard.trainer.resuming import is_stateful, set_epoch
 
 _END = object()
@@ -23,7 +23,7 @@ def prepare(loader: Any, trainer: Any, channel: Channel, said: set[str]) -> Any:
     """A collective in training. `said` has the messages that have been logged already."""
     if not trainer.training:
         if channel.size > 1:
-            count_each_sample_once(loader)
+            count_each_sample_once(loader, package_of(trainer))
         return loader
     set_epoch(loader, trainer)
     # On one rank, the wrapper only keeps the batch that Lightning reads ahead out of the loader's saved position.
@@ -128,10 +128,11 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
     return (ExactEvenLoader if is_exact else SizedEvenLoader)(loader, channel, min(lengths), said)
 
 
-def count_each_sample_once(loader: Any) -> None:
+def count_each_sample_once(loader: Any, package: Package) -> None:
     """A DistributedSampler evens the ranks out by repeating samples, which evaluation would count twice."""
+    wrapper = package.get_from_fabric("utilities.distributed.DistributedSamplerWrapper")
     for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        if type(sampler) in (DistributedSampler, DistributedSamplerWrapper) and not sampler.drop_last:  # type: ignore[union-attr]
+        if type(sampler) in (DistributedSampler, wrapper) and not sampler.drop_last:  # type: ignore[union-attr]
             assert sampler is not None
             sampler.total_size = len(sampler.dataset)
             sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))

@@ -8,12 +8,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric, _Sync
 from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.runtime import Runtime
+from lightning_shard.trainer.packages import package_of
 
 # Points at which a rank may wait while others go on with their batches
 END_OF_LOADER = "the other ranks to finish an evaluation loader"
@@ -116,11 +116,12 @@ class _UnevenEvaluation(_Uneven):
     def _fill_in(self, entries: dict[str, tuple[Any, ...]]) -> None:
         """Give this rank every logged name, in one order, so that the ranks' reductions pair up."""
         results, device = self._results, self.trainer.strategy.root_device
+        kinds = package_of(self.trainer).get("trainer.connectors.logger_connector.result")
         for key, (meta, synced, values) in entries.items():
             result = results.pop(key, None)
             if result is None or result.has_reset:
-                meta.sync = _Sync(fn=self.trainer.strategy.reduce, _should=synced)
-                result = _ResultMetric(meta, is_tensor=bool(values)).to(device)
+                meta.sync = kinds._Sync(fn=self.trainer.strategy.reduce, _should=synced)
+                result = kinds._ResultMetric(meta, is_tensor=bool(values)).to(device)
                 result._update_count = 1
                 if not values:
                     result.value = self.trainer.lightning_module.get_submodule(meta.metric_attribute)

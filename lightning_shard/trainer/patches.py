@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.trainer import call
 from torch import nn
 
 from lightning_shard.comm.channel import Channel
@@ -23,6 +22,7 @@ from lightning_shard.nn import deferred
 from lightning_shard.nn.guard import GuardedWeight
 from lightning_shard.nn.pending import Pending
 from lightning_shard.trainer import loops, precision
+from lightning_shard.trainer.packages import is_stock, package_of
 
 Handler = Callable[[int, Any], None]
 
@@ -87,7 +87,7 @@ def precision_across_shards(plugin: Precision, channel: Channel) -> Iterator[Non
     """Clipping and unscaling must see all shards. A subclass would change the plugin's key in checkpoints."""
     with ExitStack() as stack:
         for name, clip in precision.CLIPS.items():
-            if getattr(type(plugin), name) is getattr(Precision, name):
+            if is_stock(plugin, f"plugins.Precision.{name}"):
                 stack.enter_context(_replacing(plugin, name, lambda _, clip=clip: partial(clip, plugin)))  # type: ignore[misc]
         if (scaler := getattr(plugin, "scaler", None)) is not None:
             agree = partial(partial, precision.unscale_and_agree, channel)
@@ -192,7 +192,7 @@ def surviving_exception_hooks(trainer: Trainer) -> AbstractContextManager[None]:
                 trainer._teardown()
                 raise
 
-    return _replacing(call, "_interrupt", partial(partial, interrupt))
+    return _replacing(package_of(trainer).get("trainer.call"), "_interrupt", partial(partial, interrupt))
 
 
 def skipping_saves(trainer: Trainer) -> AbstractContextManager[None]:

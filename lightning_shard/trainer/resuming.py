@@ -10,9 +10,9 @@ import copy
 from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_shard.checkpoint import contents
+from lightning_shard.trainer.packages import package_of
 
 
 def is_stateful(loader: Any) -> bool:
@@ -38,8 +38,9 @@ class LoaderPositions:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._epoch = trainer, -1
         self._states: list[Any] | None = None
+        rescuer = package_of(trainer).get("callbacks.OnExceptionCheckpoint")
         self._is_wanted = any(
-            getattr(callback, "save_on_exception", False) or isinstance(callback, OnExceptionCheckpoint)
+            getattr(callback, "save_on_exception", False) or isinstance(callback, rescuer)
             for callback in trainer.callbacks
         )
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import callbacks
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -13,10 +12,9 @@ from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, patches
 from lightning_shard.trainer.loops import REDUCTION, REQUEUE
 from lightning_shard.trainer.metrics import TrafficLogger
+from lightning_shard.trainer.packages import package_of
 from lightning_shard.trainer.resuming import LoaderPositions
 from lightning_shard.trainer.signals import DeferredSignals
-
-_WEIGHT_AVERAGING = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))  # new in 2.6
 
 
 class Stage(ExitStack):
@@ -68,8 +66,10 @@ class Stage(ExitStack):
 
 
 def check_fit(trainer: Any) -> None:
+    callbacks = package_of(trainer).get("callbacks")
+    averaging = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))  # new in 2.6
     for callback in trainer.callbacks:
-        if isinstance(callback, _WEIGHT_AVERAGING):
+        if isinstance(callback, averaging):
             raise ValueError(
                 f"{type(callback).__name__} is not supported: it keeps a whole copy of the model, sharded tables "
                 "included, on every rank. Remove the callback, and average consolidated checkpoints instead."

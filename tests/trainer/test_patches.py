@@ -93,7 +93,7 @@ def test_a_patch_of_a_name_that_has_gone_is_an_error():
         pass
 
 
-def test_importing_the_package_changes_nothing_in_torch_or_its_compiler():
+def test_importing_the_package_changes_nothing_in_torch_or_its_compiler_and_loads_one_lightning():
     code = """
 import lightning, torch, torch._dynamo as dynamo
 def look():
@@ -102,8 +102,9 @@ def look():
     handlers = dict(dynamo.variables.TorchInGraphFunctionVariable._get_handlers())
     return functions, handlers, set(dynamo.config.nontraceable_tensor_subclasses)
 before = look()
-import lightning_shard
+import lightning_shard, sys
 assert look() == before
+assert "pytorch_lightning" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,0 +1,26 @@
+"""The strategy and the callbacks for a `pytorch_lightning.Trainer`. All other names come from `lightning_shard`."""
+
+import operator
+
+import pytorch_lightning as pl
+from lightning_utilities import compare_version
+
+from lightning_shard import callbacks, strategy
+
+if compare_version("pytorch_lightning", operator.lt, "2.5.2"):  # `lightning` installs it, but accepts any version
+    raise ImportError(f"lightning_shard needs pytorch-lightning 2.5.2 or later, not {pl.__version__}. Upgrade it.")
+
+
+class ShardedEmbeddingStrategy(strategy.ShardedEmbeddingMixin, pl.strategies.DDPStrategy):  # type: ignore[misc]
+    __doc__ = strategy.ShardedEmbeddingMixin.__doc__
+
+
+class Reshard(callbacks.ReshardMixin, pl.Callback):  # type: ignore[misc]
+    __doc__ = callbacks.ReshardMixin.__doc__
+
+
+class Rebalance(callbacks.RebalanceMixin, pl.Callback):  # type: ignore[misc]
+    __doc__ = callbacks.RebalanceMixin.__doc__
+
+
+ShardedEmbeddingStrategy.register_strategies(pl.strategies.StrategyRegistry)

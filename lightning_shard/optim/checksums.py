@@ -14,10 +14,11 @@ _INTEGERS = {1: torch.int8, 2: torch.int16}
 def checksums(optimizer: Optimizer) -> list[Any]:
     """One for each parameter that has a gradient, and for each entry of its state. It reads them all."""
     parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    return [_checksum(value) for p in parameters for value in (p, *optimizer.state.get(p, {}).values())]
+    return [checksum(value) for p in parameters for value in (p, *optimizer.state.get(p, {}).values())]
 
 
-def _checksum(value: Any) -> Any:
+def checksum(value: Any) -> Any:
+    """For a plain tensor, the sum of its bits as integers, so that rounding hides no change and NaN equals NaN."""
     if not isinstance(value, Tensor):
         return value if isinstance(value, int | float | None) else object()  # which equals nothing else
     if value.layout != torch.strided or type(value.data) is not Tensor:

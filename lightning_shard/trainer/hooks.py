@@ -213,6 +213,7 @@ class StrategyHooks(Base):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer, traffic = self.lightning_module.trainer, self._stage.traffic
         traffic.log(trainer, at_least=max(1, trainer.log_every_n_steps))
+        self._stage.drift.begin_batch(trainer.global_step)
         self.runtime.follow_optimizers(self.optimizers)
         self.runtime.begin_batch()
         if self._dense is not None:
@@ -224,6 +225,7 @@ class StrategyHooks(Base):
         self._stage.signals.on_train_end()
         self._stage.traffic.log(self.lightning_module.trainer, at_least=1)
         self.runtime.finish_deferred_reshard()
+        self._stage.drift.compare("the end of training", self.lightning_module.global_step)
         self._announce("the end of training")
         self._stage.signals.requeue_if_asked()
 

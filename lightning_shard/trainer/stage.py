@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, patches
+from lightning_shard.trainer.drift import DriftCheck
 from lightning_shard.trainer.loops import REDUCTION, REQUEUE
 from lightning_shard.trainer.metrics import TrafficLogger
 from lightning_shard.trainer.packages import package_of
@@ -27,6 +28,7 @@ class Stage(ExitStack):
         self.signals = DeferredSignals(trainer, runtime.channel)
         self.positions = LoaderPositions(trainer)
         self.traffic = TrafficLogger(runtime, log_traffic)
+        self.drift = DriftCheck(runtime)
 
     def open(self) -> None:
         trainer, channel = self._trainer, self._runtime.channel

@@ -93,6 +93,8 @@ class StrategyHooks(Base):
         self.accelerator.setup(trainer)
         stage = self._stage = Stage(trainer, runtime, self._log_traffic)
         stage.open()
+        if self.world_size > 1:
+            stage.enter_context(patches.announcing_metric_syncs(self._announce))
         with patches.recording_initializers():
             runtime.start(trains=fitting)
         if fitting and self._layer_sync:

@@ -1,4 +1,4 @@
-"""Everything that is patched in Lightning or torch. Each patch lasts only as long as its context.
+"""Everything that is patched in Lightning, torch or torchmetrics. Each patch lasts only as long as its context.
 
 `tests/trainer/test_patches.py` fails when a target moves or changes its arguments.
 """
@@ -9,13 +9,15 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from torch import nn
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
@@ -77,6 +79,36 @@ def hiding_from_compiler() -> Iterator[None]:
     finally:
         config.nontraceable_tensor_subclasses.difference_update(added)
         handlers[torch.is_tensor] = earlier
+
+
+# torchmetrics
+
+
+def announcing_metric_syncs(announce: Callable[[str], None]) -> AbstractContextManager[None]:
+    """A rank that waits in a metric's gather would answer no lookup and hear of no failure.
+
+    The class is patched, since metrics also live in callbacks and local variables. Only a gather that is sure to
+    involve all ranks is announced: a metric may have no state to send, and a `dist_sync_fn` of its own may be local.
+    """
+
+    def patch(sync: Any) -> Any:
+        @wraps(sync)
+        def sync_announced(metric: Metric, dist_sync_fn: Any = gather_all_tensors, *args: Any, **kwargs: Any) -> None:
+            is_announced = False
+
+            @torch.compiler.disable
+            def gather(tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+                nonlocal is_announced
+                if not is_announced and group in (None, torch.distributed.group.WORLD):
+                    is_announced = True
+                    announce("a torchmetrics metric to be synchronised")
+                return gather_all_tensors(tensor, group)
+
+            sync(metric, gather if dist_sync_fn is gather_all_tensors else dist_sync_fn, *args, **kwargs)
+
+        return sync_announced
+
+    return _replacing(Metric, "_sync_dist", patch)
 
 
 # Lightning

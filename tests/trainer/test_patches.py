@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from torch._dynamo import config
 from torch._dynamo.variables import TorchInGraphFunctionVariable
+from torchmetrics import Metric
 
 import lightning_shard
 from lightning_shard.trainer import patches
@@ -21,6 +22,7 @@ from tests.models import Zoo, loader, make_trainer
 TARGETS = {
     "_no_grad_trunc_normal_": (lambda _: torch.nn.init, "tensor mean std a b"),
     "__init__": (lambda _: torch.nn.Embedding, "self num_embeddings embedding_dim"),
+    "_sync_dist": (lambda _: Metric, "self dist_sync_fn"),
     "clip_grad_by_norm": (lambda _: Precision(), "optimizer clip_val"),
     "clip_grad_by_value": (lambda _: Precision(), "optimizer clip_val"),
     "_unscale_grads_": (lambda _: torch.amp.GradScaler("cpu"), "optimizer inv_scale found_inf"),
@@ -59,6 +61,7 @@ def patched_things(trainer, model):
         [(type(owner), sorted(set(vars(owner)) & {*TARGETS, "duties"})) for owner in owners],
         model.allow_zero_length_dataloader_with_multiple_devices,
         L.pytorch.trainer.call._interrupt,
+        Metric._sync_dist,
         set(config.nontraceable_tensor_subclasses),
         TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
         (torch.nn.Embedding.__init__, torch.nn.EmbeddingBag.__init__, torch.nn.init._no_grad_trunc_normal_),
@@ -79,7 +82,7 @@ def patches_and_restores(fails):
         trainer.fit(model, loader(1))
     except ValueError:
         assert fails
-    assert [now == then for now, then in zip(during[0], before, strict=True)] == [False] * 5 + [True, False]
+    assert [now == then for now, then in zip(during[0], before, strict=True)] == [False] * 6 + [True, False]
     assert patched_things(trainer, model) == before
 
 

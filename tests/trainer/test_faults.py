@@ -231,7 +231,8 @@ def loses_a_rank():
         if rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    fit(Zoo(), MIXED, callbacks=[LambdaCallback(on_train_batch_end=at_step(2, die))])
+    # No comparison of the dense parameters follows step 5, so the survivor's next wait is for a lookup.
+    fit(Zoo(), MIXED, steps=6, callbacks=[LambdaCallback(on_train_batch_end=at_step(5, die))])
 
 
 def looks_up_after_the_others_have_left():

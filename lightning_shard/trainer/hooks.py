@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import DoublePrecision, Precision
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities import apply_to_collection
 from torch import Tensor
@@ -32,7 +31,8 @@ from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, loaders, loops, patches, resuming
 from lightning_shard.trainer.ddp import DenseReplicas
-from lightning_shard.trainer.launcher import WholeTablesLauncher
+from lightning_shard.trainer.launcher import launcher_class
+from lightning_shard.trainer.packages import is_stock, package_of
 from lightning_shard.trainer.stage import Stage, check_fit
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class StrategyHooks(Base):
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
         if self._start_method != "popen":
-            self._launcher = WholeTablesLauncher(self, start_method=self._start_method)
+            self._launcher = launcher_class(package_of(self))(self, start_method=self._start_method)
         elif self.num_processes * self.num_nodes > 1 or self.cluster_environment.creates_processes_externally:
             super()._configure_launcher()  # with nothing to launch, it would still start a thread and set LOCAL_RANK
 
@@ -93,6 +93,8 @@ class StrategyHooks(Base):
         self.accelerator.setup(trainer)
         stage = self._stage = Stage(trainer, runtime, self._log_traffic)
         stage.open()
+        if self.world_size > 1:
+            stage.enter_context(patches.announcing_metric_syncs(self._announce))
         with patches.recording_initializers():
             runtime.start(trains=fitting)
         if fitting and self._layer_sync:
@@ -160,7 +162,7 @@ class StrategyHooks(Base):
     @torch.compiler.disable
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         module, plugin, runtime = self.lightning_module, self.precision_plugin, self.runtime
-        is_one_pass = type(module).backward is LightningModule.backward and type(plugin).backward is Precision.backward
+        is_one_pass = is_stock(module, "LightningModule.backward") and is_stock(plugin, "plugins.Precision.backward")
         with runtime.flush_and_enter(Phase.BACKWARD):
             closure_loss = plugin.pre_backward(closure_loss, module)
             runtime.channel.exchange_headers("the backward pass")
@@ -213,6 +215,7 @@ class StrategyHooks(Base):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer, traffic = self.lightning_module.trainer, self._stage.traffic
         traffic.log(trainer, at_least=max(1, trainer.log_every_n_steps))
+        self._stage.drift.begin_batch(trainer.global_step)
         self.runtime.follow_optimizers(self.optimizers)
         self.runtime.begin_batch()
         if self._dense is not None:
@@ -224,6 +227,7 @@ class StrategyHooks(Base):
         self._stage.signals.on_train_end()
         self._stage.traffic.log(self.lightning_module.trainer, at_least=1)
         self.runtime.finish_deferred_reshard()
+        self._stage.drift.compare("the end of training", self.lightning_module.global_step)
         self._announce("the end of training")
         self._stage.signals.requeue_if_asked()
 
@@ -345,7 +349,8 @@ class StrategyHooks(Base):
         with self.runtime.channel.raising_on_all("the other ranks to load their shards"):
             with patches.recording_initializers():
                 sharded = self.runtime.attach()
-            if isinstance(self.precision_plugin, DoublePrecision):  # Lightning converts later, which would round
+            if isinstance(self.precision_plugin, package_of(self).get("plugins.DoublePrecision")):
+                # Lightning converts later, which would round.
                 self.precision_plugin.convert_module(self.lightning_module)
             self._restore.load_model(sharded, checkpoint["state_dict"], strict)
 

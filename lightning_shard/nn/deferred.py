@@ -4,6 +4,9 @@ Note [Initial values by row block]
 A deferred weight records what is done to it (`normal_`, `fill_`, ...) instead of doing it. Each rank replays the record
 for the blocks of rows that its shard touches, at full width, from a seed that depends only on the table and the
 block. So no rank holds the whole table, and every plan gives the same values.
+
+The seed belongs to a `Stream`. A copy of a weight shares the streams of the steps recorded so far, and so gets the same
+values. Its own later steps draw from a new stream, and so do either weight's once it has been overwritten.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -29,11 +33,19 @@ _OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "trunc_normal_"}
 _ELEMENT_WISE = _OVERWRITES | {"mul_", "div_", "add_", "sub_", "clamp_", "erfinv_"}
 
 
+@dataclass(eq=False)
+class Stream:
+    """The random numbers of consecutive steps. The first table that needs them sets the seed."""
+
+    seed: int | None = None
+
+
 class Step(NamedTuple):
     action: str | Callable[[Tensor], Any]  # a method of Tensor, "trunc_normal_", or the user's `init`
     rows: range
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = {}  # noqa: RUF012
+    stream: Stream = Stream(0)
 
 
 @dataclass
@@ -41,15 +53,25 @@ class Recipe:
     shape: tuple[int, int]
     steps: list[Step] = field(default_factory=list)
     value: Tensor | None = None  # set once something could not be recorded
-    seed: int = 0
+    stream: Stream = field(default_factory=Stream)  # for the steps to come
+    stands_for_meta: bool = False  # the table was asked for on the meta device, and has only its module's own values
 
     def add(self, step: Step) -> None:
         if step.action in _OVERWRITES and len(step.rows) == self.shape[0]:
-            self.steps.clear()
-        self.steps.append(step)
+            self.steps, self.stream = [], Stream()
+        self.steps.append(step._replace(stream=self.stream))
+        self.stands_for_meta = False
 
-    def seeded(self, seed: int, name: str) -> Recipe:
-        return replace(self, seed=seed + zlib.crc32(name.encode()))
+    def copy(self) -> Recipe:
+        value = None if self.value is None else self.value.clone()
+        return replace(self, steps=list(self.steps), value=value, stream=Stream())
+
+    def seeded(self, seed: int, name: str = "") -> Recipe:
+        """Seed the streams that no copy of this recipe has seeded."""
+        streams = dict.fromkeys(step.stream for step in self.steps if step.stream.seed is None)
+        for index, stream in enumerate(streams):
+            stream.seed = seed + zlib.crc32(name.encode() + b"/" * index)
+        return self
 
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         height = max(1, _BLOCK_VALUES // self.shape[1])
@@ -57,11 +79,14 @@ class Recipe:
         is_inference = torch.is_inference_mode_enabled()  # which, like `no_grad`, is per thread
 
         def fill(index: int, generator: torch.Generator | None = None) -> None:
-            generator = (generator or torch.Generator()).manual_seed((self.seed + index) % 2**32)
+            generator, stream = generator or torch.Generator(), None
             span = overlap(range(index * height, (index + 1) * height), range(self.shape[0]))
             with torch.inference_mode(is_inference), torch.no_grad():
                 block = torch.zeros(len(span), self.shape[1], dtype=dtype, device="cpu")
                 for step in self.steps:
+                    if step.stream is not stream:
+                        stream = step.stream
+                        generator.manual_seed(((stream.seed or 0) + index) % 2**32)
                     if part := overlap(step.rows, span):
                         _replay(step, block[part.start - span.start : part.stop - span.start], generator)
                 part = overlap(rows, span)
@@ -81,7 +106,7 @@ class Recipe:
     def whole(self, dtype: torch.dtype) -> Tensor:
         if self.value is None:
             with torch.inference_mode(False):
-                self.seed = int(torch.randint(2**31, (), device="cpu"))
+                self.seeded(int(torch.randint(2**31, (), device="cpu")))
                 value = torch.empty(self.shape, dtype=dtype, device="cpu")
             self.read_into(value, range(self.shape[0]), range(self.shape[1]))
             self.value = value
@@ -135,6 +160,15 @@ class Deferred(Tensor):
             self.selection = range(len(value))
         Tensor.data.__set__(self, Deferred.of(self.recipe, value.dtype, value.device))  # type: ignore[attr-defined]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if id(self.recipe) not in memo:  # weights that share their values still do in the copy
+            memo[id(self.recipe)] = self.recipe.copy()
+        twin = Deferred.of(memo[id(self.recipe)], self.dtype, self.device, self.selection)
+        own = {key: value for key, value in vars(self).items() if key not in vars(twin)}
+        memo[id(self)] = twin.requires_grad_(self.requires_grad)
+        vars(twin).update(deepcopy(own, memo))
+        return twin
+
     def record(self, action: str, args: Any, kwargs: Any) -> Deferred:
         rows = range(self.selection, self.selection + 1) if isinstance(self.selection, int) else self.selection
         self.recipe.add(Step(action, rows, tuple(args), {k: v for k, v in kwargs.items() if k != "generator"}))
@@ -174,10 +208,8 @@ class Deferred(Tensor):
         if name == "copy_":
             return self.record("fill_", args[:1], {})
         if name in ("_to_copy", "clone"):
-            recipe = replace(self.recipe, steps=list(self.recipe.steps))
-            return Deferred.of(
-                recipe, kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device, self.selection
-            )
+            dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
+            return Deferred.of(self.recipe.copy(), dtype, device, self.selection)
         if name in ("select", "slice") and isinstance(self.selection, range) and args[0] == 0 and args[3:] in ([], [1]):
             index = self.selection[args[1]] if name == "select" else self.selection[slice(*args[1:3])]
             return Deferred.of(self.recipe, self.dtype, self.device, index)
@@ -208,6 +240,7 @@ def deferring_constructor(init: Callable[..., None]) -> Callable[..., None]:
         given["_weight"] = Deferred.of(recipe, given.get("dtype") or torch.get_default_dtype(), torch.device("cpu"))
         init(*bound.args, **bound.kwargs)
         given["self"].reset_parameters()
+        recipe.stands_for_meta = str(given.get("device")) == "meta"
 
     return build
 
@@ -225,6 +258,7 @@ def recipe_of(module: nn.Embedding | nn.EmbeddingBag) -> Recipe | None:
     if weight.is_meta and not isinstance(weight, Deferred):
         swap_data(weight, Deferred.of(Recipe((weight.shape[0], weight.shape[1])), weight.dtype, torch.device("cpu")))
         module.reset_parameters()
+        weight.recipe.stands_for_meta = True  # type: ignore[attr-defined]
     if isinstance(weight, Deferred) and weight.recipe.value is not None:
         swap_data(weight, weight.recipe.value.to(weight.dtype))
     return weight.recipe if isinstance(weight, Deferred) else None

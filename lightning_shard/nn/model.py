@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine, engine_of
-from lightning_shard.nn import deferred
+from lightning_shard.nn import deferred, table_configs
 from lightning_shard.nn.guard import show_weights_for
 from lightning_shard.nn.modules import convert, find_tables, revert
 from lightning_shard.phase import Phases
@@ -44,6 +44,7 @@ class ShardedModel:
     @classmethod
     def attach(cls, model: nn.Module, channel: Channel, phases: Phases) -> ShardedModel:
         """Take over the model's tables, without allocating any. Calling it again changes nothing."""
+        table_configs.record_initializers(model)
         found, unsharded = find_tables(model)
         tables = {}
         for modules in found:

@@ -23,6 +23,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.guard import show_weights_for
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.in_backward import with_leaves_of
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.options import KERNELS, parse_tables
 from lightning_shard.plan.picture import render_html, render_svg
@@ -133,7 +134,7 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
         except Exception as error:
             raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
         show_weights_for(None, sharded.engine)
-        adapters = [OptimizerAdapter(optimizer, channel, False, ()) for optimizer in optimizers]
+        adapters = [OptimizerAdapter(leaf, channel, False, ()) for leaf in with_leaves_of(optimizers, sharded)]
     specs = planning.table_specs(sharded, adapters)
     if args.optimizer is not None:
         specs = [replace(spec, update=_UPDATES[args.optimizer]) for spec in specs]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -97,7 +97,48 @@ def fused_adagrad(weights: Tensor, gradients: Tensor, sums: Tensor, step: Tensor
 
 def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """False for wrappers that skip `Optimizer.__init__`."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+    return hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
+
+
+def in_backward_optimizers(parameter: Tensor) -> Sequence[torch.optim.Optimizer]:
+    """Those that `torch.distributed.optim._apply_optimizer_in_backward` gave it."""
+    return vars(parameter).get("_in_backward_optimizers", ())
+
+
+def in_backward_arguments(parameter: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What one of them was built with."""
+    return vars(parameter)["_optimizer_kwargs"][in_backward_optimizers(parameter).index(optimizer)]
+
+
+def _in_backward_registry() -> Any:
+    from torch.distributed.optim import apply_optimizer_in_backward  # slow, and needed only if it is in use
+
+    return apply_optimizer_in_backward
+
+
+@contextmanager
+def without_in_backward_hooks(parameter: Tensor) -> Iterator[None]:
+    """Set aside the hooks from which torch steps those optimizers."""
+    with ExitStack() as stack:
+        for handle in _in_backward_registry().param_to_optim_hook_handle_map.get(parameter, ()):
+            if handle.id in (hooks := handle.hooks_dict_ref() or {}):
+                stack.callback(hooks.update, {handle.id: hooks.pop(handle.id)})
+        yield
+
+
+@contextmanager
+def rehooking_in_backward(parameter: Tensor) -> Iterator[None]:
+    """Around `swap_tensors`, which refuses a tensor that torch's registry refers to, and would orphan its hooks."""
+    hooks: list[Any] = []
+    if in_backward_optimizers(parameter):
+        registry = _in_backward_registry()
+        hooks = [x.hooks_dict_ref()[x.id] for x in registry.param_to_optim_hook_handle_map.pop(parameter, ())]
+        registry.param_to_acc_grad_map.pop(parameter, None)
+    yield
+    if hooks and parameter.requires_grad:
+        with torch.inference_mode(False), torch.enable_grad():
+            node = registry.param_to_acc_grad_map[parameter] = torch.autograd.graph.get_gradient_edge(parameter).node
+        registry.param_to_optim_hook_handle_map[parameter] = [node.register_hook(hook) for hook in hooks]
 
 
 def collectives_started(group: Any) -> int:

@@ -16,10 +16,12 @@ from torch.optim import Optimizer
 from lightning_shard import tuning
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint.optimizers import in_backward_states
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.plan import ShardingPlan
@@ -45,7 +47,8 @@ class Runtime:
         self.settings, self.options = settings, options
         self.model: nn.Module | None = None
         self.phases = Phases()
-        self.adapters: tuple[OptimizerAdapter, ...] = ()
+        self.adapters: tuple[OptimizerAdapter, ...] = ()  # see Note [Only leaves are adapted]
+        self._optimizers: Sequence[Optimizer] = ()  # the Trainer's
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
         self.is_accumulating = False  # gradients wait for a later batch's optimizer step
         self._channel: Channel | None = None
@@ -124,13 +127,19 @@ class Runtime:
             self.phases.torn_in = None
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
-        assert self.model is not None
+        assert self.model is not None and self.attached
+        if self.attached.tables:
+            wrappers.refuse_across_ranks(optimizers)
+        self._optimizers, leaves = list(optimizers), self._leaves(optimizers)
         sparse = {m.weight for m in self.model.modules() if isinstance(m, TableModule) and m.sparse}
         known, partition = {x.optimizer: x for x in self.adapters}, self.settings.partition_optimizer
         self._unhook_optimizers()
         self._optimizer_hooks = ExitStack()
         self._cleanup.callback(self._unhook_optimizers)
-        self.adapters = tuple(known.get(o) or OptimizerAdapter(o, self.channel, partition, sparse) for o in optimizers)
+        self.adapters = tuple(known.get(o) or OptimizerAdapter(o, self.channel, partition, sparse) for o in leaves)
+        in_backward.adopt(self.attached, self.adapters)
+        for optimizer in optimizers:
+            self._optimizer_hooks.enter_context(wrappers.watched(optimizer))
         for adapter in self.adapters:
             self._optimizer_hooks.enter_context(adapter.hooked(self._count_update))
 
@@ -149,7 +158,7 @@ class Runtime:
         # The tables whose dtype the precision plugin has changed. Their optimizer state is cast too.
         recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}
         with self.phases.entering(Phase.PLACING), torch.no_grad():
-            placement.place(sharded, plan, self.adapters, directory)
+            placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
             for adapter in self.adapters:
                 adapter.state.pack_loose(adapter.groups(), recast)
         sharded.fingerprint, self.last_plan = fingerprint, plan
@@ -195,14 +204,14 @@ class Runtime:
         """Callbacks may replace the optimizers during a fit, and another Trainer may move the tables after it."""
         if not self.phases.is_running:
             self._drop_stale_adapters()
-        elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != list(optimizers):
+        elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != self._leaves(optimizers):
             self.adopt_optimizers(optimizers)
             planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
             planning.check_optimizers(self.plan, self.adapters)
 
-    def adapter_of(self, optimizer: Optimizer) -> OptimizerAdapter | None:
-        unwrapped = getattr(optimizer, "optimizer", optimizer)
-        return next((adapter for adapter in self.adapters if adapter.optimizer in (optimizer, unwrapped)), None)
+    def _leaves(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        assert self.attached
+        return in_backward.with_leaves_of(optimizers, self.attached)
 
     def _drop_stale_adapters(self) -> None:
         sharded = self.attached
@@ -283,7 +292,9 @@ class Runtime:
     def _move(self, target: ShardingPlan) -> ReshardResult:
         self._deferred_plan = None
         with self.phases.entering(Phase.PLACING):
-            result = moves.reshard(self.sharded, target, self.adapters, self._directory)
+            result = moves.reshard(
+                self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory
+            )
         self.last_plan = self.plan
         return result
 
@@ -304,8 +315,9 @@ class Runtime:
     def unshard(self, ranks: Sequence[int]) -> None:
         """A collective. `ranks` get the whole tables, and the others empty ones."""
         if self.attached:
-            self.last_plan = self.plan
-            self.sharded.detach(placement.gather(self.sharded, ranks))
+            self.last_plan, sharded = self.plan, self.sharded
+            sharded.detach(placement.gather(sharded, ranks))
+            in_backward.drop_state(sharded)
             self.adapters = ()
 
     def checkpoint_state(self, sharded: ShardedModel) -> dict[str, Any]:
@@ -322,4 +334,6 @@ class Runtime:
         adapters = self.adapters if "optimizer_states" in checkpoint or self._optimizer_hooks else ()
         require_whole_step(self.sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
         with self.phases.entering(Phase.READING):
-            contents.save(checkpoint, destination, self.sharded, self.adapters)
+            if "optimizer_states" in checkpoint:
+                checkpoint = checkpoint | in_backward_states(self.sharded, self.adapters)
+            contents.save(checkpoint, destination, self.sharded, self.adapters, self._optimizers)

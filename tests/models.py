@@ -10,6 +10,7 @@ from lightning_shard import RowWiseAdagrad, ShardedEmbeddingStrategy
 from tests.ranks import device_of, hardware, rank, world
 
 SHARDINGS = ["table_wise", "row_wise", "column_wise", "table_row_wise", "grid", "data_parallel"]
+LAYOUTS = [{"sharding": "row_wise"}, {"sharding": "column_wise"}, {"sharding": "row_wise", "storage": "host"}]
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=0.2),
     "momentum": partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01),

@@ -58,7 +58,7 @@ OWNERS = {
     ),
     "autograd": (lambda: torch.autograd.Variable, "_execution_engine"),
     "module": (torch.nn.Identity, "_parameters _apply _save_to_state_dict _load_from_state_dict"),
-    "optimizer": (lambda: torch.optim.SGD([torch.zeros(1)]), "_optimizer_step_pre_hooks"),
+    "optimizer": (lambda: torch.optim.SGD([torch.zeros(1)]), "_optimizer_state_dict_pre_hooks"),
     "ddp": (lambda: DistributedDataParallel, "_remove_autograd_hooks _sync_buffers will_sync_module_buffers"),
     "process group": (lambda: torch.distributed.ProcessGroup, "_get_sequence_number_for_group abort"),
     "metric": (BinaryAUROC, "_reductions _computed"),

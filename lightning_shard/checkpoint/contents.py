@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError
@@ -57,13 +58,19 @@ def optimizer_state(adapter: OptimizerAdapter | None) -> dict[str, Any]:
     saved = adapter.optimizer.state_dict()
     saved["state"] = {index: dict(state) for index, state in saved["state"].items() if state}
     for index, parameter in _parameters(adapter, saved).items():
-        state = saved["state"].get(index, {})
-        if table := table_of(parameter):
-            state.update({name: table_part(table, array) for name, array in adapter.state.give_arrays(table).items()})
-        for name in adapter.partition.split_arrays(parameter, state):
-            pieces = boxes(parameter.shape, adapter.partition.parts[parameter].start, state[name])
-            state[name] = TensorPart(parameter.shape, state[name].dtype, list(pieces), parameter.dim_order())
+        saved["state"].get(index, {}).update(split_state(adapter, parameter))
     return saved
+
+
+def split_state(adapter: OptimizerAdapter, parameter: Tensor) -> dict[str, TensorPart]:
+    """The entries of a parameter's state that are split over the ranks."""
+    if table := table_of(parameter):
+        return {name: table_part(table, array) for name, array in adapter.state.give_arrays(table).items()}
+    parts, state = {}, adapter.optimizer.state.get(parameter, {})
+    for name in adapter.partition.split_arrays(parameter, state):
+        pieces = boxes(parameter.shape, adapter.partition.parts[parameter].start, state[name])
+        parts[name] = TensorPart(parameter.shape, state[name].dtype, list(pieces), parameter.dim_order())
+    return parts
 
 
 def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:
@@ -74,11 +81,16 @@ def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:
 
 
 def save(
-    checkpoint: dict[str, Any], place: Destination, sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]
+    checkpoint: dict[str, Any],
+    place: Destination,
+    sharded: ShardedModel,
+    adapters: Sequence[OptimizerAdapter],
+    optimizers: Sequence[Optimizer],
 ) -> None:
-    """A collective."""
+    """A collective. `optimizers` are the Trainer's, of which a wrapper has no adapter of its own."""
     assert sharded.plan is not None
-    channel, names = sharded.engine.channel, [parameter_names(sharded.model, adapter) for adapter in adapters]
+    channel, named = sharded.engine.channel, {x.optimizer: parameter_names(sharded.model, x) for x in adapters}
+    names = [named.get(optimizer, []) for optimizer in optimizers] if adapters else []
     shards = _shards_by_address(sharded.tables.values(), adapters)
     tensors: dict[str, TensorPart] = {}
     keys: dict[TensorPart, str] = {}
@@ -104,7 +116,7 @@ def save(
         return {_REFERENCE: key}
 
     with channel.raising_on_all("a checkpoint, which all ranks must save"):
-        rest = dict(_rebuild(checkpoint, extract))
+        rest = dict(rebuild(checkpoint, extract))
     objects = {_REST: rest} if channel.rank == 0 else {}
     if loaders := fit_loop_state(rest).pop(LOADERS, None):
         objects[f"loaders.{channel.rank}"] = loaders
@@ -139,7 +151,7 @@ def _is_plain_tensor(value: Any) -> bool:
 def load(reader: Reader, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint dict, with a `StoredTensor` in each tensor's place, and without the loaders' states."""
     rest = reader.load_object(_REST, weights_only)
-    return _rebuild(rest, lambda _, value: reader.tensor(value[_REFERENCE]) if _is_reference(value) else value)
+    return rebuild(rest, lambda _, value: reader.tensor(value[_REFERENCE]) if _is_reference(value) else value)
 
 
 def saved_plan(reader: Reader) -> ShardingPlan | None:
@@ -162,7 +174,7 @@ def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int
 
 def load_tensors(value: Any, read: Callable[[StoredTensor], Any] = StoredTensor.load) -> Any:
     """`value`, with every `StoredTensor` in it read."""
-    return _rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
+    return rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
 
 
 def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> None:
@@ -236,17 +248,17 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value, dict) and _REFERENCE in value
 
 
-def _rebuild(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+def rebuild(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
     """Nested containers with `change` applied to the leaves. Those in which nothing changes are not copied."""
     if type(value) is tuple:
         items = list(value)
-        rebuilt = _rebuild(items, change, path)
+        rebuilt = rebuild(items, change, path)
         return value if rebuilt is items else tuple(rebuilt)
     if not isinstance(value, dict | list) or _is_reference(value):
         return change(path, value)
     result = value
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if (new := _rebuild(item, change, (*path, key))) is not item:
+        if (new := rebuild(item, change, (*path, key))) is not item:
             result = copy.copy(value) if result is value else result  # copying keeps a state dict's `_metadata`
             result[key] = new
     return result

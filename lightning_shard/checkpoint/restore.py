@@ -12,10 +12,12 @@ from typing import Any
 import fsspec
 import torch
 from fsspec.core import split_protocol, url_to_fs
+from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.optimizers import adapters_of, load_in_backward, load_wrapper
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
@@ -70,9 +72,18 @@ class Restore:
         sharded.forget_updates()
 
     def load_optimizers(
-        self, sharded: ShardedModel, adapters: Sequence[OptimizerAdapter], states: Sequence[Mapping[str, Any]]
+        self,
+        sharded: ShardedModel,
+        optimizers: Sequence[Optimizer],
+        adapters: Sequence[OptimizerAdapter],
+        checkpoint: Mapping[str, Any],
     ) -> None:
-        for index, (adapter, saved) in enumerate(zip(adapters, states, strict=False)):
+        load_in_backward(sharded, adapters, checkpoint)
+        for index, (optimizer, saved) in enumerate(zip(optimizers, checkpoint["optimizer_states"], strict=False)):
+            adapter, *_ = own = adapters_of(optimizer, adapters)
+            if adapter.optimizer is not optimizer:
+                load_wrapper(optimizer, own, saved)
+                continue
             if index < len(self._names):
                 saved = contents.in_order(saved, self._names[index], contents.parameter_names(sharded.model, adapter))
             contents.load_optimizer_state(adapter, saved)

@@ -184,7 +184,7 @@ class Deferred(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first, name = kwargs or {}, args[0], func.overloadpacket.__name__
         if isinstance(first, Deferred):
-            if name in ("detach", "alias"):
+            if name in ("detach", "alias") or (name == "view" and args[1] == list(first.shape)):
                 return Deferred.of(first.recipe, first.dtype, first.device, first.selection)
             if first.recipe.value is None:
                 result = first._defer(name, args[1:], kwargs)
@@ -207,6 +207,9 @@ class Deferred(Tensor):
             return self.record(name, args, kwargs)
         if name == "copy_":
             return self.record("fill_", args[:1], {})
+        if name in ("zeros_like", "full_like") and self.selection == range(self.recipe.shape[0]):  # optimizer state
+            like = Deferred.of(Recipe(self.recipe.shape), kwargs.get("dtype") or self.dtype, self.device)
+            return like.record("fill_", args[:1] or [0], {})
         if name in ("_to_copy", "clone"):
             dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
             return Deferred.of(self.recipe.copy(), dtype, device, self.selection)
@@ -248,8 +251,9 @@ def deferring_constructor(init: Callable[..., None]) -> Callable[..., None]:
 def swap_data(parameter: Tensor, value: Tensor) -> None:
     """Give a meta or deferred parameter other data, where assigning to `.data` cannot. The object stays the same."""
     attributes = {k: v for k, v in vars(parameter).items() if k not in ("recipe", "selection", "_is_param")}
-    torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
-    vars(parameter).update(attributes)
+    with compat.rehooking_in_backward(parameter):
+        torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+        vars(parameter).update(attributes)
 
 
 def recipe_of(module: nn.Embedding | nn.EmbeddingBag) -> Recipe | None:

@@ -24,10 +24,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
+from lightning_shard.optim import in_backward
 from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, loaders, loops, patches, resuming
@@ -166,7 +167,7 @@ class StrategyHooks(Base):
             runtime.channel.exchange_headers("the backward pass")
             self.pre_backward(closure_loss)
             runtime.is_accumulating = module.automatic_optimization
-            with runtime.sharded.engine.backward(closure_loss, is_one_pass):
+            with in_backward.stepping(runtime.sharded), runtime.sharded.engine.backward(closure_loss, is_one_pass):
                 plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
             closure_loss = plugin.post_backward(closure_loss, module)  # `on_after_backward` finds the gradients there
         self.post_backward(closure_loss)
@@ -179,7 +180,7 @@ class StrategyHooks(Base):
             output = super().optimizer_step(optimizer, closure, model, **kwargs)
         self.runtime.is_accumulating = False
         self.runtime.follow_optimizers(self.optimizers)
-        if adapter := self.runtime.adapter_of(optimizer):
+        for adapter in adapters_of(optimizer, self.runtime.adapters):
             adapter.mark_stepped()  # also when a GradScaler skipped the step
         return output
 
@@ -312,7 +313,7 @@ class StrategyHooks(Base):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.runtime.follow_optimizers(self.optimizers)
         with self.runtime.phases.entering(Phase.READING):
-            return contents.optimizer_state(self.runtime.adapter_of(optimizer))
+            return state_of(optimizer, self.runtime.adapters)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
@@ -352,4 +353,4 @@ class StrategyHooks(Base):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"):
-            self._restore.load_optimizers(self.runtime.sharded, self.runtime.adapters, checkpoint["optimizer_states"])
+            self._restore.load_optimizers(self.runtime.sharded, self.optimizers, self.runtime.adapters, checkpoint)

@@ -10,10 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.models import make_trainer
+from tests.models import LAYOUTS, make_trainer
 from tests.ranks import rank
-
-LAYOUTS = [{"sharding": "row_wise"}, {"sharding": "column_wise"}, {"sharding": "row_wise", "storage": "host"}]
 
 
 class Built(L.LightningModule):

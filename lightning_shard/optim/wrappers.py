@@ -1,0 +1,155 @@
+"""Optimizers that pass their work on to others, as TorchRec's `CombinedOptimizer` does.
+
+Note [Only leaves are adapted]
+A wrapper often skips `Optimizer.__init__`, and builds its `state` and `param_groups` from those of the optimizers
+inside it. The innermost ones, the *leaves*, own the state and do the stepping, so each gets an `OptimizerAdapter`.
+The wrapper runs as it is, and may call the closure as often as it likes.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from lightning_shard import compat
+from lightning_shard.store.table import Table, table_of
+
+_OWN_DATA = {"state", "param_groups", "defaults", "params"}  # large, and free of optimizers
+# Those of `torch.distributed.optim` that take a parameter to be the same on all ranks, and what to do instead.
+_ACROSS_RANKS = {
+    "ZeroRedundancyOptimizer": "pass `partition_optimizer=True` to the strategy, which splits the dense state as well",
+    "PostLocalSGDOptimizer": "let DDP average the gradients",
+}
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def family_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer, then all that are inside it at any depth, in an order that is the same on every rank."""
+    family = [optimizer]
+    for member in family:
+        family.extend(inner for inner in _inside(member) if inner not in family)
+    return family
+
+
+def leaves_of(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that step its parameters: itself, unless it is a wrapper."""
+    leaves = [x for x in family_of(optimizer)[1:] if x.param_groups and next(_inside(x), None) is None]
+    if not leaves:
+        return [optimizer]
+    # One that keeps an optimizer for other tensors, such as master weights, steps the parameters itself.
+    held = {parameter for leaf in leaves for parameter in parameters_of(leaf)}
+    return leaves if held.issuperset(parameters_of(optimizer)) else [optimizer]
+
+
+def is_wrapper(optimizer: Optimizer) -> bool:
+    return leaves_of(optimizer) != [optimizer]
+
+
+def _inside(optimizer: Optimizer) -> Iterator[Optimizer]:
+    return _optimizers_in(value for name, value in vars(optimizer).items() if name not in _OWN_DATA)
+
+
+def _optimizers_in(values: Iterable[Any]) -> Iterator[Optimizer]:
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            yield from _optimizers_in(value.values() if isinstance(value, dict) else value)
+        elif hasattr(type(value), "step") and hasattr(value, "param_groups"):  # not all inherit from Optimizer
+            yield value
+
+
+def refuse_across_ranks(optimizers: Iterable[Optimizer]) -> None:
+    """For a model that has tables."""
+    package = sys.modules.get("torch.distributed.optim")  # slow to import, and in use only if it has been
+    for member in (member for optimizer in optimizers for member in family_of(optimizer)):
+        for name, advice in _ACROSS_RANKS.items():
+            if isinstance(member, getattr(package, name, ())):
+                raise ValueError(
+                    f"{name} cannot train a model with sharded tables: it takes every parameter to be the same on all "
+                    f"ranks, and would mix their shards. Return the plain optimizer instead, and {advice}."
+                )
+
+
+@contextmanager
+def replacing_method(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this object alone. Whatever has wrapped the replacement meanwhile, such as a scheduler, is left in place."""
+    own = vars(optimizer)
+    earlier, own[name] = own.get(name), replacement
+    try:
+        yield
+    finally:
+        if own.get(name) is replacement:
+            own.pop(name) if earlier is None else own.update({name: earlier})
+
+
+@contextmanager
+def watched(optimizer: Optimizer) -> Iterator[None]:
+    """While this lasts, a wrapper's own part of a step runs under a `_TableWatch`."""
+    with ExitStack() as stack:
+        if is_wrapper(optimizer):
+            watch = _TableWatch(type(optimizer).__name__)
+            for member in [optimizer, *leaves_of(optimizer)]:
+                stack.enter_context(replacing_method(member, "step", watch.around(member.step, member is optimizer)))
+        yield
+
+
+class _TableWatch(TorchFunctionMode):
+    """Sees a wrapper compute with a table. Most never do, and then it costs nothing.
+
+    Element-wise work, such as Lookahead's, is right on a shard once its cached rows are written back. A norm is not.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name, self._is_on = name, False
+        self._touched: dict[Table, None] = {}  # in the present stretch of the wrapper's own code
+
+    def around(self, function: Callable[..., Any], is_on: bool) -> Callable[..., Any]:
+        """`function`, with the watch on or off. It is always off in a closure."""
+        unwatched = partial(self.around, is_on=False)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_on:
+                args = tuple(unwatched(arg) if callable(arg) else arg for arg in args)
+                kwargs |= {"closure": unwatched(kwargs["closure"])} if kwargs.get("closure") else {}
+            was_on = self._switch(is_on)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._switch(was_on)
+
+        return call
+
+    def _switch(self, is_on: bool) -> bool:
+        was_on, self._is_on, self._touched = self._is_on, is_on, {}
+        if is_on != was_on:
+            self.__enter__() if is_on else self.__exit__(None, None, None)
+        return was_on
+
+    def _note(self, tensor: Tensor) -> None:
+        if (table := table_of(tensor)) and table not in self._touched:
+            self._touched[table] = None
+            table.take_block()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        compat.tree_map_only(Tensor, self._note, (args, kwargs))
+        if "norm" in getattr(func, "__name__", "").split("_"):
+            for table in self._touched:
+                if not table.replicated:
+                    raise ValueError(
+                        f"Table '{table.name}' cannot be sharded under this optimizer: {self._name} takes a norm, "
+                        "and would see one rank's shard. To clip, use `gradient_clip_val` or "
+                        "`lightning_shard.clip_grad_norm_`. Otherwise leave the table out of this wrapper, or make "
+                        "it data_parallel."
+                    )
+        return func(*args, **kwargs or {})

@@ -1,0 +1,146 @@
+"""What a backward pass does for whole tables: gradients of reads, hooks on weights, and `torch.autograd.grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_shard import compat
+from lightning_shard.lookup.arguments import Lookup
+from lightning_shard.nn.functional import look_up_with_torch
+from lightning_shard.nn.pending import plain
+from lightning_shard.nn.view.reads import read
+from lightning_shard.nn.view.refs import Ref
+from lightning_shard.remote.gradients import Backpropagate
+from lightning_shard.remote.nodes import Gradient, TableLeaf, Weight, evaluate
+from lightning_shard.remote.service import Cell, Service, service_of
+from lightning_shard.store.table import Table, table_of
+
+_HAS_REQUESTS, _IS_WATCHED = 1, 2
+
+
+@contextmanager
+def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
+    """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
+    engine, channel = service.engine, service.channel
+    with compat.plain_torch_functions():
+        own = [index for index, table in enumerate(engine.tables) if compat.has_gradient_hooks(table.weight)]
+    words = [bool(service.readers(Gradient)), *own]
+    heard = channel.exchange_headers("the backward pass", [words] * channel.size)
+    if any(words[0] for words in heard):
+        service.settle(service.leaves(Gradient))
+    hooked = [engine.tables[index] for index in sorted({index for words in heard for index in words[1:]})]
+    before()
+
+    def flags() -> int:
+        is_watched = service.has_step_hooks or hooked or service.readers(Weight)
+        return _HAS_REQUESTS * bool(service.gradients) | _IS_WATCHED * bool(is_watched)
+
+    with ExitStack() as stack:
+        with compat.plain_torch_functions():
+            service.begin_backward()
+            earlier = {table: table.weight.grad for table in hooked}
+            for table in hooked:  # autograd would call them with None, and before the ranks' gradients are averaged
+                stack.enter_context(compat.without_gradient_hooks(table.weight))
+                table.weight.grad = None
+        with engine.backward(loss, is_one_pass, flags) as running:
+            yield
+    service.is_watched = bool(running.flags & _IS_WATCHED)
+    if running.flags & _HAS_REQUESTS:
+        service.send_gradients()
+    if hooked:
+        _run_hooks(service, earlier)
+
+
+def _run_hooks(service: Service, earlier: dict[Table, Tensor | None]) -> None:
+    """They see this pass's whole gradient, as in one process that trains on the mean of the ranks' losses."""
+    with compat.plain_torch_functions():
+        hooks = {table: compat.gradient_hooks(table.weight) for table in earlier if table.weight.grad is not None}
+    for table, (before_accumulation, _) in hooks.items():
+        for hook in before_accumulation:
+            with torch.no_grad():
+                if (changed := hook(table.weight.grad)) is not None:
+                    table.weight.grad = changed
+                del changed
+    for cell in service.cells:
+        cell.is_alias &= not (isinstance(cell.node, Gradient) and cell.table in hooks)
+    service.prepare_change(Gradient, "the tables' gradient hooks")
+    with compat.plain_torch_functions():
+        for table, gradient in earlier.items():
+            new = table.weight.grad
+            if gradient is not None and new is not None:
+                dense_first = (new, gradient) if gradient.is_sparse else (gradient, new)
+                gradient = dense_first[0].add_(dense_first[1])
+                gradient = gradient.coalesce() if gradient.is_sparse else gradient
+            table.weight.grad = new if gradient is None else gradient
+    for table, (_, after_accumulation) in hooks.items():
+        for hook in after_accumulation:
+            with torch.no_grad():
+                hook(table.weight)
+
+
+def autograd_grad(outputs: Any, inputs: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`. As under DDP, it gives the gradient of this rank's own outputs, here for whole tables."""
+    tables = [table_of(tensor) if isinstance(tensor, Tensor) else None for tensor in inputs]
+    captured: list[tuple[Any, Tensor]] = []
+    with ExitStack() as stack:
+        for engine in {service_of(table).engine for table in tables if table}:
+            engine.flush()
+            stack.callback(setattr, engine, "captured", engine.captured)
+            engine.captured = captured
+        lenient = options | {"allow_unused": True, "materialize_grads": False}
+        results = list(torch.autograd.grad(outputs, inputs, **lenient))
+    for index, table in enumerate(tables):
+        if table and not table.replicated:
+            results[index] = _whole_gradient(table, captured, options.get("create_graph", False))
+        result = results[index]
+        if table and result is not None and not table.is_sparse:
+            results[index] = result.to_dense()
+        elif result is None and options.get("materialize_grads"):
+            like = inputs[index]
+            results[index] = torch.zeros(like.shape, dtype=like.dtype, device=table.device if table else like.device)
+        elif result is None and not options.get("allow_unused"):
+            raise RuntimeError(
+                f"The differentiated Tensor at index {index} appears to not have been used in the graph. Set "
+                "allow_unused=True if this is the desired behavior."
+            )
+    return tuple(results)
+
+
+def _whole_gradient(table: Table, captured: list[tuple[Any, Tensor]], create_graph: bool) -> Tensor | None:
+    """Each read of the table is made again, from its gathered weight."""
+    own = [(source, plain(gradient)) for source, gradient in captured if table.name in _tables_read(source)]
+    if not own:
+        return None
+    with torch.enable_grad():
+        whole = read(Ref.to(table, Weight))
+        results = [_read_again(source, table, whole) for source, _ in own]
+    gradients = [gradient.to(result.dtype) for result, (_, gradient) in zip(results, own, strict=True)]
+    return torch.autograd.grad(results, whole, gradients, create_graph=create_graph)[0]
+
+
+def _tables_read(source: Any) -> set[str | None]:
+    if isinstance(source, Backpropagate):
+        return {use.leaf.gradient_to for use in source.node.uses.values() if use.is_tracked}
+    return {source.table.name if isinstance(source, Lookup) else source.table}
+
+
+def _read_again(source: Any, table: Table, whole: Tensor) -> Tensor:
+    if isinstance(source, Lookup):
+        return look_up_with_torch(source, whole)
+    if not isinstance(source, Backpropagate):
+        return whole[source.ids]
+    leaves = {}
+    for key, (leaf, shift, _) in source.node.uses.items():
+        is_own = leaf.gradient_to == table.name
+        values = whole
+        if not (is_own and isinstance(leaf, TableLeaf)):
+            values = read(Ref.of(Cell(service_of(table), table, leaf)).detach())
+            values = values + (whole - whole.detach()) if is_own else values  # a snapshot, with the table's gradient
+        leaves[key] = values[shift : shift + source.node.shape[0]]
+    values = evaluate(source.node, leaves)
+    return values.sum(0) if source.is_sum else values

@@ -1,0 +1,272 @@
+"""The tensor classes that stand for a whole table: its parameter, and whatever is derived from that.
+
+Note [The parameter changes class]
+A table's parameter is one object throughout, and its own data is this rank's shard, which is what autograd, DDP and
+the optimizer need. For everyone else its class is `WholeWeight`, which turns each torch function into a call on a
+`Ref`. References that were kept anywhere are therefore covered too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_shard import compat
+from lightning_shard.nn.view import maps, writes
+from lightning_shard.nn.view.dispatch import dispatch
+from lightning_shard.nn.view.fallback import fallback, refs_in
+from lightning_shard.nn.view.gradients import autograd_grad
+from lightning_shard.nn.view.reads import pin, read
+from lightning_shard.nn.view.refs import Call, Ref
+from lightning_shard.remote.nodes import Gradient, Weight
+from lightning_shard.remote.service import Cell, service_of
+from lightning_shard.store.table import Table, table_of
+
+# What the parameter itself knows, whatever its data is.
+OF_THE_PARAMETER = {
+    *("dtype", "layout", "ndim", "dim", "element_size", "is_floating_point", "is_complex", "is_sparse", "is_meta"),
+    *("is_nested", "is_leaf", "grad_fn", "requires_grad", "requires_grad_", "retains_grad", "retain_grad", "output_nr"),
+    *("register_hook", "register_post_accumulate_grad_hook", "_backward_hooks", "_post_accumulate_grad_hooks"),
+    *("__hash__", "_version", "_base", "_is_view", "_cdata", "name", "grad_dtype", "backward", "__dir__"),
+    *("_has_compatible_shallow_copy_type", "_use_count"),
+}
+_CPU = torch.device("cpu")
+
+
+def name_of(func: Any) -> tuple[str, str]:
+    """The function's or attribute's name, and "__get__", "__set__", "__delete__" or nothing."""
+    name = getattr(func, "__name__", "")
+    return (func.__self__.__name__, name) if name in ("__get__", "__set__", "__delete__") else (name, "")
+
+
+class WholeWeight(nn.Parameter):
+    """A table's parameter while the Trainer runs. See Note [The parameter changes class]."""
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        """Not left to `__torch_function__`, which torch 2.11's compiler turns off while it checks its guards."""
+        table: Any = table_of(self)
+        return torch.Size((table.rows, table.cols))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(_on_cpu(self), self.requires_grad).__reduce_ex__(protocol)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return _describe(self)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, access = name_of(func)
+        with compat.plain_torch_functions():
+            if name in OF_THE_PARAMETER and (not args or type(args[0]) is not ShardedTensor):
+                return func(*args, **kwargs or {})
+            if access and name == "grad":
+                return _gradient_attribute(args[0], access, *args[1:])
+            if access == "__set__" and name == "data":
+                return writes.assign(_table(args[0]), Weight, _unwrap(args[1]), dispatch)
+        return _run(func, name, args, kwargs or {})
+
+
+def _table(weight: Tensor) -> Table:
+    table = table_of(weight)
+    assert table is not None
+    return table
+
+
+def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None) -> Tensor | None:
+    table = _table(weight)
+    if access == "__get__":
+        return None if weight.grad is None else ShardedTensor.of(Ref.to(table, Gradient))
+    if value is not None:
+        writes.assign(table, Gradient, _unwrap(value), dispatch)
+    elif weight.grad is not None:
+        writes.let_go(table, Gradient, service_of(table))
+        table.last_gradient, weight.grad = weight.grad, None
+    return None
+
+
+class ShardedTensor(Tensor):
+    """Values that are derived from a whole table, and are held in shards or not yet worked out at all."""
+
+    ref: Ref
+    _leaf: Tensor | None = None  # takes its place in autograd, once it has been used as a leaf that needs a gradient
+    _wants_gradient = False
+
+    @staticmethod
+    def of(ref: Ref) -> ShardedTensor:
+        tensor = compat.strided_wrapper_tensor(ShardedTensor, ref.shape, ref.stride, ref.offset, ref.dtype, ref.device)
+        tensor.ref = ref
+        return tensor
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = self.detach().clone()
+        twin = nn.Parameter(twin) if isinstance(self, nn.Parameter) else twin
+        return memo.setdefault(id(self), twin.requires_grad_(self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        values = _on_cpu(self)
+        is_parameter = isinstance(self, nn.Parameter)
+        return (nn.Parameter(values, self.requires_grad) if is_parameter else values).__reduce_ex__(protocol)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return _describe(self)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(real(self), format_spec) if format_spec or not self.ref.shape else repr(self)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, access = name_of(func)
+        if name in _OF_THE_TENSOR and args and isinstance(args[0], cls) and func is not torch.autograd.grad:
+            with compat.plain_torch_functions():
+                if (result := args[0]._attribute(func, name, access, args[1:], kwargs or {})) is not NotImplemented:
+                    return result
+        return _run(func, name, args, kwargs or {})
+
+    def _attribute(self, func: Any, name: str, access: str, args: Any, kwargs: Any) -> Any:
+        """What belongs to this object and not to its values."""
+        ref, values = self.ref, self.ref.cell.real
+        is_tracked = ref.tracks and (ref.cell.node.is_differentiable if values is None else values.requires_grad)
+        if name == "data":
+            return self._become(_unwrap(args[0])) if access == "__set__" else NotImplemented
+        if name == "detach_":
+            self.ref, self._wants_gradient, self._leaf = ref.detach(), False, None
+            return self
+        if name == "requires_grad" and access == "__get__":
+            return is_tracked or self._wants_gradient
+        if name in ("requires_grad", "requires_grad_") and not is_tracked:
+            self._wants_gradient = bool(next(iter((*args, *kwargs.values())), True))
+            return None if access else self
+        if name in ("is_leaf", "grad_fn", "grad") and not is_tracked and self._leaf is None:
+            return {"is_leaf": True}.get(name) if access == "__get__" or args in ((), (None,)) else NotImplemented
+        if name == "grad" and self._leaf is not None:
+            return func(self._leaf, *args)
+        return func(self, *args, **kwargs) if name in _OF_THE_WRAPPER else NotImplemented
+
+    def _become(self, value: Ref | Tensor) -> None:
+        if not isinstance(value, Ref):
+            node, old = maps.constant(tuple(value.shape) or (1,), value.dtype), self.ref.cell
+            cell = Cell(old.service, old.table, node, real=value.detach().contiguous().view(node.shape))
+            value = replace(Ref.of(cell), shape=tuple(value.shape), stride=value.contiguous().stride())
+        self.ref, self._leaf = value.detach(), None
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For callers in C++, which pass `__torch_function__` by."""
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if name in ("detach", "alias"):
+            return ShardedTensor.of(args[0].ref.detach())
+        given = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)]
+        for tensor in given:
+            if not tensor.ref.cell.is_alias:
+                pin(tensor.ref.cell)
+        refs = {id(tensor): tensor.ref.detach() for tensor in given}
+        call = Call(func, name, *compat.tree_map_only(ShardedTensor, lambda x: refs[id(x)], (args, kwargs)))
+        with compat.plain_torch_functions():
+            result = fallback(call)
+            originals = {id(refs[id(tensor)]): tensor for tensor in given}
+            return compat.tree_map_only(Ref, lambda x: originals[id(x)] if id(x) in originals else ShardedTensor.of(x), result)
+
+
+_OF_THE_WRAPPER = {"__hash__", "_version", "_base", "_is_view", "_cdata", "_has_compatible_shallow_copy_type", "__dir__"}
+_OF_THE_TENSOR = {*_OF_THE_WRAPPER, "data", "detach_", "requires_grad", "requires_grad_", "is_leaf", "grad_fn", "grad"}
+VIEW_CLASSES = (WholeWeight, ShardedTensor)
+
+
+def _unwrap(tensor: Any) -> Any:
+    """Its ref, or an ordinary tensor if it has become one."""
+    if type(tensor) is WholeWeight:
+        return Ref.to(_table(tensor), Weight)
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    ref = tensor.ref
+    if tensor._wants_gradient and torch.is_grad_enabled():
+        if tensor._leaf is None:
+            values = read(ref).clone() if ref.cell.is_alias else ref.within(_pinned_span(ref))
+            tensor._leaf = values.detach().requires_grad_()
+        return tensor._leaf
+    return read(ref) if ref.cell.real is not None and ref.cell.on_write is None else ref
+
+
+def _pinned_span(ref: Ref) -> Tensor:
+    return pin(ref.cell)[ref.span.start : ref.span.stop]
+
+
+def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name.startswith("_foreach_") and (result := _each(name.removeprefix("_foreach_"), args, kwargs)) is not None:
+        return None if name.endswith("_") else result
+    originals: dict[int, Tensor] = {}
+
+    def unwrap(tensor: Tensor) -> Any:
+        if id(tensor) not in unwrapped:
+            unwrapped[id(tensor)] = value = _unwrap(tensor)
+            originals[id(value)] = tensor
+        return unwrapped[id(tensor)]
+
+    def wrap(value: Any) -> Any:
+        return originals[id(value)] if id(value) in originals else ShardedTensor.of(value) if isinstance(value, Ref) else value
+
+    unwrapped: dict[int, Any] = {}
+    with compat.plain_torch_functions():
+        if func is torch.autograd.grad:
+            outputs, inputs = compat.tree_map_only(ShardedTensor, real, args)
+            return autograd_grad(outputs, inputs, **compat.tree_map_only(ShardedTensor, real, kwargs))
+        if name in ("detach", "data") and isinstance(args[0], ShardedTensor):  # `nn.Parameter` needs the same class back
+            return ShardedTensor.of(args[0].ref.detach())
+        args, kwargs = compat.tree_map_only(VIEW_CLASSES, unwrap, (args, kwargs))
+        has_refs = any(isinstance(value, Ref) for value in unwrapped.values())
+        result = dispatch(Call(func, name, args, kwargs)) if has_refs else func(*args, **kwargs)
+        return compat.tree_map_only((Ref, Tensor), wrap, result) if isinstance(result, tuple | list) else wrap(result)
+
+
+def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    """A `_foreach_` function, one tensor at a time."""
+    name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
+    function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name, None)
+    if function is None or not isinstance(args[0], list | tuple):
+        return None
+    if name.startswith("addc") and len(args) > 3:
+        args, kwargs = args[:3], kwargs | {"value": args[3].tolist() if isinstance(args[3], Tensor) else args[3]}
+
+    def pick(value: Any, index: int) -> Any:
+        return value[index] if isinstance(value, list | tuple) else value
+
+    return [
+        function(*(pick(value, index) for value in args), **{key: pick(value, index) for key, value in kwargs.items()})
+        for index in range(len(args[0]))
+    ]
+
+
+def real(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with its values, and its gradient's path. It must not be written to."""
+    with compat.plain_torch_functions():
+        value = _unwrap(tensor)
+        if isinstance(value, Ref) and value.is_sparse:
+            return dispatch(Call(Tensor.clone, "clone", (value,), {}))
+        return read(value) if isinstance(value, Ref) else value
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    with compat.plain_torch_functions(), torch.no_grad():
+        value = _unwrap(tensor)
+        return read(value, _CPU).detach() if isinstance(value, Ref) and not value.is_sparse else real(tensor).detach()
+
+
+def _describe(tensor: Tensor) -> str:
+    """A debugger or a traceback may ask at any moment, when no other rank would answer. So only small ones are read."""
+    with compat.plain_torch_functions():
+        refs = refs_in(_unwrap(tensor) if type(tensor) is WholeWeight else tensor.ref)  # type: ignore[attr-defined]
+    (ref,) = refs
+    if ref.is_here or ref.service.channel.size == 1 or (ref.is_few_rows and ref.service.may_ask):
+        with torch.no_grad():
+            return repr(real(tensor))
+    return f"tensor(<in the shards of table '{ref.cell.table.name}'>, size={ref.shape}, dtype={ref.dtype})"

@@ -66,9 +66,9 @@ def _refuse_own_table_state(wrapper: Optimizer, adapters: Sequence[OptimizerAdap
             arrays = arrays_in(getattr(member, "state", {}).get(table.weight, {}), table.local_shape)
             if not known.issuperset(map(id, arrays.values())):
                 raise ValueError(
-                    f"{type(member).__name__} keeps state for table '{table.name}' outside the optimizer that it wraps, "
-                    "of which only one rank's shard could be saved. Leave the table out of this wrapper, or save the "
-                    "weights alone with `weights_only=True`."
+                    f"{type(member).__name__} keeps state for table '{table.name}' outside the optimizer that it "
+                    "wraps, of which only one rank's shard could be saved. Leave the table out of this wrapper, or "
+                    "save the weights alone with `weights_only=True`."
                 )
 
 

@@ -51,9 +51,9 @@ def adopt(sharded: ShardedModel, adapters: Iterable[OptimizerAdapter]) -> None:
             with sharded.engine.phases.entering(Phase.BUILDING_OPTIMIZERS):
                 _start_afresh(table.weight, optimizer)
         elif table.plan is not None and table not in adapter.state.blocks:  # an evaluation has placed the table
-            if whole := arrays_in(state, (table.rows, table.cols)):
-                with torch.no_grad():
-                    adapter.state.load({table: whole})
+            whole = arrays_in(state, (table.rows, table.cols))
+            with torch.no_grad():
+                adapter.state.load({table: whole} if whole else {})
 
 
 def with_resting(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> list[OptimizerAdapter]:

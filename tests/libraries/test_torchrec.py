@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.libraries.parity import (
+    STEPS,
     Wrapper,
     assert_equal,
     equals_ddp,
@@ -134,13 +135,39 @@ def resume(layout, directory):
     assert_equal(module.state_dict(), expected)
 
     train_sharded(combined, layout).save_checkpoint(directory / "sharded.ckpt")
-    resumed = train_sharded(combined, layout, ckpt_path=directory / "sharded.ckpt", max_epochs=2)
-    assert_equal(resumed.strategy.full_state_dict(), expected)
+    for name in ("sharded.ckpt", "plain.ckpt"):
+        resumed = train_sharded(combined, layout, ckpt_path=directory / name, max_epochs=2)
+        assert_equal(resumed.strategy.full_state_dict(), expected)
 
 
 @every_layout
 def test_a_combined_optimizer_resumes(ranks, layout, tmp_path):
     ranks(2).run(resume, layout, tmp_path)
+
+
+class WarmedUp(Wrapper):
+    """Adam's state is made late, and the warm-up keeps its count in that state, under a parameter of its own."""
+
+    def configure_optimizers(self):
+        from torchrec.optim import KeyedOptimizerWrapper, WarmupOptimizer, WarmupPolicy, WarmupStage
+
+        keyed = KeyedOptimizerWrapper(dict(self.model.named_parameters()), self.make_optimizer)
+        return WarmupOptimizer(keyed, [WarmupStage(WarmupPolicy.LINEAR, max_iters=7, value=0.1)], lr=0.02)
+
+
+def warmed_up():
+    return WarmedUp(make_dlrm(), loss, make_batch)
+
+
+def resume_a_warm_up(layout, directory):
+    train_sharded(warmed_up, layout).save_checkpoint(directory / "a.ckpt")
+    resumed = train_sharded(warmed_up, layout, ckpt_path=directory / "a.ckpt", max_epochs=2)
+    assert_equal(resumed.strategy.full_state_dict(), train_with_ddp(warmed_up, max_epochs=2).state_dict())
+
+
+@every_layout
+def test_a_warm_up_optimizer_resumes(ranks, layout, tmp_path):
+    ranks(2).run(resume_a_warm_up, layout, tmp_path)
 
 
 def start_from_meta(layout):
@@ -160,6 +187,29 @@ def start_from_meta(layout):
         torch.testing.assert_close(
             table.quantile(quantiles), plain.quantile(quantiles), atol=0.1 * plain.std().item(), rtol=0
         )
+
+
+def start_sequences_from_meta():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
+
+    def build():
+        config = EmbeddingConfig(name="item", num_embeddings=1000, embedding_dim=16)
+        model = EmbeddingCollection([config], device=torch.device("meta"))
+        _apply_optimizer_in_backward(torch.optim.Adagrad, model.parameters(), adagrad.keywords)
+        return Wrapper(
+            model,
+            lambda model, batch: model(batch)["item"].values().sum(),
+            lambda _: KeyedJaggedTensor.from_lengths_sync(["item"], torch.tensor([999]), torch.tensor([1])),
+        )
+
+    table = train_sharded(build, "row_wise").strategy.full_state_dict()["model.embeddings.item.weight"]
+    assert table[:999].std() == pytest.approx(0.018, abs=0.001)
+    assert table[999].mean() == pytest.approx(-0.1 * sum(step**-0.5 for step in range(1, STEPS + 1)), abs=0.02)
+
+
+def test_a_meta_embedding_collection_starts_from_its_init_fn_and_steps_in_backward(ranks):
+    ranks(2).run(start_sequences_from_meta)
 
 
 @every_layout

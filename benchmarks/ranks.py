@@ -7,9 +7,9 @@ import zlib
 from lightning_shard.checkpoint.reader import files_to_check
 from lightning_shard.checkpoint.writer import CHUNK_BYTES
 from lightning_shard.comm.headers import header_cost
-from lightning_shard.plan.placement import Shard
+from lightning_shard.plan.placement import Shard, intersections
 from lightning_shard.plan.sizes import format_size
-from lightning_shard.reshard.transfer import count_turns, intersections
+from lightning_shard.reshard.transfer import count_turns
 
 SIZES = (8, 128, 1024)
 COLS, ROWS = 128, (20 << 30) // (4 * 128)  # 20 GiB of float32

@@ -19,7 +19,6 @@ from lightning.pytorch import LightningModule
 from lightning_shard.checkpoint import export
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.comm.channel import Channel
-from lightning_shard.nn.guard import show_weights_for
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
@@ -130,11 +129,10 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
         model.trainer = package.get("Trainer")(accelerator="cpu", devices=1, max_steps=1, barebones=True)
         model.trainer.strategy.connect(model)
         try:
-            show_weights_for(Phase.BUILDING_OPTIMIZERS, sharded.engine)
-            optimizers, _ = package.get("core.optimizer._init_optimizers_and_lr_schedulers")(model)
+            with sharded.engine.phases.entering(Phase.BUILDING_OPTIMIZERS):
+                optimizers, _ = package.get("core.optimizer._init_optimizers_and_lr_schedulers")(model)
         except Exception as error:
             raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
-        show_weights_for(None, sharded.engine)
         adapters = [OptimizerAdapter(leaf, channel, False, ()) for leaf in with_leaves_of(optimizers, sharded)]
     specs = planning.table_specs(sharded, adapters)
     if args.optimizer is not None:

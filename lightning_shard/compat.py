@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.profiler import record_function
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["StorageInfo", "no_dispatch", "tree_map_only"]
+__all__ = ["StorageInfo", "no_dispatch", "tree_leaves", "tree_map_only"]
 
 DDP_IGNORE = "_ddp_params_and_buffers_to_ignore"
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 plain_torch_functions = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast
+is_alias = torch._C._is_alias_of
 
 
 def wrapper_tensor(
@@ -27,6 +30,14 @@ def wrapper_tensor(
     if like is None:
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
     return Tensor._make_wrapper_subclass(cls, shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+
+
+def strided_wrapper_tensor(
+    cls: Any, shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """It is never an inference tensor, since it may be kept beyond an evaluation."""
+    with torch.inference_mode(False):
+        return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
 
 
 def version(tensor: Tensor) -> int:
@@ -49,6 +60,10 @@ def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def outside_function_transforms() -> AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack() if in_function_transform() else nullcontext()
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -60,6 +75,26 @@ def will_accumulate(node: Any) -> bool:
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def gradient_hooks(parameter: Tensor) -> tuple[list[Any], list[Any]]:
+    """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
+    before, after = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+    return list(before.values()), list(after.values())
+
+
+@contextmanager
+def without_gradient_hooks(parameter: Tensor) -> Iterator[None]:
+    with ExitStack() as stack:
+        for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer, own: int) -> bool:
+    """Whether it has more hooks before its step than `own`."""
+    return len(getattr(optimizer, "_optimizer_step_pre_hooks", ())) > own
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -19,6 +19,7 @@ class Phase(Enum):
     BETWEEN_STEPS = "the run is between batches"
     IN_BATCH = "a training batch is running"
     UPDATED = "a batch has updated the weights and has not been counted yet"
+    ENDING = "the run's last hooks are running"
     FAILED = "the run has failed"
     # Activities
     BUILDING_OPTIMIZERS = "the optimizers are being built"
@@ -28,6 +29,9 @@ class Phase(Enum):
     BACKWARD = "a backward pass and its hooks are running"
     AUTOGRAD = "gradients are being computed and sent"
     STEPPING = "an optimizer is stepping"
+    UPDATING = "an optimizer is writing to the shards"
+    SHARDS = "code is working on this rank's shards"
+    CALLING = "a module that holds a table is being called"
     PLACING = "the tables are being placed"
     READING = "the tables are being saved, gathered or planned"
 
@@ -36,11 +40,14 @@ _NEXT = {
     Phase.IDLE: {Phase.CONNECTED},
     Phase.CONNECTED: {Phase.RESTORING, Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
     Phase.RESTORING: {Phase.BETWEEN_STEPS, Phase.IN_BATCH, Phase.FAILED, Phase.IDLE},
-    Phase.BETWEEN_STEPS: {Phase.IN_BATCH, Phase.RESTORING, Phase.FAILED, Phase.IDLE},
+    Phase.BETWEEN_STEPS: {Phase.IN_BATCH, Phase.RESTORING, Phase.ENDING, Phase.FAILED, Phase.IDLE},
     Phase.IN_BATCH: {Phase.UPDATED, Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
     Phase.UPDATED: {Phase.BETWEEN_STEPS, Phase.FAILED, Phase.IDLE},
+    Phase.ENDING: {Phase.FAILED, Phase.IDLE},
     Phase.FAILED: {Phase.IDLE},
 }
+# In these, a table's parameter shows this rank's shard and not the whole table.
+_ON_SHARDS = {Phase.BUILDING_OPTIMIZERS, Phase.UPDATING, Phase.SHARDS, Phase.PLACING, Phase.READING}
 _NEVER_INSIDE = {
     Phase.FORWARD: (Phase.ROUND, Phase.PLACING),
     Phase.ROUND: (Phase.ROUND, Phase.PLACING),
@@ -55,20 +62,32 @@ class Phases:
         self.state = Phase.IDLE
         self.torn_in: Phase | None = None  # RESTORING or UPDATED, if a failure left that unfinished
         self._activities: list[Phase] = []
-        # Told the innermost activity whenever that changes, apart from rounds.
-        self.on_activity: Callable[[Phase | None], None] | None = None
+        self.on_change: Callable[[], None] | None = None  # of the state or the activities, apart from rounds
 
     def __contains__(self, activity: Phase) -> bool:
         return activity in self._activities
 
     @property
     def is_running(self) -> bool:
-        return self.state not in (Phase.IDLE, Phase.CONNECTED)
+        return self.state not in (Phase.IDLE, Phase.CONNECTED, Phase.ENDING)
 
     @property
     def is_served(self) -> bool:
-        """Whether the other ranks answer lookups that they do not make themselves."""
+        """Whether the other ranks answer lookups and requests that they do not make themselves."""
+        return self.state not in (Phase.IDLE, Phase.CONNECTED, Phase.FAILED)
+
+    @property
+    def in_step(self) -> bool:
         return Phase.FORWARD in self._activities or Phase.EVALUATING in self._activities
+
+    @property
+    def innermost(self) -> Phase | None:
+        """Apart from rounds."""
+        return next((activity for activity in reversed(self._activities) if activity is not Phase.ROUND), None)
+
+    @property
+    def shows_shards(self) -> bool:
+        return self.innermost in _ON_SHARDS
 
     def move_to(self, state: Phase) -> None:
         if state is not self.state and state not in _NEXT[self.state]:
@@ -76,22 +95,37 @@ class Phases:
         if state is Phase.FAILED and self.state in (Phase.RESTORING, Phase.UPDATED):
             self.torn_in = self.state
         self.state = state
+        self._notify()
 
     @contextmanager
     def entering(self, activity: Phase) -> Iterator[None]:
+        depth = len(self._activities)
+        try:
+            self.begin(activity)
+            yield
+        finally:
+            del self._activities[depth:]  # with any that an exception has left open inside it
+            if activity is not Phase.ROUND:
+                self._notify()
+
+    def begin(self, activity: Phase) -> None:
+        """`entering`, for an activity that ends in another function."""
         for outer in self._activities:
             if outer in _NEVER_INSIDE.get(activity, ()):
                 raise RuntimeError(_refusal(activity, outer))
-        notify = None if activity is Phase.ROUND else self.on_activity
         self._activities.append(activity)
-        try:
-            if notify:
-                notify(activity)
-            yield
-        finally:
+        if activity is not Phase.ROUND:
+            self._notify()
+
+    def end(self, activity: Phase) -> None:
+        """Does nothing unless it is the innermost."""
+        if self._activities[-1:] == [activity]:
             self._activities.pop()
-            if notify:
-                notify(next((outer for outer in reversed(self._activities) if outer is not Phase.ROUND), None))
+            self._notify()
+
+    def _notify(self) -> None:
+        if self.on_change is not None:
+            self.on_change()
 
 
 def _refusal(wanted: Phase, present: Phase) -> str:

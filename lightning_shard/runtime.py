@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_shard import tuning
+from lightning_shard import compat, tuning
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.optimizers import in_backward_states
@@ -21,10 +21,12 @@ from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_w
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.view import copies, gradients, showing, writes
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.reshard import moves, placement, planning
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.store.table import TableModule
@@ -51,6 +53,7 @@ class Runtime:
         self._optimizers: Sequence[Optimizer] = ()  # the Trainer's
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
         self.is_accumulating = False  # gradients wait for a later batch's optimizer step
+        self.has_step_hooks = True  # the Trainer runs code of the user's between a backward pass and its step
         self._channel: Channel | None = None
         self._directory = Path()  # for tables on disk
         self._deferred_plan: ShardingPlan | None = None
@@ -138,8 +141,6 @@ class Runtime:
         self._cleanup.callback(self._unhook_optimizers)
         self.adapters = tuple(known.get(o) or OptimizerAdapter(o, self.channel, partition, sparse) for o in leaves)
         in_backward.adopt(self.attached, self.adapters)
-        for optimizer in optimizers:
-            self._optimizer_hooks.enter_context(wrappers.watched(optimizer))
         for adapter in self.adapters:
             self._optimizer_hooks.enter_context(adapter.hooked(self._count_update))
 
@@ -161,7 +162,7 @@ class Runtime:
             placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
             for adapter in self.adapters:
                 adapter.state.pack_loose(adapter.groups(), recast)
-        sharded.fingerprint, self.last_plan = fingerprint, plan
+        sharded.fingerprint, self.last_plan, sharded.service.budget = fingerprint, plan, cluster.memory
         if self.options.tune_process and takes_cpu_path(self.channel.device):
             tuning.keep_freed_memory()
 
@@ -182,8 +183,19 @@ class Runtime:
             self.phases.move_to(Phase.FAILED)
             for adapter in self.adapters:
                 adapter.restore_parameters()
-            if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
-                sharded.is_half_updated = True
+            with self.on_shards():
+                if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
+                    sharded.is_half_updated = True
+
+    def end(self) -> None:
+        """A collective, after the last hook of a run that has not failed."""
+        if (sharded := self.attached) and sharded.plan:
+            showing.keep_values(sharded.service)
+            sharded.service.is_watched = True
+            for kind in (Weight, Gradient):
+                sharded.service.prepare_change(kind, "the end of the run")
+        else:
+            self.exchange_headers("the end of the run")
 
     def stop(self) -> None:
         """Also runs after an exception, so nothing here may be a collective."""
@@ -205,9 +217,12 @@ class Runtime:
         if not self.phases.is_running:
             self._drop_stale_adapters()
         elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != self._leaves(optimizers):
-            self.adopt_optimizers(optimizers)
-            planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
-            planning.check_optimizers(self.plan, self.adapters)
+            for optimizer in self._leaves(optimizers):
+                copies.localize_state(optimizer.state)
+            with self.on_shards():
+                self.adopt_optimizers(optimizers)
+                planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
+                planning.check_optimizers(self.plan, self.adapters)
 
     def _leaves(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
         assert self.attached
@@ -235,6 +250,7 @@ class Runtime:
     def begin_batch(self) -> None:
         self.finish_deferred_reshard()
         self.phases.move_to(Phase.IN_BATCH)
+        self.channel.clock += 1
 
     def count_batch(self) -> None:
         """The loop has counted the batch and stepped its schedulers."""
@@ -242,17 +258,39 @@ class Runtime:
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Around a batch of a loop that ends in a header exchange, so that the ranks' lookups need not match."""
+        self.channel.clock += 1
         return self.phases.entering(Phase.EVALUATING)
 
     @contextmanager
     def forward(self) -> Iterator[None]:
         engine = self._engine
+        self.channel.clock += 1
         with self.phases.entering(Phase.FORWARD):
             try:
                 yield
                 engine.flush()
             finally:
                 engine.end_step()
+                self.channel.clock += 1
+
+    @contextmanager
+    def backward(self, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
+        """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
+        sharded = self.sharded
+        sharded.service.has_step_hooks = self.has_step_hooks or any(
+            wrappers.is_wrapper(optimizer) or compat.has_step_hooks(optimizer, own=1) for optimizer in self._optimizers
+        )
+        with in_backward.stepping(sharded), gradients.backward_pass(sharded.service, loss, is_one_pass, before):
+            yield
+
+    def on_shards(self) -> AbstractContextManager[None]:
+        """For the package's own code, which all ranks run."""
+        return self.phases.entering(Phase.SHARDS)
+
+    def local_shards(self) -> AbstractContextManager[None]:
+        """For the user's, which may write to them, and on one rank alone."""
+        service = self.sharded.service
+        return writes.own_shards(service, [*service.leaves(Weight), *service.leaves(Gradient)])
 
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
         """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
@@ -275,7 +313,7 @@ class Runtime:
     def at_step_boundary(self) -> bool:
         """Whether a move would leave no lookup and no gradient behind."""
         waiting = any(t.unstepped and t.weight.grad is not None for x in self.adapters for t in x.groups())
-        return not (self.is_accumulating or waiting or self.phases.is_served or Phase.BACKWARD in self.phases)
+        return not (self.is_accumulating or waiting or self.phases.in_step or Phase.BACKWARD in self.phases)
 
     def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
         with self.phases.entering(Phase.READING):
@@ -291,6 +329,7 @@ class Runtime:
 
     def _move(self, target: ShardingPlan) -> ReshardResult:
         self._deferred_plan = None
+        self.exchange_headers("the tables to move")  # answers any rank that is still asking
         with self.phases.entering(Phase.PLACING):
             result = moves.reshard(
                 self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory
@@ -300,10 +339,14 @@ class Runtime:
 
     # The whole model
 
+    def _reading(self) -> AbstractContextManager[None]:
+        """The tables follow the latest Trainer's phases, which may not be these."""
+        return (self._engine.phases if self.attached and self.attached.plan else self.phases).entering(Phase.READING)
+
     def full_state_dict(self) -> dict[str, Any]:
         if self.model is None:
             raise RuntimeError("There is no model yet. Call this during or after `fit`.")
-        with self.phases.entering(Phase.READING):
+        with self._reading():
             wholes = placement.gather(self.sharded, range(self._engine.channel.size)) if self.attached else {}
             state = self.sharded.state_dict(wholes) if self.attached else self.model.state_dict()
         gathered = {id(whole) for whole in wholes.values()}
@@ -316,7 +359,10 @@ class Runtime:
         """A collective. `ranks` get the whole tables, and the others empty ones."""
         if self.attached:
             self.last_plan, sharded = self.plan, self.sharded
-            sharded.detach(placement.gather(sharded, ranks))
+            if self.phases.state is Phase.ENDING:
+                self.end()
+            with sharded.engine.phases.entering(Phase.READING):
+                sharded.detach(placement.gather(sharded, ranks))
             in_backward.drop_state(sharded)
             self.adapters = ()
 
@@ -325,7 +371,7 @@ class Runtime:
         refuse_mid_exchange(sharded.engine.channel, self.phases)
         for adapter in self.adapters:
             adapter.partition.widen()  # the module may save from inside the optimizer's step
-        with self.phases.entering(Phase.READING):
+        with self._reading():
             return sharded.state_dict({t: contents.table_part(t, t.give_block()) for t in sharded.tables.values()})
 
     def save(self, checkpoint: dict[str, Any], destination: Destination, step: int, may_follow_update: bool) -> None:
@@ -333,7 +379,8 @@ class Runtime:
         is_uncounted = self.phases.state is Phase.UPDATED and not may_follow_update
         adapters = self.adapters if "optimizer_states" in checkpoint or self._optimizer_hooks else ()
         require_whole_step(self.sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
-        with self.phases.entering(Phase.READING):
+        checkpoint = contents.with_sharded_tensors(checkpoint, self.sharded)
+        with self._reading():
             if "optimizer_states" in checkpoint:
                 checkpoint = checkpoint | in_backward_states(self.sharded, self.adapters)
             contents.save(checkpoint, destination, self.sharded, self.adapters, self._optimizers)

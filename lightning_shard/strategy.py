@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
@@ -115,6 +116,13 @@ class ShardedEmbeddingMixin(StrategyHooks):
     def full_state_dict(self) -> dict[str, Any]:
         """A collective. The state dict of the plain module, with whole tables, on CPU, on every rank."""
         return self.runtime.full_state_dict()
+
+    def local_shards(self) -> AbstractContextManager[None]:
+        """Inside it, each table's `weight`, `weight.grad` and entry in `state_dict()` are this rank's shard.
+
+        They may be read and written. `plan.tables[name].shard_on(rank)` says which rows and columns they are.
+        """
+        return self.runtime.local_shards()
 
     def unshard(self) -> None:
         """A collective, for after training. Turns the model back into the plain one, with whole tables on CPU."""

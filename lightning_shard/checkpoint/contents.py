@@ -24,6 +24,8 @@ from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
 from lightning_shard.checkpoint.writer import TensorPart, write_directory
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.view import copies
+from lightning_shard.nn.view.tensors import VIEW_CLASSES
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.table_state import arrays_in
 from lightning_shard.plan.plan import ShardingPlan
@@ -71,6 +73,20 @@ def split_state(adapter: OptimizerAdapter, parameter: Tensor) -> dict[str, Tenso
         pieces = boxes(parameter.shape, adapter.partition.parts[parameter].start, state[name])
         parts[name] = TensorPart(parameter.shape, state[name].dtype, list(pieces), parameter.dim_order())
     return parts
+
+
+def with_sharded_tensors(checkpoint: dict[str, Any], sharded: ShardedModel) -> dict[str, Any]:
+    """A collective. Whatever a hook has derived from a whole table is saved in shards too."""
+    found: dict[KeyPath, Tensor] = {}
+    rebuild(checkpoint, lambda path, value: found.setdefault(path, value) if isinstance(value, VIEW_CLASSES) else value)
+    parts: dict[KeyPath, Any] = {}
+    for path, held in copies.for_saving(sharded.service, found).items():
+        if isinstance(held, Tensor):
+            parts[path] = held
+        else:
+            pieces = [((held.own.rows.start, held.own.cols.start), held.block)] if held.own else []
+            parts[path] = TensorPart(found[path].shape, found[path].dtype, pieces)
+    return rebuild(checkpoint, lambda path, value: parts.get(path, value)) if parts else checkpoint
 
 
 def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:

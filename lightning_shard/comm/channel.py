@@ -2,7 +2,7 @@
 
 Note [Headers come before collectives]
 Before a rank enters a collective, it exchanges a small header with all ranks on a gloo group of its own. The header
-says where the rank is: asking for rows, failed, or at a named point such as "the backward pass". A rank at a named
+says where the rank is: asking for something, failed, or at a named point such as "the backward pass". A rank at a named
 point answers those who ask until nobody does. So ranks may make different lookups and have different numbers of
 evaluation batches; one rank's exception is raised on all; and ranks at different points get an error, not a hang.
 """
@@ -10,7 +10,7 @@ evaluation batches; one rank's exception is raised on all; and ranks at differen
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import lru_cache, reduce
@@ -28,6 +28,9 @@ from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tuning import Poller
 
 ASKING = "the answer to a lookup"
+_REQUESTING = "the answer to a read or write of a table's weight"
+LOOKUP_PRIORITY = 1  # a request's is its first word. See Note [Requests take turns]
+_SIGNAL_BITS = 8  # of the word that they share with the clock
 _FAILED = "the other ranks to hear of a failure"
 _GRACE = timedelta(seconds=10)
 
@@ -52,6 +55,10 @@ class Channel:
     def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta, polls: bool = True) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
         self.serve: Callable[[Words], None] | None = None
+        self.serve_requests: Callable[[Mapping[int, Sequence[int]]], Collection[int]] | None = None
+        self.clock = 0  # the steps and batches that this rank has begun or ended since all were at one point
+        self.turn = (0, 0)  # the same on all ranks: how often they were at one point, and the clock being served
+        self._clocks, self._is_serving = [0] * size, False
         self.bytes_sent = 0
         self.poller = Poller(polls)
         # Bit masks. Every header carries the first; the second is the same on all ranks between two exchanges.
@@ -75,10 +82,55 @@ class Channel:
         """See Note [Freeing blocked ranks]."""
         return nullcontext() if self._connections is None else self._connections.watching()
 
-    def request_rows(self, words: Words) -> Words:
-        """Open a round. Returns what each rank asks of this one."""
-        codes, heard = self._exchange_once(ASKING, words)
-        return self._requests(codes, heard)
+    def request_rows(self, words: Words, where: str | None = None) -> Words:
+        """Open a round. Returns what each rank asks of this one. `where` is the user's line, if it may be alone."""
+        with self._asking(where):
+            while True:
+                codes, heard = self._exchange_once(ASKING, words)
+                looking_up, requesting = self._next_turn(codes, heard)
+                if self.rank in looking_up:
+                    return self._lookups(looking_up, heard)
+                self._serve_turn(looking_up, requesting, heard)
+
+    def request(self, words: Sequence[int], where: str) -> None:
+        """Return once `serve_requests` has served this rank."""
+        with self._asking(where):
+            while True:
+                codes, heard = self._exchange_once(_REQUESTING, [words] * self.size)
+                if self.rank in self._serve_turn(*self._next_turn(codes, heard), heard):
+                    return
+
+    def _asking(self, where: str | None) -> AbstractContextManager[None]:
+        if where is None or self._connections is None:
+            return nullcontext()
+        return self._connections.asking(
+            f"Rank {self.rank} uses a sharded table at {where} and needs the other ranks to answer, but they are "
+            "waiting for it in a collective that the strategy does not know of. Use `trainer.strategy.barrier()`, "
+            "`broadcast` or `all_gather` there, which keep answering, or run that line on every rank."
+        )
+
+    def _next_turn(self, codes: list[int], heard: Words) -> tuple[list[int], list[int]]:
+        """The ranks whose lookups go next, or else those whose requests do."""
+        looking_up = [rank for rank, code in enumerate(codes) if code == _code(ASKING)]
+        if _code(_REQUESTING) not in codes:
+            return looking_up, []
+        places = {rank: (self._clocks[rank], heard[rank][0]) for rank, x in enumerate(codes) if x == _code(_REQUESTING)}
+        first = min(places.values())
+        self.turn = self.turn[0], first[0]
+        looking_up = [rank for rank in looking_up if (self._clocks[rank], LOOKUP_PRIORITY) < first]
+        return looking_up, [] if looking_up else [rank for rank, place in places.items() if place == first]
+
+    def _serve_turn(self, looking_up: list[int], requesting: list[int], heard: Words) -> Collection[int]:
+        """Returns the ranks whose requests were served."""
+        assert self.serve is not None and self.serve_requests is not None
+        if looking_up:
+            self.serve(self._lookups(looking_up, heard))
+            return ()
+        self._is_serving = True
+        try:
+            return self.serve_requests({rank: heard[rank] for rank in requesting})
+        finally:
+            self._is_serving = False
 
     def exchange_headers(
         self, point: str, words: Words | None = None, *, join_meanwhile: Mapping[str, Callable[[], Any]] | None = None
@@ -99,7 +151,7 @@ class Channel:
     def start_header_exchange(self, point: str, words: Words) -> None:
         """Start the `exchange_headers` that is sure to be this rank's next, so that work can hide its latency."""
         if self.size > 1 and not self.broken:
-            self._headers.start(_code(point), self.own_signals, words, self.timeout)
+            self._headers.start(_code(point), self._signals, words, self.timeout)
 
     def are_all_at(self, point: str, others: Iterable[str]) -> bool:
         """`exchange_headers`, for a `point` that ranks which wait at one of the `others` join from there."""
@@ -232,14 +284,20 @@ class Channel:
     def _serve_until_none_asks(self, point: str, words: Words | None) -> tuple[list[int], Words]:
         while True:
             codes, heard = self._exchange_once(point, words)
-            if _code(ASKING) not in codes:
-                return codes, heard
-            assert self.serve is not None
-            self.serve(self._requests(codes, heard))
+            if _code(ASKING) in codes or _code(_REQUESTING) in codes:
+                self._serve_turn(*self._next_turn(codes, heard), heard)
+                continue
+            if len(set(codes)) == 1 and not self._is_serving:
+                self.clock, self.turn = 0, (self.turn[0] + 1, 0)
+            return codes, heard
 
     @staticmethod
-    def _requests(codes: list[int], heard: Words) -> Words:
-        return [words if code == _code(ASKING) else [] for code, words in zip(codes, heard, strict=True)]
+    def _lookups(ranks: list[int], heard: Words) -> Words:
+        return [words if rank in ranks else [] for rank, words in enumerate(heard)]
+
+    @property
+    def _signals(self) -> int:
+        return self.clock << _SIGNAL_BITS | self.own_signals
 
     def _exchange_once(self, point: str, words: Words | None) -> tuple[list[int], Words]:
         if self._connections is None:
@@ -256,7 +314,8 @@ class Channel:
             codes, signals, counts, longest_by_rank = headers[:, :FIXED_WORDS].T.tolist()
             if _code(_FAILED) in codes:
                 raise RankError(self._hear_failures(None, self.timeout))
-            self.shared_signals = reduce(or_, signals, self.shared_signals)
+            self.shared_signals |= reduce(or_, signals) % (1 << _SIGNAL_BITS)
+            self._clocks = [word >> _SIGNAL_BITS for word in signals]
             length = FIXED_WORDS + max(longest_by_rank)
             if length > self._headers.length:
                 longer = Headers(self._group, self.rank, self.size, length)
@@ -270,7 +329,7 @@ class Channel:
     ) -> np.ndarray:
         headers = headers or self._headers
         if not headers.under_way:
-            headers.start(_code(point), self.own_signals, words, timeout)
+            headers.start(_code(point), self._signals, words, timeout)
         self.bytes_sent += headers.nbytes
         with profiler_label("wait_for_headers"):
             return headers.finish(self.poller)

@@ -5,6 +5,8 @@ A failed rank leaves a notice in the rendezvous store, with the count of collect
 group. A thread on every rank watches for notices. A rank that has started more collectives than the failed one is
 waiting for something that will not come, such as DDP's reduction, so its thread closes that rank's connections and
 tells all others to close theirs. Every rank must close its own: aborting an NCCL communicator frees no other rank.
+
+A rank that has long been asking for rows alone leaves a like notice, and the others compare their counts with that.
 """
 
 from __future__ import annotations
@@ -26,6 +28,7 @@ from lightning_shard import compat
 from lightning_shard.tensors import devices
 
 _POLL = 0.4  # seconds between looks at the store
+_PATIENCE = 5  # polls before a rank says that it is asking, and twice that before another gives up on it
 _UNUSED_TAG = 1 << 20
 
 
@@ -53,6 +56,7 @@ class Connections:
         self._settled = 0  # failures that all ranks have heard of with the connections intact
         self._closing, self._stop = threading.Lock(), threading.Event()
         self._watcher: threading.Thread | None = None
+        self._question: str | None = None  # what to say if this rank's present request is never answered
 
     @classmethod
     def get(cls, timeout: timedelta) -> Connections:
@@ -68,6 +72,14 @@ class Connections:
     def post(self, message: str, closing: bool = False) -> None:
         with suppress(RuntimeError):  # the store has gone with its process
             self._store.append(self._key, json.dumps(Notice(message, self.collectives, closing)) + "\n")
+
+    @contextmanager
+    def asking(self, complaint: str) -> Iterator[None]:
+        self._question = complaint
+        try:
+            yield
+        finally:
+            self._question = None
 
     def settle(self) -> None:
         """All ranks have heard of the failure, so its notices no longer count."""
@@ -123,10 +135,22 @@ class Connections:
             self._watcher.join(5)  # it can hang only on a store whose host is cut off
 
     def _watch(self, stop: threading.Event) -> None:
+        asked = ignored = 0  # polls for which this rank has been asking, and for which it has kept another waiting
+        question = None
         while not stop.wait(_POLL) and not self.closed:
             started, key = self.collectives, self._key  # in this order, or the count could be from after `settle`
             try:
                 is_blocked = any(notice.closing or notice.collectives < started for notice in self._notices(key))
+                was_said, is_same, question = asked >= _PATIENCE, self._question is question, self._question
+                asked = asked + 1 if question and is_same else 0
+                if was_said or asked >= _PATIENCE:
+                    text = json.dumps(Notice(question or "", started, False)) if asked else ""
+                    self._store.set(f"{key}/asking", text)
+                waiting = [notice for notice in self._notices(f"{key}/asking") if notice.collectives < started]
+                ignored = ignored + 1 if waiting and not question else 0
+                if ignored >= 2 * _PATIENCE:
+                    self.post(waiting[0].message)
+                    is_blocked = True
             except RuntimeError:  # the store has gone, and so has rank 0 or its launcher
                 is_blocked = True
             if is_blocked:

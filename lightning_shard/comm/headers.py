@@ -20,7 +20,7 @@ from lightning_shard.tuning import Poller
 Words = Sequence[Sequence[int]]  # one list of integers for each rank
 
 MOST_DIRECT = 32  # ranks
-FIXED_WORDS = 4  # the sender's point, its pending signals, the count of words here, the most that it sends to any rank
+FIXED_WORDS = 4  # the sender's point, its clock and signals, the count of words here, the most that it sends to any
 
 
 class Bundle(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.store.table import Table
@@ -112,13 +112,13 @@ def embedding_lookup(table: Table, ids: Tensor) -> Lookup:
 
 
 def bag_lookup(
-    table: Table, module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None
+    table: Table, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, mode: str, has_end: bool
 ) -> Lookup:
-    has_end = module.include_last_offset
+    """`has_end` is the module's `include_last_offset`."""
     if ids.is_nested:
         ids, offsets, has_end = ids.values(), ids.offsets(), True  # type: ignore[attr-defined]
         per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
-    _check_bag_arguments(table, module.mode, ids, offsets, per_sample_weights, has_end)
+    _check_bag_arguments(table, mode, ids, offsets, per_sample_weights, has_end)
     device = table.device
     has_end &= offsets is not None
     bags = ids.shape[0] if offsets is None else offsets.numel() - has_end
@@ -131,7 +131,7 @@ def bag_lookup(
             torch.arange(bags, device=device) * ids.shape[1] if offsets is None else offsets.to(torch.int64, copy=True)
         )
         padded = None if table.padding_idx is None else lookup.ids == table.padding_idx
-        lookup.pooling = LocalPooling(module.mode, offsets, has_end, padded)
+        lookup.pooling = LocalPooling(mode, offsets, has_end, padded)
         lookup.learned_weights, lookup.bags = per_sample_weights, len(lookup.ids)
         return lookup
     if offsets is not None:
@@ -139,7 +139,7 @@ def bag_lookup(
     if not bags:
         lookup.ids, per_sample_weights = lookup.ids[:0], None
     lookup.per_sample_weights = None if per_sample_weights is None else per_sample_weights.detach()
-    lookup.mode = module.mode
+    lookup.mode = mode
     lookup.skip = -1 if table.padding_idx is None else table.padding_idx
     return lookup
 

@@ -7,7 +7,7 @@ path, in `replica_gradients.py`. One header serves both.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
-from lightning_shard.compat import profiler_label
+from lightning_shard.compat import plain_torch_functions, profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.gradients import RowGradients, add_nothing, add_rows, sum_rows, without_padding
 from lightning_shard.lookup.messages import Message, describe, gradient_dtype, label_routes, read_requests
@@ -38,10 +38,13 @@ class BackwardPass:
         saved: SavedRouting,
         wire_dtype: torch.dtype | None,
         is_one_pass: bool,
+        own_flags: Callable[[], int],
     ) -> None:
         self._tables, self._stores, self._channel = tables, stores, channel
         self._saved, self._wire_dtype, self.is_one_pass = saved, wire_dtype, is_one_pass
-        self._replicas = ReplicaGradients([table for table in tables if table.replicated])
+        self._own_flags, self.flags = own_flags, 0  # the caller's bits, and after `send` those that any rank has set
+        with plain_torch_functions():
+            self._replicas = ReplicaGradients([table for table in tables if table.replicated])
         self._recorded: dict[Lookup, Tensor] = {}
         self._routes: dict[int, RoutedIds] = {}
         self._rows: list[Tensor] | None = None  # each route's gradients, ready to travel
@@ -56,7 +59,7 @@ class BackwardPass:
     @torch.no_grad()
     def pack(self, is_final: bool) -> None:
         """Runs before DDP finishes and writes to dense gradients, which autograd may alias with recorded ones."""
-        with profiler_label("sum_gradients"):
+        with profiler_label("sum_gradients"), plain_torch_functions():
             self._routes = self._saved.routes
             if set(self._recorded) != set(self._saved.lookups):
                 self._routes = label_routes(route_ids(list(self._recorded)), self._stores)
@@ -69,10 +72,11 @@ class BackwardPass:
             ]
 
     def _describe(self) -> Words:
-        """Whether the keys are the last round's, the tables that have a gradient, the replicas' sizes, the routes."""
+        """Whether the keys are the last round's, the tables with a gradient, flags, the replicas' sizes, routes."""
         used, flags = {lookup.table for lookup in self._recorded}, [0] * -(-len(self._tables) // _FLAGS_IN_A_WORD)
         for index, table in enumerate(self._tables):
             flags[index // _FLAGS_IN_A_WORD] |= (table in used) << index % _FLAGS_IN_A_WORD
+        flags.append(self._own_flags())
         common = [self._routes is self._saved.routes, *flags, *self._replicas.sizes()]
         self._flags, self._sizes = slice(1, 1 + len(flags)), slice(1 + len(flags), len(common))
         return [common + describe(self._routes, rank) for rank in range(self._channel.size)]
@@ -80,11 +84,16 @@ class BackwardPass:
     @torch.no_grad()
     def send(self) -> None:
         """A collective."""
+        with plain_torch_functions():
+            self._send()
+
+    def _send(self) -> None:
         if self._rows is None:
             self.pack(is_final=False)
         heard = self._channel.exchange_headers(_WHAT, self._words or self._describe())
         flags = [reduce(operator.or_, column) for column in zip(*(words[self._flags] for words in heard), strict=True)]
         used = [t for i, t in enumerate(self._tables) if flags[i // _FLAGS_IN_A_WORD] >> i % _FLAGS_IN_A_WORD & 1]
+        self.flags = flags[-1]
         if used:
             with profiler_label("send_gradients"):
                 contributions = self._exchange(heard)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import traceback
+import contextlib
+import os
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +30,7 @@ from lightning_shard.tensors import scratch
 
 _MANY_ROUNDS = 6
 _MARK = "_lookup_engine"
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(compat.__file__).parent}{os.sep}", contextlib.__file__)
 
 
 class LookupEngine:
@@ -37,6 +41,8 @@ class LookupEngine:
         self.counts: Counter[str] = Counter()
         self.observer: Callable[[Sequence[RoutedIds]], None] | None = None
         self.backward_pass: BackwardPass | None = None
+        self.captured: list[tuple[Any, Tensor]] | None = None  # gradients, while `torch.autograd.grad` runs
+        self.service: Any = None  # which `remote/` keeps here
         self._warned = False
         self.connect(channel, phases)
         self.reset()
@@ -49,7 +55,7 @@ class LookupEngine:
             setattr(table.weight, _MARK, self)
 
     def disconnect(self) -> None:
-        self.phases.on_activity = None
+        self.phases.on_change = None
         for table in self.tables:
             vars(table.weight).pop(_MARK, None)
 
@@ -86,12 +92,13 @@ class LookupEngine:
             return
         queue, self._queues[False] = self._queues[False], LookupQueue(self.flush)
         round_, name = self._new_round(), queue.lookups[0].table.name
-        # Outside a step the other ranks may not be listening, so first check that all are making a lookup.
-        point = f"a lookup in table '{name}' outside a step, which all ranks must make"
+        # Outside a run the other ranks may not be listening, so first check that all are making a lookup.
+        point = f"a lookup in table '{name}' outside a run, which all ranks must make"
         with torch.no_grad():
             with nullcontext() if self.phases.is_served else self.channel.raising_on_all(point):
                 round_.route(queue.lookups)
-            self._exchange(round_, self.channel.request_rows(round_.header_words()))
+            where = None if self.phases.in_step else "{}:{}".format(*call_site())
+            self._exchange(round_, self.channel.request_rows(round_.header_words(), where))
             queue.receive(round_.receive())
         self._count_round(round_.routes)
 
@@ -122,25 +129,25 @@ class LookupEngine:
             self._warned = True
             warnings.warn(
                 f"This step needs {_MANY_ROUNDS} or more rounds of collectives for its lookups; the last was forced at "
-                f"{_call_site()}. Lookups share a round until one of their results is used, so call all the tables "
-                "first and compute with the results afterwards.",
+                + "{}:{}. Lookups share a round until one of their results is used, so call all the tables first and "
+                "compute with the results afterwards.".format(*call_site()),
                 stacklevel=2,
             )
 
-    def record(self, lookup: Lookup, gradient: Tensor) -> None:
+    def require_backward_pass(self, table: str) -> BackwardPass:
         if self.backward_pass is None:
             raise RuntimeError(
-                f"A backward pass that the strategy did not start reached the sharded table '{lookup.table.name}', "
+                f"A backward pass that the strategy did not start reached the sharded table '{table}', "
                 "whose gradient would be lost. Use `self.manual_backward(loss)` in a Trainer with "
                 "ShardedEmbeddingStrategy, or call `strategy.unshard()` first."
             )
-        self.backward_pass.record(lookup, gradient)
+        return self.backward_pass
 
     @contextmanager
-    def backward(self, loss: Tensor, is_one_pass: bool) -> Iterator[None]:
-        """Around a backward pass, or several. See Note [Gradients wait in `.grad`]."""
+    def backward(self, loss: Tensor, is_one_pass: bool, flags: Callable[[], int]) -> Iterator[BackwardPass]:
+        """Around a backward pass, or several. See Note [Gradients wait in `.grad`]. `flags` ride in its header."""
         saved, self._saved_routing = self._saved_routing, SavedRouting()
-        running = BackwardPass(self.tables, self._stores, self.channel, saved, self.wire_dtype, is_one_pass)
+        running = BackwardPass(self.tables, self._stores, self.channel, saved, self.wire_dtype, is_one_pass, flags)
         with self.phases.entering(Phase.AUTOGRAD), ExitStack() as stack:
             self.backward_pass = running
             stack.callback(setattr, self, "backward_pass", None)
@@ -148,7 +155,7 @@ class LookupEngine:
                 pack = partial(running.pack, is_final=is_one_pass)
                 stack.enter_context(loss.register_hook(lambda _: compat.after_backward(pack)))
             with self.channel.waiting_for("the dense gradients"):
-                yield
+                yield running
             running.send()
 
 
@@ -156,7 +163,9 @@ def engine_of(table: Table) -> LookupEngine:
     return vars(table.weight)[_MARK]
 
 
-def _call_site() -> str:
-    libraries = (str(Path(torch.__file__).parent), str(Path(compat.__file__).parent))
-    frame = next(frame for frame in reversed(traceback.extract_stack()) if not frame.filename.startswith(libraries))
-    return f"{frame.filename}:{frame.lineno}"
+def call_site() -> tuple[str, int]:
+    """The innermost file and line that are neither torch's nor this package's."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

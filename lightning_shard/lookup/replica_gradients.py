@@ -79,6 +79,7 @@ class ReplicaGradients:
             if set(sizes) == {_UNUSED}:
                 continue
             counts = [max(size, 0) for size in sizes]
+            table.has_dense_gradient |= _DENSE in sizes
             if _DENSE in sizes or (sum(counts) > 2 * table.rows and not table.rule.moves_rows_without_gradient):
                 dense.append(table)
             else:

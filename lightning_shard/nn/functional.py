@@ -1,7 +1,7 @@
 """A lookup as an autograd operation, for sharded and replicated tables alike.
 
 Forward queues the ids, and backward records the result's gradient for `lookup/backward.py`. A replicated table's weight
-is whole, so where a queued lookup will not do, as under `torch.vmap` or for a gradient hook, stock torch takes over.
+is whole, so where a queued lookup will not do, as under `torch.vmap` or `torch.autograd.grad`, stock torch takes over.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from lightning_shard import compat
 from lightning_shard.lookup.arguments import LocalPooling, Lookup
 from lightning_shard.lookup.engine import LookupEngine, engine_of
 from lightning_shard.lookup.results import LookupQueue
-from lightning_shard.nn.guard import GuardedWeight
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.phase import Phase
 from lightning_shard.tensors.arrays import cast
@@ -32,9 +31,10 @@ def look_up(lookup: Lookup) -> Tensor:
         # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
         is_queued = engine.lazy and (in_step or engine.backward_pass) and lookup.pooling is None
         if not is_queued or table.was_reassigned or compat.in_function_transform():
-            return _look_up_with_torch(lookup, table.weight)
-        # Answer at once if the weight is unguarded or has an alias: a write to it would not flush this lookup.
-        lazy = type(table.weight) is GuardedWeight and not table.has_alias and not compat.in_backward()
+            with compat.plain_torch_functions():
+                return look_up_with_torch(lookup, table.weight)
+        # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
+        lazy = not engine.phases.shows_shards and not table.has_alias and not compat.in_backward()
     elif compat.in_backward():
         raise RuntimeError(
             f"Table '{table.name}' was looked up during the backward pass, when no rank is serving. Activation "
@@ -52,7 +52,7 @@ def _enqueue(lookup: Lookup, engine: LookupEngine) -> LookupQueue:
         lookup.per_sample_weights = plain(lookup.per_sample_weights)
     if lookup.learned_weights is not None:
         plain(lookup.learned_weights)
-    with compat.plain_torch_functions():  # past the weight's guard, which is slow
+    with compat.plain_torch_functions():  # past the weight's class, which is slow
         is_trained = lookup.table.weight.requires_grad
     lookup.hold_inputs(is_trained and torch.is_grad_enabled())
     return engine.enqueue(lookup)
@@ -60,6 +60,8 @@ def _enqueue(lookup: Lookup, engine: LookupEngine) -> LookupQueue:
 
 class _LookupFunction(torch.autograd.Function):
     """Ties a result to the table's parameter, so that freezing and `backward(inputs=...)` mean what they say."""
+
+    takes_shards = True
 
     @staticmethod
     def forward(
@@ -73,9 +75,12 @@ class _LookupFunction(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return (None,) * 6
-        if ctx.replicated and _needs_torchs_gradient(ctx.lookup.table.weight, ctx.engine):
-            return _gradient_with_torch(ctx.lookup, gradient), *(None,) * 5
-        return *_record(ctx, gradient), *(None,) * 4
+        with compat.plain_torch_functions():
+            if ctx.replicated and _needs_torchs_gradient(ctx.lookup.table.weight, ctx.engine):
+                return _gradient_with_torch(ctx.lookup, gradient), *(None,) * 5
+            if ctx.engine.captured is not None:
+                ctx.engine.captured.append((ctx.lookup, gradient))
+            return *_record(ctx, gradient), *(None,) * 4
 
 
 @once_differentiable
@@ -91,26 +96,30 @@ def _record(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
             inputs = [plain(tensor).detach().requires_grad_() for tensor in (lookup.rows, lookup.learned_weights)]
             gradient, learned_gradient = torch.autograd.grad(lookup.pooling(*inputs), inputs, gradient)
     is_trained = ctx.needs_input_grad[0] and table.weight.requires_grad  # it may have been frozen since
-    if is_trained and (ctx.replicated or compat.will_accumulate(ctx.next_functions[0][0])):
+    if (
+        is_trained
+        and ctx.engine.captured is None
+        and (ctx.replicated or compat.will_accumulate(ctx.next_functions[0][0]))
+    ):
         lookup.check_inputs()
-        ctx.engine.record(lookup, gradient)
+        ctx.engine.require_backward_pass(table.name).record(lookup, gradient)
     return None, learned_gradient
 
 
 def _needs_torchs_gradient(weight: Tensor, engine: LookupEngine) -> bool:
-    is_recording = engine.backward_pass is not None and engine.backward_pass.is_one_pass
-    return weight.requires_grad and (not is_recording or torch.is_grad_enabled() or compat.has_gradient_hooks(weight))
+    is_recording = engine.backward_pass is not None and engine.backward_pass.is_one_pass and engine.captured is None
+    return weight.requires_grad and (not is_recording or torch.is_grad_enabled())
 
 
 def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
     lookup.check_inputs()
     twin, create_graph = lookup.table.weight.detach().requires_grad_(), torch.is_grad_enabled()
     with torch.enable_grad():  # on a twin without the weight's hooks, which would otherwise run twice
-        result = _look_up_with_torch(lookup, twin)
+        result = look_up_with_torch(lookup, twin)
     return torch.autograd.grad(result, twin, plain(gradient), create_graph=create_graph)[0]
 
 
-def _look_up_with_torch(lookup: Lookup, weight: Tensor) -> Tensor:
+def look_up_with_torch(lookup: Lookup, weight: Tensor) -> Tensor:
     if lookup.end is not None:
         lookup.trim(int(lookup.end))
     lookup.check_offsets()

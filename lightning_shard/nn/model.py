@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,15 +12,29 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine, engine_of
 from lightning_shard.nn import deferred, table_configs
-from lightning_shard.nn.guard import show_weights_for
-from lightning_shard.nn.modules import convert, find_tables, revert
+from lightning_shard.nn.discovery import find_tables
+from lightning_shard.nn.modules import convert, revert
+from lightning_shard.nn.view.copies import make_real
+from lightning_shard.nn.view.showing import WeightClasses
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.remote.service import Service
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
 
 _ATTRIBUTE = "_sharded_tables"
 MOVING = -1  # as a `layout_number`
+
+
+class _IgnoredByDdp(list[str]):
+    """The names that DDP leaves alone. A copy of the model has no tables, so a copy of this has only the user's."""
+
+    def __init__(self, users: Iterable[str], tables: Iterable[str]) -> None:
+        self.users = list(users)
+        super().__init__(dict.fromkeys([*self.users, *tables]))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (self.users,)
 
 
 class ShardedModel:
@@ -31,11 +44,16 @@ class ShardedModel:
         self.model, self.tables = model, tables
         self.unsharded: dict[str, str] = {}  # the tables left with DDP, and why
         self.engine = LookupEngine(list(tables.values()), channel, phases)
+        self.service = Service(self.engine)
         self.plan: ShardingPlan | None = None
         self.fingerprint = ""  # of the settings that `plan` descends from
         self.recipes: dict[Table, deferred.Recipe] = {}  # of the tables that have no values yet
         self.layout_number = 0  # see Note [A move is all or nothing]
         self.forget_updates()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy of the model is a plain one."""
+        return type(None), ()
 
     @staticmethod
     def of(model: nn.Module | None) -> ShardedModel | None:
@@ -44,12 +62,13 @@ class ShardedModel:
     @classmethod
     def attach(cls, model: nn.Module, channel: Channel, phases: Phases) -> ShardedModel:
         """Take over the model's tables, without allocating any. Calling it again changes nothing."""
+        make_real(model)
         table_configs.record_initializers(model)
         found, unsharded = find_tables(model)
         tables = {}
-        for modules in found:
+        for modules, tied in found:
             table = table_of(next(iter(modules.values())).weight) or Table(modules)
-            table.modules = modules
+            table.modules, table.tied = modules, tied
             tables[table.name] = table
             if table.plan is not None and (size := engine_of(table).channel.size) != channel.size:
                 raise RuntimeError(
@@ -60,21 +79,25 @@ class ShardedModel:
         if self is None or self.tables != tables:
             self = vars(model)[_ATTRIBUTE] = cls(model, tables, channel, phases)
         self.unsharded = unsharded
-        self.connect(channel, phases)
         for table in tables.values():
             if table_of(table.weight) is None and (recipe := deferred.recipe_of(table.modules[table.name])):
                 deferred.swap_data(table.weight, constant(0, (table.rows, table.cols), table.dtype))
                 self.recipes[table] = recipe
-            convert(table)
+            table.mark()
+        self.connect(channel, phases)
+        convert(model)
         deferred.materialize(model)
         keys = [key for table in tables.values() for key in table.keys]
-        setattr(model, compat.DDP_IGNORE, list(dict.fromkeys([*getattr(model, compat.DDP_IGNORE, ()), *keys])))
+        users = [key for key in getattr(model, compat.DDP_IGNORE, ()) if key not in keys]
+        setattr(model, compat.DDP_IGNORE, _IgnoredByDdp(users, keys))
         return self
 
     def connect(self, channel: Channel, phases: Phases) -> None:
         """To one runtime, which the model does not keep alive."""
         self.engine.connect(channel, phases)
-        phases.on_activity = partial(show_weights_for, engine=self.engine)
+        self.service.connect(channel)
+        phases.on_change = WeightClasses(self.engine)
+        phases.on_change()
 
     def release(self) -> None:
         """Undo `attach` for tables that never got a place, after a failed set-up."""
@@ -88,11 +111,12 @@ class ShardedModel:
         keys = {key for table in self.tables.values() for key in table.keys}
         setattr(self.model, compat.DDP_IGNORE, [k for k in getattr(self.model, compat.DDP_IGNORE) if k not in keys])
         delattr(self.model, _ATTRIBUTE)
+        revert(self.model)
         for table in self.tables.values():
-            revert(table)
+            table.unmark()
+        self.engine.disconnect()
         for table, whole in wholes.items():
             table.unbind(whole)
-        self.engine.disconnect()
 
     def forget_updates(self) -> None:
         """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""

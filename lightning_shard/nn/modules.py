@@ -1,24 +1,34 @@
-"""Finding a model's tables, and turning their modules into sharded ones in place."""
+"""Turning the modules that hold a table's weight into sharded ones, in place."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import copyreg
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from itertools import chain
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
+from lightning_shard.lookup.engine import engine_of
 from lightning_shard.nn.functional import look_up
-from lightning_shard.store.table import Table, TableModule, table_of
+from lightning_shard.nn.view.showing import refuse_tracing
+from lightning_shard.nn.view.tensors import VIEW_CLASSES, WholeWeight
+from lightning_shard.nn.view.writes import own_shards
+from lightning_shard.phase import Phase
+from lightning_shard.remote.nodes import Weight
+from lightning_shard.remote.service import service_of
+from lightning_shard.store.table import Table, table_of
 
 
 class Sharded(nn.Module):
-    """Mixed into a table's own class. The module keeps its identity, attributes, hooks and parameter."""
+    """Mixed into the class of a table's module, or of a module that is tied to it, such as an output layer.
+
+    The module keeps its identity, attributes, hooks and parameter.
+    """
 
     plain_class: type[nn.Module]
     weight: Tensor
@@ -28,137 +38,138 @@ class Sharded(nn.Module):
         table = table_of(self.weight)
         if table is None:
             raise RuntimeError(
-                "The `weight` of a sharded table was replaced. Call `strategy.unshard()` before you replace it."
+                "The `weight` of a sharded table was replaced, as `torch.export` and `functional_call` do. Call "
+                "`strategy.unshard()` first."
             )
         return table
 
+    def _own_tables(self) -> dict[str, Table]:
+        found = {name: table_of(parameter) for name, parameter in self._parameters.items() if parameter is not None}
+        return {name: table for name, table in found.items() if table is not None}
+
     @contextmanager
-    def _without_weight(self) -> Iterator[None]:
-        weight, self._parameters["weight"] = self._parameters["weight"], None
+    def _without(self, names: Any) -> Iterator[None]:
+        aside = {name: self._parameters[name] for name in names}
+        self._parameters.update(dict.fromkeys(aside))
         try:
             yield
         finally:
-            self._parameters["weight"] = weight
+            self._parameters.update(aside)
+
+    def _showing_whole(self) -> AbstractContextManager[None]:
+        """After the Trainer has returned too. A call is then a collective."""
+        for table in self._own_tables().values():
+            if type(table.weight) is not WholeWeight and table.plan is not None:
+                refuse_tracing(table)
+                return engine_of(table).phases.entering(Phase.CALLING)
+        return nullcontext()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # The shard stays in its store. A new dtype is noted, and the next `setup` converts the rows.
-        table = self.sharded_table
-        table.dtype = fn(torch.empty(0, dtype=table.dtype, device="cpu")).dtype
-        with self._without_weight():
+        tables = self._own_tables()
+        for table in tables.values():
+            table.dtype = fn(torch.empty(0, dtype=table.dtype, device="cpu")).dtype
+        with self._without(tables):
             return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.sharded_table.give_block()
+        for table in self._own_tables().values():
+            table.give_block()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Takes the whole table, as the plain module does, or this rank's shard, as `state_dict` gives it."""
-        table, value = self.sharded_table, state_dict.get(f"{prefix}weight")
-        table.take_block()
-        if value is None or (isinstance(value, Tensor) and table.plan and value.shape == table.local_shape):
-            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-            return
-        source = state_dict.pop(f"{prefix}weight")
-        table.check_shape(source.shape)
-        table.load(source)
-        with self._without_weight():
+        """Takes the whole table, as the plain module does, or this rank's shard."""
+        tables = {name: table for name, table in self._own_tables().items() if prefix + name in state_dict}
+        for name, table in tables.items():
+            _load(table, state_dict.pop(prefix + name))
+        with self._without(tables):
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            f"Table '{self.sharded_table.name}' is sharded, so a copy or pickle of its module would hold one rank's "
-            "part. Use `strategy.full_state_dict()`, or call `strategy.unshard()` first."
-        )
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        for table in self._own_tables().values():
+            if type(table.weight) is not WholeWeight:
+                raise TypeError(
+                    f"Table '{table.name}' is sharded, so a copy or pickle of its module would hold one rank's part. "
+                    "Use `strategy.full_state_dict()`, or call `strategy.unshard()` first."
+                )
+        return copyreg._reconstructor, (self.plain_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
+
+
+@torch.no_grad()
+def _load(table: Table, value: Any) -> None:
+    is_shard = isinstance(value, Tensor) and table.plan and value.shape == table.local_shape != (table.rows, table.cols)
+    if not is_shard:
+        table.check_shape(value.shape)
+    if table.plan is None:
+        table.load(value)
+        return
+    service = service_of(table)
+    if isinstance(value, VIEW_CLASSES) or (isinstance(value, Tensor) and type(table.weight) is WholeWeight):
+        with service.engine.phases.entering(Phase.CALLING):
+            table.weight.data = value if is_shard else table.weight.detach().copy_(value)
+        return
+    with own_shards(service, service.leaves(Weight, [table])):
+        table.take_block().copy_(value) if is_shard else table.load(value)
+
+
+class _ComputingWithWeight(Sharded):
+    """For a module whose `forward` is not that of a stock table."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return super().__call__(*args, **kwargs)
+        with self._showing_whole():
+            return super().__call__(*args, **kwargs)
+
+
+def _is_plain_lookup(module: Any, table: Table) -> bool:
+    refuse_tracing(table)
+    is_own_padding = module.padding_idx == table.padding_idx
+    is_transformed = compat.in_function_transform() and not table.replicated
+    return module.max_norm is None and is_own_padding and not (module.scale_grad_by_freq or is_transformed)
 
 
 class _ShardedEmbedding(Sharded):
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
-        return look_up(embedding_lookup(self.sharded_table, input))
+        if getattr(input, "is_nested", False) and input.layout == torch.jagged:
+            rows = self.forward(input.values()).clone()
+            return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
+        if _is_plain_lookup(self, table := self.sharded_table):
+            return look_up(embedding_lookup(table, input))
+        with self._showing_whole():
+            return super().forward(input)
 
 
 class _ShardedBag(Sharded):
     @torch.compiler.disable
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         assert isinstance(self, nn.EmbeddingBag)
-        return look_up(bag_lookup(self.sharded_table, self, input, offsets, per_sample_weights))
+        if _is_plain_lookup(self, table := self.sharded_table):
+            return look_up(bag_lookup(table, input, offsets, per_sample_weights, self.mode, self.include_last_offset))
+        with self._showing_whole():
+            return super().forward(input, offsets, per_sample_weights)
+
+
+_MIXINS = {nn.Embedding.forward: _ShardedEmbedding, nn.EmbeddingBag.forward: _ShardedBag}
 
 
 @cache
-def _sharded_class(plain: Any) -> Any:
-    mixin = _ShardedBag if issubclass(plain, nn.EmbeddingBag) else _ShardedEmbedding
-    return type(f"Sharded{plain.__name__}", (mixin, plain), {"plain_class": plain})
+def _sharded_class(plain: Any, has_own_forward: bool) -> Any:
+    mixin = _ComputingWithWeight if has_own_forward else _MIXINS.get(plain.forward, _ComputingWithWeight)
+    is_table = issubclass(plain, nn.Embedding | nn.EmbeddingBag)  # a tied module may be one that is saved by its name
+    attributes = {"plain_class": plain} | ({} if is_table else {"__module__": plain.__module__})
+    return type(plain)(f"Sharded{plain.__name__}" if is_table else plain.__name__, (mixin, plain), attributes)
 
 
-def convert(table: Table) -> None:
-    table.mark()
-    for module in table.modules.values():
-        if not isinstance(module, Sharded):
-            module.__class__ = _sharded_class(module.__class__)  # type: ignore[arg-type]
+def convert(model: nn.Module) -> None:
+    """Every module that holds the weight of a marked table."""
+    for module in model.modules():
+        if not isinstance(module, Sharded) and any(map(table_of, module.parameters(recurse=False))):
+            module.__class__ = _sharded_class(module.__class__, "forward" in vars(module))  # type: ignore[arg-type]
 
 
-def revert(table: Table) -> None:
-    table.unmark()
-    for module in table.modules.values():
+def revert(model: nn.Module) -> None:
+    for module in model.modules():
         if isinstance(module, Sharded):
             module.__class__ = module.plain_class  # type: ignore[assignment]
-
-
-def find_tables(model: nn.Module) -> tuple[list[dict[str, TableModule]], dict[str, str]]:
-    """The modules of each table that can be sharded, by name; and for every other table, the reason why not."""
-    users: dict[int, list[str]] = defaultdict(list)  # memory -> the names of all tensors in it
-    sharers: dict[int, dict[str, TableModule]] = defaultdict(dict)
-    for name, module in model.named_modules(remove_duplicate=False):
-        tensors = chain(
-            module.named_parameters(name, recurse=False, remove_duplicate=False),
-            module.named_buffers(name, recurse=False, remove_duplicate=False),
-        )
-        for key, tensor in tensors:
-            users[_memory(tensor)].append(key)
-        if isinstance(module, TableModule):
-            weight = dict(module.named_parameters(recurse=False)).get("weight")
-            sharers[id(module if weight is None else weight)][name] = module
-
-    shardable, unsharded = [], {}
-    for modules in sharers.values():
-        reason = next(filter(None, map(_obstacle, modules.values())), None) or _tie(modules, users)
-        if reason is None:
-            shardable.append(modules)
-        elif any(isinstance(module, Sharded) for module in modules.values()):
-            raise RuntimeError(
-                f"Table '{next(iter(modules))}' is sharded but no longer can be: {reason}. "
-                "Call `strategy.unshard()` before you change it."
-            )
-        else:
-            unsharded.update(dict.fromkeys(modules, reason))
-    return shardable, unsharded
-
-
-def _memory(tensor: Tensor) -> int:
-    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not table_of(tensor)
-    return (tensor.data_ptr() if has_memory else 0) or id(tensor)
-
-
-def _obstacle(module: TableModule) -> str | None:
-    plain = module.plain_class if isinstance(module, Sharded) else type(module)
-    if plain.forward not in (nn.Embedding.forward, nn.EmbeddingBag.forward) or "forward" in vars(module):
-        return "it overrides forward"
-    if "weight" not in dict(module.named_parameters(recurse=False)):
-        return "its weight is computed, not a parameter"
-    if module.max_norm is not None:
-        return "max_norm rewrites rows as they are read"
-    if module.scale_grad_by_freq:
-        return "scale_grad_by_freq depends on each rank's batch"
-    if not isinstance(module, Sharded) and not (module.weight.numel() and module.weight.is_floating_point()):
-        return "it is empty or does not hold floating-point values"
-    return None
-
-
-def _tie(modules: dict[str, TableModule], users: dict[int, list[str]]) -> str | None:
-    own = {f"{name}.weight" for name in modules}
-    others = [key for key in users[_memory(next(iter(modules.values())).weight)] if key not in own]
-    if others:
-        return f"its weight is tied to {others[0]}"
-    if len({module.padding_idx for module in modules.values()}) > 1:
-        return f"the modules that share its weight ({', '.join(modules)}) differ in padding_idx"
-    return None

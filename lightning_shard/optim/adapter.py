@@ -26,7 +26,10 @@ from lightning_shard.optim.row_updates import update_rows
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.optim.rules import Group, RowRule, rule_for
 from lightning_shard.optim.table_state import TableState
+from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.specs import UpdateSpec
+from lightning_shard.remote.nodes import Weight
+from lightning_shard.remote.service import service_of
 from lightning_shard.store.table import Table, table_of
 
 
@@ -41,6 +44,7 @@ class OptimizerAdapter:
         self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
         self._traits: dict[int, OptimizerTraits] = {}
         self._hidden: dict[Table, Tensor | None] = {}
+        self._phases: Phases | None = None  # while its step shows the shards
         self._has_stepped = self._is_applying = False
         self._checksums: list[Any] | None = None  # from before the step that is being applied
         self._partition_new_parameters()
@@ -132,6 +136,7 @@ class OptimizerAdapter:
         if closure is None:
             self._prepare()
             return None
+        self._show_shards(self.groups())
 
         def closure_then_prepare() -> Any:  # the closure runs forward and backward, inside the step
             self.restore_parameters()
@@ -143,12 +148,20 @@ class OptimizerAdapter:
             return (args[0], closure_then_prepare, *args[2:]), kwargs
         return args, kwargs | {"closure": closure_then_prepare}
 
+    def _show_shards(self, tables: Collection[Table]) -> None:
+        if tables and self._phases is None:
+            self._phases = engine_of(next(iter(tables))).phases
+            self._phases.begin(Phase.UPDATING)
+
     @torch.no_grad()
     @torch.compiler.disable
     def _prepare(self) -> None:
         by_rows, groups = {}, self.groups()
-        for engine in set(map(engine_of, groups)):  # a step that Lightning does not know of may find queued lookups
-            engine.flush()
+        if groups:
+            service = service_of(next(iter(groups)))
+            service.engine.flush()  # a step that Lightning does not know of may find queued lookups
+            service.prepare_change(Weight, "the optimizer's step")
+        self._show_shards(groups)
         is_first = not (self._has_stepped or self._is_applying)
         self._is_applying, self._checksums = True, None
         for table, group in groups.items():
@@ -195,9 +208,12 @@ class OptimizerAdapter:
     def restore_parameters(self) -> None:
         """Undo what was narrowed and hidden for the optimizer's own step."""
         self.partition.widen()
-        for table, gradient in self._hidden.items():
-            table.weight.grad = gradient
-        self._hidden = {}
+        with compat.plain_torch_functions():
+            for table, gradient in self._hidden.items():
+                table.weight.grad = gradient
+        phases, self._hidden, self._phases = self._phases, {}, None
+        if phases is not None:
+            phases.end(Phase.UPDATING)
 
     def _partition_new_parameters(self) -> None:
         if not self._partitions:

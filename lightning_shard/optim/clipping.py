@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,22 @@ from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.lookup.engine import engine_of
 from lightning_shard.lookup.gradients import gradient_values
+from lightning_shard.phase import Phase
+from lightning_shard.remote.nodes import Gradient
+from lightning_shard.remote.service import service_of
 from lightning_shard.store.table import table_of
+
+
+@contextmanager
+def changing_gradients(parameters: Iterable[Tensor], point: str) -> Iterator[None]:
+    """A collective. Shows the shards, for a change to their gradients that every rank makes."""
+    table = next(filter(None, map(table_of, parameters)), None)
+    if table is None:
+        yield
+        return
+    service_of(table).prepare_change(Gradient, point)
+    with engine_of(table).phases.entering(Phase.SHARDS):
+        yield
 
 
 @torch.no_grad()
@@ -20,17 +36,20 @@ from lightning_shard.store.table import table_of
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` for a model with sharded tables. Every rank must call it.
-
-    Torch's own function would use only this rank's shards, so each rank would scale by another factor.
+    """`torch.nn.utils.clip_grad_norm_`, with one collective for all tables and not two for each. All ranks must call it.
 
     Returns:
         The norm of the whole model's gradient before clipping, the same on every rank.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    order, channel = float(norm_type), None
-    if order <= 0:
+    if float(norm_type) <= 0:
         raise ValueError(f"norm_type must be positive or inf, not {norm_type}.")
+    with changing_gradients(parameters, "the gradient norm"):
+        return _clip_norm(parameters, max_norm, norm_type, error_if_nonfinite)
+
+
+def _clip_norm(parameters: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool) -> Tensor:
+    order, channel = float(norm_type), None
     shards: list[Tensor] = []
     copies: list[Tensor] = []
     for parameter in parameters:
@@ -67,6 +86,8 @@ def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor
 @torch.no_grad()
 @torch.compiler.disable
 def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
-    gradients = [gradient_values(parameter) for parameter in parameters if parameter.grad is not None]
-    for where in {values.device for values in gradients}:
-        compat.clamp_each([values for values in gradients if values.device == where], clip_value)
+    parameters = list(parameters)
+    with changing_gradients(parameters, "the gradients to be clipped"):
+        gradients = [gradient_values(parameter) for parameter in parameters if parameter.grad is not None]
+        for where in {values.device for values in gradients}:
+            compat.clamp_each([values for values in gradients if values.device == where], clip_value)

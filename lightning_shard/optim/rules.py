@@ -157,7 +157,7 @@ FBGEMM_RULES: Any = tuple(rule for rule in RULES if rule.fbgemm_optimizer)
 
 def rule_for(optimizer: optim.Optimizer, group: Group, table: Table) -> type[UpdateRule]:
     asked = table.options.sparse_updates
-    sparse_updates = all(module.sparse for module in table.modules.values()) if asked is None else asked
+    sparse_updates = table.is_sparse if asked is None else asked
     for rule in RULES:
         if rule.stands_for(optimizer, group, sparse_updates):
             return rule

@@ -32,7 +32,7 @@ class TableState:
         return self._optimizer.state[table.weight]
 
     def arrays(self, table: Table) -> dict[str, Tensor]:
-        return arrays_in(self._optimizer.state.get(table.weight, {}), tuple(table.weight.shape))
+        return arrays_in(self._optimizer.state.get(table.weight, {}), table.held_shape)
 
     def give_arrays(self, table: Table) -> dict[str, Tensor]:
         """`arrays`, with their current values. See Note [A store owns its memory]."""

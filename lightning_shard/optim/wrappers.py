@@ -3,23 +3,18 @@
 Note [Only leaves are adapted]
 A wrapper often skips `Optimizer.__init__`, and builds its `state` and `param_groups` from those of the optimizers
 inside it. The innermost ones, the *leaves*, own the state and do the stepping, so each gets an `OptimizerAdapter`.
-The wrapper runs as it is, and may call the closure as often as it likes.
+The wrapper runs as it is: it sees whole tables, as a hook does, and may call the closure as often as it likes.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
-
-from lightning_shard import compat
-from lightning_shard.store.table import Table, table_of
 
 _OWN_DATA = {"state", "param_groups", "defaults", "params"}  # large, and free of optimizers
 # Those of `torch.distributed.optim` that take a parameter to be the same on all ranks, and what to do instead.
@@ -89,67 +84,3 @@ def replacing_method(optimizer: Optimizer, name: str, replacement: Callable[...,
     finally:
         if own.get(name) is replacement:
             own.pop(name) if earlier is None else own.update({name: earlier})
-
-
-@contextmanager
-def watched(optimizer: Optimizer) -> Iterator[None]:
-    """While this lasts, a wrapper's own part of a step runs under a `_TableWatch`."""
-    with ExitStack() as stack:
-        if is_wrapper(optimizer):
-            watch = _TableWatch(type(optimizer).__name__)
-            for member in [optimizer, *leaves_of(optimizer)]:
-                stack.enter_context(replacing_method(member, "step", watch.around(member.step, member is optimizer)))
-        yield
-
-
-class _TableWatch(TorchFunctionMode):
-    """Sees a wrapper compute with a table. Most never do, and then it costs nothing.
-
-    Element-wise work, such as Lookahead's, is right on a shard once its cached rows are written back. A norm is not.
-    """
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name, self._is_on = name, False
-        self._touched: dict[Table, None] = {}  # in the present stretch of the wrapper's own code
-
-    def around(self, function: Callable[..., Any], is_on: bool) -> Callable[..., Any]:
-        """`function`, with the watch on or off. It is always off in a closure."""
-        unwatched = partial(self.around, is_on=False)
-
-        @wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if is_on:
-                args = tuple(unwatched(arg) if callable(arg) else arg for arg in args)
-                kwargs |= {"closure": unwatched(kwargs["closure"])} if kwargs.get("closure") else {}
-            was_on = self._switch(is_on)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self._switch(was_on)
-
-        return call
-
-    def _switch(self, is_on: bool) -> bool:
-        was_on, self._is_on, self._touched = self._is_on, is_on, {}
-        if is_on != was_on:
-            self.__enter__() if is_on else self.__exit__(None, None, None)
-        return was_on
-
-    def _note(self, tensor: Tensor) -> None:
-        if (table := table_of(tensor)) and table not in self._touched:
-            self._touched[table] = None
-            table.take_block()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        compat.tree_map_only(Tensor, self._note, (args, kwargs))
-        if "norm" in getattr(func, "__name__", "").split("_"):
-            for table in self._touched:
-                if not table.replicated:
-                    raise ValueError(
-                        f"Table '{table.name}' cannot be sharded under this optimizer: {self._name} takes a norm, "
-                        "and would see one rank's shard. To clip, use `gradient_clip_val` or "
-                        "`lightning_shard.clip_grad_norm_`. Otherwise leave the table out of this wrapper, or make "
-                        "it data_parallel."
-                    )
-        return func(*args, **kwargs or {})

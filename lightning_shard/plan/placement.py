@@ -9,8 +9,8 @@ case: every rank holds the whole table.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
 
@@ -48,6 +48,26 @@ def overlap(first: range, second: range) -> range:
     """The indices in both ranges; empty if there are none."""
     start = max(first.start, second.start)
     return range(start, max(start, min(first.stop, second.stop)))
+
+
+def intersections(
+    old: Sequence[Shard], new: Sequence[Shard], rank: int, dimensions: int = 2
+) -> Iterator[tuple[Shard, Shard, range, range]]:
+    """Those that `rank` sends or receives. Where several ranks hold the same values, a receiver prefers its own."""
+    if dimensions == 1:  # one value a row: the column shards of a row band are copies
+        old, new = ([replace(shard, cols=range(1)) for shard in shards] for shards in (old, new))
+    holders: dict[tuple[range, range], dict[int, Shard]] = {}
+    for shard in old:
+        holders.setdefault((shard.rows, shard.cols), {})[shard.rank] = shard
+    own = [shard for shard in new if shard.rank == rank]
+    for (held_rows, held_cols), copies in holders.items():
+        senders = list(copies.values())
+        for receiver in new if rank in copies else own:
+            sender = copies.get(receiver.rank) or senders[receiver.rank % len(senders)]
+            if rank in (sender.rank, receiver.rank):
+                rows, cols = overlap(held_rows, receiver.rows), overlap(held_cols, receiver.cols)
+                if rows and cols:
+                    yield sender, receiver, rows, cols
 
 
 def split_evenly(size: int, parts: int) -> list[range]:

@@ -16,6 +16,7 @@ from lightning_shard.remote.arrays import Array, Arrays, whole, within
 from lightning_shard.remote.nodes import Local, Node
 from lightning_shard.remote.requests import Request
 from lightning_shard.remote.tiles import WHAT, Delivery, Tiling, add_into, deliver
+from lightning_shard.tensors.arrays import SortedKeys
 
 
 @dataclass
@@ -25,6 +26,9 @@ class Backpropagate(Request):
     node: Node
     is_sum: bool
     gradient: Local  # of the result
+
+    def add(self, other: Backpropagate) -> None:
+        self.gradient.value += other.gradient.value
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
         channel, node = arrays.channel, self.node
@@ -84,6 +88,10 @@ class RowGradient(Request):
     ids: Tensor  # ascending
     values: Tensor
     is_dense: bool  # in plain torch
+
+    def add(self, other: RowGradient) -> None:
+        groups = SortedKeys(torch.cat([self.ids, other.ids]), 2**62)
+        self.ids, self.values = groups.keys, groups.sum(torch.cat([self.values, other.values]))
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
         table = arrays.tables[self.table]

@@ -169,10 +169,16 @@ class Constant:
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         target.fill_(self.value)
 
+    def select(self, ids: Tensor, leaf: Leaf) -> Tensor:
+        return torch.full((len(ids), *leaf.shape[1:]), self.value, dtype=leaf.dtype, device=ids.device)
+
 
 class RowNumbers:
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         target.copy_(torch.arange(rows.start, rows.stop, device=target.device)[:, None])
+
+    def select(self, ids: Tensor, leaf: Leaf) -> Tensor:
+        return ids
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -154,8 +153,13 @@ class Store(Request):
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Stored:
         number = arrays.allocate(self.node, self.table, askers)
-        target, lease = arrays.stored[number], Local(None)
+        target = arrays.stored[number]
         Tiling(arrays, self.node, seen_from(self.node, target.shards, 0)).write_to(target)
-        if self.on_release.value is not None:
-            weakref.finalize(lease, partial(self.on_release.value, number))
-        return Stored(self.node.shape, self.node.dtype, number, lease)
+        return leased(self.node, number, self.on_release.value)
+
+
+def leased(node: Node, number: int, on_release: Callable[[int], None] | None) -> Stored:
+    lease = Local(None)
+    if on_release is not None:
+        weakref.finalize(lease, on_release, number)
+    return Stored(node.shape, node.dtype, number, lease)

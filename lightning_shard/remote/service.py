@@ -13,7 +13,7 @@ An expression is evaluated when it is needed, but must give the values of when i
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -28,8 +28,9 @@ from lightning_shard.lookup.engine import LookupEngine, call_site, engine_of
 from lightning_shard.phase import Phase
 from lightning_shard.remote.arrays import Arrays
 from lightning_shard.remote.encoding import decode, digest, encode
-from lightning_shard.remote.nodes import Local, Node, Operand, Stored, TableLeaf, detached, substitute
-from lightning_shard.remote.requests import Request, Store
+from lightning_shard.remote.gradients import Backpropagate, RowGradient
+from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored, TableLeaf, detached, substitute
+from lightning_shard.remote.requests import Request, Store, leased
 from lightning_shard.remote.tiles import WHAT
 from lightning_shard.remote.writes import Change
 from lightning_shard.store.table import Table
@@ -72,10 +73,14 @@ class Service:
         self.engine = engine
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
         self.cells: WeakSet[Cell] = WeakSet()
-        self.gathered: dict[str, Tensor] = {}  # whole weights, kept until they change
+        self.gathered: dict[Any, Tensor] = {}  # whole weights and gradients by their leaves' keys, until they change
         self.budget: int | None = None  # the bytes that the plan may use of a device
-        self.said: set[Any] = set()  # warnings that are given once
-        self.gradients: list[Request] = []  # recorded by the running backward pass
+        self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
+        # Whether code of the user's runs between a backward pass and the step: on this rank, and on any.
+        self.has_step_hooks = self.is_watched = True
+        self.is_quiet = False  # about gathers
+        self._said: set[Any] = set()
+        self._copies: list[tuple[Tensor, int, Table]] = []  # see `watch`
         self._released: list[int] = []
         self._asked: _Asked | None = None
         self._missed: dict[Site, tuple[Any, set[int]]] = {}  # changes that ran without some ranks, and when
@@ -89,6 +94,40 @@ class Service:
     def channel(self) -> Channel:
         return self.arrays.channel
 
+    @property
+    def may_ask(self) -> bool:
+        phases = self.engine.phases
+        return phases.is_served and Phase.AUTOGRAD not in phases and Phase.ROUND not in phases
+
+    def warn_once(self, key: Any, warn: Callable[[], None]) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            warn()
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        was_quiet, self.is_quiet = self.is_quiet, True
+        try:
+            yield
+        finally:
+            self.is_quiet = was_quiet
+
+    def watch(self, copy: Tensor, table: Table) -> Tensor:
+        """For a copy that plain torch would have made a view, so that a write to it is an error and is not lost."""
+        self._check_copies()
+        if not copy.is_inference():
+            self._copies.append((copy, compat.version(copy), table))
+        return copy
+
+    def _check_copies(self) -> None:
+        copies, self._copies = self._copies, []
+        for copy, version, table in copies:
+            if compat.version(copy) != version:
+                raise RuntimeError(
+                    f"Table '{table.name}' was written to through a view with another dtype, which is only a copy "
+                    "while the table is sharded. Compute the new values, and `weight.copy_` them."
+                )
+
     def ask(self, request: Request, is_repeatable: bool = False) -> Any:
         return self.ask_all([request], is_repeatable)[0]
 
@@ -101,6 +140,7 @@ class Service:
                 "serving. Compute with the weight before backward and pass the result in, and read gradients in "
                 "`on_after_backward`."
             )
+        self._check_copies()
         if isinstance(first, Change):
             self.engine.flush()  # queued lookups must see the earlier values
             what = f"{type(first).__name__} {[(type(x).__name__, x.table) for x in first.targets]}"
@@ -120,8 +160,35 @@ class Service:
     def store(self, node: Node, table: Table) -> Stored:
         return self.ask(self._storing(node, table))
 
+    def allocate(self, node: Node, table: Table) -> Stored:
+        """Every rank calls it, and fills its own shard."""
+        number = self.arrays.allocate(node, table.name, range(self.channel.size))
+        return leased(node, number, self._released.append)
+
     def _storing(self, node: Node, table: Table) -> Store:
         return Store(detached(node), table.name, Local(self._released.append))
+
+    # Gradients
+
+    def begin_backward(self) -> None:
+        self.gradients = {}
+        for table in self.engine.tables:
+            table.last_gradient = None
+            table.has_dense_gradient = table.has_dense_gradient and table.weight.grad is not None
+        if self.gathered:
+            self.gathered = {key: whole for key, whole in self.gathered.items() if key[0] is not Gradient}
+
+    def record(self, request: Backpropagate | RowGradient) -> None:
+        key = encode(request) if isinstance(request, Backpropagate) else (request.table, request.is_dense)
+        if self.gradients.setdefault(key, request) is not request:
+            self.gradients[key].add(request)
+
+    def send_gradients(self) -> None:
+        """A collective, after the backward pass."""
+        requests, self.gradients = list(self.gradients.values()), {}
+        if requests:
+            self.ask_all(requests)
+        self.channel.exchange_headers("the gradients of the tables' weights")
 
     # Serving
 
@@ -191,14 +258,27 @@ class Service:
 
     # Settling. See Note [Values outlive changes].
 
-    def readers(self, targets: Collection[TableLeaf]) -> list[Cell]:
-        """This rank's cells whose values would change with `targets`, and should not."""
-        keys = {target.key for target in targets}
+    def leaves(self, kind: type[TableLeaf], tables: Iterable[Table] | None = None) -> list[TableLeaf]:
+        return [kind((t.rows, t.cols), t.dtype, t.name) for t in (self.engine.tables if tables is None else tables)]
+
+    def readers(self, kind: type[TableLeaf]) -> list[Cell]:
+        """This rank's cells whose values would change with the weights or the gradients, and should not."""
         return [
             cell
             for cell in self.cells
-            if cell.real is None and not cell.is_alias and any(use.leaf.key in keys for use in cell.node.uses.values())
+            if cell.real is None and not cell.is_alias and any(type(x.leaf) is kind for x in cell.node.uses.values())
         ]
+
+    def prepare_change(self, kind: type[TableLeaf], point: str) -> None:
+        """A collective, before the ranks change their shards of the weights or the gradients by themselves.
+
+        It takes no header if the last backward pass showed that no rank can be asking, or holding a reader.
+        """
+        self._check_copies()
+        self.gathered.clear()
+        if self.is_watched and any(self.channel.all_gather_int(point, bool(self.readers(kind)))):
+            self.settle(self.leaves(kind))
+        self.gathered.clear()
 
     def settle(self, targets: Collection[TableLeaf]) -> None:
         """A collective, for ranks that have just exchanged a header, before they change `targets` by themselves."""
@@ -207,13 +287,13 @@ class Service:
 
     def _settle(self, targets: Collection[TableLeaf]) -> None:
         for target in targets:
-            self.gathered.pop(target.table, None)
+            self.gathered.pop(target.key, None)
         waiting: dict[bytes, tuple[Store, list[tuple[Cell, TableLeaf | None]]]] = {}
-        for cell in self.readers(targets):
+        for cell in {cell for kind in set(map(type, targets)) for cell in self.readers(kind)}:
             # Gradients may still flow through a differentiable expression, so it keeps its form and reads a copy.
             read = {use.leaf.key for use in cell.node.uses.values()}
-            copied = [target for target in targets if target.key in read] if cell.node.is_differentiable else [None]
-            for leaf in copied:
+            changing = [target for target in targets if target.key in read]
+            for leaf in changing if cell.node.is_differentiable else [None] * bool(changing):
                 request = self._storing(leaf or cell.node, self.arrays.tables[leaf.table] if leaf else cell.table)
                 waiting.setdefault(encode(request), (request, []))[1].append((cell, leaf))
         own = _Asked([waiting[body][0] for body in sorted(waiting)], sorted(waiting), None, {})

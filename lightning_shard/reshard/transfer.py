@@ -7,13 +7,13 @@ count of collectives follows the bytes alone, however many ranks there are.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
-from lightning_shard.plan.placement import Shard, overlap
+from lightning_shard.plan.placement import Shard, intersections
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.arrays import cut
 
@@ -96,26 +96,6 @@ def _swap(channel: Channel, what: str, sent: list[list[Window]], awaited: list[l
     for windows, tensors in zip(awaited, arrived, strict=True):
         for (target, _), tensor in zip(windows, tensors, strict=True):
             target.copy_(tensor)
-
-
-def intersections(
-    old: Sequence[Shard], new: Sequence[Shard], rank: int, dimensions: int = 2
-) -> Iterator[tuple[Shard, Shard, range, range]]:
-    """Those that `rank` sends or receives. Where several ranks hold the same values, a receiver prefers its own."""
-    if dimensions == 1:  # one value a row: the column shards of a row band are copies
-        old, new = ([replace(shard, cols=range(1)) for shard in shards] for shards in (old, new))
-    holders: dict[tuple[range, range], dict[int, Shard]] = {}
-    for shard in old:
-        holders.setdefault((shard.rows, shard.cols), {})[shard.rank] = shard
-    own = [shard for shard in new if shard.rank == rank]
-    for (held_rows, held_cols), copies in holders.items():
-        senders = list(copies.values())
-        for receiver in new if rank in copies else own:
-            sender = copies.get(receiver.rank) or senders[receiver.rank % len(senders)]
-            if rank in (sender.rank, receiver.rank):
-                rows, cols = overlap(held_rows, receiver.rows), overlap(held_cols, receiver.cols)
-                if rows and cols:
-                    yield sender, receiver, rows, cols
 
 
 def _window(local: Tensor, shard: Shard, rows: range, cols: range) -> Tensor:

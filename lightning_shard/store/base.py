@@ -49,7 +49,7 @@ class RowStore:
     def __init__(self, kind: StoreKind, layout: KeyLayout, rank: int, device: torch.device, directory: Path) -> None:
         self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
         self._kernel = KERNELS[kind.kernel]()
-        self._weights = self._allocate((layout.sizes[rank], kind.width), kind.dtype)
+        self._weights = self.allocate((layout.sizes[rank], kind.width), kind.dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
 
     def read_rows(
@@ -79,7 +79,7 @@ class RowStore:
     def allocate_state(self, span: slice, layout: StateLayout) -> StateBlock:
         """Unfilled arrays, in the same kind of memory as the weights."""
         shape = (span.stop - span.start, self.kind.width)
-        return StateBlock(span, {name: self._allocate(shape[:dims], dtype) for name, (dims, dtype) in layout.items()})
+        return StateBlock(span, {name: self.allocate(shape[:dims], dtype) for name, (dims, dtype) in layout.items()})
 
     def zeros(self, rows: int) -> Tensor:
         """For a dense gradient."""
@@ -97,7 +97,8 @@ class RowStore:
     ) -> None:
         raise NotImplementedError
 
-    def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """An unfilled tensor in the same kind of memory as the weights."""
         return allocate(shape, dtype, self.kind.storage, self.device, self._directory)
 
 

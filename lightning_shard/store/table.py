@@ -52,16 +52,18 @@ class Table:
 
     def __init__(self, modules: dict[str, TableModule]) -> None:
         self.modules = modules  # several if they share the weight; the first gives the table its name
+        self.tied: list[str] = []  # the weight's names in other modules, such as an output layer
         first = next(iter(modules.values()))
         assert isinstance(first.weight, nn.Parameter)
         self.weight = first.weight
-        self.plain_class: type[nn.Parameter] = nn.Parameter  # the weight's, while it is not guarded
+        self.plain_class: type[nn.Parameter] = nn.Parameter  # the weight's, while it shows the shard
         self.rows, self.cols = first.weight.shape
         self.dtype = first.weight.dtype
-        self.padding_idx = first.padding_idx
         self.options = TableOptions()
         self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
         self.unstepped = False  # holds gradients that its optimizer has yet to apply
+        self.last_gradient: Tensor | None = None  # what `zero_grad` took, for ranks that have not got that far
+        self.has_dense_gradient = False  # plain torch would have made it dense, even with `sparse=True`
         self.source: Tensor | Source | None = None  # loaded values that wait for the table to be placed
 
         self.plan: TablePlan | None = None
@@ -79,7 +81,21 @@ class Table:
     @property
     def keys(self) -> list[str]:
         """The weight's names in the model's state dict."""
-        return [f"{name}.weight" for name in self.modules]
+        return [*(f"{name}.weight" for name in self.modules), *self.tied]
+
+    @property
+    def padding_idx(self) -> int | None:
+        """The first module's, which a hook may change. Lookups give that row no gradient."""
+        padding_idx = next(iter(self.modules.values())).padding_idx
+        return None if padding_idx is None else padding_idx % self.rows
+
+    @property
+    def is_sparse(self) -> bool:
+        return all(module.sparse for module in self.modules.values())
+
+    @property
+    def is_resident(self) -> bool:
+        return self.plan is not None and self.plan.storage == "device"
 
     @property
     def replicated(self) -> bool:
@@ -104,11 +120,11 @@ class Table:
             self._view = torch.empty(0, self.cols, dtype=self.dtype, device=device)
         else:
             self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
-        self.weight.grad, self.weight.data = None, self._view
+        self.weight.grad, self.weight.data, self.last_gradient = None, self._view, None
 
     def unbind(self, whole: Tensor) -> None:
         self.bands, self.store, self._view = [], None, whole
-        self.weight.grad, self.weight.data = None, whole
+        self.weight.grad, self.weight.data, self.last_gradient = None, whole, None
 
     def is_in(self, store: RowStore) -> bool:
         return any(band.store is store for band in self.bands)
@@ -124,6 +140,11 @@ class Table:
         if self.store is not None:
             self.store.take_block(slice(self.start, self.stop))
         return self._data()
+
+    @property
+    def held_shape(self) -> tuple[int, ...]:
+        """Of the parameter's own data: the shard, or the whole table until it has a place."""
+        return tuple(self._data().shape)
 
     def _data(self) -> Tensor:
         with compat.plain_torch_functions():
@@ -174,6 +195,7 @@ class Table:
         setattr(self.weight, _MARK, self)
 
     def unmark(self) -> None:
+        self.weight.__class__ = self.plain_class
         delattr(self.weight, _MARK)
 
     def check_shape(self, saved: torch.Size) -> None:

@@ -32,8 +32,9 @@ def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torc
     return own_storage(buffer[:nbytes].view(dtype).view(shape))
 
 
-def release() -> None:
-    _buffers.clear()
+def release(purpose: str | None = None) -> None:
+    """One buffer, or all."""
+    _buffers.pop(purpose, None) if purpose else _buffers.clear()
 
 
 def gather_rows(purpose: str, rows: Tensor, indices: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +28,13 @@ from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
-from lightning_shard.optim import in_backward
 from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
-from lightning_shard.trainer import checkpoints, loaders, loops, patches, resuming
+from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import launcher_class
 from lightning_shard.trainer.packages import is_stock, package_of
-from lightning_shard.trainer.stage import Stage, check_fit
+from lightning_shard.trainer.stage import Stage, has_step_hooks
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as Base
@@ -87,10 +87,16 @@ class StrategyHooks(Base):
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        with self.runtime.on_shards():
+            self._setup(trainer)
+        self.runtime.has_step_hooks = has_step_hooks(trainer)
+        averaging.shard_averages(trainer, self.runtime.sharded)
+
+    def _setup(self, trainer: Trainer) -> None:
         model, runtime, fitting = self.lightning_module, self.runtime, trainer.state.fn == TrainerFn.FITTING
         assert self.accelerator is not None
         if fitting:
-            check_fit(trainer)
+            checkpoints.check_setup(trainer)
         self.accelerator.setup(trainer)
         stage = self._stage = Stage(trainer, runtime, self._log_traffic)
         stage.open()
@@ -130,14 +136,20 @@ class StrategyHooks(Base):
     @override
     def teardown(self) -> None:
         """Also runs after an exception, so nothing here may be a collective."""
-        self._close_stage()
-        self.runtime.stop()
+        if self.runtime.phases.state is Phase.BETWEEN_STEPS and hasattr(self, "_stage") and sys.exception() is None:
+            self._stage.end_after_last_hooks(self._stop)
+        else:
+            self._stop()
         with ExitStack() as stack:
             for adapter in self.runtime.adapters:  # Lightning moves optimizer state to CPU; the tables' must stay
                 stack.enter_context(adapter.without_table_state())
             if self.lightning_module is not None and not self.runtime.attached:
                 stack.enter_context(patches.leaving_on_its_device(self.lightning_module))
             super().teardown()
+
+    def _stop(self) -> None:
+        self._close_stage()
+        self.runtime.stop()
 
     def _close_stage(self) -> None:
         if hasattr(self, "_stage"):
@@ -166,10 +178,8 @@ class StrategyHooks(Base):
         is_one_pass = is_stock(module, "LightningModule.backward") and is_stock(plugin, "plugins.Precision.backward")
         with runtime.flush_and_enter(Phase.BACKWARD):
             closure_loss = plugin.pre_backward(closure_loss, module)
-            runtime.channel.exchange_headers("the backward pass")
-            self.pre_backward(closure_loss)
             runtime.is_accumulating = module.automatic_optimization
-            with in_backward.stepping(runtime.sharded), runtime.sharded.engine.backward(closure_loss, is_one_pass):
+            with runtime.backward(closure_loss, is_one_pass, before=partial(self.pre_backward, closure_loss)):
                 plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
             closure_loss = plugin.post_backward(closure_loss, module)  # `on_after_backward` finds the gradients there
         self.post_backward(closure_loss)
@@ -353,9 +363,14 @@ class StrategyHooks(Base):
             if isinstance(self.precision_plugin, package_of(self).get("plugins.DoublePrecision")):
                 # Lightning converts later, which would round.
                 self.precision_plugin.convert_module(self.lightning_module)
-            self._restore.load_model(sharded, checkpoint["state_dict"], strict)
+            with self.runtime.on_shards():
+                self._restore.load_model(sharded, checkpoint["state_dict"], strict)
+            averaging.defer_loading(self.lightning_module.trainer, sharded)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"):
+        with (
+            self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"),
+            self.runtime.on_shards(),
+        ):
             self._restore.load_optimizers(self.runtime.sharded, self.optimizers, self.runtime.adapters, checkpoint)

@@ -19,10 +19,11 @@ from torch import nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
-from lightning_shard.nn.guard import GuardedWeight
 from lightning_shard.nn.pending import Pending
+from lightning_shard.nn.view.tensors import VIEW_CLASSES, real
 from lightning_shard.trainer import loops, precision
 from lightning_shard.trainer.packages import is_stock, package_of
 
@@ -32,8 +33,8 @@ Handler = Callable[[int, Any], None]
 @contextmanager
 def _replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Set `owner.name` to `wrap(its present value)`."""
-    earlier, was_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, wrap(earlier))
+    earlier, was_own = vars(owner).get(name), name in vars(owner)
+    setattr(owner, name, wrap(getattr(owner, name)))
     try:
         yield
     finally:
@@ -61,11 +62,11 @@ def deferring_tables() -> Iterator[None]:
 
 @contextmanager
 def hiding_from_compiler() -> Iterator[None]:
-    """`torch.compile` must break its graph at a pending result or a guarded weight, and still call it a tensor."""
+    """`torch.compile` must break its graph at a pending result or a whole table, and still call it a tensor."""
     from torch._dynamo import config
     from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 
-    classes, handlers = (Pending, GuardedWeight), TorchInGraphFunctionVariable._get_handlers()
+    classes, handlers = (Pending, *VIEW_CLASSES), TorchInGraphFunctionVariable._get_handlers()
     added, earlier = set(classes) - config.nontraceable_tensor_subclasses, handlers[torch.is_tensor]
 
     def is_tensor(function: Any, tracer: Any, arg: Any) -> Any:
@@ -79,6 +80,35 @@ def hiding_from_compiler() -> Iterator[None]:
     finally:
         config.nontraceable_tensor_subclasses.difference_update(added)
         handlers[torch.is_tensor] = earlier
+
+
+@contextmanager
+def passing_whole_tables() -> Iterator[None]:
+    """These ways into C++ pass `__torch_function__` by, and would get a shard, or a tensor without memory."""
+
+    def with_real_arguments(function: Any) -> Any:
+        @wraps(function)
+        def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if not getattr(owner, "takes_shards", False):
+                args, kwargs = compat.tree_map_only(VIEW_CLASSES, real, (args, kwargs))
+            return function(owner, *args, **kwargs)
+
+        return call
+
+    def assigning_real_data(data: Any) -> property:
+        def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
+            is_foreign = isinstance(value, VIEW_CLASSES) and not isinstance(parameter, VIEW_CLASSES)
+            data.__set__(parameter, real(value).detach().clone() if is_foreign else value)
+
+        return property(data.__get__, assign)
+
+    with (
+        _replacing(torch.autograd.Function, "apply", lambda apply: classmethod(with_real_arguments(apply.__func__))),
+        _replacing(torch.jit.ScriptFunction, "__call__", with_real_arguments),
+        _replacing(torch.ScriptMethod, "__call__", with_real_arguments),
+        _replacing(nn.Parameter, "data", assigning_real_data),
+    ):
+        yield
 
 
 # torchmetrics
@@ -225,6 +255,17 @@ def surviving_exception_hooks(trainer: Trainer) -> AbstractContextManager[None]:
                 raise
 
     return _replacing(package_of(trainer).get("trainer.call"), "_interrupt", partial(partial, interrupt))
+
+
+def after_last_hooks(trainer: Trainer, then: Callable[[], None]) -> AbstractContextManager[None]:
+    """A strategy has no hook after those of `teardown`."""
+
+    def tear_down(hooks: Any, ending: Trainer) -> None:
+        hooks(ending)
+        if ending is trainer:
+            then()
+
+    return _replacing(package_of(trainer).get("trainer.call"), "_call_teardown_hook", partial(partial, tear_down))
 
 
 def skipping_saves(trainer: Trainer) -> AbstractContextManager[None]:

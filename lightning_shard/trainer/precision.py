@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.optim.clipping import clip_grad_norm_, clip_grad_value_
+from lightning_shard.optim.clipping import changing_gradients, clip_grad_norm_, clip_grad_value_
 
 
 def _by_norm(plugin: Any, optimizer: Optimizer, clip_val: float) -> None:
@@ -26,10 +26,12 @@ CLIPS = {"clip_grad_by_norm": _by_norm, "clip_grad_by_value": _by_value}
 def unscale_and_agree(
     channel: Channel, unscale: Any, optimizer: Optimizer, inverse_scale: Tensor, overflow: Tensor, *args: Any
 ) -> dict[torch.device, Tensor]:
-    if any(parameter.is_cpu for group in optimizer.param_groups for parameter in group["params"]):
-        # For tables in host memory the scaler would copy these from the GPU and use them without waiting for the copy.
-        inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
-    overflows = unscale(optimizer, inverse_scale, overflow, *args)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    with changing_gradients(parameters, "the gradients to be unscaled"):
+        if any(parameter.is_cpu for parameter in parameters):
+            # For tables in host memory the scaler would copy these from the GPU, and not wait for the copy.
+            inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
+        overflows = unscale(optimizer, inverse_scale, overflow, *args)
     if channel.size == 1:
         return overflows
     # An overflow in a shard shows only on its owner.

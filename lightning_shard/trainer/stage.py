@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
-from lightning_shard.trainer import checkpoints, patches
+from lightning_shard.trainer import patches
 from lightning_shard.trainer.drift import DriftCheck
 from lightning_shard.trainer.loops import REDUCTION, REQUEUE
 from lightning_shard.trainer.metrics import TrafficLogger
-from lightning_shard.trainer.packages import package_of
+from lightning_shard.trainer.packages import is_stock
 from lightning_shard.trainer.resuming import LoaderPositions
 from lightning_shard.trainer.signals import DeferredSignals
 
@@ -33,6 +35,7 @@ class Stage(ExitStack):
     def open(self) -> None:
         trainer, channel = self._trainer, self._runtime.channel
         self.enter_context(patches.hiding_from_compiler())
+        self.enter_context(patches.passing_whole_tables())
         self.enter_context(self.signals.installed())
         self.enter_context(patches.reporting_batch_ends(trainer, self._on_batch_counted, self._on_batch_end))
         self.enter_context(patches.surviving_exception_hooks(trainer))
@@ -42,6 +45,16 @@ class Stage(ExitStack):
                 REQUEUE: self.signals.requeue_during_validation,
             }
             self.enter_context(patches.uneven_loops(trainer, channel, duties))
+
+    def end_after_last_hooks(self, stop: Callable[[], None]) -> None:
+        """Lightning runs `on_fit_end` and `teardown` after the strategy's teardown, and they see whole tables too."""
+
+        def end() -> None:
+            self._runtime.end()
+            stop()
+
+        self._runtime.phases.move_to(Phase.ENDING)
+        self.enter_context(patches.after_last_hooks(self._trainer, end))
 
     def rewind_after_failure(self, checkpoint: dict[str, Any]) -> None:
         """Make a checkpoint of a failed fit resume with the batch that failed, or say what it loses."""
@@ -67,13 +80,13 @@ class Stage(ExitStack):
             self.signals.on_evaluation_batch_end()
 
 
-def check_fit(trainer: Any) -> None:
-    callbacks = package_of(trainer).get("callbacks")
-    averaging = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))  # new in 2.6
-    for callback in trainer.callbacks:
-        if isinstance(callback, averaging):
-            raise ValueError(
-                f"{type(callback).__name__} is not supported: it keeps a whole copy of the model, sharded tables "
-                "included, on every rank. Remove the callback, and average consolidated checkpoints instead."
-            )
-    checkpoints.check_setup(trainer)
+def has_step_hooks(trainer: Any) -> bool:
+    """Whether code of the user's runs between a backward pass and the optimizer's step."""
+    module, shared = trainer.lightning_module, ("on_after_backward", "on_before_optimizer_step")
+    own = (*shared, "configure_gradient_clipping", "clip_gradients", "optimizer_step")
+    hooks = [(module, f"LightningModule.{name}") for name in own]
+    hooks += [(callback, f"Callback.{name}") for callback in trainer.callbacks for name in shared]
+    is_plain = all(is_stock(owner, hook) and hook.partition(".")[2] not in vars(owner) for owner, hook in hooks)
+    is_ours = type(trainer.strategy).__module__.startswith("lightning_shard.")
+    is_stock_plugin = type(trainer.precision_plugin).__module__.startswith(("lightning.", "pytorch_lightning."))
+    return not (module.automatic_optimization and is_plain and is_ours and is_stock_plugin)

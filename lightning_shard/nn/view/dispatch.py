@@ -36,7 +36,20 @@ _ABOUT_KIND = {
     *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "result_type", "has_names"),
 }
 _VIEWS = {
-    *("t", "T", "mT", "transpose", "permute", "movedim", "swapaxes", "view", "reshape", "flatten", "unflatten", "ravel"),
+    *(
+        "t",
+        "T",
+        "mT",
+        "transpose",
+        "permute",
+        "movedim",
+        "swapaxes",
+        "view",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "ravel",
+    ),
     *("squeeze", "unsqueeze", "narrow", "select", "expand", "diagonal", "split", "chunk", "contiguous"),
     *("view_as", "reshape_as", "expand_as"),
 }
@@ -172,7 +185,9 @@ def _like(call: Call) -> Any:
     ref = call.args[0] if call.args else None
     if not isinstance(ref, Ref):
         return NotImplemented
-    rest = Call(call.func, call.name, (torch.zeros((), dtype=ref.dtype, device=ref.device), *call.args[1:]), call.kwargs)
+    rest = Call(
+        call.func, call.name, (torch.zeros((), dtype=ref.dtype, device=ref.device), *call.args[1:]), call.kwargs
+    )
     is_sharded = call.name in _FILLED_LIKE and ref.is_whole and not ref.is_here
     if is_sharded and (sample := _with(read, rest)).device == ref.device and not sample.requires_grad:
         return ref.derive(maps.constant(ref.shape, sample.dtype, 0 if call.name == "empty_like" else sample.item()))

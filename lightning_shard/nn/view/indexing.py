@@ -154,7 +154,11 @@ def embedding(call: Call) -> Any:
     distinct, places = ids.unique(return_inverse=True)
     is_padded = padding is not None and bool((distinct == padding).any())
     is_sparse = options["sparse"]
-    options |= {"max_norm": None, "sparse": False, "padding_idx": int((distinct < padding).sum()) if is_padded else None}
+    options |= {
+        "max_norm": None,
+        "sparse": False,
+        "padding_idx": int((distinct < padding).sum()) if is_padded else None,
+    }
     values = ref.inside_rows(read_rows(ref, distinct + ref.span.start, is_sparse))
     return call.func(places.to(given.dtype), values if len(values) else F.pad(values, (0, 0, 0, 1)), **options)
 

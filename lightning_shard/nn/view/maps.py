@@ -35,7 +35,9 @@ IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "t
 OVERWRITES = {"copy_", "fill_", "zero_"}
 # Functions along one dimension: the place of `dim` among the arguments, and its default.
 _ALONG_A_DIMENSION: dict[str, tuple[int, int | None]] = {
-    **dict.fromkeys(("softmax", "log_softmax", "cumsum", "cumprod", "logsumexp", "prod", "argmax", "argmin"), (1, None)),
+    **dict.fromkeys(
+        ("softmax", "log_softmax", "cumsum", "cumprod", "logsumexp", "prod", "argmax", "argmin"), (1, None)
+    ),
     **dict.fromkeys(("normalize", "cosine_similarity"), (2, 1)),
 }
 _NAMESPACES: dict[str, Any] = {"Tensor": Tensor, "torch": torch, "F": F, "linalg": torch.linalg}

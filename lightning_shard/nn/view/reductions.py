@@ -45,7 +45,9 @@ def _reduce(call: Call) -> Any:
     dims = tuple(dim % ndim for dim in dims)
     if 0 not in dims:
         return maps.row_wise(call)
-    shape = [1 if dim in dims else size for dim, size in enumerate(ref.shape) if given.get("keepdim") or dim not in dims]
+    shape = [
+        1 if dim in dims else size for dim, size in enumerate(ref.shape) if given.get("keepdim") or dim not in dims
+    ]
     if not ref.is_row_first:
         if len(dims) < ndim or not ref.is_cover:
             return NotImplemented

@@ -55,7 +55,7 @@ class WholeWeight(nn.Parameter):
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(_on_cpu(self), self.requires_grad).__reduce_ex__(protocol)
+        return nn.Parameter(on_cpu(self), self.requires_grad).__reduce_ex__(protocol)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return _describe(self)
@@ -70,7 +70,7 @@ class WholeWeight(nn.Parameter):
             if access and name == "grad":
                 return _gradient_attribute(args[0], access, *args[1:])
             if access == "__set__" and name == "data":
-                return writes.assign(_table(args[0]), Weight, _unwrap(args[1]), dispatch)
+                return writes.assign(_table(args[0]), Weight, unwrap(args[1]), dispatch)
         return _run(func, name, args, kwargs or {})
 
 
@@ -85,7 +85,7 @@ def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None
     if access == "__get__":
         return None if weight.grad is None else ShardedTensor.of(Ref.to(table, Gradient))
     if value is not None:
-        writes.assign(table, Gradient, _unwrap(value), dispatch)
+        writes.assign(table, Gradient, unwrap(value), dispatch)
     elif weight.grad is not None:
         writes.let_go(table, Gradient, service_of(table))
         table.last_gradient, weight.grad = weight.grad, None
@@ -111,7 +111,7 @@ class ShardedTensor(Tensor):
         return memo.setdefault(id(self), twin.requires_grad_(self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        values = _on_cpu(self)
+        values = on_cpu(self)
         is_parameter = isinstance(self, nn.Parameter)
         return (nn.Parameter(values, self.requires_grad) if is_parameter else values).__reduce_ex__(protocol)
 
@@ -136,7 +136,7 @@ class ShardedTensor(Tensor):
         ref, values = self.ref, self.ref.cell.real
         is_tracked = ref.tracks and (ref.cell.node.is_differentiable if values is None else values.requires_grad)
         if name == "data":
-            return self._become(_unwrap(args[0])) if access == "__set__" else NotImplemented
+            return self._become(unwrap(args[0])) if access == "__set__" else NotImplemented
         if name == "detach_":
             self.ref, self._wants_gradient, self._leaf = ref.detach(), False, None
             return self
@@ -174,15 +174,25 @@ class ShardedTensor(Tensor):
         with compat.plain_torch_functions():
             result = fallback(call)
             originals = {id(refs[id(tensor)]): tensor for tensor in given}
-            return compat.tree_map_only(Ref, lambda x: originals[id(x)] if id(x) in originals else ShardedTensor.of(x), result)
+            return compat.tree_map_only(
+                Ref, lambda x: originals[id(x)] if id(x) in originals else ShardedTensor.of(x), result
+            )
 
 
-_OF_THE_WRAPPER = {"__hash__", "_version", "_base", "_is_view", "_cdata", "_has_compatible_shallow_copy_type", "__dir__"}
+_OF_THE_WRAPPER = {
+    "__hash__",
+    "_version",
+    "_base",
+    "_is_view",
+    "_cdata",
+    "_has_compatible_shallow_copy_type",
+    "__dir__",
+}
 _OF_THE_TENSOR = {*_OF_THE_WRAPPER, "data", "detach_", "requires_grad", "requires_grad_", "is_leaf", "grad_fn", "grad"}
 VIEW_CLASSES = (WholeWeight, ShardedTensor)
 
 
-def _unwrap(tensor: Any) -> Any:
+def unwrap(tensor: Any) -> Any:
     """Its ref, or an ordinary tensor if it has become one."""
     if type(tensor) is WholeWeight:
         return Ref.to(_table(tensor), Weight)
@@ -206,23 +216,31 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return None if name.endswith("_") else result
     originals: dict[int, Tensor] = {}
 
-    def unwrap(tensor: Tensor) -> Any:
+    def once(tensor: Tensor) -> Any:
         if id(tensor) not in unwrapped:
-            unwrapped[id(tensor)] = value = _unwrap(tensor)
+            unwrapped[id(tensor)] = value = unwrap(tensor)
             originals[id(value)] = tensor
         return unwrapped[id(tensor)]
 
     def wrap(value: Any) -> Any:
-        return originals[id(value)] if id(value) in originals else ShardedTensor.of(value) if isinstance(value, Ref) else value
+        return (
+            originals[id(value)]
+            if id(value) in originals
+            else ShardedTensor.of(value)
+            if isinstance(value, Ref)
+            else value
+        )
 
     unwrapped: dict[int, Any] = {}
     with compat.plain_torch_functions():
         if func is torch.autograd.grad:
             outputs, inputs = compat.tree_map_only(ShardedTensor, real, args)
             return autograd_grad(outputs, inputs, **compat.tree_map_only(ShardedTensor, real, kwargs))
-        if name in ("detach", "data") and isinstance(args[0], ShardedTensor):  # `nn.Parameter` needs the same class back
+        if name in ("detach", "data") and isinstance(
+            args[0], ShardedTensor
+        ):  # `nn.Parameter` needs the same class back
             return ShardedTensor.of(args[0].ref.detach())
-        args, kwargs = compat.tree_map_only(VIEW_CLASSES, unwrap, (args, kwargs))
+        args, kwargs = compat.tree_map_only(VIEW_CLASSES, once, (args, kwargs))
         has_refs = any(isinstance(value, Ref) for value in unwrapped.values())
         result = dispatch(Call(func, name, args, kwargs)) if has_refs else func(*args, **kwargs)
         return compat.tree_map_only((Ref, Tensor), wrap, result) if isinstance(result, tuple | list) else wrap(result)
@@ -249,22 +267,22 @@ def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
 def real(tensor: Tensor) -> Tensor:
     """An ordinary tensor with its values, and its gradient's path. It must not be written to."""
     with compat.plain_torch_functions():
-        value = _unwrap(tensor)
+        value = unwrap(tensor)
         if isinstance(value, Ref) and value.is_sparse:
             return dispatch(Call(Tensor.clone, "clone", (value,), {}))
         return read(value) if isinstance(value, Ref) else value
 
 
-def _on_cpu(tensor: Tensor) -> Tensor:
+def on_cpu(tensor: Tensor) -> Tensor:
     with compat.plain_torch_functions(), torch.no_grad():
-        value = _unwrap(tensor)
+        value = unwrap(tensor)
         return read(value, _CPU).detach() if isinstance(value, Ref) and not value.is_sparse else real(tensor).detach()
 
 
 def _describe(tensor: Tensor) -> str:
     """A debugger or a traceback may ask at any moment, when no other rank would answer. So only small ones are read."""
     with compat.plain_torch_functions():
-        refs = refs_in(_unwrap(tensor) if type(tensor) is WholeWeight else tensor.ref)  # type: ignore[attr-defined]
+        refs = refs_in(unwrap(tensor) if type(tensor) is WholeWeight else tensor.ref)  # type: ignore[attr-defined]
     (ref,) = refs
     if ref.is_here or ref.service.channel.size == 1 or (ref.is_few_rows and ref.service.may_ask):
         with torch.no_grad():

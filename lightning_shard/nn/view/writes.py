@@ -149,7 +149,9 @@ def _generator_device(call: Call) -> torch.device | str:
 
 def _is_own_shard(target: Ref, value: Any) -> bool:
     local = target.cell.table.local_shape
-    return target.cell.is_alias and target.is_whole and isinstance(value, Tensor) and value.shape == local != target.shape
+    return (
+        target.cell.is_alias and target.is_whole and isinstance(value, Tensor) and value.shape == local != target.shape
+    )
 
 
 @contextmanager

@@ -1,0 +1,67 @@
+"""Finding a model's tables, and the reason why any of them cannot be sharded."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightning_shard.nn.modules import Sharded
+from lightning_shard.store.table import TableModule, table_of
+
+
+class Found(NamedTuple):
+    modules: dict[str, TableModule]  # that share one weight, by name
+    tied: list[str]  # the weight's names in other modules
+
+
+def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
+    """The tables that can be sharded; and for every other, the reason why not."""
+    users: dict[int, dict[str, Tensor | None]] = defaultdict(dict)  # memory -> the parameters and buffers (None) in it
+    sharers: dict[int, dict[str, TableModule]] = defaultdict(dict)
+    for name, module in model.named_modules(remove_duplicate=False):
+        parameters = dict(module.named_parameters(name, recurse=False, remove_duplicate=False))
+        for key, tensor in chain(parameters.items(), module.named_buffers(name, recurse=False, remove_duplicate=False)):
+            users[_memory(tensor)][key] = parameters.get(key)
+        if isinstance(module, TableModule):
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            sharers[id(module if weight is None else weight)][name] = module
+
+    shardable, unsharded = [], {}
+    for modules in sharers.values():
+        reason, others = next(filter(None, map(_obstacle, modules.values())), None), {}
+        if reason is None:
+            weight, own = next(iter(modules.values())).weight, {f"{name}.weight" for name in modules}
+            others = {key: tensor for key, tensor in users[_memory(weight)].items() if key not in own}
+            if strangers := [key for key, tensor in others.items() if tensor is not weight]:
+                reason = f"{strangers[0]} shares its memory but is not the same parameter"
+        if reason is None:
+            shardable.append(Found(modules, list(others)))
+        elif any(isinstance(module, Sharded) for module in modules.values()):
+            raise RuntimeError(
+                f"Table '{next(iter(modules))}' is sharded but no longer can be: {reason}. "
+                "Call `strategy.unshard()` before you change it."
+            )
+        else:
+            unsharded.update(dict.fromkeys(modules, reason))
+    return shardable, unsharded
+
+
+def _memory(tensor: Tensor) -> int:
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not table_of(tensor)
+    return (tensor.data_ptr() if has_memory else 0) or id(tensor)
+
+
+def _obstacle(module: TableModule) -> str | None:
+    if "weight" not in dict(module.named_parameters(recurse=False)):
+        return "its weight is computed, not a parameter"
+    if module.scale_grad_by_freq:
+        return "scale_grad_by_freq depends on each rank's batch"
+    if not table_of(module.weight) and not (module.weight.numel() and module.weight.is_floating_point()):
+        return "it is empty or does not hold floating-point values"
+    if module.weight.dim() != 2:
+        return "its weight is not a matrix"
+    return None

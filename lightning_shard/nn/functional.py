@@ -1,7 +1,7 @@
 """A lookup as an autograd operation, for sharded and replicated tables alike.
 
 Forward queues the ids, and backward records the result's gradient for `lookup/backward.py`. A replicated table's weight
-is whole, so where a queued lookup will not do, as under `torch.vmap` or `torch.autograd.grad`, stock torch takes over.
+is whole, so where a queued lookup will not do, as for `torch.autograd.grad`, stock torch takes over.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def look_up(lookup: Lookup) -> Tensor:
     if table.plan.replicated:
         # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
         is_queued = engine.lazy and (in_step or engine.backward_pass) and lookup.pooling is None
-        if not is_queued or table.was_reassigned or compat.in_function_transform():
+        if not is_queued or table.was_reassigned:
             with compat.plain_torch_functions():
                 return look_up_with_torch(lookup, table.weight)
         # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
@@ -115,11 +115,13 @@ def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
     lookup.check_inputs()
     twin, create_graph = lookup.table.weight.detach().requires_grad_(), torch.is_grad_enabled()
     with torch.enable_grad():  # on a twin without the weight's hooks, which would otherwise run twice
-        result = look_up_with_torch(lookup, twin)
+        result = look_up_with_torch(
+            lookup, twin, sparse=lookup.table.is_sparse or engine_of(lookup.table).captured is None
+        )
     return torch.autograd.grad(result, twin, plain(gradient), create_graph=create_graph)[0]
 
 
-def look_up_with_torch(lookup: Lookup, weight: Tensor) -> Tensor:
+def look_up_with_torch(lookup: Lookup, weight: Tensor, sparse: bool = True) -> Tensor:
     if lookup.end is not None:
         lookup.trim(int(lookup.end))
     lookup.check_offsets()
@@ -131,7 +133,7 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor) -> Tensor:
     if lookup.mode == "max":  # which has no sparse gradient of its own
         pooling = LocalPooling("max", offsets.long(), False, None if lookup.skip < 0 else ids == lookup.skip)
     if pooling is not None or (is_gather and per_sample_weights is None):
-        rows = F.embedding(ids, weight, table.padding_idx, sparse=True)
+        rows = F.embedding(ids, weight, table.padding_idx, sparse=sparse)
         result = rows if pooling is None else pooling(rows, lookup.learned_weights)
     else:
         result = F.embedding_bag(
@@ -139,7 +141,7 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor) -> Tensor:
             weight,
             offsets,
             mode=lookup.mode,
-            sparse=True,
+            sparse=sparse,
             per_sample_weights=per_sample_weights,
             padding_idx=table.padding_idx,
         )

@@ -131,7 +131,7 @@ def _tables_read(source: Any) -> set[str | None]:
 
 def _read_again(source: Any, table: Table, whole: Tensor) -> Tensor:
     if isinstance(source, Lookup):
-        return look_up_with_torch(source, whole)
+        return look_up_with_torch(source, whole, sparse=False)
     if not isinstance(source, Backpropagate):
         return whole[source.ids]
     leaves = {}

@@ -52,7 +52,7 @@ def read_span(ref: Ref, device: torch.device | None = None, is_all_needed: bool 
     if cell.real is not None:
         return _cut(cell.real if is_tracked else cell.real.detach(), span).to(device)
     if not span:
-        return torch.empty(0, *cell.node.shape[1:], dtype=ref.dtype, device=device)
+        return read_rows(ref, torch.empty(0, dtype=torch.int64, device=ref.device)).to(device)
     if ref.is_here and isinstance(leaf, Weight):
         cell.table.absorb_assigned_data()
         return _cut(cell.table.weight.view(leaf.shape) if is_tracked else cell.table.give_block(), span).to(device)

@@ -16,6 +16,7 @@ NAMES = [
     "checkpoints",
     "resharding",
     "ranks",
+    "whole_table",
 ]
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from pathlib import Path
 
 import lightning as L
 import psutil
@@ -33,3 +34,15 @@ def private_bytes():
     ctypes.CDLL(None).malloc_trim(0)
     memory = psutil.Process().memory_info()
     return memory.rss - memory.shared
+
+
+def _status(field):
+    return next(int(x.split()[1]) << 10 for x in Path("/proc/self/status").read_text().splitlines() if field in x)
+
+
+def start_peak():
+    """Returns a function that gives the most memory that this process has held since, above what it holds now."""
+    private_bytes()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    return lambda: _status("VmHWM") - before

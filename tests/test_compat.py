@@ -47,7 +47,7 @@ OWNERS = {
     "torch._C": (
         lambda: torch._C,
         "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass "
-        "_storage_Use_Count _are_functorch_transforms_active",
+        "_storage_Use_Count _are_functorch_transforms_active _DisableAutocast _is_alias_of",
     ),
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),
     "traced functions": (lambda: torch._dynamo.variables.TorchInGraphFunctionVariable, "_get_handlers"),
@@ -58,7 +58,10 @@ OWNERS = {
     ),
     "autograd": (lambda: torch.autograd.Variable, "_execution_engine"),
     "module": (torch.nn.Identity, "_parameters _apply _save_to_state_dict _load_from_state_dict"),
-    "optimizer": (lambda: torch.optim.SGD([torch.zeros(1)]), "_optimizer_state_dict_pre_hooks"),
+    "optimizer": (
+        lambda: torch.optim.SGD([torch.zeros(1)]),
+        "_optimizer_state_dict_pre_hooks _optimizer_step_pre_hooks",
+    ),
     "ddp": (lambda: DistributedDataParallel, "_remove_autograd_hooks _sync_buffers will_sync_module_buffers"),
     "process group": (lambda: torch.distributed.ProcessGroup, "_get_sequence_number_for_group abort"),
     "metric": (BinaryAUROC, "_reductions _computed"),
@@ -69,6 +72,7 @@ OWNERS = {
         "_strategy _collect_rank_zero_results _recover_results_in_main_process _wrapping_function",
     ),
     "callback": (L.Callback, "_generate_state_key"),
+    "weight averaging": (lambda: L.pytorch.callbacks.StochasticWeightAveraging(0.1), "_average_model"),
     "trainer": (trainer, "_data_connector _signal_connector _logger_connector _teardown"),
     "logger connector": (lambda: trainer()._logger_connector, "on_batch_end"),
     "data connector": (lambda: trainer()._data_connector, "_resolve_sampler"),

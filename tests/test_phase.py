@@ -26,7 +26,7 @@ def test_a_fit_passes_through_the_phases_in_order(ranks):
         ("before_backward", "IN_BATCH", ["BACKWARD", "STEPPING"]),
         ("before_optimizer_step", "IN_BATCH", ["STEPPING"]),
         ("train_batch_end", "BETWEEN_STEPS", []),
-        ("fit_end", "IDLE", []),
+        ("fit_end", "ENDING", []),
     ]
 
 
@@ -41,7 +41,7 @@ def test_a_state_is_left_only_along_its_transitions():
 
 def test_activities_nest_unwind_on_an_error_and_refuse_a_move_inside_a_step():
     told, phases = [], Phases()
-    phases.on_activity = told.append
+    phases.on_change = lambda: told.append(phases.innermost)
     with (
         pytest.raises(RuntimeError, match="cannot enter PLACING while a step is running"),
         phases.entering(Phase.STEPPING),
@@ -50,4 +50,4 @@ def test_activities_nest_unwind_on_an_error_and_refuse_a_move_inside_a_step():
         phases.entering(Phase.PLACING),
     ):
         pass
-    assert told == [Phase.STEPPING, Phase.FORWARD, Phase.STEPPING, None]
+    assert told == [Phase.STEPPING, Phase.FORWARD, Phase.FORWARD, Phase.STEPPING, None]

@@ -91,15 +91,6 @@ def test_a_failure_reaches_all_ranks_even_if_an_exception_hook_fails_too(ranks):
     ranks(2).run(fails_twice)
 
 
-def averages_weights():
-    with pytest.raises(ValueError, match="StochasticWeightAveraging is not supported"):
-        make_trainer(callbacks=[pl.callbacks.StochasticWeightAveraging(0.1)]).fit(Twin(), loader(1))
-
-
-def test_weight_averaging_is_refused(ranks):
-    ranks(1).run(averages_weights)
-
-
 @both_ways
 def test_the_registered_name_gives_the_packages_own_strategy_which_can_be_spawned(package, right, wrong):
     trainer = package.Trainer(strategy="sharded_embedding", accelerator="cpu", barebones=True)

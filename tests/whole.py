@@ -6,6 +6,7 @@ from functools import partial
 
 import lightning as L
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.models import OPTIMIZERS, assert_same, fit, train_plainly
@@ -51,6 +52,16 @@ class Recommender(L.LightningModule):
 
     def configure_optimizers(self):
         return self.make_optimizer(self.parameters())
+
+
+def tie(model, **options):
+    model.item = nn.Embedding(ITEMS, WIDTH, **options)
+    model.head = nn.Linear(WIDTH, ITEMS)
+    model.head.weight = model.item.weight
+
+
+def tied_loss(model, batch):
+    return F.cross_entropy(model.head(model.query(batch)), batch["item"])
 
 
 def calling(**hooks):

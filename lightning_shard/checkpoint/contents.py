@@ -33,9 +33,16 @@ from lightning_shard.store.table import Table, table_of
 
 _REST = "checkpoint"
 _REFERENCE = "lightning_shard.tensor"
+_IS_DERIVED = "is_derived"  # in a reference. See `_DerivedPart`
+# Entries that are loaded shard by shard. The last two are state dicts of Lightning's weight averaging.
+_IN_SHARDS = {"state_dict", "optimizer_states", "current_model_state", "average_model_state"}
 LOADERS = "combined_loader"
 
 KeyPath = tuple[Any, ...]
+
+
+class _DerivedPart(TensorPart):
+    """Of what a hook took for an ordinary tensor, and so expects to get back as one."""
 
 
 # Saving
@@ -85,7 +92,7 @@ def with_sharded_tensors(checkpoint: dict[str, Any], sharded: ShardedModel) -> d
             parts[path] = held
         else:
             pieces = [((held.own.rows.start, held.own.cols.start), held.block)] if held.own else []
-            parts[path] = TensorPart(found[path].shape, found[path].dtype, pieces)
+            parts[path] = _DerivedPart(found[path].shape, found[path].dtype, pieces)
     return rebuild(checkpoint, lambda path, value: parts.get(path, value)) if parts else checkpoint
 
 
@@ -129,7 +136,7 @@ def save(
         while tensors.setdefault(key, value) is not value:  # "a.b", and "b" inside "a"
             key += "_"
         keys[value] = key
-        return {_REFERENCE: key}
+        return {_REFERENCE: key, _IS_DERIVED: True} if isinstance(value, _DerivedPart) else {_REFERENCE: key}
 
     with channel.raising_on_all("a checkpoint, which all ranks must save"):
         rest = dict(rebuild(checkpoint, extract))
@@ -166,8 +173,14 @@ def _is_plain_tensor(value: Any) -> bool:
 
 def load(reader: Reader, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint dict, with a `StoredTensor` in each tensor's place, and without the loaders' states."""
-    rest = reader.load_object(_REST, weights_only)
-    return rebuild(rest, lambda _, value: reader.tensor(value[_REFERENCE]) if _is_reference(value) else value)
+
+    def resolve(path: KeyPath, value: Any) -> Any:
+        if not _is_reference(value):
+            return value
+        stored = reader.tensor(value[_REFERENCE])
+        return stored.load() if value.get(_IS_DERIVED) and _IN_SHARDS.isdisjoint((path[0], *path[2:3])) else stored
+
+    return rebuild(reader.load_object(_REST, weights_only), resolve)
 
 
 def saved_plan(reader: Reader) -> ShardingPlan | None:

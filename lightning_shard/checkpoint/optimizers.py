@@ -16,9 +16,10 @@ from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.view.copies import sharded_copy
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
-from lightning_shard.optim.table_state import arrays_in
+from lightning_shard.store.table import table_of
 
 IN_BACKWARD = "in_backward_optimizer_states"  # a key of the checkpoint: by table, a list of state dicts
 
@@ -34,7 +35,6 @@ def state_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> dict
     own = adapters_of(optimizer, adapters)
     if not own or own[0].optimizer is optimizer:
         return contents.optimizer_state(own[0] if own else None)
-    _refuse_own_table_state(optimizer, own)
 
     def leaf_state(adapter: OptimizerAdapter) -> dict[str, Any]:
         with wrappers.replacing_method(adapter.optimizer, "state_dict", methods[adapter]):
@@ -57,19 +57,6 @@ def state_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> dict
     if _parameters_by_key(optimizer, saved) is not None:  # an optimizer without state has no entries of its own making
         saved = {**saved, "state": {key: state for key, state in saved["state"].items() if state}}
     return saved
-
-
-def _refuse_own_table_state(wrapper: Optimizer, adapters: Sequence[OptimizerAdapter]) -> None:
-    for table in (table for adapter in adapters for table in adapter.groups() if not table.replicated):
-        known = {id(array) for adapter in adapters for array in adapter.state.arrays(table).values()}
-        for member in wrappers.family_of(wrapper):
-            arrays = arrays_in(getattr(member, "state", {}).get(table.weight, {}), table.local_shape)
-            if not known.issuperset(map(id, arrays.values())):
-                raise ValueError(
-                    f"{type(member).__name__} keeps state for table '{table.name}' outside the optimizer that it "
-                    "wraps, of which only one rank's shard could be saved. Leave the table out of this wrapper, or "
-                    "save the weights alone with `weights_only=True`."
-                )
 
 
 def load_wrapper(wrapper: Optimizer, adapters: Sequence[OptimizerAdapter], saved: Mapping[str, Any]) -> None:
@@ -126,8 +113,22 @@ def _load_through(wrapper: Optimizer, adapters: Sequence[OptimizerAdapter], save
 
 
 def _load_leaf(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> None:
+    """What a wrapper has added to a table's state stands for the whole table, like the weight that the wrapper sees."""
+    states, added = {index: dict(state) for index, state in saved["state"].items()}, []
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    for index, parameter in zip(indices, wrappers.parameters_of(adapter.optimizer), strict=False):
+        if (table := table_of(parameter)) and index in states:
+            own, shape = adapter.state_names(table, adapter.groups()[table]), (table.rows, table.cols)
+            names = [
+                name
+                for name, value in states[index].items()
+                if name not in own and getattr(value, "shape", None) == shape
+            ]
+            added += [(table, name, states[index].pop(name)) for name in names]
     with _keeping_containers(adapter.optimizer):
-        contents.load_optimizer_state(adapter, saved)
+        contents.load_optimizer_state(adapter, {**saved, "state": states})
+    for table, name, source in added:
+        adapter.state.of(table)[name] = sharded_copy(table, source)
 
 
 @contextmanager

@@ -17,14 +17,12 @@ from torch.optim import Optimizer
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.optimizers import IN_BACKWARD, adapters_of, load_in_backward, load_wrapper
-from lightning_shard.checkpoint.reader import Reader, StoredTensor
+from lightning_shard.checkpoint.optimizers import adapters_of, load_in_backward, load_wrapper
+from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.plan.plan import ShardingPlan
-
-_MODELS = {"current_model_state", "average_model_state"}  # where Lightning's weight averaging keeps a state dict
 
 
 class Restore:
@@ -60,7 +58,7 @@ class Restore:
             checkpoint["state_dict"] = contents.load_tensors(
                 checkpoint["state_dict"], lambda tensor: tensor if tensor.key in tables else tensor.load()
             )
-            return contents.rebuild(checkpoint, _load_unless_table)
+            return checkpoint
 
     @staticmethod
     def load_model(sharded: ShardedModel, state: dict[str, Any], strict: bool) -> None:
@@ -94,12 +92,6 @@ class Restore:
         if self._reader is not None:
             self._reader.close()
         self.plan, self._names, self._reader = None, (), None
-
-
-def _load_unless_table(path: contents.KeyPath, value: Any) -> Any:
-    """What a hook has saved comes back as an ordinary tensor."""
-    is_loaded_in_shards = path[0] in ("state_dict", "optimizer_states", IN_BACKWARD) or not _MODELS.isdisjoint(path)
-    return value.load() if isinstance(value, StoredTensor) and not is_loaded_in_shards else value
 
 
 def _load_ordinary(path: str, weights_only: bool | None) -> dict[str, Any]:

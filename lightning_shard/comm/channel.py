@@ -343,4 +343,5 @@ class Channel:
 
 
 def is_transport_error(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))
+    is_gloos = type(error) is RuntimeError and any(sign in str(error) for sign in ("gloo/", "caused pair closure"))
+    return is_gloos or isinstance(error, dist.DistError)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -93,7 +93,7 @@ class LookupEngine:
         queue, self._queues[False] = self._queues[False], LookupQueue(self.flush)
         round_, name = self._new_round(), queue.lookups[0].table.name
         # Outside a run the other ranks may not be listening, so first check that all are making a lookup.
-        point = f"a lookup in table '{name}' outside a run, which all ranks must make"
+        point = f"a lookup in table '{name}' outside a step of a run, which all ranks must make"
         with torch.no_grad():
             with nullcontext() if self.phases.is_served else self.channel.raising_on_all(point):
                 round_.route(queue.lookups)
@@ -165,7 +165,7 @@ def engine_of(table: Table) -> LookupEngine:
 
 def call_site() -> tuple[str, int]:
     """The innermost file and line that are neither torch's nor this package's."""
-    frame = sys._getframe(1)
+    frame: Any = inspect.currentframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -92,7 +91,7 @@ class Sharded(nn.Module):
                     f"Table '{table.name}' is sharded, so a copy or pickle of its module would hold one rank's part. "
                     "Use `strategy.full_state_dict()`, or call `strategy.unshard()` first."
                 )
-        return copyreg._reconstructor, (self.plain_class, object, None), self.__getstate__()  # type: ignore[attr-defined]
+        return object.__new__, (self.plain_class,), self.__getstate__()
 
 
 @torch.no_grad()

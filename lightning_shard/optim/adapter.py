@@ -80,6 +80,12 @@ class OptimizerAdapter:
         name = rule.name if table.weight.requires_grad else "none"
         return UpdateSpec(rule=name, state_per_element=dimensions.count(2), state_per_row=dimensions.count(1))
 
+    def state_names(self, table: Table, group: Group) -> Collection[str]:
+        """Of the arrays that the optimizer itself keeps for a table."""
+        rule = rule_for(self.optimizer, group, table)
+        is_by_rows = issubclass(rule, RowRule)
+        return rule.for_step(self.optimizer, group).state_layout if is_by_rows else self.traits(group).arrays  # type: ignore[attr-defined]
+
     def dense_state_bytes(self) -> int:
         total = 0.0
         for group in self.optimizer.param_groups:

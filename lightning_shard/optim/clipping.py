@@ -36,7 +36,7 @@ def changing_gradients(parameters: Iterable[Tensor], point: str) -> Iterator[Non
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, with one collective for all tables and not two for each. All ranks must call it.
+    """`torch.nn.utils.clip_grad_norm_`, with fewer collectives for many tables. Every rank must call it.
 
     Returns:
         The norm of the whole model's gradient before clipping, the same on every rank.

@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_shard.nn.view.tensors import ShardedTensor
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.table import Table, read_shard
 
 
 def arrays_in(state: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
     """The entries that are sharded with a table of this shape. The rest, such as step counts, are replicated."""
-    return {name: value for name, value in state.items() if getattr(value, "shape", None) in (shape, shape[:1])}
+    shaped = {name: value for name, value in state.items() if not isinstance(value, ShardedTensor)}  # a wrapper's
+    return {name: value for name, value in shaped.items() if getattr(value, "shape", None) in (shape, shape[:1])}
 
 
 class TableState:

@@ -74,6 +74,9 @@ def adopt_plan(
             raise ValueError(f"The plan has a table {name!r}, which {cause}. Remove it from the plan, or plan again.")
     keep, hints = {}, {}
     for spec in specs:
+        if spec.name in plan.unsharded:  # as 0.1.0 left tied tables, which were then whole on every rank too
+            hints[spec.name] = TableOptions(sharding="data_parallel")
+            continue
         if spec.name not in plan.tables:
             raise ValueError(f"The plan has no place for the model's table {spec.name!r}. Add it, or plan again.")
         table = plan.tables[spec.name]

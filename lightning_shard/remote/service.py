@@ -13,7 +13,8 @@ An expression is evaluated when it is needed, but must give the values of when i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -99,10 +100,11 @@ class Service:
         phases = self.engine.phases
         return phases.is_served and Phase.AUTOGRAD not in phases and Phase.ROUND not in phases
 
-    def warn_once(self, key: Any, warn: Callable[[], None]) -> None:
+    def warn_once(self, key: Any, message: str) -> None:
+        """At the user's line."""
         if key not in self._said:
             self._said.add(key)
-            warn()
+            warnings.warn_explicit(message, UserWarning, *call_site())
 
     @contextmanager
     def quietly(self) -> Iterator[None]:

@@ -169,6 +169,7 @@ def choose_plan(
     so a layout that resharding reached outlives a restart. Otherwise the options given now win.
     """
     specs, options = table_specs(sharded, adapters), {name: table.options for name, table in sharded.tables.items()}
+    options |= dict.fromkeys(_kept_whole(adapters), TableOptions(sharding="data_parallel"))
     asked = (_plain_settings(settings), [replace(spec, update=UpdateSpec()) for spec in specs])
     fingerprint = xxhash.xxh3_64_hexdigest(repr((asked, cluster.world_size, cluster.ranks_per_host)).encode())
     plan = None
@@ -193,6 +194,16 @@ def choose_plan(
         )
     check_optimizers(plan, adapters)
     return plan, fingerprint
+
+
+def _kept_whole(adapters: Sequence[OptimizerAdapter]) -> list[str]:
+    """Tied tables and their like under an optimizer such as Adafactor, which 0.1.0 left whole and did not refuse."""
+    return [
+        table.name
+        for adapter in adapters
+        for table, group in adapter.groups().items()
+        if not table.is_only_looked_up and table.rule.needs_dense_gradient and adapter.traits(group).obstacle
+    ]
 
 
 def check_optimizers(plan: ShardingPlan, adapters: Sequence[OptimizerAdapter]) -> None:

@@ -94,6 +94,15 @@ class Table:
         return all(module.sparse for module in self.modules.values())
 
     @property
+    def is_only_looked_up(self) -> bool:
+        """Whether its modules are all that hold it, and have the stock `forward` and no `max_norm`."""
+        stock = (nn.Embedding.forward, nn.EmbeddingBag.forward)
+        return not self.tied and all(
+            getattr(module, "plain_class", type(module)).forward in stock and module.max_norm is None
+            for module in self.modules.values()
+        )
+
+    @property
     def is_resident(self) -> bool:
         return self.plan is not None and self.plan.storage == "device"
 

@@ -1,7 +1,7 @@
 """A check that the dense parameters are the same on all ranks.
 
-DDP averages gradients and never compares weights. So code that treats the ranks differently, such as a clip by the
-norm of one rank's shards, would train a different model on each rank without any error.
+DDP averages gradients and never compares weights. So code that treats the ranks differently, such as a hook that adds
+each rank's own noise, would train a different model on each rank without any error.
 """
 
 from __future__ import annotations
@@ -64,6 +64,5 @@ def _describe(by_rank: list[dict[str, int]], global_step: int) -> str:
     return (
         f"The dense parameter '{name}' differs between ranks 0 and {rank} at step {global_step} ({len(differing)} of "
         f"{len(names)} differ), so the ranks are training different models, and a checkpoint keeps only rank 0's. "
-        "Look for code that changes weights, gradients or learning rates by a value that depends on the rank. In "
-        "place of `torch.nn.utils.clip_grad_norm_`, use `lightning_shard.clip_grad_norm_`."
+        "Look for code that changes weights, gradients or learning rates by a value that depends on the rank."
     )

@@ -315,11 +315,10 @@ class Direct(Uses):
 
 
 def direct_use(how):
-    with pytest.raises(RuntimeError, match=r"weight of table 'table' was used directly.*data_parallel"):
-        fit(Direct(how), everywhere("row_wise"), 2, ids_batch)
-    assert_same(fit(Direct(how), everywhere("data_parallel"), 3, ids_batch), train_plainly(Direct(how), 3, ids_batch))
+    for sharding in ("row_wise", "data_parallel"):
+        assert_same(fit(Direct(how), everywhere(sharding), 3, ids_batch), train_plainly(Direct(how), 3, ids_batch))
 
 
 @pytest.mark.parametrize("how", ["scores", "kept", "parameters"])
-def test_a_weight_used_directly_raises_unless_it_is_data_parallel(ranks, how):
+def test_a_weight_used_directly_is_the_whole_table(ranks, how):
     ranks(2).run(direct_use, how)

@@ -83,8 +83,8 @@ def assorted_tables(sharding):
 @pytest.mark.parametrize("sharding", ["row_wise", "table_wise", "data_parallel"])
 def test_each_table_is_planned_or_listed_with_the_reason(ranks, sharding):
     plan = ranks(2).run(assorted_tables, sharding)[0]
-    assert list(plan.tables) == ["nested.0.0", "frozen", "pretrained", "shared"]
-    reasons = {"tied": "output.weight", "scaled": "forward", "capped": "max_norm", "by_frequency": "scale_grad_by_freq"}
+    assert list(plan.tables) == ["nested.0.0", "frozen", "pretrained", "shared", "tied", "scaled", "capped"]
+    reasons = {"by_frequency": "scale_grad_by_freq"}
     assert list(plan.unsharded) == list(reasons)
     assert all(reason in plan.unsharded[name] and plan.unsharded[name] in str(plan) for name, reason in reasons.items())
 
@@ -100,7 +100,7 @@ def refused(tables, message):
 @pytest.mark.parametrize(
     ("tables", "message"),
     [
-        ({"tied": {"sharding": "row_wise"}}, "'tied' cannot be sharded: its weight is tied"),
+        ({"by_frequency": {"sharding": "row_wise"}}, "'by_frequency' cannot be sharded: scale_grad_by_freq"),
         ({"frozzen": {}}, "nearest names are 'frozen'"),
         ({"frozen": {"ranks": [2]}}, "rank 2, but the ranks are 0 to 1"),
     ],

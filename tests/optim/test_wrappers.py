@@ -1,6 +1,5 @@
 """Optimizers that wrap others train and resume as they do in plain torch, or are refused."""
 
-from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -57,9 +56,9 @@ class Combined(Keyed):
 class Lookahead:
     """Not an Optimizer at all. It computes with the weights, and leaves saving and loading to the one inside."""
 
-    def __init__(self, inner, keeps_state=False):
+    def __init__(self, inner):
         self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
-        self.state = defaultdict(dict) if keeps_state else inner.state
+        self.state = inner.state
 
     def step(self, closure=None):
         self.inner.step(closure)
@@ -102,8 +101,8 @@ def combined(model):
     return Combined(Keyed(tables, OPTIMIZERS["adagrad"]), Keyed(dense, OPTIMIZERS["adamw"]))
 
 
-def lookahead(model, **options):
-    return Lookahead(OPTIMIZERS["adagrad"](model.parameters()), **options)
+def lookahead(model):
+    return Lookahead(OPTIMIZERS["adagrad"](model.parameters()))
 
 
 def sharing(model):
@@ -165,23 +164,12 @@ def clipping(model):
 
 
 def takes_a_norm():
-    with pytest.raises(ValueError, match=r"'user' cannot be sharded.*Clipping takes a norm.*gradient_clip_val"):
-        fit(Wrapped(clipping), everywhere("row_wise"), 2)
-    assert_same(fit(Wrapped(clipping), everywhere("data_parallel"), 2), train_with_closures(Wrapped(clipping), 1)[0])
+    for layout in LAYOUTS:
+        assert_same(fit(Wrapped(clipping), {"*": layout}, 2), train_with_closures(Wrapped(clipping), 1)[0])
 
 
-def test_a_wrapper_that_takes_a_norm_needs_whole_tables(ranks):
+def test_a_wrapper_that_takes_a_norm_sees_whole_tables(ranks):
     ranks(2).run(takes_a_norm)
-
-
-def keeps_state_of_its_own(directory):
-    trainer = fit(Wrapped(partial(lookahead, keeps_state=True)), everywhere("row_wise"), 1)
-    with pytest.raises(ValueError, match="Lookahead keeps state for table 'user' outside"):
-        trainer.save_checkpoint(directory / "a.ckpt")
-
-
-def test_a_wrappers_own_state_for_a_table_is_not_saved_in_part(ranks, tmp_path):
-    ranks(2).run(keeps_state_of_its_own, tmp_path)
 
 
 def zero_redundancy():

@@ -1,11 +1,14 @@
 import inspect
 import logging
 from contextlib import contextmanager
+from itertools import count
+from unittest import mock
 
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
+from lightning_shard.remote.service import Service
 from tests.models import zoo_batch
-from tests.ranks import world
+from tests.ranks import rank, world
 
 MIXED = {
     "user": {"sharding": "row_wise"},
@@ -38,3 +41,15 @@ def logged():
         yield messages
     finally:
         logger.removeHandler(handler)
+
+
+def failing_as_rank_0_steps(step):
+    """Rank 1 fails just after the last header before that optimizer step, which rank 0 therefore makes."""
+    real, calls = Service.prepare_change, count()
+
+    def prepare_change(*args):
+        real(*args)
+        if next(calls) == step and rank() == 1:
+            raise ValueError("no luck")
+
+    return mock.patch.object(Service, "prepare_change", prepare_change)

@@ -21,7 +21,7 @@ from lightning_shard.comm import connections
 from tests.legs import STEPS, assert_holds, error_of, leg
 from tests.models import Zoo, assert_same, fit, loader, make_trainer, train_plainly, zoo_batch
 from tests.ranks import Ranks, rank
-from tests.trainer.helpers import MIXED
+from tests.trainer.helpers import MIXED, failing_as_rank_0_steps
 
 
 class Validated(Zoo):
@@ -40,7 +40,8 @@ def fails_at(hook, step, victim=1):
 def stays_torn(folder):
     leg(Validated(), MIXED, save=folder / "good.ckpt")
     model, other = Validated(), make_trainer(MIXED)
-    assert "no luck" in error_of(fit, model, MIXED, callbacks=[fails_at("on_before_optimizer_step", 2)])
+    with failing_as_rank_0_steps(2):
+        assert "no luck" in error_of(fit, model, MIXED)
     other.validate(model, loader(1), verbose=False)
     with pytest.raises(CheckpointError, match=r"ranks \[0\] are partway"):
         other.save_checkpoint(folder / "torn.ckpt")

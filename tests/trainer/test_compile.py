@@ -97,15 +97,14 @@ def test_a_compiled_manual_step_matches(ranks):
 
 
 class Penalized(Zoo):
-    def training_step(self, batch, batch_idx):
-        return (self.user.weight * self.head[0].weight.sum()).square().sum()
+    def loss(self, batch):
+        return super().loss(batch) + (self.user.weight * self.head[0].weight.mean()).square().sum()
 
 
-def still_guards():
+def sees_the_whole_table():
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"The weight of table 'user' was used directly \(`mul`\)"):
-        fit(torch.compile(Penalized(), backend="eager"), MIXED)
+    assert_same(fit(torch.compile(Penalized(), backend="eager"), MIXED), train_plainly(Penalized()))
 
 
-def test_compiled_code_cannot_take_a_shard_for_the_table_either(ranks):
-    ranks(2).run(still_guards)
+def test_compiled_code_sees_the_whole_table_too(ranks):
+    ranks(2).run(sees_the_whole_table)

@@ -5,7 +5,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_shard import RankError
 from tests.models import Zoo, assert_same, fit, loader, make_trainer, train_plainly, zoo_batch
 from tests.ranks import Ranks, rank
-from tests.trainer.helpers import MIXED, rescuer
+from tests.trainer.helpers import MIXED, failing_as_rank_0_steps, rescuer
 
 
 class Evaluated(Zoo):
@@ -149,8 +148,8 @@ def test_all_ranks_stop_and_save_the_last_whole_step_after_one_fails(ranks, tmp_
 
 def fails_between_backward_and_step(folder):
     saver = rescuer(folder)
-    with pytest.raises(RuntimeError, match=r"different steps \(\[3, 2\]\)") as caught:
-        fit(Zoo(), MIXED, callbacks=[saver, LambdaCallback(on_before_optimizer_step=at_step(2, fail_on_rank_1))])
+    with pytest.raises(RuntimeError, match=r"different steps \(\[3, 2\]\)") as caught, failing_as_rank_0_steps(2):
+        fit(Zoo(), MIXED, callbacks=[saver])
     assert "no luck" in str(caught.value.__context__)
 
 
@@ -160,20 +159,12 @@ def test_no_checkpoint_mixes_shards_from_before_and_after_a_step(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-class LooksUpAlone(L.Callback):
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if rank() == 0 and batch_idx == 1:
-            module.user(batch["user"])
-
-
 class StopsAlone(Zoo):
     def on_train_batch_start(self, batch, batch_idx):
         self.trainer.should_stop = rank() == 0
 
 
 def falls_out_of_step():
-    with pytest.raises(RankError, match=r"ranks \[0\] are waiting for a lookup in table 'user' outside a step"):
-        fit(Evaluated(), MIXED, callbacks=[LooksUpAlone()])
     with pytest.raises(RankError, match=r"\[0\] are waiting for the end of training; ranks \[1\] .* training step"):
         fit(StopsAlone(), MIXED)
     assert_same(fit(Zoo(), MIXED), train_plainly(Zoo()))

@@ -5,7 +5,7 @@ import copy
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelSummary, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping, ModelSummary
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -120,8 +120,7 @@ def looks_at_weights():
 
     def loss(batch):
         shapes.append(tuple(model.user.weight.shape))
-        with pytest.raises(RuntimeError, match="table 'user' was used directly"):
-            model.state_dict()
+        assert model.state_dict()["user.weight"].shape == (37, 10)
         return Zoo.loss(model, batch)
 
     model.loss = loss
@@ -129,10 +128,12 @@ def looks_at_weights():
     (shard,) = [shard for shard in trainer.strategy.plan.tables["user"].shards if shard.rank == rank()]
     own = trainer.strategy.full_state_dict()["user.weight"][shard.rows.start : shard.rows.stop]
     assert shapes == [(37, 10)] and len(own) < 37
-    assert torch.equal(model.user.weight, own) and torch.equal(model.state_dict()["user.weight"], own)
+    with pytest.warns(UserWarning, match=r"only this rank's shard.*unshard\(\).*full_state_dict\(\)") as caught:
+        assert torch.equal(model.user.weight, own) and torch.equal(model.state_dict()["user.weight"], own)
+    assert len(caught) == 1 and caught[0].filename == __file__
 
 
-def test_outside_a_step_the_weight_is_the_local_shard(ranks):
+def test_after_the_run_the_weight_is_the_local_shard(ranks):
     ranks(2).run(looks_at_weights)
 
 
@@ -294,19 +295,6 @@ def checkpoints_activations():
 
 def test_activation_checkpointing_works_after_a_lookup_and_is_refused_around_a_sharded_one(ranks):
     ranks(2).run(checkpoints_activations)
-
-
-def refuses_averaging():
-    newer = [L.pytorch.callbacks.WeightAveraging()] if hasattr(L.pytorch.callbacks, "WeightAveraging") else []
-    for callback in (StochasticWeightAveraging(0.1), *newer):
-        model = Zoo()
-        with pytest.raises(ValueError, match=f"{type(callback).__name__} is not supported"):
-            fit(model, callbacks=[callback])
-        torch.testing.assert_close(model.state_dict(), Zoo().state_dict())
-
-
-def test_weight_averaging_is_refused_before_anything_changes(ranks):
-    ranks(2).run(refuses_averaging)
 
 
 def fails_with_meta_tables():

@@ -35,6 +35,7 @@ TARGETS = {
     "_sigterm_notifier_fn": (lambda t: t._signal_connector, "signum"),
     "_slurm_sigusr_handler_fn": (lambda t: t._signal_connector, "signum"),
     "_interrupt": (lambda _: L.pytorch.trainer.call, "trainer exception"),
+    "_call_teardown_hook": (lambda _: L.pytorch.trainer.call, "trainer"),
     "save_checkpoint": (lambda t: t, "filepath"),
     "cpu": (lambda _: L.LightningModule(), ""),
 }
@@ -61,6 +62,9 @@ def patched_things(trainer, model):
         [(type(owner), sorted(set(vars(owner)) & {*TARGETS, "duties"})) for owner in owners],
         model.allow_zero_length_dataloader_with_multiple_devices,
         L.pytorch.trainer.call._interrupt,
+        L.pytorch.trainer.call._call_teardown_hook,
+        (vars(torch.autograd.Function)["apply"], vars(torch.nn.Parameter).get("data")),
+        (vars(torch.jit.ScriptFunction)["__call__"], vars(torch.ScriptMethod)["__call__"]),
         Metric._sync_dist,
         set(config.nontraceable_tensor_subclasses),
         TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
@@ -82,7 +86,7 @@ def patches_and_restores(fails):
         trainer.fit(model, loader(1))
     except ValueError:
         assert fails
-    assert [now == then for now, then in zip(during[0], before, strict=True)] == [False] * 6 + [True, False]
+    assert [now == then for now, then in zip(during[0], before, strict=True)] == [False] * 9 + [True, False]
     assert patched_things(trainer, model) == before
 
 

@@ -60,7 +60,7 @@ def requeues(folder, hooks, accumulate):
     ("hooks", "accumulate", "batches"),
     [
         (("on_before_backward", "on_before_optimizer_step"), 1, 2),
-        (("on_before_optimizer_step", None), 1, 3),  # after the batch's last header
+        (("on_train_batch_end", None), 1, 2),  # after the first batch's last header
         ((None, "on_train_batch_start"), 2, 4),
         (("on_train_batch_start",), 1, 2),
     ],

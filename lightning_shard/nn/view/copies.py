@@ -19,7 +19,7 @@ from lightning_shard.store.table import Source, Table, read_shard, table_of
 
 @torch.no_grad()
 def make_real(model: nn.Module) -> None:
-    """Before a run takes the model over: a copy of a table that an earlier run left in it becomes an ordinary tensor."""
+    """Before a run takes the model over: copies of tables that an earlier run left in it become ordinary tensors."""
     made: dict[int, Tensor] = {}
     for module in model.modules():
         for tensors in (module._parameters, module._buffers):
@@ -34,7 +34,7 @@ def make_real(model: nn.Module) -> None:
 
 
 def sharded_copy(table: Table, source: Tensor | Source | None) -> Tensor:
-    """Every rank calls it. A tensor in the table's layout, with the table's present values unless `source` has others."""
+    """Every rank calls it. A tensor in the table's layout, with the values of `source` or else the table's."""
     if source is None:
         return table.weight.detach().clone()
     service = service_of(table)
@@ -63,7 +63,7 @@ def localize_state(state: MutableMapping[Tensor, Any]) -> None:
 
 @torch.no_grad()
 def for_saving(service: Service, tensors: Mapping[Any, Tensor]) -> dict[Any, Array | Tensor]:
-    """A collective. The shards of each matrix that is the same on all ranks; otherwise, rank 0's values whole."""
+    """A collective. The shards of each matrix that is the same on all ranks; otherwise, this rank's values whole."""
     channel, point = service.channel, "a checkpoint, which all ranks must save"
     if not any(channel.all_gather_int(point, len(tensors))):
         return {}
@@ -82,5 +82,5 @@ def for_saving(service: Service, tensors: Mapping[Any, Tensor]) -> dict[Any, Arr
                 array = service.arrays.of(leaves[key])
             saved[key] = Array(array.shards, array.own, array.block.to_dense())
         else:
-            saved[key] = on_cpu(tensor).clone() if channel.rank == 0 else torch.empty(0, device="cpu")
+            saved[key] = on_cpu(tensor).clone()
     return saved

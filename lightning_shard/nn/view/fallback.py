@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.nn.view.maps import IN_PLACE_OPERATORS
 from lightning_shard.nn.view.reads import pin, read_span
-from lightning_shard.nn.view.refs import Call, Ref
+from lightning_shard.nn.view.refs import Call, Ref, map_results
 from lightning_shard.nn.view.writes import before_local_write, check_writable, write_span
 
 # These give addresses, which must stay valid and be equal for tensors that share a cell.
@@ -68,7 +68,7 @@ def fallback(call: Call, written: Sequence[Ref] | None = None) -> Any:
                 befores[ref] = read_span(ref.detach()) if ref.is_few_rows else span
             write_span(ref, befores[ref], span)
     shared = {ref: span for ref, span in spans.items() if ref.cell.real is None or ref.cell.on_write is not None}
-    return compat.tree_map_only((Tensor, np.ndarray), lambda x: _tied_back(x, values, shared), result)
+    return map_results(lambda x: _tied_back(x, values, shared), result)
 
 
 def _version(tensor: Tensor) -> int:

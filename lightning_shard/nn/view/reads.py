@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -103,14 +102,9 @@ def _gather(cell: Cell, node: Node, device: torch.device) -> Tensor:
     if is_large and service.channel.size > 1 and not table.replicated and not service.is_quiet:
         service.warn_once(
             ("gather", table.name),
-            partial(
-                warnings.warn_explicit,
-                f"This line gathers all of table '{table.name}' ({size}) on each rank that runs it. The result is "
-                "exact, but takes that much memory and traffic. Lookups, element-wise and row-wise operations, "
-                "reductions and writes to rows do not.",
-                UserWarning,
-                *call_site(),
-            ),
+            f"This line gathers all of table '{table.name}' ({size}) on each rank that runs it. The result is exact, "
+            "but takes that much memory and traffic. Lookups, element-wise and row-wise operations, reductions and "
+            "writes to rows do not.",
         )
     return service.ask(Gather(detached(node), Local(device)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -181,6 +182,14 @@ class Instead(NamedTuple):
 
     call: Call
     result: Any
+
+
+def map_results(function: Callable[[Any], Any], result: Any) -> Any:
+    """For a result that is one value or a sequence of tensors. A `torch.Size` or a list of numbers stays as it is."""
+    if not isinstance(result, tuple | list):
+        return function(result)
+    has_tensors = any(isinstance(item, Ref | Tensor) for item in result[:2])
+    return type(result)(list(map(function, result))) if has_tensors else result
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

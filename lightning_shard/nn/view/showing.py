@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -54,7 +53,7 @@ def _warn_of_shard(table: Table) -> None:
         "`strategy.full_state_dict()` on every rank. For the shard, use `with strategy.local_shards():`."
     )
     if table.local_shape != (table.rows, table.cols):
-        service_of(table).warn_once("shard", lambda: warnings.warn(message, stacklevel=5))
+        service_of(table).warn_once("shard", message)
 
 
 def refuse_tracing(table: Table) -> None:

@@ -20,7 +20,7 @@ from lightning_shard.nn.view.dispatch import dispatch
 from lightning_shard.nn.view.fallback import fallback, refs_in
 from lightning_shard.nn.view.gradients import autograd_grad
 from lightning_shard.nn.view.reads import pin, read
-from lightning_shard.nn.view.refs import Call, Ref
+from lightning_shard.nn.view.refs import Call, Ref, map_results
 from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.remote.service import Cell, service_of
 from lightning_shard.store.table import Table, table_of
@@ -243,7 +243,7 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = compat.tree_map_only(VIEW_CLASSES, once, (args, kwargs))
         has_refs = any(isinstance(value, Ref) for value in unwrapped.values())
         result = dispatch(Call(func, name, args, kwargs)) if has_refs else func(*args, **kwargs)
-        return compat.tree_map_only((Ref, Tensor), wrap, result) if isinstance(result, tuple | list) else wrap(result)
+        return map_results(wrap, result)
 
 
 def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:

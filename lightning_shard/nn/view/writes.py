@@ -51,7 +51,7 @@ def in_place(call: Call) -> Any:
     cell = target.cell
     check_writable(target)
     if call.name == "copy_" and _is_own_shard(target, call.args[1]) and call.args[1].shape[0] != 1:
-        with own_shards(cell.service, [cell.node]):  # type: ignore[list-item]
+        with own_shards(cell.service, [cell.node]), torch.no_grad():  # type: ignore[list-item]
             shard = cell.table.weight if isinstance(cell.node, Weight) else cell.table.weight.grad
             call.func(shard, *call.args[1:], **call.kwargs)
         return target

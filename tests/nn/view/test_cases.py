@@ -12,7 +12,7 @@ from lightning.pytorch.utilities import grad_norm
 from torch import nn
 
 from tests.ranks import world
-from tests.whole import ITEMS, LAYOUTS, USERS, WIDTH, batch_of, check, named
+from tests.whole import ITEMS, LAYOUTS, USERS, WIDTH, batch_of, check, named, tie, tied_loss
 
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
 
@@ -269,16 +269,6 @@ GRADIENTS = {
 @layouts
 def test_gradients(ranks, layout):
     ranks(2).run(run_cases, "GRADIENTS", layout)
-
-
-def tie(model, **options):
-    model.item = nn.Embedding(ITEMS, WIDTH, **options)
-    model.head = nn.Linear(WIDTH, ITEMS)
-    model.head.weight = model.item.weight
-
-
-def tied_loss(model, batch):
-    return F.cross_entropy(model.head(model.query(batch)), batch["item"])
 
 
 class ScaledEmbedding(nn.Embedding):

@@ -116,7 +116,7 @@ WRITES = [
 
 
 def close(actual, expected):
-    kinds = [(x.shape, x.dtype, x.requires_grad) for x in (actual, expected)]
+    kinds = [(x.shape.numel(), x.shape, x.dtype, x.requires_grad) for x in (actual, expected)]
     assert kinds[0] == kinds[1], kinds
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4, equal_nan=True)
 

@@ -20,7 +20,9 @@ DDP_IGNORE = "_ddp_params_and_buffers_to_ignore"
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 plain_torch_functions = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
-is_alias = torch._C._is_alias_of
+# `autograd.Function.apply` without its Python wrapper, which is slow, is for `torch.func`, and is patched during a run.
+direct_apply: Any = vars(torch._C._FunctionBase)["apply"]
+is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def wrapper_tensor(

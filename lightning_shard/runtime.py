@@ -277,9 +277,9 @@ class Runtime:
     def backward(self, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
         """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
         sharded = self.sharded
-        sharded.service.has_step_hooks = self.has_step_hooks or any(
-            wrappers.is_wrapper(optimizer) or compat.has_step_hooks(optimizer, own=1) for optimizer in self._optimizers
-        )
+        leaves = [adapter.optimizer for adapter in self.adapters]  # a wrapper's own code counts as a hook
+        has_hooks = any(x not in leaves or compat.has_step_hooks(x, own=1) for x in self._optimizers)
+        sharded.service.has_step_hooks = self.has_step_hooks or has_hooks
         with in_backward.stepping(sharded), gradients.backward_pass(sharded.service, loss, is_one_pass, before):
             yield
 

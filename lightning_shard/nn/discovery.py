@@ -23,7 +23,7 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     users: dict[int, dict[str, Tensor | None]] = defaultdict(dict)  # memory -> the parameters and buffers (None) in it
     sharers: dict[int, dict[str, TableModule]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
-        parameters = dict(module.named_parameters(name, recurse=False, remove_duplicate=False))
+        parameters: dict[str, Tensor] = dict(module.named_parameters(name, recurse=False, remove_duplicate=False))
         for key, tensor in chain(parameters.items(), module.named_buffers(name, recurse=False, remove_duplicate=False)):
             users[_memory(tensor)][key] = parameters.get(key)
         if isinstance(module, TableModule):
@@ -35,8 +35,8 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
         reason, others = next(filter(None, map(_obstacle, modules.values())), None), {}
         if reason is None:
             weight, own = next(iter(modules.values())).weight, {f"{name}.weight" for name in modules}
-            others = {key: tensor for key, tensor in users[_memory(weight)].items() if key not in own}
-            if strangers := [key for key, tensor in others.items() if tensor is not weight]:
+            others = {key: user for key, user in users[_memory(weight)].items() if key not in own}
+            if strangers := [key for key, user in others.items() if user is not weight]:
                 reason = f"{strangers[0]} shares its memory but is not the same parameter"
         if reason is None:
             shardable.append(Found(modules, list(others)))

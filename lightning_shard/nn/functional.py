@@ -61,7 +61,7 @@ def _enqueue(lookup: Lookup, engine: LookupEngine) -> LookupQueue:
 class _LookupFunction(torch.autograd.Function):
     """Ties a result to the table's parameter, so that freezing and `backward(inputs=...)` mean what they say."""
 
-    takes_shards = True
+    apply = compat.direct_apply
 
     @staticmethod
     def forward(

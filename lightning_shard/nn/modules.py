@@ -123,7 +123,7 @@ class _ComputingWithWeight(Sharded):
 
 def _is_plain_lookup(module: Any, table: Table) -> bool:
     refuse_tracing(table)
-    is_own_padding = module.padding_idx == table.padding_idx
+    is_own_padding = len(table.modules) == 1 or module.padding_idx == table.padding_idx
     return (
         module.max_norm is None and is_own_padding and not (module.scale_grad_by_freq or compat.in_function_transform())
     )

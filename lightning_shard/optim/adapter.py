@@ -7,7 +7,7 @@ closure has run, and hide those gradients from the optimizer until it returns.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.engine import engine_of
+from lightning_shard.nn.view.writes import drop_gradient
 from lightning_shard.optim.checksums import checksums
 from lightning_shard.optim.partition import Partition
 from lightning_shard.optim.probe import OptimizerTraits, probe
@@ -26,6 +27,7 @@ from lightning_shard.optim.row_updates import update_rows
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.optim.rules import Group, RowRule, rule_for
 from lightning_shard.optim.table_state import TableState
+from lightning_shard.optim.wrappers import replacing_method
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.specs import UpdateSpec
 from lightning_shard.remote.nodes import Weight
@@ -115,6 +117,8 @@ class OptimizerAdapter:
                 stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step))
                 stack.enter_context(self.optimizer.register_step_post_hook(partial(self._after_step, on_update)))
                 stack.enter_context(self.optimizer.register_state_dict_pre_hook(self._before_state_dict))
+            if type(self.optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(self.optimizer):
+                stack.enter_context(replacing_method(self.optimizer, "zero_grad", self._zero_grad))
             stack.callback(self.restore_parameters)
             yield
 
@@ -130,6 +134,13 @@ class OptimizerAdapter:
     def mark_stepped(self) -> None:
         for table in self.groups():
             table.unstepped = False
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        """The stock method would build a whole gradient for each table, only to see that there is one."""
+        with compat.plain_torch_functions() if set_to_none else nullcontext():
+            for table in self.groups() if set_to_none else ():
+                drop_gradient(table, service_of(table))
+            Optimizer.zero_grad(self.optimizer, set_to_none)
 
     def _before_state_dict(self, _: Optimizer) -> None:
         for table in self.groups():

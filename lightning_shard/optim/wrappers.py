@@ -46,11 +46,9 @@ def leaves_of(optimizer: Optimizer) -> list[Optimizer]:
     return leaves if held.issuperset(parameters_of(optimizer)) else [optimizer]
 
 
-def is_wrapper(optimizer: Optimizer) -> bool:
-    return leaves_of(optimizer) != [optimizer]
-
-
 def _inside(optimizer: Optimizer) -> Iterator[Optimizer]:
+    if type(optimizer).__module__.startswith("torch.optim."):  # asked at every step
+        return iter(())
     return _optimizers_in(value for name, value in vars(optimizer).items() if name not in _OWN_DATA)
 
 

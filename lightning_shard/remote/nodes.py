@@ -102,11 +102,11 @@ class Leaf(Node):
         return None
 
     @property
-    def uses(self) -> dict[Any, Use]:  # type: ignore[override]  # a cache would be a cycle, and delay the leaf's release
+    def uses(self) -> dict[Any, Use]:  # a cache would be a cycle, and delay the leaf's release
         return {(self.key, 0): Use(self, 0, self.gradient_to is not None)}
 
     @property
-    def is_separable(self) -> bool:  # type: ignore[override]
+    def is_separable(self) -> bool:
         return len(self.shape) == 2
 
 

@@ -197,9 +197,7 @@ class Service:
     def _serve(self, asking: Mapping[int, Sequence[int]]) -> Collection[int]:
         """A collective. `asking` has the header words of the ranks whose turn it is. Returns those that were served."""
         channel, own = self.channel, self._asked if self.channel.rank in asking else None
-        for rank, words in asking.items():
-            for number in words[2:]:
-                self.arrays.release(number, rank)
+        self._release({rank: words[2:] for rank, words in asking.items()})
         envelope = own and (own.site, own.bodies)
         is_shared = len(asking) == channel.size and len({words[1] for words in asking.values()}) == 1
         envelopes = [envelope] * channel.size if is_shared else channel.all_gather_unannounced(WHAT, envelope)
@@ -220,6 +218,12 @@ class Service:
                 changes = [_bound(request, askers) for request, askers in requests.values()]
                 type(changes[0]).run_together(self.arrays, changes)
         return sites[site].keys()
+
+    def _release(self, numbers: Mapping[int, Sequence[int]]) -> None:
+        """Of the stored arrays that each rank no longer refers to. They ride in the headers of requests."""
+        for rank, own in numbers.items():
+            for number in own:
+                self.arrays.release(number, rank)
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
@@ -265,6 +269,8 @@ class Service:
 
     def readers(self, kind: type[TableLeaf]) -> list[Cell]:
         """This rank's cells whose values would change with the weights or the gradients, and should not."""
+        if not self.cells:
+            return []
         return [
             cell
             for cell in self.cells
@@ -299,9 +305,12 @@ class Service:
                 request = self._storing(leaf or cell.node, self.arrays.tables[leaf.table] if leaf else cell.table)
                 waiting.setdefault(encode(request), (request, []))[1].append((cell, leaf))
         own = _Asked([waiting[body][0] for body in sorted(waiting)], sorted(waiting), None, {})
-        digests = self.channel.all_gather_int(WHAT, digest(*own.bodies))
-        bodies = [own.bodies] * len(digests)
-        if len(set(digests)) > 1:
+        released = list(self._released)
+        heard = self.channel.exchange_headers(WHAT, [[digest(*own.bodies), *released]] * self.channel.size)
+        del self._released[: len(released)]
+        self._release({rank: words[1:] for rank, words in enumerate(heard)})
+        bodies = [own.bodies] * len(heard)
+        if len({words[0] for words in heard}) > 1:
             bodies = self.channel.all_gather_unannounced(WHAT, own.bodies)
         for body, (request, askers) in self._distinct(dict(enumerate(bodies)), own).items():
             stored = _bound(request, askers).run(self.arrays, askers)

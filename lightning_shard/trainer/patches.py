@@ -89,7 +89,7 @@ def passing_whole_tables() -> Iterator[None]:
     def with_real_arguments(function: Any) -> Any:
         @wraps(function)
         def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            if not getattr(owner, "takes_shards", False):
+            if any(isinstance(leaf, VIEW_CLASSES) for leaf in compat.tree_leaves((args, kwargs))):
                 args, kwargs = compat.tree_map_only(VIEW_CLASSES, real, (args, kwargs))
             return function(owner, *args, **kwargs)
 

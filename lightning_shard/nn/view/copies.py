@@ -30,7 +30,7 @@ def make_real(model: nn.Module) -> None:
                     is_parameter = isinstance(tensor, nn.Parameter)
                     made[id(tensor)] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
                 if id(tensor) in made:
-                    tensors[name] = made[id(tensor)]  # type: ignore[index, assignment]
+                    tensors[name] = made[id(tensor)]  # type: ignore[assignment]
 
 
 def sharded_copy(table: Table, source: Tensor | Source | None) -> Tensor:

@@ -92,8 +92,8 @@ def autograd_grad(outputs: Any, inputs: Sequence[Tensor], **options: Any) -> tup
             engine.flush()
             stack.callback(setattr, engine, "captured", engine.captured)
             engine.captured = captured
-        lenient = options | {"allow_unused": True, "materialize_grads": False}
-        results = list(torch.autograd.grad(outputs, inputs, **lenient))
+        lenient: dict[str, Any] = options | {"allow_unused": True, "materialize_grads": False}
+        results: list[Tensor | None] = list(torch.autograd.grad(outputs, inputs, **lenient))
     for index, table in enumerate(tables):
         if table and not table.replicated:
             results[index] = _whole_gradient(table, captured, options.get("create_graph", False))

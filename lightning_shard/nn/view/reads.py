@@ -129,8 +129,8 @@ def read_rows(ref: Ref, ids: Tensor, is_sparse: bool = False) -> Tensor:
     for key, (leaf, shift, _) in node.uses.items():
         if isinstance(leaf, Generated):
             leaves[key] = leaf.source.select(ids + shift, leaf)  # type: ignore[attr-defined]
-        elif (whole := leaf.tensor.value if isinstance(leaf, Operand) else service.gathered.get(leaf.key)) is not None:
-            leaves[key] = whole.index_select(0, (ids + shift).to(whole.device)).to(ids.device)
+        elif (held := leaf.tensor.value if isinstance(leaf, Operand) else service.gathered.get(leaf.key)) is not None:
+            leaves[key] = held.index_select(0, (ids + shift).to(held.device)).to(ids.device)
         else:
             missing[key] = Fetch(leaf, ids + shift)
     if missing:
@@ -182,7 +182,7 @@ def _link(service: Service, names: list[str], values: Tensor, request: Callable[
 class _ReadFunction(torch.autograd.Function):
     """Like a lookup, it only records its gradient. See Note [Gradients wait in `.grad`]."""
 
-    takes_shards = True
+    apply = compat.direct_apply
 
     @staticmethod
     def forward(ctx: Any, service: Service, name: str, values: list[Tensor], request: Any, *weights: Tensor) -> Tensor:

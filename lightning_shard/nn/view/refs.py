@@ -128,7 +128,7 @@ class Ref:
         """Its own values, if it `is_row_first`."""
         if self.has_plain_rows:
             return self.spanned
-        return Map(self.shape, self.dtype, self.inside_rows, (self.spanned,))
+        return Map(self.shape, self.dtype, self.inside_rows.__call__, (self.spanned,))
 
     def within(self, rows: Tensor) -> Tensor:
         """A view of the values of its span."""

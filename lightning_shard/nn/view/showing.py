@@ -86,6 +86,7 @@ class WeightClasses:
 
     def __call__(self) -> None:
         phases = self._engine.phases
+        kind: Any
         if phases.shows_shards:
             kind = UnplacedWeight if phases.innermost is Phase.BUILDING_OPTIMIZERS else None
         else:
@@ -95,9 +96,10 @@ class WeightClasses:
         self._shown = kind
         self._engine.service.gathered.clear()
         for table in self._engine.tables:
-            is_all_here = table.is_resident and table.local_shape == (table.rows, table.cols)
-            is_exempt = kind is not UnplacedWeight and (table.plan is None or (kind is ShardWeight and is_all_here))
-            table.weight.__class__ = table.plain_class if kind is None or is_exempt else kind
+            is_exempt = kind is None or (table.plan is None and kind is not UnplacedWeight)
+            if kind is ShardWeight and table.is_resident and table.local_shape == (table.rows, table.cols):
+                is_exempt = True
+            table.weight.__class__ = table.plain_class if is_exempt else kind
 
 
 def keep_values(service: Service) -> None:

@@ -86,9 +86,8 @@ def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None
         return None if weight.grad is None else ShardedTensor.of(Ref.to(table, Gradient))
     if value is not None:
         writes.assign(table, Gradient, unwrap(value), dispatch)
-    elif weight.grad is not None:
-        writes.let_go(table, Gradient, service_of(table))
-        table.last_gradient, weight.grad = weight.grad, None
+    else:
+        writes.drop_gradient(table, service_of(table))
     return None
 
 
@@ -160,7 +159,7 @@ class ShardedTensor(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For callers in C++, which pass `__torch_function__` by."""
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if name in ("detach", "alias"):

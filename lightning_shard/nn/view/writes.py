@@ -170,6 +170,14 @@ def own_shards(service: Service, targets: Sequence[TableLeaf]) -> Iterator[None]
             table.take_block()  # a lookup may have cached rows that were written afterwards
 
 
+def drop_gradient(table: Table, service: Service) -> None:
+    """`weight.grad = None`. Call it under `plain_torch_functions`."""
+    if (gradient := table.weight.grad) is not None:
+        table.last_gradient, table.weight.grad = gradient, None
+        if service.cells:
+            let_go(table, Gradient, service)
+
+
 def let_go(table: Table, kind: type[TableLeaf], service: Service, keep: Cell | None = None) -> None:
     """Before another tensor is assigned: those that shared the old one keep its values."""
     for cell in service.cells:

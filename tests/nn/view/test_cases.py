@@ -127,7 +127,8 @@ def moving_average(model):
         model.average, model.first = weight.detach().clone(), weight * 2
         model.seen += [model.average, model.first]
     model.average.mul_(0.9).add_(weight, alpha=0.1)
-    model.seen.append((model.average - weight).norm())
+    if model._trainer:  # the first values, the last average and the one before it, which goes with the next header
+        assert len(model.trainer.strategy.runtime.sharded.service.arrays.stored) <= 3
 
 
 def swap(model):
@@ -178,7 +179,7 @@ IN_A_HOOK = {
     "normalised": {"after_batch": normalise, "gathers": False},
     "clamped": {"after_batch": lambda m: m.item.weight.data.clamp_(max=1), "gathers": False},
     "each rank's own rows": {"after_batch": normalise_own_rows, "gathers": False},
-    "moving average": {"after_batch": moving_average, "gathers": False},
+    "moving average": {"after_batch": moving_average, "steps": 6, "gathers": False},
     "swapped and swapped back": {"after_batch": swap, "gathers": False},
     "saved on rank 0": {"after_batch": alone(save_and_load)},
     "a norm on rank 0": {"after_batch": alone(lambda m: m.item.weight.norm().item()), "gathers": False},

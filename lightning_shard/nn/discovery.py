@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -24,8 +23,9 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     sharers: dict[int, dict[str, TableModule]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
         parameters: dict[str, Tensor] = dict(module.named_parameters(name, recurse=False, remove_duplicate=False))
-        for key, tensor in chain(parameters.items(), module.named_buffers(name, recurse=False, remove_duplicate=False)):
-            users[_memory(tensor)][key] = parameters.get(key)
+        buffers = dict(module.named_buffers(name, recurse=False, remove_duplicate=False))
+        for key, held in (parameters | buffers).items():
+            users[_memory(held)][key] = parameters.get(key)
         if isinstance(module, TableModule):
             weight = dict(module.named_parameters(recurse=False)).get("weight")
             sharers[id(module if weight is None else weight)][name] = module

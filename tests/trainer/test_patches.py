@@ -86,7 +86,8 @@ def patches_and_restores(fails):
         trainer.fit(model, loader(1))
     except ValueError:
         assert fails
-    assert [now == then for now, then in zip(during[0], before, strict=True)] == [False] * 9 + [True, False]
+    expected = [False] * 3 + [True] + [False] * 5 + [True, False]  # two are patched only at the end or the start
+    assert [now == then for now, then in zip(during[0], before, strict=True)] == expected
     assert patched_things(trainer, model) == before
 
 

@@ -109,8 +109,12 @@ class Runtime:
             self.phases.torn_in = None
 
     def attach(self) -> ShardedModel:
+        """A collective."""
         assert self.model is not None
-        return ShardedModel.attach(self.model, self.channel, self.phases)
+        sharded = ShardedModel.attach(self.model, self.channel, self.phases)
+        if sharded.plan is not None:  # a run that failed has settled nothing, and this one may load or move the tables
+            sharded.service.settle_all("the tables to be taken over")
+        return sharded
 
     def start(self, trains: bool) -> None:
         """A collective. Takes over the tables, which have no memory of their own until `place`."""
@@ -191,9 +195,7 @@ class Runtime:
         """A collective, after the last hook of a run that has not failed."""
         if (sharded := self.attached) and sharded.plan:
             showing.keep_values(sharded.service)
-            sharded.service.is_watched = True
-            for kind in (Weight, Gradient):
-                sharded.service.prepare_change(kind, "the end of the run")
+            sharded.service.settle_all("the end of the run")
         else:
             self.exchange_headers("the end of the run")
 
@@ -255,6 +257,8 @@ class Runtime:
     def count_batch(self) -> None:
         """The loop has counted the batch and stepped its schedulers."""
         self.phases.move_to(Phase.BETWEEN_STEPS)
+        if sharded := self.attached:
+            sharded.service.is_watched = True  # the hooks from here on may step an optimizer, or clip
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Around a batch of a loop that ends in a header exchange, so that the ranks' lookups need not match."""
@@ -329,7 +333,11 @@ class Runtime:
 
     def _move(self, target: ShardingPlan) -> ReshardResult:
         self._deferred_plan = None
-        self.exchange_headers("the tables to move")  # answers any rank that is still asking
+        self.flush()
+        service = self.sharded.service
+        for table in self.sharded.tables.values():  # a move drops the gradients
+            writes.let_go(table, Gradient, service)
+        service.settle_all("the tables to move", [Gradient])  # which also answers any rank that is still asking
         with self.phases.entering(Phase.PLACING):
             result = moves.reshard(
                 self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory

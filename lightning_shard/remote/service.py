@@ -30,7 +30,7 @@ from lightning_shard.phase import Phase
 from lightning_shard.remote.arrays import Arrays
 from lightning_shard.remote.encoding import decode, digest, encode
 from lightning_shard.remote.gradients import Backpropagate, RowGradient
-from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored, TableLeaf, detached, substitute
+from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored, TableLeaf, Weight, detached, substitute
 from lightning_shard.remote.requests import Request, Store, leased
 from lightning_shard.remote.tiles import WHAT
 from lightning_shard.remote.writes import Change
@@ -287,6 +287,12 @@ class Service:
         if self.is_watched and any(self.channel.all_gather_int(point, bool(self.readers(kind)))):
             self.settle(self.leaves(kind))
         self.gathered.clear()
+
+    def settle_all(self, point: str, kinds: Iterable[type[TableLeaf]] = (Weight, Gradient)) -> None:
+        """`prepare_change`, at a point that the last backward pass says nothing about."""
+        self.is_watched = True
+        for kind in kinds:
+            self.prepare_change(kind, point)
 
     def settle(self, targets: Collection[TableLeaf]) -> None:
         """A collective, for ranks that have just exchanged a header, before they change `targets` by themselves."""

@@ -21,7 +21,7 @@ from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_w
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view import copies, gradients, showing, writes
+from lightning_shard.nn.view import copies, gradients, reads, showing, writes
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
@@ -252,6 +252,8 @@ class Runtime:
     def begin_batch(self) -> None:
         self.finish_deferred_reshard()
         self.phases.move_to(Phase.IN_BATCH)
+        if not self.is_accumulating and (sharded := self.attached) and sharded.service.cells:
+            reads.age_graphs(sharded.service)
         self.channel.clock += 1
 
     def count_batch(self) -> None:

@@ -277,6 +277,10 @@ class Service:
             if cell.real is None and not cell.is_alias and any(type(x.leaf) is kind for x in cell.node.uses.values())
         ]
 
+    def has_to_settle(self, kind: type[TableLeaf]) -> bool:
+        """Settling also frees what this rank has released, which would otherwise wait for its next request."""
+        return bool(self._released or self.readers(kind))
+
     def prepare_change(self, kind: type[TableLeaf], point: str) -> None:
         """A collective, before the ranks change their shards of the weights or the gradients by themselves.
 
@@ -284,7 +288,7 @@ class Service:
         """
         self._check_copies()
         self.gathered.clear()
-        if self.is_watched and any(self.channel.all_gather_int(point, bool(self.readers(kind)))):
+        if self.is_watched and any(self.channel.all_gather_int(point, self.has_to_settle(kind))):
             self.settle(self.leaves(kind))
         self.gathered.clear()
 

@@ -29,7 +29,7 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
     engine, channel = service.engine, service.channel
     with compat.plain_torch_functions():
         own = [index for index, table in enumerate(engine.tables) if compat.has_gradient_hooks(table.weight)]
-    words = [bool(service.readers(Gradient)), *own]
+    words = [service.has_to_settle(Gradient), *own]
     heard = channel.exchange_headers("the backward pass", [words] * channel.size)
     if any(words[0] for words in heard):
         service.settle(service.leaves(Gradient))

@@ -23,6 +23,8 @@ from lightning_shard.remote.nodes import (
     Local,
     Node,
     Operand,
+    Rows,
+    Stored,
     TableLeaf,
     Weight,
     bare_leaf,
@@ -34,6 +36,7 @@ from lightning_shard.remote.requests import Fetch, Gather, Reduce, Request, Touc
 from lightning_shard.remote.service import Cell, Service, plainly
 
 _ALWAYS_FITS = 64 << 20  # bytes, whatever the plan's budget
+_OLDEST_GRAPH = 1  # steps
 
 
 def read(ref: Ref, device: torch.device | None = None) -> Tensor:
@@ -159,14 +162,32 @@ def read_sparse(ref: Ref) -> tuple[Tensor, Tensor]:
 class GraphCell(Cell):
     """An expression that a backward pass will evaluate again."""
 
+    age = 0  # the steps for which it has kept a copy of an earlier weight
+
+
+def age_graphs(service: Service) -> None:
+    """Before a step. A hook that collects `weight.norm()` without `detach` would otherwise keep a table for each."""
+    for cell in [cell for cell in service.cells if isinstance(cell, GraphCell)]:
+        cell.age += any(isinstance(use.leaf, Stored) and use.is_tracked for use in cell.node.uses.values())
+        if cell.age > _OLDEST_GRAPH:
+            cell.node = Generated(cell.node.shape, cell.node.dtype, Constant(0))
+            service.cells.discard(cell)
+
 
 def _linked(cell: Cell, node: Node, values: Tensor, is_sum: bool = False) -> Tensor:
     names = [use.leaf.gradient_to or "" for use in node.uses.values() if use.is_tracked]
     if not names:
         return values
     kept = GraphCell(cell.service, cell.table, node)
+    if isinstance(node.node if isinstance(node, Rows) else node, Weight):  # its gradient does not depend on its values
+        kept.service.cells.discard(kept)
 
     def request(gradient: Tensor) -> Request:
+        if kept.age > _OLDEST_GRAPH:
+            raise RuntimeError(
+                f"The backward pass needs table '{kept.table.name}' as it was several steps ago, which is no longer "
+                "kept. `detach()` what is carried from one step to a later one, or compute it again."
+            )
         kept.service.cells.discard(kept)
         return Backpropagate(kept.node, is_sum, Local(gradient))
 

@@ -114,6 +114,7 @@ class Runtime:
         sharded = ShardedModel.attach(self.model, self.channel, self.phases)
         if sharded.plan is not None:  # a run that failed has settled nothing, and this one may load or move the tables
             sharded.service.settle_all("the tables to be taken over")
+            showing.resume_views(sharded.service)
         return sharded
 
     def start(self, trains: bool) -> None:

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -74,6 +74,7 @@ class Service:
         self.engine = engine
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
         self.cells: WeakSet[Cell] = WeakSet()
+        self.kept_views: WeakKeyDictionary[Cell, Node] = WeakKeyDictionary()  # between runs, with their leaves
         self.gathered: dict[Any, Tensor] = {}  # whole weights and gradients by their leaves' keys, until they change
         self.budget: int | None = None  # the bytes that the plan may use of a device
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded

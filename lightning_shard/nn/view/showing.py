@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from lightning_shard.nn.view.reads import GraphCell, pin
 from lightning_shard.nn.view.tensors import OF_THE_PARAMETER, WholeWeight, name_of
 from lightning_shard.nn.view.writes import wrong_shape
 from lightning_shard.phase import Phase
+from lightning_shard.remote.nodes import Weight
 from lightning_shard.remote.service import Service, service_of
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
@@ -106,5 +108,17 @@ def keep_values(service: Service) -> None:
     """At the end of a run, gather the tensors that this rank still holds, since nobody will answer for them later."""
     with compat.plain_torch_functions(), service.quietly():
         for cell in list(service.cells):
-            if not isinstance(cell, GraphCell) and cell.node.nbytes <= LARGEST_KEPT:
+            if isinstance(cell, GraphCell) or cell.node.nbytes > LARGEST_KEPT:
+                continue
+            # On an accelerator, Lightning's teardown moves the plain weight away from its views too.
+            if cell.is_alias and isinstance(cell.node, Weight) and service.channel.device.type == "cpu":
+                service.kept_views[cell] = cell.node
+            with suppress(MemoryError):  # it then stays sharded, as a larger one does
                 pin(cell)
+
+
+def resume_views(service: Service) -> None:
+    """At the start of a run, the views of weights that `keep_values` gathered follow their tables again."""
+    while service.kept_views:
+        cell, node = service.kept_views.popitem()
+        cell.node, cell.real, cell.is_alias = node, None, True

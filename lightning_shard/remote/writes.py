@@ -8,7 +8,7 @@ wins. Equal writes therefore happen once, and writes to different rows all happe
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.lookup.gradients import sparse_rows, touched_rows
+from lightning_shard.plan.placement import overlap
 from lightning_shard.remote.arrays import Array, Arrays, within
 from lightning_shard.remote.nodes import Gradient, Local, Map, Node, TableLeaf, rows_of
 from lightning_shard.remote.requests import Priority, Request, Store, on_touched_rows
@@ -49,10 +50,25 @@ class Write(Change):
         by_rows: dict[range, list[Node]] = {}
         for change in changes:
             by_rows.setdefault(range(change.start, change.start + change.node.shape[0]), []).append(change.node)
-        for rows, nodes in reversed(by_rows.items()):
-            if len(nodes) > 1:
-                nodes = [Map(nodes[0].shape, target.dtype, _first_change, (rows_of(target, rows), *nodes), {}, True)]
-            _write(arrays, target, rows.start, nodes[0])
+        merged = {rows: _merged(target, rows, nodes) for rows, nodes in by_rows.items()}
+        # An earlier write must not change what a later one reads.
+        early = {rows: node for rows, node in merged.items() if _reads(node, target, set(merged) - {rows})}
+        stored = {rows: Store(node, target.table, Local(None)).run(arrays, [0]) for rows, node in early.items()}
+        for rows, node in reversed(merged.items()):
+            _write(arrays, target, rows.start, stored.get(rows, node))
+        for leaf in stored.values():
+            arrays.release(leaf.number, 0)
+
+
+def _merged(target: TableLeaf, rows: range, nodes: Sequence[Node]) -> Node:
+    if len(nodes) == 1:
+        return nodes[0]
+    return Map(nodes[0].shape, target.dtype, _first_change, (rows_of(target, rows), *nodes), {}, True)
+
+
+def _reads(node: Node, target: TableLeaf, spans: Collection[range]) -> bool:
+    shifts = [use.shift for use in node.uses.values() if use.leaf.key == target.key]
+    return any(overlap(range(shift, shift + node.shape[0]), rows) for shift in shifts for rows in spans)
 
 
 def _first_change(before: Tensor, *candidates: Tensor) -> Tensor:

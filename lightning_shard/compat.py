@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.profiler import record_function
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 __all__ = ["StorageInfo", "no_dispatch", "tree_leaves", "tree_map_only"]
 
@@ -97,6 +99,14 @@ def without_gradient_hooks(parameter: Tensor) -> Iterator[None]:
 def has_step_hooks(optimizer: torch.optim.Optimizer, own: int) -> bool:
     """Whether it has more hooks before its step than `own`."""
     return len(getattr(optimizer, "_optimizer_step_pre_hooks", ())) > own
+
+
+def move_step_hooks_inside(before: RemovableHandle, after: RemovableHandle) -> None:
+    """Of an optimizer's hooks, make these the last before its step and the first after it."""
+    for handle, is_last in ((before, True), (after, False)):
+        hooks = handle.hooks_dict_ref()
+        if isinstance(hooks, OrderedDict) and handle.id in hooks:
+            hooks.move_to_end(handle.id, is_last)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -302,6 +302,9 @@ class Runtime:
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
         """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
         self._engine.flush()
+        if activity is Phase.STEPPING:
+            for adapter in self.adapters:
+                adapter.order_hooks()
         return self.phases.entering(activity)
 
     def exchange_headers(self, point: str) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
+from torch.utils.hooks import RemovableHandle
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
@@ -47,6 +48,7 @@ class OptimizerAdapter:
         self._traits: dict[int, OptimizerTraits] = {}
         self._hidden: dict[Table, Tensor | None] = {}
         self._phases: Phases | None = None  # while its step shows the shards
+        self._step_hooks: tuple[RemovableHandle, RemovableHandle] | None = None
         self._has_stepped = self._is_applying = False
         self._checksums: list[Any] | None = None  # from before the step that is being applied
         self._partition_new_parameters()
@@ -114,13 +116,20 @@ class OptimizerAdapter:
         """`on_update` is called when a step has been applied in full."""
         with ExitStack() as stack:
             if compat.has_hooks(self.optimizer):
-                stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step))
-                stack.enter_context(self.optimizer.register_step_post_hook(partial(self._after_step, on_update)))
+                self._step_hooks = (
+                    stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step)),
+                    stack.enter_context(self.optimizer.register_step_post_hook(partial(self._after_step, on_update))),
+                )
                 stack.enter_context(self.optimizer.register_state_dict_pre_hook(self._before_state_dict))
             if type(self.optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(self.optimizer):
                 stack.enter_context(replacing_method(self.optimizer, "zero_grad", self._zero_grad))
             stack.callback(self.restore_parameters)
             yield
+
+    def order_hooks(self) -> None:
+        """Only the step itself sees the shards: the user's hooks run around these, whenever they were registered."""
+        if self._step_hooks is not None:
+            compat.move_step_hooks_inside(*self._step_hooks)
 
     @contextmanager
     def without_table_state(self) -> Iterator[None]:

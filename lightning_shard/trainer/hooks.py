@@ -6,6 +6,7 @@ Every collective is announced by a header first (see Note [Headers come before c
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
+from lightning_shard.nn.view.tensors import VIEW_CLASSES, real
 from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
@@ -279,14 +281,20 @@ class StrategyHooks(Base):
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         if self.world_size == 1:
             return obj
+        self._notice_failure()
+        # Pickling reads any table in `obj`, which the other ranks answer only until they are in the broadcast.
+        body = pickle.dumps(obj) if self.global_rank == src else b""
         self._announce("a broadcast")
-        return super().broadcast(obj, src)
+        body = super().broadcast(body, src)
+        return obj if self.global_rank == src else pickle.loads(body)
 
     @override
     @torch.compiler.disable
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self.world_size == 1:
             return tensor.unsqueeze(0) if sync_grads else tensor.detach().unsqueeze(0)
+        if isinstance(tensor, VIEW_CLASSES):  # now, while the others still answer
+            tensor = real(tensor)
         if group in (None, torch.distributed.group.WORLD):
             self._announce("an all-gather")
         return super().all_gather(tensor, group, sync_grads)
@@ -298,7 +306,11 @@ class StrategyHooks(Base):
             return tensor
         self._notice_failure()
         self.runtime.flush()
-        return loops.reduce(self.runtime.channel, super().reduce, tensor, group, reduce_op)
+        values = real(tensor).clone() if isinstance(tensor, VIEW_CLASSES) else tensor  # while the others still answer
+        reduced = loops.reduce(self.runtime.channel, super().reduce, values, group, reduce_op)
+        if values is not tensor:
+            tensor.detach().copy_(values.detach())  # Lightning reduces in place
+        return reduced
 
     # Failures
 

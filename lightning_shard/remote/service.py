@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -118,18 +118,25 @@ class Service:
     def watch(self, copy: Tensor, table: Table) -> Tensor:
         """For a copy that plain torch would have made a view, so that a write to it is an error and is not lost."""
         self._check_copies()
-        if not copy.is_inference():
-            self._copies.append((copy, compat.version(copy), table))
+        if copy.is_inference():  # which has no version
+            with torch.inference_mode(False):
+                copy = copy.clone()
+        self._copies.append((copy, compat.version(copy), table))
         return copy
 
     def _check_copies(self) -> None:
-        copies, self._copies = self._copies, []
-        for copy, version, table in copies:
-            if compat.version(copy) != version:
-                raise RuntimeError(
-                    f"Table '{table.name}' was written to through a view with another dtype, which is only a copy "
-                    "while the table is sharded. Compute the new values, and `weight.copy_` them."
-                )
+        """Those that the user no longer holds are checked for the last time."""
+        if not self._copies:
+            return
+        written = [table for copy, version, table in self._copies if compat.version(copy) != version]
+        unwritten = [(ref(x), version, table) for x, version, table in self._copies if compat.version(x) == version]
+        self._copies.clear()
+        self._copies += [(copy, version, table) for held, version, table in unwritten if (copy := held()) is not None]
+        if written:
+            raise RuntimeError(
+                f"Table '{written[0].name}' was written to through a view with another dtype, which is only a copy "
+                "while the table is sharded. Compute the new values, and `weight.copy_` them."
+            )
 
     def ask(self, request: Request, is_repeatable: bool = False) -> Any:
         return self.ask_all([request], is_repeatable)[0]

@@ -194,3 +194,18 @@ def loads_after_a_failure(folder):
 
 def test_a_copy_from_a_failed_run_keeps_its_values_when_the_next_restores(ranks, tmp_path):
     ranks(2).run(loads_after_a_failure, tmp_path)
+
+
+def writes_through_another_dtype():
+    def later(module):
+        view = module.item.weight.data.view(torch.int32)
+        module.item.weight.norm()
+        view.zero_()
+
+    for write in (later, torch.inference_mode()(later)):
+        with gathering(True), pytest.raises(RuntimeError, match="through a view with another dtype"):
+            fit(Recommender(), ROW_WISE, 1, batch_of, callbacks=[calling(on_train_start=write)])
+
+
+def test_a_write_through_another_dtype_is_an_error_however_late_and_in_inference_mode(ranks):
+    ranks(2).run(writes_through_another_dtype)

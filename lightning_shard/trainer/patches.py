@@ -24,6 +24,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
 from lightning_shard.nn.pending import Pending
 from lightning_shard.nn.view.tensors import VIEW_CLASSES, real
+from lightning_shard.optim.checksums import checksum
 from lightning_shard.trainer import loops, precision
 from lightning_shard.trainer.packages import is_stock, package_of
 
@@ -82,6 +83,11 @@ def hiding_from_compiler() -> Iterator[None]:
         handlers[torch.is_tensor] = earlier
 
 
+def _fingerprint(tensor: torch.Tensor) -> Any:
+    """It changes with a write. One through `.data` leaves the version as it is."""
+    return 0 if tensor.is_inference() else compat.version(tensor), tensor.is_sparse or checksum(tensor)
+
+
 @contextmanager
 def passing_whole_tables() -> Iterator[None]:
     """These ways into C++ pass `__torch_function__` by, and would get a shard, or a tensor without memory."""
@@ -89,9 +95,17 @@ def passing_whole_tables() -> Iterator[None]:
     def with_real_arguments(function: Any) -> Any:
         @wraps(function)
         def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(leaf, VIEW_CLASSES) for leaf in compat.tree_leaves((args, kwargs))):
-                args, kwargs = compat.tree_map_only(VIEW_CLASSES, real, (args, kwargs))
-            return function(owner, *args, **kwargs)
+            views = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, VIEW_CLASSES)]
+            if not views:
+                return function(owner, *args, **kwargs)
+            values = {view: real(view) for view in dict.fromkeys(views)}
+            before = {view: _fingerprint(value) for view, value in values.items()}
+            args, kwargs = compat.tree_map_only(VIEW_CLASSES, values.__getitem__, (args, kwargs))
+            result = function(owner, *args, **kwargs)
+            for view, value in values.items():
+                if _fingerprint(value) != before[view]:
+                    view.detach().copy_(value.detach().clone())
+            return result
 
         return call
 

@@ -209,3 +209,20 @@ def writes_through_another_dtype():
 
 def test_a_write_through_another_dtype_is_an_error_however_late_and_in_inference_mode(ranks):
     ranks(2).run(writes_through_another_dtype)
+
+
+class Shrinking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        weight.data.clamp_(-1, 1)
+        return weight.sum(0)
+
+
+def writes_in_a_function():
+    for layout in ("row_wise", "data_parallel"):
+        check(layout, start=lambda module: Shrinking.apply(module.item.weight))
+    check("column_wise", after_batch=lambda module: Shrinking.apply(module.item.weight.T[:, 3:9]))
+
+
+def test_what_an_autograd_function_writes_to_a_weight_reaches_the_table(ranks):
+    ranks(2).run(writes_in_a_function)

@@ -21,7 +21,7 @@ from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_w
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view import copies, gradients, showing, writes
+from lightning_shard.nn.view import copies, gradients, reads, showing, writes
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
@@ -109,8 +109,13 @@ class Runtime:
             self.phases.torn_in = None
 
     def attach(self) -> ShardedModel:
+        """A collective."""
         assert self.model is not None
-        return ShardedModel.attach(self.model, self.channel, self.phases)
+        sharded = ShardedModel.attach(self.model, self.channel, self.phases)
+        if sharded.plan is not None:  # a run that failed has settled nothing, and this one may load or move the tables
+            sharded.service.settle_all("the tables to be taken over")
+            showing.resume_views(sharded.service)
+        return sharded
 
     def start(self, trains: bool) -> None:
         """A collective. Takes over the tables, which have no memory of their own until `place`."""
@@ -191,9 +196,7 @@ class Runtime:
         """A collective, after the last hook of a run that has not failed."""
         if (sharded := self.attached) and sharded.plan:
             showing.keep_values(sharded.service)
-            sharded.service.is_watched = True
-            for kind in (Weight, Gradient):
-                sharded.service.prepare_change(kind, "the end of the run")
+            sharded.service.settle_all("the end of the run")
         else:
             self.exchange_headers("the end of the run")
 
@@ -250,11 +253,15 @@ class Runtime:
     def begin_batch(self) -> None:
         self.finish_deferred_reshard()
         self.phases.move_to(Phase.IN_BATCH)
+        if not self.is_accumulating and (sharded := self.attached) and sharded.service.cells:
+            reads.age_graphs(sharded.service)
         self.channel.clock += 1
 
     def count_batch(self) -> None:
         """The loop has counted the batch and stepped its schedulers."""
         self.phases.move_to(Phase.BETWEEN_STEPS)
+        if sharded := self.attached:
+            sharded.service.is_watched = True  # the hooks from here on may step an optimizer, or clip
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Around a batch of a loop that ends in a header exchange, so that the ranks' lookups need not match."""
@@ -295,6 +302,9 @@ class Runtime:
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
         """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
         self._engine.flush()
+        if activity is Phase.STEPPING:
+            for adapter in self.adapters:
+                adapter.order_hooks()
         return self.phases.entering(activity)
 
     def exchange_headers(self, point: str) -> None:
@@ -329,7 +339,11 @@ class Runtime:
 
     def _move(self, target: ShardingPlan) -> ReshardResult:
         self._deferred_plan = None
-        self.exchange_headers("the tables to move")  # answers any rank that is still asking
+        self.flush()
+        service = self.sharded.service
+        for table in self.sharded.tables.values():  # a move drops the gradients
+            writes.let_go(table, Gradient, service)
+        service.settle_all("the tables to move", [Gradient])  # which also answers any rank that is still asking
         with self.phases.entering(Phase.PLACING):
             result = moves.reshard(
                 self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory

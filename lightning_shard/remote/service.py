@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ from lightning_shard.phase import Phase
 from lightning_shard.remote.arrays import Arrays
 from lightning_shard.remote.encoding import decode, digest, encode
 from lightning_shard.remote.gradients import Backpropagate, RowGradient
-from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored, TableLeaf, detached, substitute
+from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored, TableLeaf, Weight, detached, substitute
 from lightning_shard.remote.requests import Request, Store, leased
 from lightning_shard.remote.tiles import WHAT
 from lightning_shard.remote.writes import Change
@@ -74,6 +74,7 @@ class Service:
         self.engine = engine
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
         self.cells: WeakSet[Cell] = WeakSet()
+        self.kept_views: WeakKeyDictionary[Cell, Node] = WeakKeyDictionary()  # between runs, with their leaves
         self.gathered: dict[Any, Tensor] = {}  # whole weights and gradients by their leaves' keys, until they change
         self.budget: int | None = None  # the bytes that the plan may use of a device
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
@@ -117,18 +118,25 @@ class Service:
     def watch(self, copy: Tensor, table: Table) -> Tensor:
         """For a copy that plain torch would have made a view, so that a write to it is an error and is not lost."""
         self._check_copies()
-        if not copy.is_inference():
-            self._copies.append((copy, compat.version(copy), table))
+        if copy.is_inference():  # which has no version
+            with torch.inference_mode(False):
+                copy = copy.clone()
+        self._copies.append((copy, compat.version(copy), table))
         return copy
 
     def _check_copies(self) -> None:
-        copies, self._copies = self._copies, []
-        for copy, version, table in copies:
-            if compat.version(copy) != version:
-                raise RuntimeError(
-                    f"Table '{table.name}' was written to through a view with another dtype, which is only a copy "
-                    "while the table is sharded. Compute the new values, and `weight.copy_` them."
-                )
+        """Those that the user no longer holds are checked for the last time."""
+        if not self._copies:
+            return
+        written = [table for copy, version, table in self._copies if compat.version(copy) != version]
+        unwritten = [(ref(x), version, table) for x, version, table in self._copies if compat.version(x) == version]
+        self._copies.clear()
+        self._copies += [(copy, version, table) for held, version, table in unwritten if (copy := held()) is not None]
+        if written:
+            raise RuntimeError(
+                f"Table '{written[0].name}' was written to through a view with another dtype, which is only a copy "
+                "while the table is sharded. Compute the new values, and `weight.copy_` them."
+            )
 
     def ask(self, request: Request, is_repeatable: bool = False) -> Any:
         return self.ask_all([request], is_repeatable)[0]
@@ -277,6 +285,10 @@ class Service:
             if cell.real is None and not cell.is_alias and any(type(x.leaf) is kind for x in cell.node.uses.values())
         ]
 
+    def has_to_settle(self, kind: type[TableLeaf]) -> bool:
+        """Settling also frees what this rank has released, which would otherwise wait for its next request."""
+        return bool(self._released or self.readers(kind))
+
     def prepare_change(self, kind: type[TableLeaf], point: str) -> None:
         """A collective, before the ranks change their shards of the weights or the gradients by themselves.
 
@@ -284,9 +296,15 @@ class Service:
         """
         self._check_copies()
         self.gathered.clear()
-        if self.is_watched and any(self.channel.all_gather_int(point, bool(self.readers(kind)))):
+        if self.is_watched and any(self.channel.all_gather_int(point, self.has_to_settle(kind))):
             self.settle(self.leaves(kind))
         self.gathered.clear()
+
+    def settle_all(self, point: str, kinds: Iterable[type[TableLeaf]] = (Weight, Gradient)) -> None:
+        """`prepare_change`, at a point that the last backward pass says nothing about."""
+        self.is_watched = True
+        for kind in kinds:
+            self.prepare_change(kind, point)
 
     def settle(self, targets: Collection[TableLeaf]) -> None:
         """A collective, for ranks that have just exchanged a header, before they change `targets` by themselves."""

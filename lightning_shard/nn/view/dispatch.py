@@ -55,10 +55,15 @@ _VIEWS = {
 }
 _CONVERSIONS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda"}
 _FILLED_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like"}
+_LEADING_PARAMETERS = {
+    **dict.fromkeys(("copy_", "view_as", "reshape_as", "expand_as", "equal", "allclose", "dist"), ("input", "other")),
+    "where": ("condition", "input", "other"),
+}
 
 
 def dispatch(call: Call) -> Any:
     """Returns refs where the result stands for sharded values, and the first argument itself if it was changed."""
+    call = _by_position(call) if call.kwargs else call
     first = call.args[0] if call.args else None
     result = NotImplemented
     if any(ref.is_sparse for ref in (first, *call.args[1:3]) if isinstance(ref, Ref)):
@@ -69,6 +74,17 @@ def dispatch(call: Call) -> Any:
         dispatch(result.call)
         return result.result
     return fallback(call) if result is NotImplemented else result
+
+
+def _by_position(call: Call) -> Call:
+    """The same call, with the tensors that handlers look for among `args` even if they were given by keyword."""
+    args, kwargs = list(call.args), dict(call.kwargs)
+    if call.name in _STRUCTURAL or call.name in _HANDLERS or call.name in _LEADING_PARAMETERS:
+        for name in _LEADING_PARAMETERS.get(call.name, ("input",))[len(args) :]:
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+    return Call(call.func, call.name, tuple(args), kwargs)
 
 
 def _handler(call: Call) -> Callable[[Call], Any] | None:
@@ -181,6 +197,14 @@ def _clone(call: Call) -> Any:
     return (not call.kwargs and maps.apply(Named("Tensor", "clone"), (ref,), {})) or NotImplemented
 
 
+def _detach(call: Call) -> Any:
+    return call.args[0].detach() if call.args else NotImplemented
+
+
+def _itself(call: Call) -> Any:
+    return call.args[0] if len(call.args) == 1 and not call.kwargs else NotImplemented
+
+
 def _like(call: Call) -> Any:
     ref = call.args[0] if call.args else None
     if not isinstance(ref, Ref):
@@ -236,8 +260,8 @@ _STRUCTURAL: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_ABOUT_KIND, _about_kind),
     **dict.fromkeys(_VIEWS, _view),
     **dict.fromkeys(("__getitem__", "__setitem__"), _item),
-    **dict.fromkeys(("detach", "data"), lambda call: call.args[0].detach()),
-    **dict.fromkeys(("to_dense", "resolve_conj", "resolve_neg", "conj", "real"), lambda call: call.args[0]),
+    **dict.fromkeys(("detach", "data"), _detach),
+    **dict.fromkeys(("to_dense", "resolve_conj", "resolve_neg", "conj", "real"), _itself),
 }
 _HANDLERS: dict[str, Callable[[Call], Any]] = {
     **maps.HANDLERS,

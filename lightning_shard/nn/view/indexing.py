@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ def _real(value: Any) -> Any:
 
 def _row_ids(ref: Ref, index: Any, may_be_negative: bool) -> Tensor | None:
     """Checked ids in the ref's own rows, or None if the index is of another kind."""
-    if isinstance(index, list | np.ndarray) and np.asarray(index).dtype.kind in "iub":
+    is_flat = isinstance(index, list) and all(isinstance(x, Integral | np.bool_) for x in index)  # or it may be a tuple
+    if (is_flat or isinstance(index, np.ndarray | range)) and np.asarray(index).dtype.kind in "iub":
         index = torch.as_tensor(np.array(index), device=ref.device)
     if not isinstance(index, Ref | Tensor):
         return None
@@ -63,8 +65,8 @@ def _on_rows(ref: Ref, ids: Tensor, run: Callable[[Tensor, Tensor], Any], writes
         before = read_rows(ref, distinct)
         after = before.clone(memory_format=torch.contiguous_format)
         run(ref.inside_rows(after), places)
-    adds = writes.name == "index_add_" or bool(writes.kwargs.get("accumulate") or writes.args[3:] == (True,))
-    write_rows(ref.cell, distinct, before, after, adds)
+    accumulates = writes.name == "index_put_" and any((*writes.args[3:], writes.kwargs.get("accumulate")))
+    write_rows(ref.cell, distinct, before, after, accumulates or writes.name == "index_add_")
     return ref
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -39,10 +40,10 @@ def _reduce(call: Call) -> Any:
     if isinstance(given.get("dim"), bool):  # `var(False)`
         given["unbiased"] = given.pop("dim")
     dim, ndim = given.get("dim"), len(ref.shape)
-    dims = (dim,) if isinstance(dim, int) else tuple(dim or range(ndim))
-    if not all(isinstance(dim, int) and -ndim <= dim < ndim for dim in dims):
-        return NotImplemented
-    dims = tuple(dim % ndim for dim in dims)
+    dims: Any = range(ndim) if dim is None else dim if isinstance(dim, tuple | list) else (dim,)
+    if not dims or not all(isinstance(dim, Integral) and -ndim <= int(dim) < ndim for dim in dims):
+        return NotImplemented  # functions differ in what no dimensions mean
+    dims = tuple(int(dim) % ndim for dim in dims)
     if 0 not in dims:
         return maps.row_wise(call)
     shape = [
@@ -55,7 +56,7 @@ def _reduce(call: Call) -> Any:
         dims = tuple(range(len(ref.shape)))
     if "dtype" in given:
         ref = method("to", ref, given["dtype"])
-    result = _over_rows(call.name, ref, dims, given, is_matrix=ndim == 2 and not isinstance(dim, int))
+    result = _over_rows(call.name, ref, dims, given, is_matrix=ndim == 2 and len(dims) == 2)
     return result if result is NotImplemented else result.view(shape)
 
 
@@ -130,6 +131,8 @@ def _of_pairs(call: Call) -> Any:
         same = maps.apply(Named("torch", "eq" if call.name == "equal" else "isclose"), call.args, options)
         result = NotImplemented if same is None else _reduce(Call(torch.all, "all", (same,), {}))
         return result if result is NotImplemented else bool(result)
+    if not all(x.dtype.is_floating_point for x in pair):
+        return NotImplemented
     difference = maps.apply(Named("torch", "sub"), pair, {})
     if difference is not None and call.name == "dist":
         return _reduce(Call(torch.norm, "norm", (difference, *rest), options))

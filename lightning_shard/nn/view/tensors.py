@@ -235,9 +235,7 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.autograd.grad:
             outputs, inputs = compat.tree_map_only(ShardedTensor, real, args)
             return autograd_grad(outputs, inputs, **compat.tree_map_only(ShardedTensor, real, kwargs))
-        if name in ("detach", "data") and isinstance(
-            args[0], ShardedTensor
-        ):  # `nn.Parameter` needs the same class back
+        if name in ("detach", "data") and args and isinstance(args[0], ShardedTensor):  # for `nn.Parameter`'s check
             return ShardedTensor.of(args[0].ref.detach())
         args, kwargs = compat.tree_map_only(VIEW_CLASSES, once, (args, kwargs))
         has_refs = any(isinstance(value, Ref) for value in unwrapped.values())
@@ -249,7 +247,7 @@ def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
     """A `_foreach_` function, one tensor at a time."""
     name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
     function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name, None)
-    if function is None or not isinstance(args[0], list | tuple):
+    if function is None or not args or not isinstance(args[0], list | tuple):
         return None
     if name.startswith("addc") and len(args) > 3:
         args, kwargs = args[:3], kwargs | {"value": args[3].tolist() if isinstance(args[3], Tensor) else args[3]}

@@ -8,8 +8,8 @@ the optimizer need. For everyone else its class is `WholeWeight`, which turns ea
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.nn.view import maps, writes
 from lightning_shard.nn.view.dispatch import dispatch
-from lightning_shard.nn.view.fallback import fallback, refs_in
+from lightning_shard.nn.view.fallback import fallback
 from lightning_shard.nn.view.gradients import autograd_grad
 from lightning_shard.nn.view.reads import pin, read
-from lightning_shard.nn.view.refs import Call, Ref, map_results
+from lightning_shard.nn.view.refs import Call, Ref, contiguous_strides, map_results
 from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.remote.service import Cell, service_of
 from lightning_shard.store.table import Table, table_of
@@ -33,7 +33,12 @@ OF_THE_PARAMETER = {
     *("__hash__", "_version", "_base", "_is_view", "_cdata", "name", "grad_dtype", "backward", "__dir__"),
     *("_has_compatible_shallow_copy_type", "_use_count"),
 }
+# These change a tensor's shape or strides, and not its values.
+_VIEWS_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
+_RESIZES = {"resize_", "resize_as_"}
 _CPU = torch.device("cpu")
+# Each table's `weight.grad`, by the table's id, for as long as someone holds it.
+_gradients: WeakValueDictionary[int, ShardedTensor] = WeakValueDictionary()
 
 
 def name_of(func: Any) -> tuple[str, str]:
@@ -83,7 +88,11 @@ def _table(weight: Tensor) -> Table:
 def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None) -> Tensor | None:
     table = _table(weight)
     if access == "__get__":
-        return None if weight.grad is None else ShardedTensor.of(Ref.to(table, Gradient))
+        if weight.grad is None:
+            return None
+        if (gradient := _gradients.get(id(table))) is None or not gradient._is_gradient:
+            gradient = _gradients[id(table)] = ShardedTensor.of(Ref.to(table, Gradient))
+        return gradient
     if value is not None:
         writes.assign(table, Gradient, unwrap(value), dispatch)
     else:
@@ -96,6 +105,7 @@ class ShardedTensor(Tensor):
 
     ref: Ref
     _leaf: Tensor | None = None  # takes its place in autograd, once it has been used as a leaf that needs a gradient
+    _hooked: Tensor | None = None  # does the same for one that is no leaf, once its own gradient has been asked for
     _wants_gradient = False
 
     @staticmethod
@@ -130,15 +140,31 @@ class ShardedTensor(Tensor):
                     return result
         return _run(func, name, args, kwargs or {})
 
+    @property
+    def _is_gradient(self) -> bool:
+        """Whether it is `weight.grad` itself, and not merely a view of that."""
+        return self.ref.cell.is_alias and _gradients.get(id(self.ref.cell.table)) is self
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Torch does not pass it to `__torch_function__`."""
+        is_tensor = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        self.data = args[0] if is_tensor else self.new_empty(0).set_(*args, **kwargs)
+        return self
+
     def _attribute(self, func: Any, name: str, access: str, args: Any, kwargs: Any) -> Any:
         """What belongs to this object and not to its values."""
         ref, values = self.ref, self.ref.cell.real
         is_tracked = ref.tracks and (ref.cell.node.is_differentiable if values is None else values.requires_grad)
         if name == "data":
-            return self._become(unwrap(args[0])) if access == "__set__" else NotImplemented
+            return self._assign(unwrap(args[0]), is_tracked) if access == "__set__" else NotImplemented
+        if name in _VIEWS_IN_PLACE or name in _RESIZES:
+            return self._reshape(func, name, args, kwargs)
         if name == "detach_":
-            self.ref, self._wants_gradient, self._leaf = ref.detach(), False, None
+            self.ref, self._wants_gradient, self._leaf, self._hooked = ref.detach(), False, None, None
             return self
+        if name in ("register_hook", "retain_grad") and is_tracked and self._hooked is None:
+            with torch.enable_grad():
+                self._hooked = read(ref)
         if name == "requires_grad" and access == "__get__":
             return is_tracked or self._wants_gradient
         if name in ("requires_grad", "requires_grad_") and not is_tracked:
@@ -146,16 +172,46 @@ class ShardedTensor(Tensor):
             return None if access else self
         if name in ("is_leaf", "grad_fn", "grad") and not is_tracked and self._leaf is None:
             return {"is_leaf": True}.get(name) if access == "__get__" or args in ((), (None,)) else NotImplemented
-        if name == "grad" and self._leaf is not None:
-            return func(self._leaf, *args)
+        if name == "grad" and (stand_in := self._hooked if self._leaf is None else self._leaf) is not None:
+            return func(stand_in, *args)
         return func(self, *args, **kwargs) if name in _OF_THE_WRAPPER else NotImplemented
+
+    def _assign(self, value: Ref | Tensor, is_tracked: bool) -> None:
+        """`self.data = value`."""
+        cell = self.ref.cell
+        if self._is_gradient:
+            writes.assign(cell.table, Gradient, value, dispatch)
+            self._become(Ref.to(cell.table, Gradient))
+        elif is_tracked:  # gradients keep their path, as a straight-through estimator needs
+            with torch.enable_grad():
+                kept = unwrap(self)
+                kept = (read(kept) if isinstance(kept, Ref) else kept).clone()
+                kept.data = (read(value.detach()).clone() if isinstance(value, Ref) else value).contiguous()
+                self._become(kept)
+        else:
+            self._become(value.detach())
+
+    def _reshape(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        ref = self.ref
+        args, kwargs = compat.tree_map_only(VIEW_CLASSES, lambda x: ref_of(x).twin(), (args, kwargs))
+        twin = func(ref.twin(), *args, **kwargs)
+        if (twin.shape, twin.stride(), twin.storage_offset()) == (ref.shape, ref.stride, ref.offset):
+            return self
+        has_grown = twin.untyped_storage().nbytes() > ref.cell.node.nbytes
+        if self._is_gradient or (has_grown and ref.cell.is_alias):
+            raise RuntimeError(
+                f"`{name}` would change the shape of table '{ref.cell.table.name}'. Call `strategy.unshard()` first."
+            )
+        self._become(func(read(ref).clone(), *args, **kwargs) if has_grown else ref.viewed_as(twin))
+        return self
 
     def _become(self, value: Ref | Tensor) -> None:
         if not isinstance(value, Ref):
             node, old = maps.constant(tuple(value.shape) or (1,), value.dtype), self.ref.cell
-            cell = Cell(old.service, old.table, node, real=value.detach().contiguous().view(node.shape))
-            value = replace(Ref.of(cell), shape=tuple(value.shape), stride=value.contiguous().stride())
-        self.ref, self._leaf = value.detach(), None
+            cell = Cell(old.service, old.table, node, real=value.contiguous().view(node.shape))
+            value = Ref(cell, tuple(value.shape), contiguous_strides(value.shape), 0, value.requires_grad)
+        self.ref, self._leaf, self._hooked = value, None, None
+        self.data = ShardedTensor.of(value)  # the shape that callers in C++ see
 
     @classmethod
     @torch.compiler.disable
@@ -187,8 +243,15 @@ _OF_THE_WRAPPER = {
     "_has_compatible_shallow_copy_type",
     "__dir__",
 }
-_OF_THE_TENSOR = {*_OF_THE_WRAPPER, "data", "detach_", "requires_grad", "requires_grad_", "is_leaf", "grad_fn", "grad"}
+_OF_THE_TENSOR = {
+    *(*_OF_THE_WRAPPER, *_VIEWS_IN_PLACE, *_RESIZES, "data", "detach_"),
+    *("requires_grad", "requires_grad_", "is_leaf", "grad_fn", "grad", "register_hook", "retain_grad"),
+}
 VIEW_CLASSES = (WholeWeight, ShardedTensor)
+
+
+def ref_of(tensor: Tensor) -> Ref:
+    return tensor.ref if isinstance(tensor, ShardedTensor) else Ref.to(_table(tensor), Weight)
 
 
 def unwrap(tensor: Any) -> Any:
@@ -198,6 +261,8 @@ def unwrap(tensor: Any) -> Any:
     if not isinstance(tensor, ShardedTensor):
         return tensor
     ref = tensor.ref
+    if tensor._hooked is not None and torch.is_grad_enabled():
+        return tensor._hooked
     if tensor._wants_gradient and torch.is_grad_enabled():
         if tensor._leaf is None:
             values = read(ref).clone() if ref.cell.is_alias else ref.within(_pinned_span(ref))
@@ -279,8 +344,7 @@ def on_cpu(tensor: Tensor) -> Tensor:
 def _describe(tensor: Tensor) -> str:
     """A debugger or a traceback may ask at any moment, when no other rank would answer. So only small ones are read."""
     with compat.plain_torch_functions():
-        refs = refs_in(unwrap(tensor) if type(tensor) is WholeWeight else tensor.ref)  # type: ignore[attr-defined]
-    (ref,) = refs
+        ref = ref_of(tensor)
     if ref.is_here or ref.service.channel.size == 1 or (ref.is_few_rows and ref.service.may_ask):
         with torch.no_grad():
             return repr(real(tensor))

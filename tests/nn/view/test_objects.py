@@ -1,0 +1,66 @@
+"""What belongs to a tensor object and not to its values: its `data`, its shape and its hooks."""
+
+import pytest
+import torch
+
+from tests.whole import check, named
+
+
+def assign_to_gradient(model):
+    weight, held = model.item.weight, model.item.weight.grad
+    before = held.data
+    weight.grad.data = weight.grad.data * 2 + 1
+    model.user.weight.grad.data = torch.ones(model.user.weight.shape, device=model.device)
+    model.seen += [held is weight.grad, held.tolist(), before.tolist()]
+
+
+def reshape_in_place(model):
+    data = model.item.weight.data
+    data /= data.norm(dim=1).unsqueeze_(1)
+    data.t_()[1].mul_(2)
+    gathered = data.clone()
+    gathered.tolist()
+    changed = [data, gathered.unsqueeze_(0), data.clone().resize_(2, 3), model.user.weight.data.set_(data[0] + 1)]
+    changed.append(model.user.weight.data.clone().resize_as_(model.item.weight).fill_(1))
+    model.seen += [(tensor.shape, tensor.tolist(), torch.asarray(tensor, copy=True).shape) for tensor in changed]
+
+
+def straight_through(model, batch):
+    signs = model.item.weight.clone()
+    signs.data = signs.data.sign()
+    return (signs * model.item.weight).mean()
+
+
+def hook_on_a_view(model, batch):
+    rows = model.item.weight[1:]
+    rows.register_hook(lambda gradient: gradient * 3)
+    return rows.square().mean()
+
+
+def gradient_of_a_view(model, batch):
+    model.columns = model.item.weight.T
+    model.columns.retain_grad()
+    return model.columns.square().mean()
+
+
+CASES = {
+    "grad.data = ...": {"after_backward": assign_to_gradient},
+    "shapes changed in place": {"after_batch": reshape_in_place},
+    "straight through": {"extra": straight_through},
+    "a hook on a view": {"extra": hook_on_a_view},
+    "retain_grad on a view": {
+        "extra": gradient_of_a_view,
+        "after_backward": lambda model: model.seen.append(model.columns.grad.sign()),
+    },
+}
+
+
+@pytest.mark.parametrize("layout", ["row_wise", "column_wise", "cached", "data_parallel"])
+def test_changes_to_the_object_equal_plain_torch(ranks, layout):
+    ranks(2).run(run_cases, layout)
+
+
+def run_cases(layout):
+    for case, options in CASES.items():
+        with named(case):
+            check(layout, steps=2, **options)

@@ -6,6 +6,7 @@ from lightning_shard.callbacks import Rebalance, Reshard
 from lightning_shard.checkpoint.export import consolidate
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.comm.channel import RankError
+from lightning_shard.nn.scores.functions import cross_entropy, top_k
 from lightning_shard.optim.clipping import clip_grad_norm_
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.plan.options import TableOptions
@@ -25,6 +26,8 @@ __all__ = [
     "TableOptions",
     "clip_grad_norm_",
     "consolidate",
+    "cross_entropy",
+    "top_k",
 ]
 
 ShardedEmbeddingStrategy.register_strategies(StrategyRegistry)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -112,6 +113,8 @@ class RebalanceMixin(Base):
         self._last_step = 0
         self._rank_batches = 0  # batches since the last decision, over all ranks
         self._totals: dict[str, list[float]] = {}  # the same on every rank
+        self._queries: Counter[str] = Counter()  # scored against each table: by all ranks, and since then by this one
+        self._own_queries: Counter[str] = Counter()
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -130,10 +133,13 @@ class RebalanceMixin(Base):
         if is_due and strategy.at_step_boundary:
             self._decide(trainer, strategy)
         strategy.runtime.sharded.engine.observer = self._counter
+        strategy.runtime.sharded.service.queries.clear()
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        _strategy(trainer, self).runtime.sharded.engine.observer = None
+        sharded = _strategy(trainer, self).runtime.sharded
+        sharded.engine.observer = None
+        self._own_queries += sharded.service.queries
         self._rank_batches += trainer.world_size
 
     @override
@@ -144,7 +150,9 @@ class RebalanceMixin(Base):
     def _add_up(self, strategy: ShardedEmbeddingMixin) -> None:
         if self._counter is None:
             return
-        for counts in strategy.runtime.channel.all_gather_object("the tables' traffic", self._counter.take()):
+        own, self._own_queries = (self._counter.take(), self._own_queries), Counter()
+        for counts, queries in strategy.runtime.channel.all_gather_object("the tables' traffic", own):
+            self._queries += queries
             for name, values in counts.items():
                 earlier = self._totals.get(name, ())
                 self._totals[name] = np.add(values, earlier if len(earlier) == len(values) else 0).tolist()
@@ -153,13 +161,14 @@ class RebalanceMixin(Base):
         self._add_up(strategy)
         plan, tables = strategy.plan, strategy.runtime.sharded.tables
         traffic = {
-            name: average_traffic(tables[name].rows, totals, self._rank_batches)
+            name: average_traffic(tables[name].rows, totals, self._rank_batches, self._queries[name])
             for name, totals in self._totals.items()
-            if name in tables and totals[0]
+            if name in tables and (totals[0] or self._queries[name])
         }
         fixed = {name: TableOptions(sharding="data_parallel") for name, table in tables.items() if table.replicated}
         proposal = propose(plan, fixed, traffic, self.horizon * trainer.accumulate_grad_batches)
         self._last_step, self._rank_batches, self._totals = trainer.global_step, 0, {}
+        self._queries.clear()
         if trainer.is_global_zero:
             planning.log.info(f"Rebalance at step {trainer.global_step}: {proposal.reason}.")
         moved = 0
@@ -183,12 +192,14 @@ class RebalanceMixin(Base):
             "last_step": self._last_step,
             "rank_batches": self._rank_batches,
             "totals": dict(self._totals),
+            "queries": dict(self._queries),
         }
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.moves, self._last_step = state_dict["moves"], state_dict["last_step"]
         self._rank_batches, self._totals = state_dict["rank_batches"], dict(state_dict["totals"])
+        self._queries = Counter(state_dict.get("queries", {}))
 
 
 class Reshard(ReshardMixin, Callback):

@@ -68,6 +68,11 @@ def outside_function_transforms() -> AbstractContextManager[Any]:
     return temporarily_clear_interpreter_stack() if in_function_transform() else nullcontext()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As inside a region of activation checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

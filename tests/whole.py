@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import torch
@@ -120,3 +121,13 @@ def named(case):
     except BaseException as error:
         error.add_note(f"in the case {case!r}")
         raise
+
+
+@contextmanager
+def small_tiles():
+    """So that these small tables take several."""
+    with (
+        mock.patch.dict("lightning_shard.plan.memory.SCORE_TILES", cpu=(3, 7), cuda=(3, 7)),
+        mock.patch("lightning_shard.remote.tiles.TILE_BYTES", 400),
+    ):
+        yield

@@ -99,6 +99,7 @@ class TrafficCounter:
         self._counters = list(self._stores.values())
 
 
-def average_traffic(rows: int, totals: Sequence[float], rank_steps: int) -> Traffic:
+def average_traffic(rows: int, totals: Sequence[float], rank_steps: int, queries: float = 0) -> Traffic:
     ids, bags, *ranges = (total / rank_steps for total in totals)
-    return Traffic(ids=ids, bags=bags, edges=tuple(row_edges(rows).tolist()), rows=tuple(ranges))
+    edges = tuple(row_edges(rows).tolist())
+    return Traffic(ids=ids, bags=bags, edges=edges, rows=tuple(ranges), queries=queries / rank_steps)

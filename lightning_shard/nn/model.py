@@ -45,6 +45,7 @@ class ShardedModel:
         self.unsharded: dict[str, str] = {}  # the tables left with DDP, and why
         self.engine = LookupEngine(list(tables.values()), channel, phases)
         self.service = Service(self.engine)
+        self.service.arrays.dense_parameters = lambda: dict(model.named_parameters())
         self.plan: ShardingPlan | None = None
         self.fingerprint = ""  # of the settings that `plan` descends from
         self.recipes: dict[Table, deferred.Recipe] = {}  # of the tables that have no values yet

@@ -26,6 +26,7 @@ class Speeds:
     copy: float  # a row: a sequential copy, or adding it to a sum
     update: float  # a distinct row: the optimizer's update
     dense_update: float  # every row of a shard whose optimizer needs a dense gradient
+    score: float  # a row and a query: one product
     within_host: float  # a row, one way, shared between sender and receiver
     between_hosts: float
     host: float  # a distinct row of a shard in host memory: the cache's upkeep and misses
@@ -44,6 +45,7 @@ SPEEDS = {
         copy=50,
         update=350,
         dense_update=250,
+        score=2.5,
         within_host=250,
         between_hosts=500,
         host=400,
@@ -61,6 +63,7 @@ SPEEDS = {
         copy=0.3,
         update=1.5,
         dense_update=1.2,
+        score=0.005,
         within_host=1.5,
         between_hosts=12,
         host=25,
@@ -98,7 +101,10 @@ def serve_seconds(demand: Demand, rows: range, width: int, row_bands: int, stora
     else:
         each = scale * asked * (speeds.read + wire + trained * speeds.copy)
     time = speeds.shard + cluster.world_size * each
-    time += scale * (len(rows) * speeds.dense_update if rule == "dense" else trained * touched * speeds.update)
+    time += scale * (len(rows) * speeds.dense_update if demand.is_dense else trained * touched * speeds.update)
+    time += cluster.world_size * _scoring(demand, len(rows) * width / demand.spec.cols)
+    if demand.queries and width < demand.spec.cols:  # the column shards swap rows for each pass, and their gradients
+        time += scale * len(rows) * (1 + 2 * trained) * _wire(cluster)
     if storage != "device":
         time += scale * touched * (speeds.host if storage == "host" else speeds.disk)
     return time * 1e-9
@@ -109,12 +115,18 @@ def replica_seconds(demand: Demand) -> float:
     spec, cluster = demand.spec, demand.cluster
     speeds = SPEEDS[cluster.device]
     time = demand.ids * speeds.read
-    if spec.update.rule == "dense":
+    if demand.is_dense:
         time += demand.ids * speeds.pool + spec.rows * (2 * _wire(cluster) + speeds.dense_update)
     elif spec.update.rule != "none":
         time += demand.ids * speeds.pool + cluster.world_size * demand.distinct * (_wire(cluster) + speeds.copy)
         time += demand.within(range(spec.rows))[2] * speeds.update
-    return (speeds.replica + time * _scale(spec.cols * demand.element_size)) * 1e-9
+    return (speeds.replica + _scoring(demand, spec.rows) + time * _scale(spec.cols * demand.element_size)) * 1e-9
+
+
+def _scoring(demand: Demand, rows: float) -> float:
+    """Nanoseconds for one rank's queries. Training takes four products where evaluation takes one."""
+    products = 1 if demand.spec.update.rule == "none" else 4
+    return products * demand.queries * rows * SPEEDS[demand.cluster.device].score * demand.spec.cols / 64
 
 
 def transfer_seconds(size: int, cluster: Cluster) -> float:

@@ -25,6 +25,9 @@ class Demand:
         self.measured = traffic is not None
         self.ids = traffic.ids if traffic else (ids_per_sample or 1) * cluster.batch_size
         self.bags = traffic.bags if traffic else cluster.batch_size if spec.poolable else self.ids
+        self.queries = traffic.queries if traffic else spec.queries_per_sample * cluster.batch_size
+        # Whether every row has a gradient in every step.
+        self.is_dense = spec.update.rule == "dense" or (self.queries > 0 and spec.update.rule != "none")
         if traffic:
             self._edges, bins = traffic.edges, self._measured_bins(traffic)
         else:

@@ -9,6 +9,8 @@ from lightning_shard.plan.demand import Demand
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.specs import Cluster
 
+# Queries and rows in a tile of scores. On CPU it stays in a core's cache; on a GPU it outlasts its kernels' launches.
+SCORE_TILES = {"cpu": (512, 256), "cuda": (4096, 4096)}
 _INDEX_BYTES_A_ROW = 4
 _INDEX_BYTES_A_SLOT = 17
 
@@ -56,7 +58,15 @@ def dense_memory(cluster: Cluster) -> Memory:
 
 def request_bytes(demand: Demand, row_bands: int) -> int:
     """Every rank's buffers for the rows that it receives and the gradients that it returns."""
-    return int(2 * demand.received(row_bands) * demand.spec.cols * demand.element_size)
+    return int(2 * demand.received(row_bands) * demand.spec.cols * demand.element_size) + _scoring_bytes(demand)
+
+
+def _scoring_bytes(demand: Demand) -> int:
+    """A tile of scores with its temporaries, a band of rows with its gradient, and all ranks' queries with theirs."""
+    queries, spec = demand.queries * demand.cluster.world_size, demand.spec
+    most_queries, most_rows = SCORE_TILES[demand.cluster.device]
+    tile = min(queries, most_queries) * min(spec.rows, most_rows) * 4
+    return int(3 * tile + 4 * min(4 << 20, spec.rows * spec.cols * 4) + 5 * queries * spec.cols * 4) if queries else 0
 
 
 def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int) -> Memory:
@@ -65,7 +75,7 @@ def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int)
     row_bytes = len(shard.cols) * demand.element_size
     state_bytes = update.state_per_element * row_bytes + update.state_per_row * demand.element_size
     weights, state = rows * row_bytes, rows * state_bytes
-    gradient = weights if update.rule == "dense" else 0
+    gradient = weights if demand.is_dense else 0
     if table.replicated:
         return Memory(weights, state, buffers=gradient or int(2 * demand.distinct * row_bytes))
     buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes)
@@ -77,7 +87,8 @@ def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int)
     # An optimizer that steps the whole shard does so in host memory, and needs none of its state in the cache.
     cache, cached_state = slots * row_bytes, 0 if update.rule == "dense" else slots * state_bytes
     if table.storage == "disk":
-        return Memory(0, cached_state, cache, buffers, disk=weights + state)
+        on_device = gradient if demand.cluster.device == "cpu" else 0
+        return Memory(0, cached_state, cache, buffers + on_device, gradient - on_device, weights + state)
     if demand.cluster.device == "cpu":
         return Memory(weights, state + cached_state, cache, buffers + gradient)
     return Memory(0, cached_state, cache, buffers, host=weights + state + gradient)

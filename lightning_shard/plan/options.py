@@ -40,6 +40,8 @@ class TableOptions:
         cache_load_factor: The share of an offloaded shard's rows that is cached on the device. Unset, 0.2.
         max_l1_cache_size: A cap on the cache of each offloaded shard, in MiB. Unset, no cap.
         ids_per_sample: How many ids a sample looks up on average, as a hint to the planner. Unset, 1.
+        queries_per_sample: How many queries a sample scores against all rows, as in a full softmax, as a hint to the
+            planner. Unset, none, or `ids_per_sample` if the table is tied to a Linear.
         sparse_updates: Whether Adam and AdamW update only the rows that a step used.
         init: How to fill a table that has no values yet: a function that fills a block of rows in place, or text
             that names a torch.nn.init function, such as "zeros" or "normal(std=0.01)".
@@ -53,6 +55,7 @@ class TableOptions:
     ids_per_sample: float | None = None
     sparse_updates: bool | None = None
     init: str | Callable | None = None
+    queries_per_sample: float | None = None
 
     def __post_init__(self) -> None:
         put = partial(object.__setattr__, self)
@@ -61,9 +64,9 @@ class TableOptions:
             put("storage", choice("storage", self.storage, STORAGES))
         if self.ranks is not None:
             put("ranks", _ranks(self.ranks))
-        for name, most in (("cache_load_factor", 1), ("max_l1_cache_size", math.inf), ("ids_per_sample", math.inf)):
+        for name in ("cache_load_factor", "max_l1_cache_size", "ids_per_sample", "queries_per_sample"):
             if (value := getattr(self, name)) is not None:
-                put(name, _positive(name, value, most))
+                put(name, _positive(name, value, 1 if name == "cache_load_factor" else math.inf))
         if not isinstance(self.sparse_updates, bool | None):
             raise ValueError(f"sparse_updates must be true or false, not {self.sparse_updates!r}.")
         if self.init is not None and not callable(self.init):

@@ -18,7 +18,15 @@ from lightning_shard.plan.specs import Cluster, TableSpec, Traffic, UpdateSpec
 
 FORMAT = 1
 _RULES = ("none", "dense", "sgd", "adagrad", "row_wise_adagrad", "adam", "rows")
-_OPTIONS = ("sharding", "ranks", "storage", "cache_load_factor", "max_l1_cache_size", "ids_per_sample")
+_OPTIONS = (
+    "sharding",
+    "ranks",
+    "storage",
+    "cache_load_factor",
+    "max_l1_cache_size",
+    "ids_per_sample",
+    "queries_per_sample",
+)
 _TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update")
 
 
@@ -33,9 +41,11 @@ def encode(plan: EstimatedPlan) -> dict[str, Any]:
         ]
         entry |= {"dtype": spec.dtype, "poolable": spec.poolable, "update": asdict(spec.update)}
         entry["ids_per_sample"] = plan.ids_per_sample.get(name)
+        entry["queries_per_sample"] = spec.queries_per_sample or None
         tables[name] = {key: value for key, value in entry.items() if value is not None}
     traffic = {
         name: {"ids": seen.ids, "bags": seen.bags, "edges": list(seen.edges), "rows": list(seen.rows)}
+        | ({"queries": seen.queries} if seen.queries else {})
         for name, seen in plan.traffic.items()
     }
     data = {"format": FORMAT, "cluster": asdict(plan.cluster), "tables": tables}
@@ -143,6 +153,7 @@ def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, f
         dtype=choice("dtype", entry.get("dtype", "float32"), list(ELEMENT_SIZES)),
         poolable=flag("poolable", entry.get("poolable", False)),
         update=UpdateSpec(rule=rule, **{key: whole_number(key, count, 0) for key, count in update.items()}),
+        queries_per_sample=options.queries_per_sample or 0.0,
     )
     return table, spec, options.ids_per_sample
 
@@ -175,7 +186,8 @@ def _traffic(entry: Mapping[str, Any], rows: int) -> Traffic:
     edges, counts = tuple(map(int, entry["edges"])), tuple(map(float, entry["rows"]))
     if edges[:1] + edges[-1:] != (0, rows) or len(edges) != len(counts) + 1:
         raise ValueError("It does not match the table's rows. Delete 'traffic'.")
-    return Traffic(ids=float(entry["ids"]), bags=float(entry["bags"]), edges=edges, rows=counts)
+    queries = float(entry.get("queries", 0))
+    return Traffic(ids=float(entry["ids"]), bags=float(entry["bags"]), edges=edges, rows=counts, queries=queries)
 
 
 def _mapping(value: Any, keys: Collection[str] | None = None) -> Mapping[str, Any]:

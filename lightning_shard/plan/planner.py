@@ -38,6 +38,10 @@ def make_plan(
     `traffic` for a table, its row boundaries follow the traffic instead of being even. The same arguments always give
     the same plan.
     """
+    specs = [
+        replace(spec, queries_per_sample=hint) if (hint := options.get(spec.name, _UNSET).queries_per_sample) else spec
+        for spec in specs
+    ]
     hints = {spec.name: hint for spec in specs if (hint := options.get(spec.name, _UNSET).ids_per_sample)}
     measured = {spec.name: traffic[spec.name] for spec in specs if traffic and spec.name in traffic}
     jobs = []
@@ -86,7 +90,8 @@ def adopt_plan(
             )
         keep[spec.name] = replace(table, kernel=choose_kernel(spec, table.shards, cluster))
         hint = options.get(spec.name, _UNSET).ids_per_sample or plan.ids_per_sample.get(spec.name)
-        hints[spec.name] = TableOptions(ids_per_sample=hint)
+        queries = options.get(spec.name, _UNSET).queries_per_sample or plan.specs[spec.name].queries_per_sample
+        hints[spec.name] = TableOptions(ids_per_sample=hint, queries_per_sample=queries or None)
     traffic = {
         spec.name: seen for spec in specs if (seen := plan.traffic.get(spec.name)) and seen.edges[-1] == spec.rows
     }

@@ -84,7 +84,7 @@ def _candidates(now: ShardingPlan, options: Mapping[str, TableOptions]) -> Itera
         )
     loads = _loads(now)
     mean = sum(loads) / len(loads)
-    kept = [[name for name in now.tables if not now.traffic[name].ids and now.specs[name].update.rule != "dense"], []]
+    kept = [[name for name in now.tables if _is_idle(now, name)], []]
     kept.append([name for name, table in now.tables.items() if bands(table.shards)[0] == 1])
     for level in (mean, 1.03 * mean, (mean + max(loads)) / 2):
         kept += [_staying(now, level, largest_first) for largest_first in (True, False)]
@@ -97,6 +97,10 @@ def _candidates(now: ShardingPlan, options: Mapping[str, TableOptions]) -> Itera
             )
         except DoesNotFitError:
             continue
+
+
+def _is_idle(plan: ShardingPlan, name: str) -> bool:
+    return not (plan.traffic[name].ids or plan.traffic[name].queries or plan.specs[name].update.rule == "dense")
 
 
 def _staying(now: ShardingPlan, level: float, dearest_first: bool) -> list[str]:

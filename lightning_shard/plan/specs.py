@@ -28,6 +28,8 @@ class TableSpec:
     dtype: str = "float32"  # or "float64", "float16", "bfloat16"
     poolable: bool = False  # an EmbeddingBag that sums or averages
     update: UpdateSpec = field(default_factory=UpdateSpec)
+    # Scored against all rows. Checkpoints hold a hash of the `repr`, which must stay what it was without this.
+    queries_per_sample: float = field(default=0.0, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,7 @@ class Traffic:
     bags: float  # output rows; equal to `ids` for an Embedding
     edges: tuple[int, ...]  # row boundaries, from 0 to the table's row count
     rows: tuple[float, ...]  # rows requested between each two edges: distinct ones if fetched, all if pooled
+    queries: float = 0.0  # scored against all rows
 
 
 @dataclass(frozen=True, kw_only=True)

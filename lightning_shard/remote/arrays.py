@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +61,7 @@ class Arrays:
 
     def __init__(self, tables: Mapping[str, Table], channel: Channel) -> None:
         self.tables, self.channel = tables, channel
+        self.dense_parameters: Callable[[], dict[str, Tensor]] = dict  # the model's, by name
         self.stored: dict[int, Array] = {}
         self._leases: dict[int, set[int]] = {}  # the ranks that still refer to each stored array
         self._count = 0

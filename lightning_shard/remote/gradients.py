@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,31 +31,14 @@ class Backpropagate(Request):
         self.gradient.value += other.gradient.value
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
-        channel, node = arrays.channel, self.node
-        tracked = {key: use for key, use in node.uses.items() if use.is_tracked}
-        targets = {key: arrays.dense_gradient(use.leaf.gradient_to or "") for key, use in tracked.items()}
-        for use in tracked.values():
-            arrays.tables[use.leaf.gradient_to or ""].has_dense_gradient = True
         total = self._summed_over_ranks(arrays) if self.is_sum else None
-        tiling = Tiling(arrays, node)
-        for tiles, own in tiling.turns():
-            leaves = tiling.leaves(tiles, own)
+
+        def gradient_of(tiles: list[Shard], own: Shard | None, values: Tensor) -> Tensor:
             if total is None:
-                gradient = self._collect(arrays, askers, tiles, own)
-            elif own:
-                gradient = total[own.cols.start : own.cols.stop].expand(len(own.rows), -1)
-            found: Sequence[Tensor] = [torch.empty(0, device="cpu")] * len(tracked)
-            if own:
-                with torch.enable_grad():
-                    inputs = {key: leaves[key].detach().requires_grad_() for key in tracked}
-                    result = tiling.evaluate(own, leaves | inputs)
-                found = _gradients(result, list(inputs.values()), gradient / channel.size)
-            deliveries = []
-            for (key, use), values in zip(tracked.items(), found, strict=True):
-                read = Array((), tiling.of_leaf(use, [own])[0] if own else None, values).window
-                put = partial(add_into, targets[key])
-                deliveries.append(Delivery(tiling.of_leaf(use, tiles), read, targets[key].shards, put, use.leaf.dtype))
-            deliver(channel, deliveries)
+                return self._collect(arrays, askers, tiles, own)
+            return total[own.cols.start : own.cols.stop].expand(len(own.rows), -1) if own else values
+
+        backpropagate(arrays, Tiling(arrays, self.node), gradient_of)
 
     def _summed_over_ranks(self, arrays: Arrays) -> Tensor:
         own = torch.zeros(self.node.width, dtype=torch.float64, device=arrays.channel.device)
@@ -72,6 +55,30 @@ class Backpropagate(Request):
         put = partial(add_into, total)
         deliver(arrays.channel, [Delivery([whole(node, x)], source.window, tiles, put, node.dtype) for x in askers])
         return total.block
+
+
+def backpropagate(
+    arrays: Arrays, tiling: Tiling, gradient_of: Callable[[list[Shard], Shard | None, Tensor], Tensor]
+) -> None:
+    """A collective. `gradient_of` gets a turn's tiles, this rank's and its values, and gives the sum over the ranks."""
+    channel, nothing = arrays.channel, torch.empty(0, device="cpu")
+    tracked = {key: use for key, use in tiling.node.uses.items() if use.is_tracked}
+    targets = {key: arrays.dense_gradient(use.leaf.gradient_to or "") for key, use in tracked.items()}
+    for use in tracked.values():
+        arrays.tables[use.leaf.gradient_to or ""].has_dense_gradient = True
+    for tiles, own in tiling.turns():
+        leaves = tiling.leaves(tiles, own)
+        with torch.enable_grad():
+            inputs = {key: leaves[key].detach().requires_grad_() for key in tracked if own}
+            result = tiling.evaluate(own, leaves | inputs) if own else nothing
+        gradient = gradient_of(tiles, own, result.detach())
+        found = _gradients(result, list(inputs.values()), gradient / channel.size) if own else [nothing] * len(tracked)
+        deliveries = []
+        for (key, use), values in zip(tracked.items(), found, strict=True):
+            read = Array((), tiling.of_leaf(use, [own])[0] if own else None, values).window
+            put = partial(add_into, targets[key])
+            deliveries.append(Delivery(tiling.of_leaf(use, tiles), read, targets[key].shards, put, use.leaf.dtype))
+        deliver(channel, deliveries)
 
 
 def _gradients(result: Tensor, inputs: list[Tensor], gradient: Tensor) -> Sequence[Tensor]:

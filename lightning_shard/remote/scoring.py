@@ -22,8 +22,8 @@ from lightning_shard.remote.arrays import Arrays
 from lightning_shard.remote.gradients import Backpropagate, backpropagate
 from lightning_shard.remote.nodes import Local, Node
 from lightning_shard.remote.requests import Request
+from lightning_shard.remote.tiled_scores import Best, LogSumExp, Masked, TiledScores
 from lightning_shard.remote.tiles import WHAT, Tiling
-from lightning_shard.tensors.tiled_scores import Best, LogSumExp, Masked, TiledScores
 
 _WORTH_SHARING = 256  # queries of all ranks, from which scoring a row takes far longer than sending it
 

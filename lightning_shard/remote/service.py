@@ -14,6 +14,7 @@ An expression is evaluated when it is needed, but must give the values of when i
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -80,6 +81,7 @@ class Service:
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
         # Whether code of the user's runs between a backward pass and the step: on this rank, and on any.
         self.has_step_hooks = self.is_watched = True
+        self.queries: Counter[str] = Counter()  # that this rank has scored against each table
         self.is_quiet = False  # about gathers
         self._said: set[Any] = set()
         self._copies: list[tuple[Tensor, int, Table]] = []  # see `watch`

@@ -75,11 +75,13 @@ def seen_from(node: Node, shards: Sequence[Shard], shift: int) -> list[Shard]:
 class Tiling:
     """One pass over a node. `home` is the layout to follow; unset, that of the node's first sharded leaf."""
 
-    def __init__(self, arrays: Arrays, node: Node, home: Sequence[Shard] | None = None) -> None:
+    def __init__(
+        self, arrays: Arrays, node: Node, home: Sequence[Shard] | None = None, whole_rows: bool = False
+    ) -> None:
         self._arrays, self._channel, self.node = arrays, arrays.channel, node
         self._held = {key: arrays.of(use.leaf) for key, use in node.uses.items() if not isinstance(use.leaf, Generated)}
         home = self._first_home() if home is None else home
-        self.parts = home if node.is_separable else _full_width(home, node.width)  # each rank's work
+        self.parts = home if node.is_separable and not whole_rows else _full_width(home, node.width)  # each rank's work
         widest = max(node.width, *(use.leaf.width for use in node.uses.values()))
         self._height = max(1, TILE_BYTES // (4 * widest))
         self._is_local = {key: self._is_held(node.uses[key], array) for key, array in self._held.items()}

@@ -26,7 +26,7 @@ from lightning_shard.plan.planner import DoesNotFitError, adopt_plan, make_plan
 from lightning_shard.plan.specs import Cluster, TableSpec, UpdateSpec
 from lightning_shard.reshard import machine
 from lightning_shard.store.kernels.fbgemm import fbgemm_problem
-from lightning_shard.store.table import table_of
+from lightning_shard.store.table import Table, table_of
 
 log = logging.getLogger("lightning.pytorch.lightning_shard")
 _USABLE = 0.9  # of a device's memory; the rest is for activations and the runtime, which no plan counts
@@ -79,6 +79,9 @@ def require_agreement(channel: Channel, own: dict[str, Any]) -> None:
 def _plain_settings(settings: Settings) -> dict[str, Any]:
     plain = {f"the option {name}": value for name, value in vars(settings).items()}
     plain["the option tables"] = {key: asdict(replace(options, init=None)) for key, options in settings.tables.items()}
+    for options in plain["the option tables"].values():  # so that a fingerprint from before this option still matches
+        if options["queries_per_sample"] is None:
+            del options["queries_per_sample"]
     plain["the option plan"] = settings.plan and settings.plan.tables
     return plain
 
@@ -101,9 +104,16 @@ def table_specs(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> 
             dtype=str(table.dtype).removeprefix("torch."),
             poolable=any(isinstance(m, nn.EmbeddingBag) and m.mode != "max" for m in table.modules.values()),
             update=updates.get(name, UpdateSpec()),
+            queries_per_sample=_queries_per_sample(sharded.model, table),
         )
         for name, table in sharded.tables.items()
     ]
+
+
+def _queries_per_sample(model: nn.Module, table: Table) -> float:
+    """An output layer that is tied to a table mostly gets one query for each id that the table looked up."""
+    has_head = any(isinstance(model.get_submodule(key.rpartition(".")[0]), nn.Linear) for key in table.tied)
+    return table.options.queries_per_sample or ((table.options.ids_per_sample or 1.0) if has_head else 0.0)
 
 
 def with_dense_model(cluster: Cluster, model: nn.Module, adapters: Sequence[OptimizerAdapter]) -> Cluster:
@@ -253,5 +263,8 @@ def retarget(
         elif sharding == "auto" and not given.ranks and given != TableOptions() and not now.replicated:
             keep[spec.name] = replace(now, kernel=choose_kernel(spec, now.shards, cluster), **storage)
         hint = given.ids_per_sample or options[spec.name].ids_per_sample
-        options[spec.name] = replace(given, sharding=sharding, ids_per_sample=hint, **storage)
+        queries = given.queries_per_sample or options[spec.name].queries_per_sample
+        options[spec.name] = replace(
+            given, sharding=sharding, ids_per_sample=hint, queries_per_sample=queries, **storage
+        )
     return make_plan(specs, cluster, options, unsharded=sharded.unsharded, keep=keep)

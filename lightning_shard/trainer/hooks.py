@@ -29,7 +29,7 @@ from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
-from lightning_shard.nn.view.tensors import VIEW_CLASSES, real
+from lightning_shard.nn.scores.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
@@ -202,7 +202,10 @@ class StrategyHooks(Base):
         """Not through DDP, whose forward is a collective."""
         with self.runtime.forward(), context():
             output = getattr(self.lightning_module, name)(*args, **kwargs)
-        return apply_to_collection(output, Pending, Pending.resolve, allow_frozen=True)
+        output = apply_to_collection(output, Pending, Pending.resolve, allow_frozen=True)
+        if name == "predict_step":  # Lightning keeps these
+            output = apply_to_collection(output, Scores, Scores.resolve, allow_frozen=True)
+        return output
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -293,7 +296,7 @@ class StrategyHooks(Base):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if self.world_size == 1:
             return tensor.unsqueeze(0) if sync_grads else tensor.detach().unsqueeze(0)
-        if isinstance(tensor, VIEW_CLASSES):  # now, while the others still answer
+        if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
             tensor = real(tensor)
         if group in (None, torch.distributed.group.WORLD):
             self._announce("an all-gather")
@@ -306,7 +309,7 @@ class StrategyHooks(Base):
             return tensor
         self._notice_failure()
         self.runtime.flush()
-        values = real(tensor).clone() if isinstance(tensor, VIEW_CLASSES) else tensor  # while the others still answer
+        values = real(tensor).clone() if isinstance(tensor, LAZY_CLASSES) else tensor  # while the others still answer
         reduced = loops.reduce(self.runtime.channel, super().reduce, values, group, reduce_op)
         if values is not tensor:
             tensor.detach().copy_(values.detach())  # Lightning reduces in place

@@ -23,7 +23,7 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
 from lightning_shard.nn.pending import Pending
-from lightning_shard.nn.view.tensors import VIEW_CLASSES, real
+from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.trainer import loops, precision
 from lightning_shard.trainer.packages import is_stock, package_of
@@ -67,7 +67,7 @@ def hiding_from_compiler() -> Iterator[None]:
     from torch._dynamo import config
     from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 
-    classes, handlers = (Pending, *VIEW_CLASSES), TorchInGraphFunctionVariable._get_handlers()
+    classes, handlers = (Pending, *LAZY_CLASSES), TorchInGraphFunctionVariable._get_handlers()
     added, earlier = set(classes) - config.nontraceable_tensor_subclasses, handlers[torch.is_tensor]
 
     def is_tensor(function: Any, tracer: Any, arg: Any) -> Any:
@@ -95,12 +95,12 @@ def passing_whole_tables() -> Iterator[None]:
     def with_real_arguments(function: Any) -> Any:
         @wraps(function)
         def call(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            views = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, VIEW_CLASSES)]
+            views = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, LAZY_CLASSES)]
             if not views:
                 return function(owner, *args, **kwargs)
             values = {view: real(view) for view in dict.fromkeys(views)}
             before = {view: _fingerprint(value) for view, value in values.items()}
-            args, kwargs = compat.tree_map_only(VIEW_CLASSES, values.__getitem__, (args, kwargs))
+            args, kwargs = compat.tree_map_only(LAZY_CLASSES, values.__getitem__, (args, kwargs))
             result = function(owner, *args, **kwargs)
             for view, value in values.items():
                 if _fingerprint(value) != before[view]:
@@ -111,7 +111,7 @@ def passing_whole_tables() -> Iterator[None]:
 
     def assigning_real_data(data: Any) -> property:
         def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
-            is_foreign = isinstance(value, VIEW_CLASSES) and not isinstance(parameter, VIEW_CLASSES)
+            is_foreign = isinstance(value, LAZY_CLASSES) and not isinstance(parameter, LAZY_CLASSES)
             data.__set__(parameter, real(value).detach().clone() if is_foreign else value)
 
         return property(data.__get__, assign)

@@ -37,7 +37,9 @@ def loss(state: State, call: Call) -> Any:
         return NotImplemented
     if reduction not in REDUCTIONS or not 0 <= smoothing <= 1:
         return NotImplemented
-    if weights is not None and (smoothing or not isinstance(weights, Tensor) or weights.shape != (state.product.count,)):
+    if weights is not None and (
+        smoothing or not isinstance(weights, Tensor) or weights.shape != (state.product.count,)
+    ):
         return NotImplemented
     assert targets is not None
     dtype = _dtype_of(state, lambda scores: call.func(scores, targets.new_zeros(1)))
@@ -82,7 +84,9 @@ def _best(state: State, k: int, sign: int) -> tuple[Tensor, Tensor]:
 def extreme(state: State, call: Call) -> Any:
     """`argmax`, `max` along a dimension, and their opposites."""
     given = _arguments(call, "dim", "keepdim")
-    if given is None or not state.is_axis(given.get("dim", 0 if call.name[:3] == "arg" and not state.leading else None)):
+    if given is None or not state.is_axis(
+        given.get("dim", 0 if call.name[:3] == "arg" and not state.leading else None)
+    ):
         return NotImplemented
     if call.name.startswith("arg"):
         state = State(state.product.detach(), state.axis, state.dtype)
@@ -97,7 +101,11 @@ def gather(state: State, call: Call) -> Any:
     if not state.is_axis(given.get("dim")) or not isinstance(ids, Tensor) or ids.dim() != len(state.shape):
         return NotImplemented
     count, width = ids.shape[state.axis], state.product.queries.shape[-1]
-    if ids.shape != state.shape_with(count) or ids.dtype != torch.int64 or count * width > max(state.product.count, 1 << 12):
+    if (
+        ids.shape != state.shape_with(count)
+        or ids.dtype != torch.int64
+        or count * width > max(state.product.count, 1 << 12)
+    ):
         return NotImplemented
     if ((ids < 0) | (ids >= state.product.count)).any():
         return NotImplemented

@@ -90,7 +90,9 @@ def top_k(
     """
     with _product(queries, table, bias) as product:
         if isinstance(k, bool) or not isinstance(k, int) or not 0 <= k <= product.count:
-            raise ValueError(f"k must be a whole number from 0 to {product.count}, the rows of table '{product.name}', not {k!r}.")
+            raise ValueError(
+                f"k must be a whole number from 0 to {product.count}, the rows of table '{product.name}', not {k!r}."
+            )
         if exclude is not None:
             product = product.with_singles(_excluded(product, exclude), -torch.inf) or product
         scores, ids = reductions.best(product.flat(), k)
@@ -105,12 +107,25 @@ def _excluded(product: Product, exclude: Tensor | Sequence[Sequence[int] | Tenso
         exclude = exclude.unbind()
     if not isinstance(exclude, Tensor) and len(exclude) == leading.numel():
         lists = [torch.as_tensor(ids if len(ids) else [-1], device=device) for ids in exclude]
-        exclude = pad_sequence(lists, batch_first=True, padding_value=-1) if lists else torch.zeros(0, 1, device=device).long()
+        exclude = (
+            pad_sequence(lists, batch_first=True, padding_value=-1)
+            if lists
+            else torch.zeros(0, 1, device=device).long()
+        )
         exclude = exclude.view(*leading, exclude.shape[-1])
-    if not isinstance(exclude, Tensor) or exclude.dtype not in _INTEGERS or not exclude.dim() or exclude.shape[:-1] != leading:
-        raise ValueError(f"exclude needs integer ids of table '{product.name}' for each of the {tuple(leading)} queries.")
+    if (
+        not isinstance(exclude, Tensor)
+        or exclude.dtype not in _INTEGERS
+        or not exclude.dim()
+        or exclude.shape[:-1] != leading
+    ):
+        raise ValueError(
+            f"exclude needs integer ids of table '{product.name}' for each of the {tuple(leading)} queries."
+        )
     if len(bad := exclude[exclude >= product.count]):
-        raise IndexError(f"exclude has id {int(bad[0])}, but the ids of table '{product.name}' are 0 to {product.count - 1}.")
+        raise IndexError(
+            f"exclude has id {int(bad[0])}, but the ids of table '{product.name}' are 0 to {product.count - 1}."
+        )
     return plain(exclude).to(device, torch.int64).clamp(min=-1)
 
 
@@ -129,7 +144,9 @@ def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) ->
         vectors, rows, column = map(unwrap, given)
         name = rows.cell.table.name if isinstance(rows, Ref) else type(table).__name__
         if not vectors.shape or vectors.shape[-1] != rows.shape[1]:
-            raise ValueError(f"Table '{name}' has rows of width {rows.shape[1]}, and the queries have shape {tuple(vectors.shape)}.")
+            raise ValueError(
+                f"Table '{name}' has rows of width {rows.shape[1]}, and the queries have shape {tuple(vectors.shape)}."
+            )
         if column is not None and tuple(column.shape) not in ((rows.shape[0],), (rows.shape[0], 1)):
             raise ValueError(f"Table '{name}' has {rows.shape[0]} rows, and the bias has shape {tuple(column.shape)}.")
         is_repeated = compat.has_saved_tensor_hooks() or compat.in_backward()  # by activation checkpointing

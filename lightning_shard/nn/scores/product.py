@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_shard.nn.view.reads import read, read_rows
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.remote.nodes import rows_of
-from lightning_shard.tensors.tiled_scores import Masked
+from lightning_shard.remote.tiled_scores import Masked
 
 
 class Bias(NamedTuple):

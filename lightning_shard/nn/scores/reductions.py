@@ -18,8 +18,8 @@ from lightning_shard.phase import Phase
 from lightning_shard.remote.gradients import Backpropagate
 from lightning_shard.remote.nodes import Local, Map, Node, detached
 from lightning_shard.remote.scoring import BackpropagateScores, Queries, Score, Setting
-from lightning_shard.remote.service import plainly
-from lightning_shard.tensors.tiled_scores import Best, LogSumExp, Masked, TiledScores
+from lightning_shard.remote.service import Cell, plainly
+from lightning_shard.remote.tiled_scores import Best, LogSumExp, Masked, TiledScores
 
 
 def _sharded(product: Product) -> tuple[Ref, Node] | None:
@@ -29,7 +29,7 @@ def _sharded(product: Product) -> tuple[Ref, Node] | None:
         return None
     if bias is None:
         return rows, rows.base
-    is_sharded = isinstance(bias, Ref) and not bias.is_here
+    is_sharded = isinstance(bias, Ref) and bias.cell.real is None
     column = bias.base if isinstance(bias, Ref) and is_sharded else operand(_values(bias).detach())
     return rows, Map((product.count, rows.shape[1] + 1), rows.dtype, with_column, (rows.base, column))
 
@@ -96,10 +96,15 @@ def _through_dense_scores(vectors: Tensor, rows: Tensor, masked: Masked, gradien
     with compat.without_autocast():
         is_constant = torch.zeros(len(vectors), len(rows), dtype=torch.bool, device=rows.device)
         scores = (vectors @ rows.to(vectors.dtype).T).to(gradient.dtype)
-        for place, values in (((..., masked.columns), masked.column_values), ((masked.queries, masked.ids), masked.values)):
+        for place, values in (
+            ((..., masked.columns), masked.column_values),
+            ((masked.queries, masked.ids), masked.values),
+        ):
             scores[place], is_constant[place] = values.to(scores.dtype), True
         weights = (scores.softmax(1) * gradient[:, None]).masked_fill(is_constant, 0)
-        return (weights @ rows.to(weights.dtype)).to(vectors.dtype), (weights.T @ vectors.to(weights.dtype)).to(rows.dtype)
+        return (weights @ rows.to(weights.dtype)).to(vectors.dtype), (weights.T @ vectors.to(weights.dtype)).to(
+            rows.dtype
+        )
 
 
 class _ShardedLogSumExp(torch.autograd.Function):
@@ -116,12 +121,13 @@ class _ShardedLogSumExp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (kept, masked, *_), (vectors, bias) = ctx.about, ctx.saved_tensors
+        kept.check_age()
         engine, rest = kept.service.engine, (None,) * (len(ctx.needs_input_grad) - 2)
         if Phase.AUTOGRAD in engine.phases:
             return *_record(ctx, plain(gradient)), *rest
         # `torch.autograd.grad`, whose gradients are this rank's own. The other ranks are serving, so gather.
         with compat.plain_torch_functions():
-            rows = read(Ref.of(kept.service.cell(kept.table, kept.node)))
+            rows = read(Ref.of(Cell(kept.service, kept.table, kept.node)))
             if bias is not None:
                 rows = with_column(rows[:, :-1], bias)
             of_vectors, of_rows = _through_dense_scores(vectors, rows, masked, gradient)
@@ -173,7 +179,11 @@ def mean_score(product: Product) -> Tensor:
 
     def total(rows: Tensor | Ref) -> Tensor:
         is_sharded = isinstance(rows, Ref) and not rows.is_here
-        return reduce_rows(rows, "sum") if isinstance(rows, Ref) and is_sharded else _values(rows).sum(0, dtype=product.wide)
+        return (
+            reduce_rows(rows, "sum")
+            if isinstance(rows, Ref) and is_sharded
+            else _values(rows).sum(0, dtype=product.wide)
+        )
 
     sums = [total(product.rows), *([total(product.bias.values)[None]] if product.bias else [])]
     scores = product.vectors().to(product.wide) @ torch.cat([part.to(product.wide) for part in sums])

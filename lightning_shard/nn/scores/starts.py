@@ -25,7 +25,7 @@ def product_of(queries: Tensor | Ref, rows: Tensor | Ref, bias: Tensor | Ref | N
     sample = torch.empty(1, rows.shape[1], dtype=rows.dtype, device=rows.device)
     dtype = F.linear(queries.new_zeros(queries.shape[-1:]), sample).dtype  # which also raises torch's own errors
     if isinstance(rows, Ref):
-        rows = read(rows) if rows.is_here else rows.derive(rows.as_node())
+        rows = read(rows).clone() if rows.is_here else rows.derive(rows.as_node())
     product = Product(name, plain(queries.clone()), rows, dtype)
     return product if bias is None else with_bias(product, bias)
 
@@ -33,14 +33,16 @@ def product_of(queries: Tensor | Ref, rows: Tensor | Ref, bias: Tensor | Ref | N
 def _scores(queries: Any, rows: Any, bias: Any = None, is_rows_first: bool = False) -> Any:
     if not isinstance(rows, Ref) or not isinstance(queries, Ref | Tensor) or not queries.shape:
         return NotImplemented
-    if len(rows.shape) != 2 or not rows.is_row_first or rows.is_few_rows or rows.is_here:
+    if len(rows.shape) != 2 or not rows.is_row_first or rows.is_few_rows or rows.cell.real is not None:
         return NotImplemented
     if isinstance(queries, Tensor) and (queries.layout != torch.strided or queries.is_nested):
         return NotImplemented
     # Activation checkpointing repeats its region when no rank is serving. A gathered table is still there then.
     if compat.has_saved_tensor_hooks() or compat.in_backward() or not rows.dtype.is_floating_point:
         return NotImplemented
-    if (bias is not None and len(bias.shape) != 1) or not (product := product_of(queries, rows, bias, rows.cell.table.name)):
+    if (bias is not None and len(bias.shape) != 1) or not (
+        product := product_of(queries, rows, bias, rows.cell.table.name)
+    ):
         return NotImplemented
     return Scores.of(State(product, 0 if is_rows_first else len(queries.shape) - 1, product.dtype))
 
@@ -73,7 +75,12 @@ def _einsum(call: Call) -> Any:
         return NotImplemented
     for (own, queries), (other, rows) in (pair := list(zip(inputs.split(","), operands, strict=True))), pair[::-1]:
         letters = own.replace("...", ".") + other[:1]
-        if len(other) == 2 and own[-1:] == other[1] and output == own[:-1] + other[0] and len(set(letters)) == len(letters):
+        if (
+            len(other) == 2
+            and own[-1:] == other[1]
+            and output == own[:-1] + other[0]
+            and len(set(letters)) == len(letters)
+        ):
             return _scores(queries, rows)
     return NotImplemented
 

@@ -168,7 +168,7 @@ def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
     service = product.rows.service if isinstance(product.rows, Ref) and not product.rows.is_here else None
     if isinstance(bias, Ref):
         column = bias.viewed_as(bias.twin().view(-1))
-        if column.is_row_first and not column.is_here and column.service is service:
+        if column.is_row_first and column.cell.real is None and column.service is service:
             return product.with_bias(column.derive(column.as_node()))
         bias = read(column)
     is_learned, values = bias.requires_grad and torch.is_grad_enabled(), plain(bias).reshape(-1)
@@ -177,7 +177,10 @@ def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
         return product.with_bias(values.clone(), name) if name or service is None else None
     is_masked, values = values == -torch.inf, values.detach()
     if is_masked.any():
-        product, values = product.with_columns(is_masked.nonzero().squeeze(1), -torch.inf), values.masked_fill(is_masked, 0)
+        product, values = (
+            product.with_columns(is_masked.nonzero().squeeze(1), -torch.inf),
+            values.masked_fill(is_masked, 0),
+        )
     return product.with_bias(values.clone()) if values.any() else product
 
 

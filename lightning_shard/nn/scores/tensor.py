@@ -26,7 +26,13 @@ _OF_THE_WRAPPER = {
     *("get_device", "__hash__", "stride", "is_contiguous", "_version", "_cdata", "is_quantized", "is_mps"),
 }
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
-_IN_PLACE = {"__iadd__": "add", "__imul__": "mul", "__itruediv__": "div", "__idiv__": "div", "__setitem__": "__setitem__"}
+_IN_PLACE = {
+    "__iadd__": "add",
+    "__imul__": "mul",
+    "__itruediv__": "div",
+    "__idiv__": "div",
+    "__setitem__": "__setitem__",
+}
 
 
 class _Family:
@@ -49,7 +55,9 @@ class Scores(Tensor):
         device = state.product.queries.device
         scores = compat.strided_wrapper_tensor(Scores, twin.shape, twin.stride(), 0, state.dtype, device)
         scores._twin = twin
-        scores._join(state, _Family(state) if parent is None else parent._family, () if parent is None else (*parent._path, view))
+        scores._join(
+            state, _Family(state) if parent is None else parent._family, () if parent is None else (*parent._path, view)
+        )
         return scores
 
     def _join(self, state: State, family: _Family, path: tuple[Any, ...]) -> None:

@@ -79,7 +79,7 @@ def dispatch(call: Call) -> Any:
 def _by_position(call: Call) -> Call:
     """The same call, with the tensors that handlers look for among `args` even if they were given by keyword."""
     args, kwargs = list(call.args), dict(call.kwargs)
-    if call.name in _STRUCTURAL or call.name in _HANDLERS or call.name in _LEADING_PARAMETERS:
+    if call.name in _STRUCTURAL or call.name in HANDLERS or call.name in _LEADING_PARAMETERS:
         for name in _LEADING_PARAMETERS.get(call.name, ("input",))[len(args) :]:
             if name not in kwargs:
                 break
@@ -97,7 +97,7 @@ def _handler(call: Call) -> Callable[[Call], Any] | None:
         return writes.in_place if call.args else None
     if name == "renorm_" and maps.renorms_rows(call):
         return writes.in_place
-    return _HANDLERS.get(name)
+    return HANDLERS.get(name)
 
 
 def _stand_in(ref: Ref) -> Tensor:
@@ -263,7 +263,7 @@ _STRUCTURAL: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("detach", "data"), _detach),
     **dict.fromkeys(("to_dense", "resolve_conj", "resolve_neg", "conj", "real"), _itself),
 }
-_HANDLERS: dict[str, Callable[[Call], Any]] = {
+HANDLERS: dict[str, Callable[[Call], Any]] = {
     **maps.HANDLERS,
     **reductions.HANDLERS,
     **indexing.HANDLERS,

@@ -164,6 +164,13 @@ class GraphCell(Cell):
 
     age = 0  # the steps for which it has kept a copy of an earlier weight
 
+    def check_age(self) -> None:
+        if self.age > _OLDEST_GRAPH:
+            raise RuntimeError(
+                f"The backward pass needs table '{self.table.name}' as it was several steps ago, which is no longer "
+                "kept. `detach()` what is carried from one step to a later one, or compute it again."
+            )
+
 
 def age_graphs(service: Service) -> None:
     """Before a step. A hook that collects `weight.norm()` without `detach` would otherwise keep a table for each."""
@@ -183,11 +190,7 @@ def _linked(cell: Cell, node: Node, values: Tensor, is_sum: bool = False) -> Ten
         kept.service.cells.discard(kept)
 
     def request(gradient: Tensor) -> Request:
-        if kept.age > _OLDEST_GRAPH:
-            raise RuntimeError(
-                f"The backward pass needs table '{kept.table.name}' as it was several steps ago, which is no longer "
-                "kept. `detach()` what is carried from one step to a later one, or compute it again."
-            )
+        kept.check_age()
         kept.service.cells.discard(kept)
         return Backpropagate(kept.node, is_sum, Local(gradient))
 

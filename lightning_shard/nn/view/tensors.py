@@ -47,6 +47,10 @@ def name_of(func: Any) -> tuple[str, str]:
     return (func.__self__.__name__, name) if name in ("__get__", "__set__", "__delete__") else (name, "")
 
 
+def _defers(types: Any) -> bool:
+    return any(getattr(kind, "goes_first", False) for kind in types)
+
+
 class WholeWeight(nn.Parameter):
     """A table's parameter while the Trainer runs. See Note [The parameter changes class]."""
 
@@ -69,6 +73,8 @@ class WholeWeight(nn.Parameter):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, access = name_of(func)
+        if len(types) > 1 and _defers(types):
+            return NotImplemented
         with compat.plain_torch_functions():
             if name in OF_THE_PARAMETER and (not args or type(args[0]) is not ShardedTensor):
                 return func(*args, **kwargs or {})
@@ -134,6 +140,8 @@ class ShardedTensor(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, access = name_of(func)
+        if len(types) > 1 and _defers(types):
+            return NotImplemented
         if name in _OF_THE_TENSOR and args and isinstance(args[0], cls) and func is not torch.autograd.grad:
             with compat.plain_torch_functions():
                 if (result := args[0]._attribute(func, name, access, args[1:], kwargs or {})) is not NotImplemented:

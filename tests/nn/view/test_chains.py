@@ -2,7 +2,6 @@
 
 import random
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.models import fit
 from tests.ranks import rank, world
-from tests.whole import ITEMS, LAYOUTS, Recommender, batch_of, gathering, named
+from tests.whole import ITEMS, LAYOUTS, Recommender, batch_of, gathering, named, small_tiles
 
 
 def numbers(like, seed, *shape):
@@ -192,7 +191,7 @@ class Chains(Recommender):
 
 
 def run_chains(tables, seeds):
-    with gathering(True):
+    with gathering(True), small_tiles():
         warnings.filterwarnings("ignore", "Using a target size|.*degrees of freedom")
         fit(Chains(seeds), tables, 1, batch_of)
 
@@ -212,9 +211,4 @@ def run_chains(tables, seeds):
 def test_chains_of_operations_equal_plain_torch(ranks, size, first, second):
     tables = {name: LAYOUTS.get(x, {"sharding": x}) for name, x in (("item", first), ("other", second))}
     start = 100 * (len(first) + size)
-    ranks(size).run(run_in_small_tiles, tables, range(start, start + 60 // size))
-
-
-def run_in_small_tiles(tables, seeds):
-    with mock.patch("lightning_shard.remote.tiles.TILE_BYTES", 400):
-        run_chains(tables, seeds)
+    ranks(size).run(run_chains, tables, range(start, start + 60 // size))

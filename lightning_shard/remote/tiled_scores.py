@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_shard.plan.memory import SCORE_TILES
 from lightning_shard.tensors.devices import takes_cpu_path
 
-# Queries and rows in a tile. On CPU it stays in a core's cache; elsewhere it must outlast its kernels' launches.
-CPU_TILE, DEVICE_TILE = (512, 256), (4096, 4096)
 _NO_ID = torch.iinfo(torch.int64).max
 
 
@@ -53,7 +52,7 @@ class TiledScores:
     def __init__(self, queries: Tensor, masked: Masked) -> None:
         self.queries, self._masked = queries, masked
         self.dtype = torch.promote_types(queries.dtype, torch.float32)
-        self._tile = CPU_TILE if takes_cpu_path(queries) else DEVICE_TILE
+        self._tile = SCORE_TILES["cpu" if takes_cpu_path(queries) else "cuda"]
 
     def full(self, value: float, *width: int) -> Tensor:
         return torch.full((len(self.queries), *width), value, dtype=self.dtype, device=self.queries.device)

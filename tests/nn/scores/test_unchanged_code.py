@@ -1,0 +1,197 @@
+"""Products with a whole table, as people write them: exact, and without a gather."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.whole import ITEMS, LAYOUTS, check, named, small_tiles, tie, tied_loss
+
+
+def scores(model, batch):
+    return model.query(batch) @ model.item.weight.T
+
+
+def sequences(model, batch):
+    """[users, 3 positions, items]"""
+    hidden = model.query(batch)[:, None] * torch.arange(1, 4, device=model.device)[:, None] / 2
+    return model.head(hidden) if hasattr(model, "head") else hidden @ model.item.weight.t()
+
+
+def labels(batch):
+    return torch.stack([batch["item"], batch["user"], batch["item"].flip(0)], 1).masked_fill(
+        batch["user"][:, None] < 4, -100
+    )
+
+
+def loss(change=lambda x, model, batch: x, **options):
+    return lambda m, b: F.cross_entropy(change(scores(m, b), m, b), b["item"].clamp(2, ITEMS - 3), **options).sum()
+
+
+def with_parameters(model):
+    model.temperature, model.bias = nn.Parameter(torch.tensor(0.7)), nn.Parameter(torch.randn(ITEMS))
+
+
+def all_used(extra):
+    return lambda m, b: extra(m, b) + 0 * (m.temperature + m.bias.sum())
+
+
+def causal(model, batch):
+    logits = sequences(model, batch).float()
+    shifted = logits[..., :-1, :].contiguous().view(-1, logits.size(-1))
+    return F.cross_entropy(shifted, labels(batch)[..., 1:].reshape(-1), reduction="sum") / 9
+
+
+def without_padding(scores, model, batch):
+    scores[:, 0] = -torch.inf
+    scores[..., [1, -1]] = -7.0
+    scores /= 1.5
+    return scores
+
+
+def seen(batch):
+    return torch.stack([batch["item"].clamp(2, ITEMS - 3) + 1, torch.ones_like(batch["item"])], 1)
+
+
+def without_seen(scores, model, batch):
+    scores[torch.arange(len(scores), device=scores.device)[:, None], seen(batch)] = -9.0
+    return scores
+
+
+def column_mask(model):
+    return torch.arange(ITEMS, device=model.device) < 2
+
+
+def last_position(model, batch):
+    logits = sequences(model, batch)[:, -1]
+    logits[:, 0] = -torch.inf
+    return -logits.log_softmax(-1).gather(1, batch["item"].clamp(min=1)[:, None]).mean()
+
+
+def ranked(model, batch):
+    x = scores(model, batch)
+    values, ids = x.scatter(1, seen(batch), -torch.inf).topk(5)
+    worst = x.log_softmax(1).topk(2, largest=False).values
+    return (values * ids.cos()).mean() + (x.max(1).values * x.argmax(-1).sin()).mean() + worst.mean() / 9
+
+
+def twice(model, batch):
+    x = scores(model, batch)
+    return F.cross_entropy(x, batch["item"]) + F.cross_entropy(x, batch["user"]) + x.logsumexp(1).square().mean() / 9
+
+
+def on_one_rank(model, batch):
+    some = {name: ids[: 0 if len(ids) == 4 else None] for name, ids in batch.items()}
+    return F.cross_entropy(model.head(model.query(some)), some["item"], reduction="sum")
+
+
+STAYS_LAZY = {
+    "mean": {"extra": loss()},
+    "smoothed, summed": {"extra": loss(label_smoothing=0.2, reduction="sum")},
+    "weighted": {"extra": lambda m, b: loss(weight=torch.linspace(1, 2, ITEMS, device=m.device))(m, b)},
+    "each query's own weight": {
+        "extra": lambda m, b: F.cross_entropy(scores(m, b), b["item"], reduction="none").sin().sum()
+    },
+    "temperature": {"extra": loss(lambda x, m, b: 2 * x / 0.7)},
+    "learned temperature and bias": {
+        "extra": loss(lambda x, m, b: (x + m.bias) / m.temperature),
+        "build": with_parameters,
+    },
+    "a scale for each query": {"extra": loss(lambda x, m, b: x * m.query(b).norm(dim=1, keepdim=True).reciprocal())},
+    "a table of biases": {
+        "build": lambda m: setattr(m, "biases", nn.Embedding(ITEMS, 1)),
+        "extra": loss(lambda x, m, b: m.biases.weight.squeeze() + x, label_smoothing=0.1),
+    },
+    "some columns": {"extra": all_used(loss(lambda x, m, b: (x + m.bias)[:, 1:-1])), "build": with_parameters},
+    "masked columns": {"extra": loss(without_padding)},
+    "masked_fill": {"extra": loss(lambda x, m, b: x.masked_fill(column_mask(m), -3.0), label_smoothing=0.1)},
+    "an added mask": {
+        "extra": loss(
+            lambda x, m, b: x + torch.zeros_like(m.mix.bias[:1]).expand(ITEMS).masked_fill(column_mask(m), -torch.inf)
+        )
+    },
+    "seen items": {"extra": loss(without_seen, label_smoothing=0.1)},
+    "a mask of seen items": {"extra": loss(lambda x, m, b: x.masked_fill(F.one_hot(seen(b), ITEMS).sum(1) > 0, -1e9))},
+    "normalised rows": {
+        "extra": lambda m, b: F.cross_entropy(F.linear(m.query(b), F.normalize(m.item.weight[:-1])) * 3, b["user"])
+    },
+    "einsum": {"extra": lambda m, b: F.cross_entropy(torch.einsum("bd,vd->bv", m.query(b), m.item.weight), b["item"])},
+    "rows first": {"extra": lambda m, b: F.cross_entropy((m.item.weight @ m.query(b).T).T, b["item"])},
+    "tied": {"build": tie, "extra": tied_loss},
+    "tied, accumulated, under AdamW": {
+        "build": tie,
+        "extra": tied_loss,
+        "accumulate": 2,
+        "steps": 4,
+        "optimizer": "adamw",
+    },
+    "tied and clipped": {
+        "build": tie,
+        "extra": tied_loss,
+        "after_backward": lambda m: nn.utils.clip_grad_norm_(m.parameters(), 0.2),
+    },
+    "tied and frozen": {"build": lambda m: (tie(m), m.item.requires_grad_(False)), "extra": tied_loss},
+    "no queries on one rank": {"build": tie, "extra": on_one_rank},
+    "causal": {"build": tie, "extra": causal},
+    "classes second": {
+        "extra": lambda m, b: F.cross_entropy(sequences(m, b).transpose(1, 2), labels(b), reduction="sum") / 9
+    },
+    "some positions": {
+        "extra": lambda m, b: F.cross_entropy(
+            sequences(m, b)[labels(b) >= 0], labels(b)[labels(b) >= 0], reduction="sum"
+        )
+    },
+    "nll_loss": {
+        "extra": lambda m, b: F.nll_loss(
+            F.log_softmax(sequences(m, b), 2).view(-1, ITEMS), labels(b).view(-1), reduction="sum"
+        )
+    },
+    "the last position": {"extra": last_position},
+    "ranked": {"extra": ranked},
+    "used several times": {"extra": twice},
+    "a sparse table": {"extra": loss(), "sparse": True, "optimizer": "row_wise"},
+}
+
+
+def changed_through_a_view(scores, model, batch):
+    part = scores[:, 5:9]
+    part.mul_(2)
+    scores[:, 6] = 1.0
+    return scores + part.sum(1, keepdim=True)
+
+
+def head_loss(model, batch, queries):
+    return F.cross_entropy(model.head(queries), batch["item"])
+
+
+def second_order(model, batch):
+    gradients = torch.autograd.grad(tied_loss(model, batch), model.parameters(), create_graph=True)
+    return sum(gradient.square().sum() for gradient in gradients)
+
+
+BECOMES_REAL = {
+    "softmax": {"extra": lambda m, b: scores(m, b).softmax(1)[:, 3].sum()},
+    "soft targets": {"extra": lambda m, b: F.cross_entropy(scores(m, b), F.one_hot(b["item"], ITEMS).float())},
+    "a computed bias": {"extra": all_used(loss(lambda x, m, b: x + m.bias.tanh())), "build": with_parameters},
+    "changed through a view": {"extra": loss(changed_through_a_view)},
+    "joined": {"extra": loss(lambda x, m, b: torch.cat([x, m.user.weight[: len(x)]], 1))},
+    "checkpointed": {
+        "build": tie,
+        "extra": lambda m, b: checkpoint(partial(head_loss, m, b), m.query(b), use_reentrant=False),
+    },
+    "second order": {"build": tie, "extra": second_order, "tolerance": 1e-4},
+}
+
+
+def run_cases(layout):
+    for name, case in (STAYS_LAZY | BECOMES_REAL).items():
+        with named(name), small_tiles():
+            check(layout, **{"gathers": name in BECOMES_REAL, "steps": 2, "tolerance": 5e-5} | case)
+
+
+@pytest.mark.parametrize(("size", "layout"), [*((2, layout) for layout in LAYOUTS), (1, "row_wise"), (3, "row_wise")])
+def test_products_with_a_table_equal_plain_torch(ranks, size, layout):
+    ranks(size).run(run_cases, layout)

@@ -17,6 +17,7 @@ NAMES = [
     "resharding",
     "ranks",
     "whole_table",
+    "scoring",
 ]
 
 if __name__ == "__main__":

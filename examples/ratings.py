@@ -35,6 +35,7 @@ class Ratings:
     stars: np.ndarray
     user_count: int
     titles: list[str]  # by film number
+    time: np.ndarray  # in any unit. A file is taken to be in time order
 
 
 def load_ratings(path: Path | None = None) -> Ratings:
@@ -49,7 +50,8 @@ def load_ratings(path: Path | None = None) -> Ratings:
     user, user_ids = pd.factorize(table["user"], sort=True)
     film, film_ids = pd.factorize(table["film"], sort=True)
     stars = table["rating"].to_numpy(np.float32, copy=True)
-    return Ratings(user, film, stars, len(user_ids), [titles.get(id_, f"film {id_}") for id_ in film_ids])
+    time = table["timestamp"].to_numpy() if path is None else np.arange(len(table))
+    return Ratings(user, film, stars, len(user_ids), [titles.get(id_, f"film {id_}") for id_ in film_ids], time)
 
 
 def read_file(path: Path) -> pd.DataFrame:

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import MeanMetric
 
-from lightning_shard import ShardedEmbeddingStrategy, consolidate
+from lightning_shard import ShardedEmbeddingStrategy, consolidate, top_k
 
 PADDING = 0  # films are numbered from 1
 TOP = 20
@@ -44,9 +44,7 @@ class TwoTower(L.LightningModule):
 
     def recommend(self, history: Tensor, count: int = TOP) -> Tensor:
         """For each user, the best films that are not in their history."""
-        # A lookup of every row, because no rank has the whole of `self.film.weight` while the table is sharded.
-        catalogue = self.film(torch.arange(self.films + 1, device=self.device))
-        return best_unseen(self(history) @ catalogue.T, history, count)
+        return best_unseen(self(history), self.film, history, count)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         history, target = batch
@@ -68,10 +66,10 @@ class TwoTower(L.LightningModule):
         return torch.optim.Adagrad(self.parameters(), lr=0.05)
 
 
-def best_unseen(scores: Tensor, history: Tensor, count: int = TOP) -> Tensor:
-    scores = scores.scatter(1, history, -torch.inf)
-    scores[:, PADDING] = -torch.inf
-    return scores.topk(min(count, scores.shape[1] - 1)).indices
+def best_unseen(queries: Tensor, table: nn.Embedding, history: Tensor, count: int = TOP) -> Tensor:
+    """Each rank scores its own rows, so neither the table nor the scores are ever whole."""
+    seen = nn.functional.pad(history, (0, 1), value=PADDING)
+    return top_k(queries, table, min(count, table.num_embeddings - 1), exclude=seen)[1]
 
 
 def recall(recommended: Tensor, held_out: Tensor) -> Tensor:
@@ -113,9 +111,10 @@ def pad(users: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
 def popularity_recall(users: list[tuple[Tensor, Tensor]], films: int) -> float:
     """The baseline: recommend the most liked films to everyone."""
     likes = torch.cat([history for history, _ in users]).bincount(minlength=films + 1).float()
+    table = nn.Embedding.from_pretrained(likes[:, None])
     metric = MeanMetric(sync_on_compute=False)
     for history, held_out in DataLoader(users, 128, collate_fn=pad):
-        metric.update(recall(best_unseen(likes.expand(len(history), -1), history), held_out))
+        metric.update(recall(best_unseen(torch.ones(len(history), 1), table, history), held_out))
     return float(metric.compute())
 
 

@@ -1,11 +1,13 @@
 """Hugging Face's language models, whose heads are tied to their tables."""
 
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 
+from lightning_shard.remote.requests import Gather
 from tests.libraries.parity import Wrapper, assert_equal, equals_ddp, every_layout, train_sharded, train_with_ddp
 from tests.ranks import rank
 
@@ -65,10 +67,15 @@ def t5():
     )
 
 
+def equals_ddp_without_a_gather(build, layout):
+    with mock.patch.object(Gather, "run", side_effect=AssertionError("a table was gathered")):
+        equals_ddp(build, layout, **CLIPPING)
+
+
 @every_layout
 @pytest.mark.parametrize("build", [gpt2, bert, t5])
 def test_equals_ddp(ranks, build, layout):
-    ranks(2).run(equals_ddp, build, layout, **CLIPPING)
+    ranks(2).run(equals_ddp_without_a_gather, build, layout)
 
 
 class SavePretrained(L.Callback):

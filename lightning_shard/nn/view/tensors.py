@@ -262,6 +262,8 @@ def unwrap(tensor: Any) -> Any:
         return tensor
     ref = tensor.ref
     if tensor._hooked is not None and torch.is_grad_enabled():
+        if ref.cell.is_alias:  # a view follows the table's changes
+            tensor._hooked.data = read(ref.detach())
         return tensor._hooked
     if tensor._wants_gradient and torch.is_grad_enabled():
         if tensor._leaf is None:

@@ -43,11 +43,17 @@ def gradient_of_a_view(model, batch):
     return model.columns.square().mean()
 
 
+def keep_a_hooked_view(model):
+    model.rows = model.item.weight[1:]
+    model.rows.register_hook(lambda gradient: gradient)
+
+
 CASES = {
     "grad.data = ...": {"after_backward": assign_to_gradient},
     "shapes changed in place": {"after_batch": reshape_in_place},
     "straight through": {"extra": straight_through},
     "a hook on a view": {"extra": hook_on_a_view},
+    "a hooked view that is kept": {"start": keep_a_hooked_view, "extra": lambda m, b: m.rows.square().mean()},
     "retain_grad on a view": {
         "extra": gradient_of_a_view,
         "after_backward": lambda model: model.seen.append(model.columns.grad.sign()),

@@ -197,6 +197,24 @@ def _clone(call: Call) -> Any:
     return (not call.kwargs and maps.apply(Named("Tensor", "clone"), (ref,), {})) or NotImplemented
 
 
+def _as_autocast_would(handler: Callable[[Call], Any], call: Call) -> Any:
+    """Autocast runs some functions in float32, but it may be off by the time their nodes are evaluated."""
+    halves = [x for x in call.args if isinstance(x, Ref) and x.dtype in (torch.float16, torch.bfloat16)]
+    if not halves or not torch.is_autocast_enabled(halves[0].device.type) or call.kwargs.get("out") is not None:
+        return handler(call)
+
+    def sample(x: Ref | Tensor) -> Tensor:
+        return torch.ones([min(size, 2) for size in x.shape], dtype=x.dtype, device=x.device)
+
+    args, kwargs = compat.tree_map_only((Ref, Tensor), sample, (call.args, call.kwargs))
+    if getattr(call.func(*args, **kwargs), "dtype", None) != torch.float32:
+        return handler(call)
+    floats = {id(x): maps.apply(Named("Tensor", "float"), (x,), {}) for x in halves}
+    if None in floats.values():
+        return NotImplemented
+    return handler(call._replace(args=tuple(floats.get(id(x), x) for x in call.args)))
+
+
 def _detach(call: Call) -> Any:
     return call.args[0].detach() if call.args else NotImplemented
 
@@ -264,8 +282,7 @@ _STRUCTURAL: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(("to_dense", "resolve_conj", "resolve_neg", "conj", "real"), _itself),
 }
 _HANDLERS: dict[str, Callable[[Call], Any]] = {
-    **maps.HANDLERS,
-    **reductions.HANDLERS,
+    **{name: partial(_as_autocast_would, handler) for name, handler in (maps.HANDLERS | reductions.HANDLERS).items()},
     **indexing.HANDLERS,
     **dict.fromkeys(_CONVERSIONS, _convert),
     **dict.fromkeys((*_FILLED_LIKE, "rand_like", "randn_like", "randint_like"), _like),

@@ -24,12 +24,12 @@ class Ref:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int = 0
-    tracks: bool = False  # gradients flow through it
+    is_attached: bool = False  # it shares its cell's place in autograd, which a write may give the cell later
 
     @staticmethod
     def of(cell: Cell) -> Ref:
         shape = cell.node.shape
-        return Ref(cell, shape, contiguous_strides(shape), 0, cell.node.is_differentiable)
+        return Ref(cell, shape, contiguous_strides(shape), 0, True)
 
     @staticmethod
     def to(table: Table, kind: type[TableLeaf]) -> Ref:
@@ -42,7 +42,12 @@ class Ref:
         return Ref.of(Cell(self.service, self.cell.table, node))
 
     def detach(self) -> Ref:
-        return replace(self, tracks=False)
+        return replace(self, is_attached=False)
+
+    @property
+    def tracks(self) -> bool:
+        """Whether gradients flow through it. Once its values are real, autograd has the last word."""
+        return self.is_attached and (self.cell.real is not None or self.cell.node.is_differentiable)
 
     @property
     def service(self) -> Service:

@@ -8,6 +8,7 @@ the optimizer need. For everyone else its class is `WholeWeight`, which turns ea
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -36,6 +37,7 @@ OF_THE_PARAMETER = {
 # These change a tensor's shape or strides, and not its values.
 _VIEWS_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
 _RESIZES = {"resize_", "resize_as_"}
+_WRITES = {*maps.IN_PLACE_OPERATORS, "__setitem__"}
 _CPU = torch.device("cpu")
 # Each table's `weight.grad`, by the table's id, for as long as someone holds it.
 _gradients: WeakValueDictionary[int, ShardedTensor] = WeakValueDictionary()
@@ -138,7 +140,21 @@ class ShardedTensor(Tensor):
             with compat.plain_torch_functions():
                 if (result := args[0]._attribute(func, name, access, args[1:], kwargs or {})) is not NotImplemented:
                     return result
+        if args and isinstance(args[0], cls) and (name in _WRITES or (name[-1:] == "_" and name[-2:] != "__")):
+            args[0]._before_write((args[1:], kwargs))
         return _run(func, name, args, kwargs or {})
+
+    def _before_write(self, operands: Any) -> None:
+        """One that needs no gradient joins autograd when values that need one are written to it."""
+        ref, cell = self.ref, self.ref.cell
+        if cell.is_alias or cell.on_write is not None or not torch.is_grad_enabled() or self.requires_grad:
+            return
+        if any(isinstance(x, Tensor) and x.requires_grad for x in compat.tree_leaves(operands)):
+            with compat.plain_torch_functions():
+                values = pin(cell).detach()
+            if not ref.is_attached:  # it shares only the memory with what it was detached from
+                self.ref = replace(ref, cell=replace(cell), is_attached=True)
+            self.ref.cell.real = values
 
     @property
     def _is_gradient(self) -> bool:
@@ -209,8 +225,8 @@ class ShardedTensor(Tensor):
         if not isinstance(value, Ref):
             node, old = maps.constant(tuple(value.shape) or (1,), value.dtype), self.ref.cell
             cell = Cell(old.service, old.table, node, real=value.contiguous().view(node.shape))
-            value = Ref(cell, tuple(value.shape), contiguous_strides(value.shape), 0, value.requires_grad)
-        self.ref, self._leaf, self._hooked = value, None, None
+            value = Ref(cell, tuple(value.shape), contiguous_strides(value.shape), 0, True)
+        self.ref, self._hooked = value, None
         self.data = ShardedTensor.of(value)  # the shape that callers in C++ see
 
     @classmethod
@@ -266,9 +282,10 @@ def unwrap(tensor: Any) -> Any:
             tensor._hooked.data = read(ref.detach())
         return tensor._hooked
     if tensor._wants_gradient and torch.is_grad_enabled():
+        values = read(ref).clone() if ref.cell.is_alias else ref.within(_pinned_span(ref))
         if tensor._leaf is None:
-            values = read(ref).clone() if ref.cell.is_alias else ref.within(_pinned_span(ref))
             tensor._leaf = values.detach().requires_grad_()
+        tensor._leaf.data = values
         return tensor._leaf
     return read(ref) if ref.cell.real is not None and ref.cell.on_write is None else ref
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from tests.whole import check, named
 
@@ -48,10 +49,35 @@ def keep_a_hooked_view(model):
     model.rows.register_hook(lambda gradient: gradient)
 
 
+def write_what_needs_a_gradient(model, batch):
+    weight, queries, ids = model.item.weight, model.query(batch), batch["item"]
+    sums, assigned, sliced = torch.zeros_like(weight), weight.detach().clone(), torch.ones_like(weight)
+    detached, added = (weight * 2).detach(), torch.zeros_like(weight)
+    sums.index_add_(0, ids, queries)
+    assigned[ids[:1]] = queries[:1]
+    sliced[2:4].mul_(queries[:2])
+    detached[5] = queries[0]
+    added.add_(weight)
+    written = (sums, assigned, sliced, detached, added)
+    assert all(tensor.requires_grad for tensor in written)
+    return sum((tensor * weight).sum() for tensor in written) / 50
+
+
+def change_a_leaf(model):
+    shared, copied = nn.Parameter(model.item.weight.data), nn.Parameter(model.item.weight.data.clone())
+    for _ in range(2):
+        (shared.square().sum() + copied.square().sum()).backward()
+        model.item.weight.data.mul_(0.5)
+        copied.data = copied.data * 3
+    model.seen += [shared.grad, copied.grad]
+
+
 CASES = {
     "grad.data = ...": {"after_backward": assign_to_gradient},
     "shapes changed in place": {"after_batch": reshape_in_place},
     "straight through": {"extra": straight_through},
+    "writes that need a gradient": {"extra": write_what_needs_a_gradient, "optimizer": "sgd"},
+    "a leaf whose values change": {"after_batch": change_a_leaf},
     "a hook on a view": {"extra": hook_on_a_view},
     "a hooked view that is kept": {"start": keep_a_hooked_view, "extra": lambda m, b: m.rows.square().mean()},
     "retain_grad on a view": {

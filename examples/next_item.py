@@ -36,7 +36,7 @@ class NextItem(L.LightningModule):
         self.film = nn.Embedding(films + 1, width, padding_idx=PADDING)
         nn.init.normal_(self.film.weight[1:], std=0.05)
         self.position = nn.Parameter(torch.zeros(LENGTH, width))
-        self.attention = nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0, batch_first=True, norm_first=True)
+        self.attention = nn.TransformerEncoderLayer(width, 2, 2 * width, 0, "gelu", batch_first=True, norm_first=True)
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, films + 1)
         self.head.weight = self.film.weight
         self.metrics = ranking_metrics()
@@ -66,7 +66,7 @@ class NextItem(L.LightningModule):
         self.metrics.reset()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adagrad(self.parameters(), lr=0.1, eps=1e-4)
+        return torch.optim.Adam(self.parameters(), lr=0.01, eps=1e-6)
 
 
 def ranking_metrics(**options: bool) -> MetricCollection:

@@ -22,10 +22,10 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     users: dict[int, dict[str, Tensor | None]] = defaultdict(dict)  # memory -> the parameters and buffers (None) in it
     sharers: dict[int, dict[str, TableModule]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
-        parameters: dict[str, Tensor] = dict(module.named_parameters(name, recurse=False, remove_duplicate=False))
-        buffers = dict(module.named_buffers(name, recurse=False, remove_duplicate=False))
-        for key, held in (parameters | buffers).items():
-            users[_memory(held)][key] = parameters.get(key)
+        for key, buffer in module.named_buffers(name, recurse=False, remove_duplicate=False):
+            users[_memory(buffer)][key] = None
+        for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
+            users[_memory(parameter)][key] = parameter
         if isinstance(module, TableModule):
             weight = dict(module.named_parameters(recurse=False)).get("weight")
             sharers[id(module if weight is None else weight)][name] = module

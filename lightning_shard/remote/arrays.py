@@ -95,7 +95,7 @@ class Arrays:
             dense = table.weight.new_zeros(table.local_shape)
             table.weight.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
         table.last_gradient, table.unstepped = table.weight.grad, True
-        return self.of(Gradient((table.rows, table.cols), table.dtype, name))
+        return self.of(Gradient((table.rows, table.cols), table.held_dtype, name))
 
     def generate(self, leaf: Generated, rows: range, cols: range) -> Tensor:
         tile = torch.empty(len(rows), len(cols), dtype=leaf.dtype, device=self.channel.device)

@@ -275,7 +275,9 @@ class Service:
     # Settling. See Note [Values outlive changes].
 
     def leaves(self, kind: type[TableLeaf], tables: Iterable[Table] | None = None) -> list[TableLeaf]:
-        return [kind((t.rows, t.cols), t.dtype, t.name) for t in (self.engine.tables if tables is None else tables)]
+        return [
+            kind((t.rows, t.cols), t.held_dtype, t.name) for t in (self.engine.tables if tables is None else tables)
+        ]
 
     def readers(self, kind: type[TableLeaf]) -> list[Cell]:
         """This rank's cells whose values would change with the weights or the gradients, and should not."""

@@ -3,7 +3,8 @@
 Note [One write for all ranks]
 Every rank runs the same hook, but there is one table. So the writes that ranks make from one line of code are one
 write: each is worked out from the values before any of them, and where several change an element the lowest rank
-wins. Equal writes therefore happen once, and writes to different rows all happen.
+wins. Equal writes therefore happen once, and writes to different rows all happen. The exception is `index_add_` and its
+like: calls that differ between the ranks, as with each rank's own batch, add up.
 """
 
 from __future__ import annotations

@@ -179,7 +179,7 @@ def choose_plan(
     so a layout that resharding reached outlives a restart. Otherwise the options given now win.
     """
     specs, options = table_specs(sharded, adapters), {name: table.options for name, table in sharded.tables.items()}
-    options |= dict.fromkeys(_kept_whole(adapters), TableOptions(sharding="data_parallel"))
+    options |= dict.fromkeys(set(_kept_whole(adapters)) - set(settings.tables), TableOptions(sharding="data_parallel"))
     asked = (_plain_settings(settings), [replace(spec, update=UpdateSpec()) for spec in specs])
     fingerprint = xxhash.xxh3_64_hexdigest(repr((asked, cluster.world_size, cluster.ranks_per_host)).encode())
     plan = None
@@ -225,7 +225,9 @@ def check_optimizers(plan: ShardingPlan, adapters: Sequence[OptimizerAdapter]) -
 
 def advise_on_dense_updates(plan: ShardingPlan) -> None:
     names = [
-        name for name, spec in plan.specs.items() if spec.update.rule == "dense" and not plan.tables[name].replicated
+        name
+        for name, spec in plan.specs.items()
+        if spec.update.rule == "dense" and not (plan.tables[name].replicated or spec.queries_per_sample)
     ]
     if names:
         listed = ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

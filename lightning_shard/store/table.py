@@ -155,6 +155,11 @@ class Table:
         """Of the parameter's own data: the shard, or the whole table until it has a place."""
         return tuple(self._data().shape)
 
+    @property
+    def held_dtype(self) -> torch.dtype:
+        """Of the shard. After a conversion of the module, `dtype` is another until the next set-up."""
+        return self._view.dtype
+
     def _data(self) -> Tensor:
         with compat.plain_torch_functions():
             return self.weight.data  # the store's block, unless the user has assigned another tensor

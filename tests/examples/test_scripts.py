@@ -1,6 +1,7 @@
 import re
 
 import movielens
+import next_item
 import pytest
 import rebalance
 import sharding_tour
@@ -48,6 +49,15 @@ def test_two_towers_beat_popularity_and_serve_from_the_plain_module(ranks, tmp_p
     assert type(served.film) is torch.nn.Embedding
     assert served.film.weight.shape == (9067, 32)
     assert not served.film.weight[two_tower.PADDING].any()
+
+
+def test_next_item_beats_popularity_with_the_same_figures_on_one_and_two_ranks(ranks, tmp_path):
+    outputs = [
+        ranks(size).run(printed, tmp_path, next_item.main, ["--epochs=2", f"--devices={size}"])[0] for size in (1, 2)
+    ]
+    one, two = (re.findall(r"@10: (\S+) \(most popular films: (\S+)\)", output) for output in outputs)
+    assert re.search(r"film +9,067 x 32 .* row_wise +0,1 ", outputs[1])
+    assert one == two and len(one) == 2 and all(float(model) > float(baseline) > 0 for model, baseline in one)
 
 
 def test_recall_counts_held_out_films_and_not_padding():

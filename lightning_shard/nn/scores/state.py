@@ -45,7 +45,7 @@ class State:
         return values.reshape(values.shape[:-1].numel(), values.shape[-1])
 
     def having(self, product: Product | None) -> State | None:
-        return product and replace(self, product=product)
+        return None if product is None else replace(self, product=product)
 
     def dense(self) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad(), compat.without_autocast():

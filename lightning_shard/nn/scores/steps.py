@@ -131,14 +131,15 @@ def scale(state: State, call: Call) -> State | None:
     is_division = "div" in call.name
     if state.is_log_softmax or call.kwargs or len(call.args) > 2 or (is_division and call.args[0] is not state):
         return None
+    factor: Any
     factor = given = next((other for other in call.args if other is not state), -1 if "neg" in call.name else None)
     if not isinstance(factor, Real):
         if (factor := _aligned(state, factor)) is None or factor.shape[-1] != 1 or factor.is_complex():
             return None
         factor = (factor.reshape(()) if factor.numel() == 1 else factor).to(state.product.queries.device, copy=True)
     is_constant = isinstance(factor, Real) or not (factor.dim() or factor.requires_grad)
-    product = state.product.scaled(lambda x: (x / factor if is_division else x * factor).to(x.dtype), is_constant)
-    return product and replace(state, product=product, dtype=_promoted(state, call, given))
+    product = state.product.scaled(lambda x: (x.div(factor) if is_division else x.mul(factor)).to(x.dtype), is_constant)
+    return None if product is None else replace(state, product=product, dtype=_promoted(state, call, given))
 
 
 def add(state: State, call: Call) -> State | None:
@@ -158,7 +159,7 @@ def add(state: State, call: Call) -> State | None:
         changed = _masked(state, aligned != 0, -torch.inf)
     else:
         changed = None
-    return changed and replace(state, product=changed, dtype=_promoted(state, call, other))
+    return None if changed is None else replace(state, product=changed, dtype=_promoted(state, call, other))
 
 
 def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
@@ -173,7 +174,7 @@ def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
         bias = read(column)
     is_learned, values = bias.requires_grad and torch.is_grad_enabled(), plain(bias).reshape(-1)
     if is_learned:
-        name = service and _name_of(service, bias)
+        name = _name_of(service, bias) if service else None
         return product.with_bias(values.clone(), name) if name or service is None else None
     is_masked, values = values == -torch.inf, values.detach()
     if is_masked.any():
@@ -203,7 +204,8 @@ def _masked(state: State, mask: Tensor, value: float) -> Product | None:
     mask = mask.expand(*state.leading, -1)
     if not mask.numel() or mask.count_nonzero() * _FEW_MASKED > max(mask.numel(), 1 << 20):
         return None
-    return _with_pairs(state, *mask.reshape(-1, product.count).nonzero().unbind(1), value)
+    queries, ids = mask.reshape(-1, product.count).nonzero().unbind(1)
+    return _with_pairs(state, queries, ids, value)
 
 
 def _with_pairs(state: State, queries: Tensor, ids: Tensor, value: float) -> Product | None:

@@ -47,7 +47,7 @@ class Scores(Tensor):
     _family: _Family
     _path: tuple[Call, ...]  # the views that lead here from the family's base
     _twin: Tensor  # a meta tensor with its strides
-    _values: Tensor | None = None
+    _resolved: Tensor | None = None
 
     @staticmethod
     def of(state: State, twin: Tensor | None = None, parent: Scores | None = None, view: Call | None = None) -> Scores:
@@ -66,14 +66,14 @@ class Scores(Tensor):
 
     def resolve(self) -> Tensor:
         """The ordinary tensor."""
-        if self._values is None:
+        if self._resolved is None:
             family: Any = self._family
             with compat.plain_torch_functions(), torch.inference_mode(False), torch.enable_grad():
                 values = family.values = family.base.dense() if family.values is None else family.values
                 for view in self._path:
                     values = (Tensor.reshape if view.name == "view" else view.func)(values, *view.args, **view.kwargs)
-            self._values = values
-        return self._values
+            self._resolved = values
+        return self._resolved
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.resolve().detach().__reduce_ex__(protocol)
@@ -101,7 +101,7 @@ class Scores(Tensor):
                     return result
         real_args, real_kwargs = compat.tree_map_only(Scores, Scores.resolve, (args, kwargs))
         result = func(*real_args, **real_kwargs)
-        return next((scores for scores in given if result is scores._values), result)
+        return next((scores for scores in given if result is scores._resolved), result)
 
     def _lazily(self, call: Call) -> Any:
         name, state, is_first = call.name, self._state, bool(call.args) and call.args[0] is self

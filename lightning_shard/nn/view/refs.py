@@ -34,7 +34,7 @@ class Ref:
     @staticmethod
     def to(table: Table, kind: type[TableLeaf]) -> Ref:
         """A table's own weight or gradient."""
-        leaf = kind((table.rows, table.cols), table.dtype, table.name)
+        leaf = kind((table.rows, table.cols), table.held_dtype, table.name)
         cell = Cell(service_of(table), table, leaf, is_alias=True)
         return Ref(cell, leaf.shape, (table.cols, 1), 0, kind is Weight and table.weight.requires_grad)
 

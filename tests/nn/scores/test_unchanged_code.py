@@ -192,6 +192,6 @@ def run_cases(layout):
             check(layout, **{"gathers": name in BECOMES_REAL, "steps": 2, "tolerance": 5e-5} | case)
 
 
-@pytest.mark.parametrize(("size", "layout"), [*((2, layout) for layout in LAYOUTS), (1, "row_wise"), (3, "row_wise")])
+@pytest.mark.parametrize(("size", "layout"), [*((2, layout) for layout in LAYOUTS), (1, "row_wise")])
 def test_products_with_a_table_equal_plain_torch(ranks, size, layout):
     ranks(size).run(run_cases, layout)

@@ -27,8 +27,7 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
         for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
             users[_memory(parameter)][key] = parameter
         if isinstance(module, TableModule):
-            weight = dict(module.named_parameters(recurse=False)).get("weight")
-            sharers[id(module if weight is None else weight)][name] = module
+            sharers[id(dict(module.named_parameters(recurse=False)).get("weight", module))][name] = module
 
     shardable, unsharded = [], {}
     for modules in sharers.values():

@@ -16,13 +16,14 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import Precision
 from torch import nn
+from torch.nested._internal.nested_tensor import NestedTensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
-from lightning_shard.nn.pending import Pending
+from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.trainer import loops, precision
@@ -88,6 +89,10 @@ def _fingerprint(tensor: torch.Tensor) -> Any:
     return 0 if tensor.is_inference() else compat.version(tensor), tensor.is_sparse or checksum(tensor)
 
 
+class _DataProperty(property):
+    __name__ = "data"  # by which `__torch_function__` knows it
+
+
 @contextmanager
 def passing_whole_tables() -> Iterator[None]:
     """These ways into C++ pass `__torch_function__` by, and would get a shard, or a tensor without memory."""
@@ -109,18 +114,24 @@ def passing_whole_tables() -> Iterator[None]:
 
         return call
 
-    def assigning_real_data(data: Any) -> property:
-        def assign(parameter: nn.Parameter, value: torch.Tensor) -> None:
-            is_foreign = isinstance(value, LAZY_CLASSES) and not isinstance(parameter, LAZY_CLASSES)
-            data.__set__(parameter, real(value).detach().clone() if is_foreign else value)
+    def as_classmethod(method: Any) -> Any:
+        return classmethod(with_real_arguments(method.__func__))
 
-        return property(data.__get__, assign)
+    def assigning_real_data(data: Any) -> property:
+        def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+            is_foreign = isinstance(value, (Pending, *LAZY_CLASSES)) and not isinstance(
+                tensor, (Pending, *LAZY_CLASSES)
+            )
+            data.__set__(tensor, real(plain(value)).detach().clone() if is_foreign else value)
+
+        return _DataProperty(data.__get__, assign)
 
     with (
-        _replacing(torch.autograd.Function, "apply", lambda apply: classmethod(with_real_arguments(apply.__func__))),
+        _replacing(torch.autograd.Function, "apply", as_classmethod),
+        _replacing(NestedTensor, "__torch_function__", as_classmethod),
         _replacing(torch.jit.ScriptFunction, "__call__", with_real_arguments),
         _replacing(torch.ScriptMethod, "__call__", with_real_arguments),
-        _replacing(nn.Parameter, "data", assigning_real_data),
+        _replacing(torch.Tensor, "data", assigning_real_data),
     ):
         yield
 

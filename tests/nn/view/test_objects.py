@@ -72,7 +72,27 @@ def change_a_leaf(model):
     model.seen += [shared.grad, copied.grad]
 
 
+def assign_to_ordinary_tensors(model):
+    ids = torch.arange(3, device=model.device)
+    for value in (
+        model.item.weight,
+        model.item.weight.data * 2,
+        model.item(ids),
+        model.user(ids) @ model.item.weight.T,
+    ):
+        ordinary = torch.zeros(1, device=model.device)
+        ordinary.data = value
+        model.seen.append(ordinary.tolist())
+
+
+def with_nested_ids(model, batch):
+    ids = torch.nested.nested_tensor([batch["item"][:1], batch["item"][1:]], layout=torch.jagged)
+    return nn.functional.embedding(ids, model.item.weight).values().square().mean()
+
+
 CASES = {
+    "ordinary.data = ...": {"after_batch": assign_to_ordinary_tensors},
+    "a function of nested ids": {"extra": with_nested_ids},
     "grad.data = ...": {"after_backward": assign_to_gradient},
     "shapes changed in place": {"after_batch": reshape_in_place},
     "straight through": {"extra": straight_through},

@@ -6,6 +6,7 @@ from lightning_shard.callbacks import Rebalance, Reshard
 from lightning_shard.checkpoint.export import consolidate
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.comm.channel import RankError
+from lightning_shard.nn.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
 from lightning_shard.nn.scores.functions import cross_entropy, top_k
 from lightning_shard.optim.clipping import clip_grad_norm_
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
@@ -16,6 +17,8 @@ from lightning_shard.strategy import ShardedEmbeddingStrategy
 
 __all__ = [
     "CheckpointError",
+    "KeyedEmbedding",
+    "KeyedEmbeddingBag",
     "RankError",
     "Rebalance",
     "Reshard",

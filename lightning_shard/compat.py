@@ -82,6 +82,14 @@ def will_accumulate(node: Any) -> bool:
     return node is not None and torch._C._will_engine_execute_node(node)
 
 
+def feeds_leaf(node: Any) -> bool:
+    """`will_accumulate`, also where `torch.autograd.grad` asks for this very leaf, which torch refuses to answer."""
+    try:
+        return will_accumulate(node)
+    except RuntimeError:
+        return False
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
@@ -199,6 +207,12 @@ def collectives_started(group: Any) -> int:
         return group._get_sequence_number_for_group()
     except RuntimeError:
         return 0
+
+
+def ranks_of_running_ddp() -> int:
+    """1 outside the forward of a DistributedDataParallel wrapper."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return 1 if wrapper is None else wrapper.process_group.size()
 
 
 def release_ddp(wrapper: Any) -> None:

@@ -179,6 +179,8 @@ class Runtime:
         if self.phases.state is Phase.RESTORING:
             self.phases.move_to(Phase.BETWEEN_STEPS)
             self.phases.torn_in = None
+            for table in self.attached.engine.keyed_tables if self.attached else ():
+                table.restored = None
 
     def fail(self, error: BaseException) -> None:
         """Raise it on the other ranks too, and note what it left unfinished. Calling it again changes nothing."""
@@ -363,7 +365,7 @@ class Runtime:
         with self._reading():
             wholes = placement.gather(self.sharded, range(self._engine.channel.size)) if self.attached else {}
             state = self.sharded.state_dict(wholes) if self.attached else self.model.state_dict()
-        gathered = {id(whole) for whole in wholes.values()}
+        gathered = {id(whole) for arrays in wholes.values() for whole in arrays.values()}
         for key, value in state.items():
             if isinstance(value, Tensor) and id(value) not in gathered:
                 state[key] = value.to("cpu", copy=True)
@@ -386,7 +388,7 @@ class Runtime:
         for adapter in self.adapters:
             adapter.partition.widen()  # the module may save from inside the optimizer's step
         with self._reading():
-            return sharded.state_dict({t: contents.table_part(t, t.give_block()) for t in sharded.tables.values()})
+            return sharded.state_dict({table: contents.table_parts(table) for table in sharded.tables.values()})
 
     def save(self, checkpoint: dict[str, Any], destination: Destination, step: int, may_follow_update: bool) -> None:
         """A collective. `may_follow_update` allows a save between an optimizer's step and the end of its batch."""

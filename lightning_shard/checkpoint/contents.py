@@ -57,6 +57,10 @@ def table_part(table: Table, local: Tensor) -> TensorPart:
     return TensorPart(shape, local.dtype, [((shard.rows.start, shard.cols.start)[:dimensions], local)])
 
 
+def table_parts(table: Table) -> dict[str, TensorPart]:
+    return {name: table_part(table, array) for name, array in table.arrays().items()}
+
+
 def optimizer_state(adapter: OptimizerAdapter | None) -> dict[str, Any]:
     """The optimizer's state dict, with a `TensorPart` for whatever is split over the ranks."""
     if adapter is None:
@@ -143,15 +147,18 @@ def save(
     objects = {_REST: rest} if channel.rank == 0 else {}
     if loaders := fit_loop_state(rest).pop(LOADERS, None):
         objects[f"loaders.{channel.rank}"] = loaders
+    parts = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)]
     summary = {
         "epoch": checkpoint.get("epoch"),
         "global_step": checkpoint.get("global_step"),
         "world_size": channel.size,
-        "tables": [keys[value] for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)],
+        "tables": [keys[part] for part in parts if len(part.shape) > 1],
         "parameters": names,
         "plan": sharded.plan.to_dict(),
         "fingerprint": sharded.fingerprint,
     }
+    if bookkeeping := [keys[part] for part in parts if len(part.shape) == 1]:
+        summary["bookkeeping"] = bookkeeping
     write_directory(place, channel, tensors, objects, summary)
 
 
@@ -214,6 +221,7 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any]) ->
     groups = adapter.groups()
     for parameter, state in states.items():
         if table := table_of(parameter):
+            state.update(table.fit_state(state))
             tables[table] = arrays_in(state, (table.rows, table.cols))
             for name in tables[table]:
                 del state[name]

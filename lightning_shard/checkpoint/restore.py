@@ -53,7 +53,7 @@ class Restore:
                 )
             if plan := contents.saved_plan(self._reader):
                 self.plan = plan, manifest["fingerprint"]
-            self._names, tables = manifest["parameters"], set(manifest["tables"])
+            self._names, tables = manifest["parameters"], {*manifest["tables"], *manifest.get("bookkeeping", ())}
             # Hooks get real tensors, except for tables and optimizer state, which may not fit.
             checkpoint["state_dict"] = contents.load_tensors(
                 checkpoint["state_dict"], lambda tensor: tensor if tensor.key in tables else tensor.load()
@@ -63,11 +63,12 @@ class Restore:
     @staticmethod
     def load_model(sharded: ShardedModel, state: dict[str, Any], strict: bool) -> None:
         tables = {key: table for table in sharded.tables.values() for key in table.keys}
+        lazy = {key for table in sharded.engine.keyed_tables for x in table.policy.layout for key in table.keys_of(x)}
         for key, value in list(state.items()):
-            if (table := tables.get(key)) is None:
-                state[key] = contents.load_tensors(value)
-            else:  # the module would also take its own shard's shape
+            if table := tables.get(key):  # the module would also take its own shard's shape
                 table.check_shape(value.shape)
+            elif key not in lazy:
+                state[key] = contents.load_tensors(value)
         sharded.model.load_state_dict(state, strict=strict)
         sharded.forget_updates()
 

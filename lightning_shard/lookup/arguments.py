@@ -53,7 +53,8 @@ class Lookup:
     end: Tensor | None = None  # [1]; the last offset under `include_last_offset`
     per_sample_weights: Tensor | None = None  # [ids]
     mode: str = "sum"
-    skip: int = -1  # the id that bags leave out
+    skip: int | None = None  # the id that bags leave out
+    is_by_key: bool = False  # the ids are a keyed table's keys, and not its slots
     pooling: LocalPooling | None = None  # for learned sample weights; the rows are then fetched one an id
     learned_weights: Tensor | None = None  # `pooling`'s sample weights
 
@@ -140,7 +141,7 @@ def bag_lookup(
         lookup.ids, per_sample_weights = lookup.ids[:0], None
     lookup.per_sample_weights = None if per_sample_weights is None else per_sample_weights.detach()
     lookup.mode = mode
-    lookup.skip = -1 if table.padding_idx is None else table.padding_idx
+    lookup.skip = table.padding_idx
     return lookup
 
 

@@ -18,6 +18,7 @@ from lightning_shard.comm.headers import Words
 from lightning_shard.compat import plain_torch_functions, profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.gradients import RowGradients, add_nothing, add_rows, sum_rows, without_padding
+from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.lookup.messages import Message, describe, gradient_dtype, label_routes, read_requests
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.round import SavedRouting
@@ -39,12 +40,14 @@ class BackwardPass:
         wire_dtype: torch.dtype | None,
         is_one_pass: bool,
         own_flags: Callable[[], int],
+        keyed: KeyedGradients,
     ) -> None:
-        self._tables, self._stores, self._channel = tables, stores, channel
+        self._tables, self._stores, self._channel, self._keyed = tables, stores, channel, keyed
         self._saved, self._wire_dtype, self.is_one_pass = saved, wire_dtype, is_one_pass
         self._own_flags, self.flags = own_flags, 0  # the caller's bits, and after `send` those that any rank has set
         with plain_torch_functions():
             self._replicas = ReplicaGradients([table for table in tables if table.replicated])
+        self._uses = [*((table, False) for table in tables), *((table, True) for table in keyed.tables)]  # by key?
         self._recorded: dict[Lookup, Tensor] = {}
         self._routes: dict[int, RoutedIds] = {}
         self._rows: list[Tensor] | None = None  # each route's gradients, ready to travel
@@ -73,9 +76,10 @@ class BackwardPass:
 
     def _describe(self) -> Words:
         """Whether the keys are the last round's, the tables with a gradient, flags, the replicas' sizes, routes."""
-        used, flags = {lookup.table for lookup in self._recorded}, [0] * -(-len(self._tables) // _FLAGS_IN_A_WORD)
-        for index, table in enumerate(self._tables):
-            flags[index // _FLAGS_IN_A_WORD] |= (table in used) << index % _FLAGS_IN_A_WORD
+        used = {(lookup.table, lookup.is_by_key) for lookup in self._recorded}
+        flags = [0] * -(-len(self._uses) // _FLAGS_IN_A_WORD)
+        for index, use in enumerate(self._uses):
+            flags[index // _FLAGS_IN_A_WORD] |= (use in used) << index % _FLAGS_IN_A_WORD
         flags.append(self._own_flags())
         common = [self._routes is self._saved.routes, *flags, *self._replicas.sizes()]
         self._flags, self._sizes = slice(1, 1 + len(flags)), slice(1 + len(flags), len(common))
@@ -92,13 +96,17 @@ class BackwardPass:
             self.pack(is_final=False)
         heard = self._channel.exchange_headers(_WHAT, self._words or self._describe())
         flags = [reduce(operator.or_, column) for column in zip(*(words[self._flags] for words in heard), strict=True)]
-        used = [t for i, t in enumerate(self._tables) if flags[i // _FLAGS_IN_A_WORD] >> i % _FLAGS_IN_A_WORD & 1]
-        self.flags = flags[-1]
+        uses = [x for i, x in enumerate(self._uses) if flags[i // _FLAGS_IN_A_WORD] >> i % _FLAGS_IN_A_WORD & 1]
+        used, self.flags, contributions = [table for table, _ in uses], flags[-1], {}
         if used:
             with profiler_label("send_gradients"):
                 contributions = self._exchange(heard)
-            with profiler_label("accumulate"):
-                _accumulate(used, contributions, self._channel.size)
+        with profiler_label("accumulate"):
+            for table in used:
+                if table.store is None:
+                    add_nothing(table)
+            _accumulate([table for table, is_by_key in uses if not is_by_key], contributions, self._channel.size)
+            self._keyed.sum([table for table, is_by_key in uses if is_by_key], self._channel.size)
         used += self._replicas.reduce(self._channel, [words[self._sizes] for words in heard])
         for table in used:
             table.unstepped = True
@@ -125,13 +133,13 @@ class BackwardPass:
             if with_keys:
                 message.take_keys(request)
             rows = message.take().to(request.store.kind.dtype)
-            contributions.setdefault(request.store, []).append(request.contribution(rows))
+            if request.kind.keyed:
+                self._keyed.arrived.setdefault(request.store, []).append((request.sightings(), rows))
+            else:
+                contributions.setdefault(request.store, []).append(request.contribution(rows))
         return contributions
 
 
 def _accumulate(tables: list[Table], contributions: dict[RowStore, list[RowGradients]], ranks: int) -> None:
-    for table in tables:
-        if table.store is None:
-            add_nothing(table)
     for store, members in by_store(tables).items():
         add_rows(store, members, *without_padding(members, *sum_rows(store, contributions.get(store, []), ranks)))

@@ -21,10 +21,12 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass
+from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
 from lightning_shard.lookup.routing import RoutedIds
 from lightning_shard.phase import Phase, Phases
+from lightning_shard.store.keyed.table import keyed
 from lightning_shard.store.table import Table, stores_of
 from lightning_shard.tensors import scratch
 
@@ -35,7 +37,7 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(compat.__file__)
 
 class LookupEngine:
     def __init__(self, tables: Sequence[Table], channel: Channel, phases: Phases) -> None:
-        self.tables = list(tables)
+        self.tables, self.keyed_tables = list(tables), keyed(tables)
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True  # lookups in a step wait, and share a round
         self.counts: Counter[str] = Counter()
@@ -144,10 +146,14 @@ class LookupEngine:
         return self.backward_pass
 
     @contextmanager
-    def backward(self, loss: Tensor, is_one_pass: bool, flags: Callable[[], int]) -> Iterator[BackwardPass]:
+    def backward(
+        self, loss: Tensor, is_one_pass: bool, flags: Callable[[], int], keyed: KeyedGradients
+    ) -> Iterator[BackwardPass]:
         """Around a backward pass, or several. See Note [Gradients wait in `.grad`]. `flags` ride in its header."""
         saved, self._saved_routing = self._saved_routing, SavedRouting()
-        running = BackwardPass(self.tables, self._stores, self.channel, saved, self.wire_dtype, is_one_pass, flags)
+        running = BackwardPass(
+            self.tables, self._stores, self.channel, saved, self.wire_dtype, is_one_pass, flags, keyed
+        )
         with self.phases.entering(Phase.AUTOGRAD), ExitStack() as stack:
             self.backward_pass = running
             stack.callback(setattr, self, "backward_pass", None)

@@ -15,6 +15,8 @@ from lightning_shard.comm.headers import Words
 from lightning_shard.lookup.gradients import RowGradients
 from lightning_shard.lookup.routing import RoutedIds, RouteKind
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.keyed.index import Sightings
+from lightning_shard.store.keyed.table import pending_in, read_keys
 from lightning_shard.tensors.arrays import SortedKeys, bag_of_each, offsets_of
 
 _KINDS = 1 << len(RouteKind._fields)
@@ -58,9 +60,15 @@ class Request:
     lengths: Tensor | None = None
     per_sample_weights: Tensor | None = None
     groups: SortedKeys | None = None
+    keys: Tensor | None = None  # see `RoutedIds.sent_keys`. `slots` then has their buckets
+    found: tuple[Tensor, list[int]] | None = None  # their slots, and the tables' clocks at the time
 
     def answer(self) -> Tensor:
         assert self.slots is not None
+        if self.keys is not None:
+            rows, slots = read_keys(self.store, self.slots, self.keys[:, 0].contiguous())
+            self.found = slots, self._clocks()
+            return rows
         return self.store.read_rows(
             self.slots, None if self.lengths is None else offsets_of(self.lengths), self.per_sample_weights
         )
@@ -68,8 +76,19 @@ class Request:
     def prepare(self) -> None:
         """Sort the slots early, while a message travels, for the gradients that will come."""
         assert self.slots is not None
-        if self.kind.differentiable:
+        if self.kind.differentiable and not self.kind.keyed:
             self.groups = SortedKeys(self.slots, self.store.layout.stride)
+
+    def _clocks(self) -> list[int]:
+        return [table.history.clock for table in self.store.members]
+
+    def sightings(self) -> Sightings:
+        assert self.slots is not None and self.keys is not None
+        keys, counts = self.keys.T.contiguous()
+        slots, clocks = self.found or (self.slots, None)
+        if clocks != self._clocks():  # the keys travelled again, or a step has come between
+            slots = pending_in(self.store).index.find(self.slots, keys)
+        return Sightings(self.slots, keys, counts, slots)
 
     def contribution(self, gradients: Tensor) -> RowGradients:
         assert self.slots is not None
@@ -107,6 +126,8 @@ class Message:
 
     def put_keys(self, route: RoutedIds) -> None:
         self.put(route.keys.to(route.store.layout.key_dtype), route.key_counts)
+        if route.sent_keys is not None:
+            self.put(route.sent_keys, route.key_counts)
         if route.sent_lengths is not None:
             self.put(route.sent_lengths.int(), route.row_counts)
         if route.sent_weights is not None:
@@ -114,6 +135,8 @@ class Message:
 
     def expect_keys(self, request: Request) -> None:
         self.expect(request.key_counts, request.store.layout.key_dtype)
+        if request.kind.keyed:
+            self.expect(request.key_counts, torch.int64, 2)
         if request.kind.pooled:
             self.expect(request.row_counts, torch.int32)
             if request.kind.weighted:
@@ -131,6 +154,8 @@ class Message:
 
     def take_keys(self, request: Request) -> None:
         request.slots = self.take().long() - self._channel.rank * request.store.layout.stride
+        if request.kind.keyed:
+            request.keys = self.take()
         if request.kind.pooled:
             request.lengths = self.take().long()
             if request.kind.weighted:

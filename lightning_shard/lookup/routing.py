@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.plan.placement import pools_on_owner
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.keyed.hashing import SortedPairs, first_slots
 from lightning_shard.store.table import ColumnBand
 from lightning_shard.tensors.arrays import (
     SortedKeys,
@@ -49,6 +50,7 @@ class RouteKind(NamedTuple):
     maximum: bool
     split: bool  # pooled over several row bands
     differentiable: bool
+    keyed: bool
 
     @property
     def code(self) -> int:
@@ -67,10 +69,12 @@ def route_ids(lookups: Sequence[Lookup]) -> list[RoutedIds]:
         lookup.check_inputs()
         table, maximum = lookup.table, lookup.mode == "max"
         bands = len(table.bands[0].shards)
-        may_pool = not (maximum or table.replicated)
+        may_pool = not (maximum or table.replicated or lookup.is_by_key)
         pooled = may_pool and pools_on_owner(lookup.ids.numel(), lookup.bags, table.rows, bands)
         weighted, ragged = lookup.per_sample_weights is not None, lookup.offsets is not None
-        kind = RouteKind(pooled, weighted, ragged, maximum, pooled and bands > 1, lookup.differentiable)
+        kind = RouteKind(
+            pooled, weighted, ragged, maximum, pooled and bands > 1, lookup.differentiable, lookup.is_by_key
+        )
         for band in table.bands:
             pieces.setdefault((band.store, kind), []).append((lookup, band))
     return [
@@ -94,6 +98,7 @@ class RoutedIds:
     row_counts: list[int]  # rows that each owner returns, and gradients that it gets
     sent_lengths: Tensor | None = None
     sent_weights: Tensor | None = None
+    sent_keys: Tensor | None = None  # [keys, 2]: each of a keyed table's own keys, and how often it was looked up
 
     def __init__(self, store: RowStore, kind: RouteKind, pieces: list[Piece]) -> None:
         pieces = sorted(pieces, key=self._place)
@@ -103,8 +108,10 @@ class RoutedIds:
         self._id_counts = tuple(lookup.ids.numel() for lookup, _ in pieces)
         lookups = [lookup for lookup, _ in pieces]
 
-        ids = torch.cat([lookup.ids for lookup in lookups]).long()
-        if _any_outside(ids, self._per_id([lookup.table.rows for lookup in lookups])):
+        ids = self._given = torch.cat([lookup.ids for lookup in lookups]).long()
+        if kind.keyed:  # a key goes to the owner of its bucket's first row
+            ids = first_slots(ids, self._bucket_counts([lookup.table for lookup in lookups]))
+        elif _any_outside(ids, self._per_id([lookup.table.rows for lookup in lookups])):
             for lookup in lookups:
                 lookup.table.check_ids(lookup.ids)
         if store.kind.replicated or all(len(band.shards) == 1 for _, band in pieces):
@@ -119,8 +126,11 @@ class RoutedIds:
 
         self._lengths = self._bag_lengths(lookups)  # None if every bag is one unweighted id
         self._key_count = sum(self._id_counts)
-        if any(lookup.skip >= 0 for lookup in lookups):
-            keys = self._keep(keys, ids != self._per_id([lookup.skip for lookup in lookups]))
+        if any(lookup.skip is not None for lookup in lookups):
+            wanted = self._given != self._per_id([-1 if lookup.skip is None else lookup.skip for lookup in lookups])
+            if kind.keyed:  # for which -1 is a key like any other
+                wanted |= self._per_id([lookup.skip is None for lookup in lookups]).bool()
+            keys = self._keep(keys, wanted)
         self._divisors = None
         if self._lengths is not None and any(lookup.mode == "mean" for lookup in lookups):
             is_mean = self._per_bag([lookup.mode == "mean" for lookup in lookups])
@@ -140,12 +150,16 @@ class RoutedIds:
     def _per_id(self, values: Sequence[int]) -> Tensor:
         return repeat_again(tuple(values), self._id_counts, self.store.device)
 
+    def _bucket_counts(self, tables: list[Any]) -> list[Tensor]:
+        each = [table.history.bucket_counts for table in tables]  # repeating a last count changes nothing
+        return [self._per_id([own[min(i, len(own) - 1)] for own in each]) for i in range(max(map(len, each)))]
+
     def _per_bag(self, values: Sequence[int]) -> Tensor:
         return repeat_again(tuple(values), self.bag_counts, self.store.device)
 
     def _bag_lengths(self, lookups: list[Lookup]) -> Tensor | None:
         if not self.kind.ragged:
-            is_plain = not (self.kind.weighted or self.kind.maximum) and all(lookup.skip < 0 for lookup in lookups)
+            is_plain = not (self.kind.weighted or self.kind.maximum) and all(lookup.skip is None for lookup in lookups)
             if is_plain and self._id_counts == self.bag_counts:
                 return None
             return self._per_bag([lookup.ids.numel() // max(lookup.bags, 1) for lookup in lookups])
@@ -165,6 +179,7 @@ class RoutedIds:
         self._bag_of = self._bag_of.index_select(0, kept)
         self._lengths = torch.bincount(self._bag_of, minlength=self.bags)
         self._sample_weights = None if self._sample_weights is None else self._sample_weights.index_select(0, kept)
+        self._given = self._given.index_select(0, kept) if self.kind.keyed else self._given
         return keys.index_select(0, kept)
 
     def prepare(self) -> None:
@@ -232,7 +247,10 @@ class FetchedIds(RoutedIds):
         return self._groups.inverse
 
     def _route(self, keys: Tensor) -> None:
-        self._groups = SortedKeys(keys, self.store.layout.key_limit)
+        if self.kind.keyed:
+            pairs = SortedPairs(keys, self._given, self.store.layout.key_limit)
+            self.sent_keys = torch.stack([pairs.raw, lengths_of(pairs.offsets, len(keys))], dim=1)
+        self._groups = pairs if self.kind.keyed else SortedKeys(keys, self.store.layout.key_limit)
         self.keys = self._groups.keys
         self.key_counts = self.row_counts = counts_between(self.keys, self.store.layout.rank_edges)
 

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.plan.options import parse_init
 from lightning_shard.plan.placement import overlap
+from lightning_shard.store.memory import lazy_zeros
 
 _BLOCK_VALUES = 1 << 18
 _OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "trunc_normal_"}
@@ -248,6 +249,18 @@ def deferring_constructor(init: Callable[..., None]) -> Callable[..., None]:
     return build
 
 
+def deferring_keyed_memory(allocate: Callable[..., None]) -> Callable[..., None]:
+    """The `_allocate` of a keyed module that gets a deferred weight."""
+
+    def build(module: Any, device: torch.device, dtype: torch.dtype) -> None:
+        allocate(module, torch.device("meta"), dtype)
+        recipe, cpu = Recipe((module.capacity, module.embedding_dim)), torch.device("cpu")
+        module.weight = nn.Parameter(Deferred.of(recipe, dtype, cpu))
+        module._buffers.update({name: lazy_zeros(x.shape, x.dtype, cpu) for name, x in module._buffers.items()})
+
+    return build
+
+
 def swap_data(parameter: Tensor, value: Tensor) -> None:
     """Give a meta or deferred parameter other data, where assigning to `.data` cannot. The object stays the same."""
     attributes = {k: v for k, v in vars(parameter).items() if k not in ("recipe", "selection", "_is_param")}
@@ -291,8 +304,11 @@ def recipe_from(init: Callable[[Tensor], Any], shape: tuple[int, int], padding_i
 def materialize(model: nn.Module) -> None:
     """Build whatever is still meta or deferred, on CPU."""
     for name, module in reversed(list(model.named_modules())):  # a parent may reset its children's parameters
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and isinstance(module.weight, Deferred):
-            swap_data(module.weight, module.weight.recipe.whole(module.weight.dtype).to(module.weight.dtype))
+        if isinstance(weight := module._parameters.get("weight"), Deferred):
+            swap_data(weight, weight.recipe.whole(weight.dtype).to(weight.dtype))
+            for key, buffer in module.named_buffers(recurse=False):  # a keyed table's
+                if buffer.is_meta:
+                    setattr(module, key, torch.zeros_like(buffer, device="cpu"))
         parameters = [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]
         buffers = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
         if not parameters and not buffers:

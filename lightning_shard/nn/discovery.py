@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.modules import Sharded
 from lightning_shard.store.table import TableModule, table_of
 
 
 class Found(NamedTuple):
-    modules: dict[str, TableModule]  # that share one weight, by name
+    modules: dict[str, Any]  # that share one weight, by name
     tied: list[str]  # the weight's names in other modules
 
 
 def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     """The tables that can be sharded; and for every other, the reason why not."""
     users: dict[int, dict[str, Tensor | None]] = defaultdict(dict)  # memory -> the parameters and buffers (None) in it
-    sharers: dict[int, dict[str, TableModule]] = defaultdict(dict)
+    sharers: dict[int, dict[str, Any]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
         for key, buffer in module.named_buffers(name, recurse=False, remove_duplicate=False):
             users[_memory(buffer)][key] = None
         for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
             users[_memory(parameter)][key] = parameter
-        if isinstance(module, TableModule):
+        if isinstance(module, TableModule | KeyedModule):
             sharers[id(dict(module.named_parameters(recurse=False)).get("weight", module))][name] = module
 
     shardable, unsharded = [], {}
@@ -37,6 +38,10 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
             others = {key: user for key, user in users[_memory(weight)].items() if key not in own}
             if strangers := [key for key, user in others.items() if user is not weight]:
                 reason = f"{strangers[0]} shares its memory but is not the same parameter"
+        if any(isinstance(module, KeyedModule) for module in modules.values()):
+            reason = "it shares its weight with another table" if len(set(modules.values())) > 1 else reason
+            if reason is not None:  # under DDP each rank would put other keys in the same slots
+                raise ValueError(f"Keyed table '{next(iter(modules))}' must be sharded, and cannot be: {reason}.")
         if reason is None:
             shardable.append(Found(modules, list(others)))
         elif any(isinstance(module, Sharded) for module in modules.values()):
@@ -54,10 +59,10 @@ def _memory(tensor: Tensor) -> int:
     return (tensor.data_ptr() if has_memory else 0) or id(tensor)
 
 
-def _obstacle(module: TableModule) -> str | None:
+def _obstacle(module: TableModule | KeyedModule) -> str | None:
     if "weight" not in dict(module.named_parameters(recurse=False)):
         return "its weight is computed, not a parameter"
-    if module.scale_grad_by_freq:
+    if getattr(module, "scale_grad_by_freq", False):
         return "scale_grad_by_freq depends on each rank's batch"
     if not table_of(module.weight) and not (module.weight.numel() and module.weight.is_floating_point()):
         return "it is empty or does not hold floating-point values"

@@ -122,16 +122,21 @@ def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
 
 
 def look_up_with_torch(lookup: Lookup, weight: Tensor, sparse: bool = True) -> Tensor:
+    if lookup.is_by_key:
+        raise RuntimeError(
+            f"`torch.autograd.grad` cannot give the gradient of keyed table '{lookup.table.name}', whose new keys have "
+            "no rows yet. Call `backward`, and read `weight.grad`."
+        )
     if lookup.end is not None:
         lookup.trim(int(lookup.end))
     lookup.check_offsets()
     table, ids, offsets, per_sample_weights = lookup.table, lookup.ids, lookup.offsets, lookup.per_sample_weights
     table.check_ids(ids)
-    pooling, is_gather = lookup.pooling, offsets is None and len(ids) == lookup.bags and lookup.skip < 0
+    pooling, is_gather = lookup.pooling, offsets is None and len(ids) == lookup.bags and lookup.skip is None
     if offsets is None:
         offsets = torch.arange(lookup.bags, device=ids.device) * (len(ids) // max(lookup.bags, 1))
     if lookup.mode == "max":  # which has no sparse gradient of its own
-        pooling = LocalPooling("max", offsets.long(), False, None if lookup.skip < 0 else ids == lookup.skip)
+        pooling = LocalPooling("max", offsets.long(), False, None if lookup.skip is None else ids == lookup.skip)
     if pooling is not None or (is_gather and per_sample_weights is None):
         rows = F.embedding(ids, weight, table.padding_idx, sparse=sparse)
         result = rows if pooling is None else pooling(rows, lookup.learned_weights)

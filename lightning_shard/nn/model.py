@@ -12,13 +12,15 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine, engine_of
 from lightning_shard.nn import deferred, table_configs
+from lightning_shard.nn.conversion import convert, revert
 from lightning_shard.nn.discovery import find_tables
-from lightning_shard.nn.modules import convert, revert
+from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.view.copies import make_real
 from lightning_shard.nn.view.showing import WeightClasses
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.remote.service import Service
+from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
 
@@ -68,7 +70,8 @@ class ShardedModel:
         found, unsharded = find_tables(model)
         tables = {}
         for modules, tied in found:
-            table = table_of(next(iter(modules.values())).weight) or Table(modules)
+            first = next(iter(modules.values()))
+            table = table_of(first.weight) or (KeyedTable if isinstance(first, KeyedModule) else Table)(modules)
             table.modules, table.tied = modules, tied
             tables[table.name] = table
             if table.plan is not None and (size := engine_of(table).channel.size) != channel.size:
@@ -107,7 +110,7 @@ class ShardedModel:
             for table, recipe in self.recipes.items():
                 deferred.restore(table.weight, recipe)
 
-    def detach(self, wholes: Mapping[Table, Tensor]) -> None:
+    def detach(self, wholes: Mapping[Table, Mapping[str, Tensor]]) -> None:
         """Make the model plain again, with these values."""
         keys = {key for table in self.tables.values() for key in table.keys}
         setattr(self.model, compat.DDP_IGNORE, [k for k in getattr(self.model, compat.DDP_IGNORE) if k not in keys])
@@ -145,12 +148,12 @@ class ShardedModel:
                 stacklevel=2,
             )
 
-    def state_dict(self, tables: Mapping[Table, Any]) -> dict[str, Any]:
-        """The model's state dict, with the given values in the place of the shards."""
+    def state_dict(self, tables: Mapping[Table, Mapping[str, Any]]) -> dict[str, Any]:
+        """The model's state dict, with the given values in the place of each table's `arrays`."""
         state = self.model.state_dict()
         shards = {table.weight.data_ptr(): table for table in tables if table.weight.numel()}
-        for table, value in tables.items():
-            state.update({key: value for key in table.keys if key in state})
+        for table, arrays in tables.items():
+            state.update({key: value for name, value in arrays.items() for key in table.keys_of(name) if key in state})
         for key, value in state.items():
             if type(value) is Tensor and not value.is_sparse and value.data_ptr() in shards:
                 raise RuntimeError(

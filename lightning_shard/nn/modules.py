@@ -1,10 +1,9 @@
-"""Turning the modules that hold a table's weight into sharded ones, in place."""
+"""What a module that holds a table's weight does while the table is sharded."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -80,7 +79,7 @@ class Sharded(nn.Module):
         """Takes the whole table, as the plain module does, or this rank's shard."""
         tables = {name: table for name, table in self._own_tables().items() if prefix + name in state_dict}
         for name, table in tables.items():
-            _load(table, state_dict.pop(prefix + name))
+            load_weight(table, state_dict.pop(prefix + name))
         with self._without(tables):
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
@@ -95,7 +94,7 @@ class Sharded(nn.Module):
 
 
 @torch.no_grad()
-def _load(table: Table, value: Any) -> None:
+def load_weight(table: Table, value: Any) -> None:
     is_shard = isinstance(value, Tensor) and table.plan and value.shape == table.local_shape != (table.rows, table.cols)
     if not is_shard:
         table.check_shape(value.shape)
@@ -111,7 +110,7 @@ def _load(table: Table, value: Any) -> None:
         table.take_block().copy_(value) if is_shard else table.load(value)
 
 
-class _ComputingWithWeight(Sharded):
+class ComputingWithWeight(Sharded):
     """For a module whose `forward` is not that of a stock table."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,25 +150,4 @@ class _ShardedBag(Sharded):
             return super().forward(input, offsets, per_sample_weights)
 
 
-_MIXINS = {nn.Embedding.forward: _ShardedEmbedding, nn.EmbeddingBag.forward: _ShardedBag}
-
-
-@cache
-def _sharded_class(plain: Any, has_own_forward: bool) -> Any:
-    mixin = _ComputingWithWeight if has_own_forward else _MIXINS.get(plain.forward, _ComputingWithWeight)
-    is_table = issubclass(plain, nn.Embedding | nn.EmbeddingBag)  # a tied module may be one that is saved by its name
-    attributes = {"plain_class": plain} | ({} if is_table else {"__module__": plain.__module__})
-    return type(plain)(f"Sharded{plain.__name__}" if is_table else plain.__name__, (mixin, plain), attributes)
-
-
-def convert(model: nn.Module) -> None:
-    """Every module that holds the weight of a marked table."""
-    for module in model.modules():
-        if not isinstance(module, Sharded) and any(map(table_of, module.parameters(recurse=False))):
-            module.__class__ = _sharded_class(module.__class__, "forward" in vars(module))  # type: ignore[arg-type]
-
-
-def revert(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, Sharded):
-            module.__class__ = module.plain_class  # type: ignore[assignment]
+MIXINS = {nn.Embedding.forward: _ShardedEmbedding, nn.EmbeddingBag.forward: _ShardedBag}

@@ -20,6 +20,7 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.engine import engine_of
+from lightning_shard.lookup.keyed import admit
 from lightning_shard.nn.view.writes import drop_gradient
 from lightning_shard.optim.checksums import checksums
 from lightning_shard.optim.partition import Partition
@@ -33,6 +34,8 @@ from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.specs import UpdateSpec
 from lightning_shard.remote.nodes import Weight
 from lightning_shard.remote.service import service_of
+from lightning_shard.store.keyed.admission import reset_state
+from lightning_shard.store.keyed.table import KeyedTable, keyed
 from lightning_shard.store.table import Table, table_of
 
 
@@ -150,6 +153,8 @@ class OptimizerAdapter:
             for table in self.groups() if set_to_none else ():
                 drop_gradient(table, service_of(table))
             Optimizer.zero_grad(self.optimizer, set_to_none)
+        for table in () if set_to_none else keyed(self.groups()):
+            table.is_pending = False
 
     def _before_state_dict(self, _: Optimizer) -> None:
         for table in self.groups():
@@ -190,13 +195,16 @@ class OptimizerAdapter:
         self._show_shards(groups)
         is_first = not (self._has_stepped or self._is_applying)
         self._is_applying, self._checksums = True, None
+        is_skipped = getattr(self.optimizer, "found_inf", 0)  # a GradScaler leaves the skipping to a fused optimizer
+        if (tables := keyed(groups)) and not is_skipped:
+            self._admit(tables, groups)
         for table, group in groups.items():
             table.rule, table.unstepped = rule_for(self.optimizer, group, table), False
             if table.weight.grad is not None and table.rule.needs_dense_gradient:
                 self._leave_to_optimizer(table, group, table.weight.grad)
             elif table.weight.grad is not None:
                 by_rows[table] = group
-        if by_rows and not getattr(self.optimizer, "found_inf", 0):  # a GradScaler leaves this to a fused optimizer
+        if by_rows and not is_skipped:
             with profiler_label("update_rows"):
                 for table in by_rows:
                     table.absorb_assigned_data()
@@ -205,9 +213,18 @@ class OptimizerAdapter:
             self._hidden[table], table.weight.grad = table.weight.grad, None
         self._partition_new_parameters()
         # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
-        if is_first and not by_rows:
+        if is_first and not (by_rows or tables):
             self._checksums = checksums(self.optimizer)
         self.partition.narrow()
+
+    def _admit(self, tables: list[KeyedTable], groups: dict[Table, Group]) -> None:
+        with profiler_label("admit_keys"):
+            admit(tables)
+            for table in tables:
+                if table.admitted is not None and id(self) not in table.reset_for:
+                    table.reset_for.add(id(self))
+                    state = self.optimizer.state.get(table.weight, {})
+                    reset_state(state, groups[table], table.local_shape[0], table.admitted)
 
     def _leave_to_optimizer(self, table: Table, group: Group, gradient: Tensor) -> None:
         self.check(table, group, table.replicated)

@@ -24,6 +24,7 @@ class Speeds:
     pool: float  # an id: add its row to a bag, or its gradient to a row
     read: float  # a row: gather it from a shard
     copy: float  # a row: a sequential copy, or adding it to a sum
+    find: float  # a key of a keyed table: search its bucket, and record its use
     update: float  # a distinct row: the optimizer's update
     dense_update: float  # every row of a shard whose optimizer needs a dense gradient
     score: float  # a row and a query: one product
@@ -43,6 +44,7 @@ SPEEDS = {
         pool=30,
         read=80,
         copy=50,
+        find=250,
         update=350,
         dense_update=250,
         score=2.5,
@@ -61,6 +63,7 @@ SPEEDS = {
         pool=0.2,
         read=0.4,
         copy=0.3,
+        find=1.0,
         update=1.5,
         dense_update=1.2,
         score=0.005,
@@ -100,6 +103,7 @@ def serve_seconds(demand: Demand, rows: range, width: int, row_bands: int, stora
         each = trained * ids * speeds.route + scale * ((1 + trained) * ids * speeds.pool + demand.bags * wire)
     else:
         each = scale * asked * (speeds.read + wire + trained * speeds.copy)
+    each += asked * speeds.find * bool(demand.spec.bookkeeping)
     time = speeds.shard + cluster.world_size * each
     time += scale * (len(rows) * speeds.dense_update if demand.is_dense else trained * touched * speeds.update)
     time += cluster.world_size * _scoring(demand, len(rows) * width / demand.spec.cols)

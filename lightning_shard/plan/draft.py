@@ -14,7 +14,7 @@ from lightning_shard.plan.demand import Demand
 from lightning_shard.plan.estimate import Usage
 from lightning_shard.plan.layout import even_shards, sharding_of
 from lightning_shard.plan.memory import Memory, dense_memory, request_bytes, shard_memory
-from lightning_shard.plan.placement import Shard, TablePlan
+from lightning_shard.plan.placement import Shard, TablePlan, in_buckets
 from lightning_shard.plan.specs import Cluster
 
 _TIE_BREAK = 1e-9  # seconds a whole table, so that rows which cost nothing still divide evenly
@@ -63,7 +63,11 @@ class Job:
         return Usage.of(self.demand, replace(self.table, shards=self.whole_on(0)))
 
     def even_shards(self) -> tuple[Shard, ...]:
-        return even_shards(self.table.rows, self.table.cols, self.table.sharding, self.ranks, self.col_bands)
+        table = self.table
+        return self.aligned(even_shards(table.rows, table.cols, table.sharding, self.ranks, self.col_bands))
+
+    def aligned(self, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
+        return in_buckets(shards) if self.demand.spec.bookkeeping else shards
 
     def whole_on(self, rank: int) -> tuple[Shard, ...]:
         return (Shard(int(rank), range(self.table.rows), range(self.table.cols)),)
@@ -112,6 +116,7 @@ class DraftPlan:
         if shards is job.table.shards:
             table, usage = job.table, job.settled_usage
         else:
+            shards = job.aligned(shards)
             sharding = sharding_of(shards) if job.table.sharding == "auto" else job.table.sharding
             table = replace(job.table, sharding=sharding, shards=shards)
             if len(shards) == 1:
@@ -131,7 +136,8 @@ class DraftPlan:
         """Place a table for even memory alone, whether or not it fits."""
         if job.table.sharding != "auto" or job.whole_needs.max() <= largest_whole:
             return self.add(job, job.whole_on(int(np.where(job.allowed, self.used[:, 0], np.inf).argmin())))
-        sharding = "row_wise" if job.table.rows >= min(len(job.ranks), job.table.cols) else "column_wise"
+        is_tall = job.demand.spec.bookkeeping or job.table.rows >= min(len(job.ranks), job.table.cols)
+        sharding = "row_wise" if is_tall else "column_wise"
         self.add(job, even_shards(job.table.rows, job.table.cols, sharding, job.ranks))
 
     def _count(self, usage: Usage, sign: int) -> None:

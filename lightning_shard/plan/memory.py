@@ -78,7 +78,7 @@ def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int)
     gradient = weights if demand.is_dense else 0
     if table.replicated:
         return Memory(weights, state, buffers=gradient or int(2 * demand.distinct * row_bytes))
-    buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes)
+    buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes) + rows * demand.spec.bookkeeping
     if table.storage == "device":
         return Memory(weights, state, buffers=buffers + gradient)
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
+BUCKET = 32  # rows of a keyed table that must stay together
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -82,6 +84,13 @@ def grid(row_bands: Sequence[range], col_bands: Sequence[range], ranks: Sequence
     """Give the cells of a grid to `ranks`, row by row. Ranks beyond the last cell get nothing."""
     cells = list(product(row_bands, col_bands))
     return tuple(Shard(rank, rows, cols) for rank, (rows, cols) in zip(ranks[: len(cells)], cells, strict=True))
+
+
+def in_buckets(shards: Sequence[Shard]) -> tuple[Shard, ...]:
+    """With each row boundary moved to the nearest edge of a bucket. Shards that become empty are left out."""
+    edges = {edge: (edge + BUCKET // 2) // BUCKET * BUCKET for x in shards for edge in (x.rows.start, x.rows.stop)}
+    moved = (replace(shard, rows=range(edges[shard.rows.start], edges[shard.rows.stop])) for shard in shards)
+    return tuple(shard for shard in moved if shard.rows)
 
 
 def pools_on_owner(ids: float, bags: float, rows: int, row_bands: int) -> bool:

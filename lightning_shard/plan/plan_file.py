@@ -27,7 +27,7 @@ _OPTIONS = (
     "ids_per_sample",
     "queries_per_sample",
 )
-_TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update")
+_TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update", "bookkeeping")
 
 
 def encode(plan: EstimatedPlan) -> dict[str, Any]:
@@ -42,6 +42,7 @@ def encode(plan: EstimatedPlan) -> dict[str, Any]:
         entry |= {"dtype": spec.dtype, "poolable": spec.poolable, "update": asdict(spec.update)}
         entry["ids_per_sample"] = plan.ids_per_sample.get(name)
         entry["queries_per_sample"] = spec.queries_per_sample or None
+        entry["bookkeeping"] = spec.bookkeeping or None
         tables[name] = {key: value for key, value in entry.items() if value is not None}
     traffic = {
         name: {"ids": seen.ids, "bags": seen.bags, "edges": list(seen.edges), "rows": list(seen.rows)}
@@ -154,6 +155,7 @@ def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, f
         poolable=flag("poolable", entry.get("poolable", False)),
         update=UpdateSpec(rule=rule, **{key: whole_number(key, count, 0) for key, count in update.items()}),
         queries_per_sample=options.queries_per_sample or 0.0,
+        bookkeeping=whole_number("bookkeeping", entry.get("bookkeeping", 0), 0),
     )
     return table, spec, options.ids_per_sample
 

@@ -9,10 +9,10 @@ from lightning_shard.plan.demand import Demand
 from lightning_shard.plan.draft import DraftPlan, Job
 from lightning_shard.plan.fit import DoesNotFitError, explain, offload
 from lightning_shard.plan.kernels import choose_kernel
-from lightning_shard.plan.layout import by_host, check_table, even_shards
+from lightning_shard.plan.layout import bands, by_host, check_table, even_shards
 from lightning_shard.plan.memory import cache_rows
 from lightning_shard.plan.options import TableOptions
-from lightning_shard.plan.placement import TablePlan
+from lightning_shard.plan.placement import TablePlan, in_buckets
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.search import evenly, search
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic
@@ -84,6 +84,8 @@ def adopt_plan(
         if spec.name not in plan.tables:
             raise ValueError(f"The plan has no place for the model's table {spec.name!r}. Add it, or plan again.")
         table = plan.tables[spec.name]
+        if spec.bookkeeping and table.rows == spec.rows:
+            table = replace(table, shards=in_buckets(table.shards))
         if table.replicated:
             table = replace(
                 table, shards=even_shards(table.rows, table.cols, table.sharding, range(cluster.world_size))
@@ -120,6 +122,7 @@ def _job(demand: Demand, options: TableOptions, previous: TablePlan | None) -> J
     hosts = by_host(ranks, cluster) if sharding in ("table_row_wise", "grid") else []
     if spec.rows < 1 or spec.cols < 1:
         raise ValueError(f"Table {spec.name!r} is empty ({spec.rows} x {spec.cols}), so there is nothing to place.")
+    _check_keyed(spec, sharding)
     if max(ranks) >= cluster.world_size:
         raise ValueError(
             f"Table {spec.name!r} asks for rank {max(ranks)}, but the ranks are 0 to {cluster.world_size - 1}."
@@ -162,6 +165,20 @@ def _check(spec: TableSpec, table: TablePlan, cluster: Cluster) -> None:
             f"{spec.rows} x {spec.cols}. Correct the plan, or plan again."
         )
     check_table(spec.name, table, cluster.world_size)
+    if table.replicated or bands(table.shards)[1] > 1:
+        _check_keyed(spec, table.sharding)
+
+
+def _check_keyed(spec: TableSpec, sharding: str) -> None:
+    reason = {
+        "data_parallel": "each rank's copy would admit other keys",
+        **dict.fromkeys(("column_wise", "grid"), "a key's row must stay whole, beside the record of which key it is"),
+    }.get(sharding)
+    if spec.bookkeeping and reason:
+        raise ValueError(
+            f"Table {spec.name!r} is keyed, so it cannot be {sharding}: {reason}. Use row_wise, table_wise or "
+            "table_row_wise."
+        )
 
 
 def _check_storage(demand: Demand, table: TablePlan) -> None:

@@ -30,6 +30,7 @@ class TableSpec:
     update: UpdateSpec = field(default_factory=UpdateSpec)
     # Scored against all rows. Checkpoints hold a hash of the `repr`, which must stay what it was without this.
     queries_per_sample: float = field(default=0.0, repr=False)
+    bookkeeping: int = field(default=0, repr=False)  # bytes a row, if the table is keyed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -81,7 +81,7 @@ def _grids(draft: DraftPlan, job: Job, target: float) -> Iterator[tuple[float, n
     roomiest = ranks[np.lexsort((load, -room))]
     doubling = _DOUBLING * (target if math.isfinite(target) else draft.load.mean() + job.whole_seconds)
     lowest = math.inf
-    for col_bands in _ladder(min(len(ranks), cols)):
+    for col_bands in _ladder(1 if job.demand.spec.bookkeeping else min(len(ranks), cols)):
         if col_bands > 1 and cols % (4 * col_bands) and rows >= len(ranks):
             continue  # widths that are multiples of four keep every kernel usable
         width, before = -(-cols // col_bands), lowest

@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
 from lightning_shard.nn.deferred import initializer
 from lightning_shard.nn.model import MOVING, ShardedModel
@@ -25,6 +26,7 @@ from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
+from lightning_shard.store.keyed.table import KeyedTable, keyed
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import cut
 
@@ -56,7 +58,8 @@ def _place_first(
     sharded: ShardedModel, targets: dict[Table, TablePlan], adapters: Sequence[OptimizerAdapter], directory: Path
 ) -> None:
     channel = sharded.engine.channel
-    recipes = _rank_zeros_recipes(sharded, [table for table in targets if table.source is None])
+    unloaded = [table for table in targets if table.source is None]
+    recipes = _rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
         stores = build_stores(targets, channel, directory)
     for table, target in targets.items():
@@ -75,7 +78,23 @@ def _place_first(
             if table.source is not None:
                 table.load(table.source)
             table.source = None
+        for table in keyed(targets):
+            if table not in unloaded:
+                table.load_bookkeeping(table.unplaced)
+    for table in keyed(unloaded):
+        _take_rank_zeros_keys(table, channel)
     sharded.recipes.clear()
+
+
+def _take_rank_zeros_keys(table: KeyedTable, channel: Channel) -> None:
+    assert table.plan is not None
+    history, what = table.history, f"the keys of table '{table.name}'"
+    history.bucket_counts, history.clock = channel.broadcast_object(what, (history.bucket_counts, history.clock))
+    wholes, table.unplaced, shards = table.unplaced, {}, table.plan.shards
+    if history.clock:  # otherwise it has none
+        transfer(
+            channel, what, [Move([_whole(table, 0)], wholes[x], shards, own) for x, own in table.bookkeeping().items()]
+        )
 
 
 def _rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Table, deferred.Recipe]:
@@ -98,15 +117,21 @@ def _rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Tabl
     return recipes
 
 
-def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, Tensor]:
-    """A collective. The whole tables, on CPU, for `ranks`; the others get empty ones."""
+def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, dict[str, Tensor]]:
+    """A collective. Each table's whole `arrays`, on CPU, for `ranks`; the others get empty ones."""
     channel, wholes, moves = sharded.engine.channel, {}, []
     sharded.warn_if_torn()
     for table in sharded.tables.values():
         assert table.plan is not None
         rows = table.rows if channel.rank in ranks else 0
-        wholes[table] = torch.empty(rows, table.cols, dtype=table.dtype, device="cpu")
-        moves.append(Move(table.plan.shards, table.give_block(), [_whole(table, r) for r in ranks], wholes[table]))
+        arrays, targets = table.arrays(), [_whole(table, rank) for rank in ranks]
+        wholes[table] = {
+            name: torch.empty(
+                (rows, table.cols)[: own.dim()], dtype=table.dtype if own.dim() > 1 else own.dtype, device="cpu"
+            )
+            for name, own in arrays.items()
+        }
+        moves += [Move(table.plan.shards, own, targets, wholes[table][name]) for name, own in arrays.items()]
     transfer(channel, "the whole tables, which all ranks must gather", moves)
     return wholes
 

@@ -50,11 +50,15 @@ def assign_options(sharded: ShardedModel, settings: Settings) -> None:
     own: dict[str, Any] = {
         f"table '{n}'": (t.rows, t.cols, t.padding_idx, t.weight.requires_grad) for n, t in tables.items()
     }
+    for t in sharded.engine.keyed_tables:
+        own[f"the settings of table '{t.name}'"] = (t.index_kind, t.module.seed)
     own["the order of the tables"] = list(tables)
     require_agreement(sharded.engine.channel, own | _plain_settings(settings))
     options = resolve(sharded, settings.tables)
     for name, table in tables.items():
         table.options = options.get(name, TableOptions())
+        if table.bookkeeping_bytes and table.options.init is not None:
+            raise ValueError(f"Table '{name}' is keyed, so give `init` to its module and not in `tables`.")
 
 
 def resolve(sharded: ShardedModel, tables: dict[str, TableOptions]) -> dict[str, TableOptions]:
@@ -105,6 +109,7 @@ def table_specs(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> 
             poolable=any(isinstance(m, nn.EmbeddingBag) and m.mode != "max" for m in table.modules.values()),
             update=updates.get(name, UpdateSpec()),
             queries_per_sample=_queries_per_sample(sharded.model, table),
+            bookkeeping=table.bookkeeping_bytes,
         )
         for name, table in sharded.tables.items()
     ]

@@ -31,7 +31,9 @@ def check_room(current: ShardingPlan, target: ShardingPlan, names: Collection[st
     arriving: Counter[int] = Counter(dict(enumerate(waste)))
     for name in names:
         for rank, (_, memory) in target.usage(name).shards.items():
+            shard = target.tables[name].shard_on(rank)
             arriving[rank] += memory.weights + memory.optimizer_state + memory.cache
+            arriving[rank] += len(shard.rows if shard else ()) * target.specs[name].bookkeeping
     for rank, extra in sorted(arriving.items()):
         needed = current.memory(rank).total + extra
         if needed > limit:
@@ -65,6 +67,7 @@ def relocate(
         pass  # the gaps stay until a later move has room to close them
 
     before = {table: (table.plan, stores_of([table]), table.give_block(), table.weight.grad) for table in moving}
+    bookkeeping = {table: table.bookkeeping() for table in moving}
     states = [
         (
             adapter.state,
@@ -97,6 +100,7 @@ def relocate(
         for table, (old_plan, _, weight, _) in before.items():
             assert old_plan is not None
             pairs = [(weight, table.take_block())]
+            pairs += [(bookkeeping[table][name], new) for name, new in table.bookkeeping().items()]
             for state, _, arrays in states:
                 pairs += [(old, state.of(table)[name]) for name, old in arrays.get(table, {}).items()]
             moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]

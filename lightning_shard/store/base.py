@@ -8,16 +8,17 @@ them as a block asks first: `give_block` before reading, and `take_block` before
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels import KERNELS
 from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.memory import allocate
 
@@ -33,6 +34,7 @@ class StoreKind(NamedTuple):
     storage: str
     replicated: bool
     cached_table: str  # an offloaded shard has a cache, and so a store, of its own
+    index: Hashable = None  # of keyed tables: what their bookkeeping and initial rows must agree in
 
 
 @dataclass(eq=False)
@@ -51,6 +53,8 @@ class RowStore:
         self._kernel = KERNELS[kind.kernel]()
         self._weights = self.allocate((layout.sizes[rank], kind.width), kind.dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
+        self.pending: Any = None  # these two are for keyed tables: see `store/keyed/table.py`
+        self.members: list[Any] = []
 
     def read_rows(
         self, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -67,6 +71,10 @@ class RowStore:
         """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`."""
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
         self._update(rule, arrays, slots, gradients, squares)
+
+    def write_rows(self, slots: Tensor, rows: Tensor) -> None:
+        """Replace rows. Their optimizer state may then be written directly, until the store's next call."""
+        write_rows(self._weights, slots.to(self.memory_device), rows.to(self.memory_device))
 
     def give_block(self, span: slice) -> Tensor:
         """These rows' weights, for reading. Their optimizer state is then current too."""
@@ -100,6 +108,10 @@ class RowStore:
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An unfilled tensor in the same kind of memory as the weights."""
         return allocate(shape, dtype, self.kind.storage, self.device, self._directory)
+
+    def allocate_resident(self, length: int, dtype: torch.dtype) -> Tensor:
+        """An unfilled array on the compute device."""
+        return allocate((length,), dtype, "device", self.device, self._directory)
 
 
 class ResidentStore(RowStore):

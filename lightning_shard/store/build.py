@@ -10,6 +10,7 @@ from lightning_shard.plan.memory import cache_rows
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.base import ResidentStore, RowStore, StoreKind
 from lightning_shard.store.cached import CachedStore
+from lightning_shard.store.keyed.table import KeyedTable, add_index, keyed
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.table import Table
 
@@ -19,9 +20,12 @@ def build_stores(plans: Mapping[Table, TablePlan], channel: Channel, directory: 
     members: dict[StoreKind, dict[Hashable, list[Shard]]] = {}
     cached: dict[StoreKind, int] = {}  # the rows of this rank's caches
     for table, plan in plans.items():
+        index = table.index_kind if isinstance(table, KeyedTable) else None
         for shard in plan.shards:
             cached_table = "" if plan.storage == "device" else table.name
-            kind = StoreKind(len(shard.cols), table.dtype, plan.kernel, plan.storage, plan.replicated, cached_table)
+            kind = StoreKind(
+                len(shard.cols), table.dtype, plan.kernel, plan.storage, plan.replicated, cached_table, index
+            )
             members.setdefault(kind, {}).setdefault(table, []).append(shard)
             if cached_table and shard.rank == channel.rank:
                 cached[kind] = cache_rows(plan, shard, table.dtype.itemsize)
@@ -30,4 +34,6 @@ def build_stores(plans: Mapping[Table, TablePlan], channel: Channel, directory: 
         layout = KeyLayout(shards, channel.size, kind.replicated, channel.device)
         common = (kind, layout, channel.rank, channel.device, directory)
         stores.append(CachedStore(*common, cache_rows=cached[kind]) if kind in cached else ResidentStore(*common))
+        if kind.index is not None:
+            add_index(stores[-1], keyed(shards), channel.rank)  # type: ignore[arg-type]
     return stores

@@ -64,6 +64,13 @@ class RowCache:
         self._row_in.fill_(-1)
         self._used_at.zero_()
 
+    def drop(self, rows: Tensor) -> None:
+        """`clear`, for some distinct rows."""
+        slots = self._slot_of[rows].long()
+        slots = slots[slots >= 0]
+        self._save(slots[self._dirty[slots]])
+        self._slot_of[rows], self._row_in[slots], self._used_at[slots] = -1, -1, 0
+
     def _admit(self, rows: Tensor, count: bool) -> Tensor:
         self._clock += 1
         slots = self._slot_of[rows].long()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -103,6 +103,26 @@ class Table:
         )
 
     @property
+    def bookkeeping_bytes(self) -> int:
+        return 0
+
+    def bookkeeping(self) -> dict[str, Tensor]:
+        """This rank's part of a keyed table's arrays with one value a row, by their names in its module."""
+        return {}
+
+    def arrays(self) -> dict[str, Tensor]:
+        """All of the module's state that is sharded, for reading."""
+        return {"weight": self.give_block(), **self.bookkeeping()}
+
+    def keys_of(self, array: str) -> list[str]:
+        """An array's names in the model's state dict."""
+        return self.keys if array == "weight" else [f"{name}.{array}" for name in self.modules]
+
+    def fit_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """An optimizer's saved state, for the rows as they were just loaded."""
+        return dict(state)
+
+    @property
     def is_resident(self) -> bool:
         return self.plan is not None and self.plan.storage == "device"
 
@@ -131,7 +151,8 @@ class Table:
             self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
         self.weight.grad, self.weight.data, self.last_gradient = None, self._view, None
 
-    def unbind(self, whole: Tensor) -> None:
+    def unbind(self, wholes: Mapping[str, Tensor]) -> None:
+        whole = wholes["weight"]
         self.bands, self.store, self._view = [], None, whole
         self.weight.grad, self.weight.data, self.last_gradient = None, whole, None
 

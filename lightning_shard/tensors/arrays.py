@@ -55,6 +55,11 @@ def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
     return tensor if dtype in (None, tensor.dtype) and tensor.device == device else tensor.to(device, dtype)
 
 
+def where_true(mask: Tensor) -> Tensor:
+    """The positions in a flat mask."""
+    return torch.from_numpy(np.flatnonzero(mask.numpy())) if takes_cpu_path(mask) else mask.nonzero().squeeze(1)
+
+
 def offsets_of(lengths: Tensor) -> Tensor:
     return lengths.cumsum(0) - lengths
 

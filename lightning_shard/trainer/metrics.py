@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_shard.runtime import Runtime
+from lightning_shard.store.keyed.table import KeyedTable
 
 _COUNTS = ("lookups", "unique_ids", "rows_served", "bytes", "rounds")
 
@@ -26,7 +29,7 @@ class TrafficLogger:
     def __init__(self, runtime: Runtime, log_traffic: bool) -> None:
         self._runtime, self._log_traffic = runtime, log_traffic
         self._batches = 0
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[Any] = Counter()
         self._start: Counter[str] | None = None
 
     def _now(self) -> Counter[str]:
@@ -51,19 +54,38 @@ class TrafficLogger:
         cached = [
             table for table in self._runtime.sharded.tables.values() if table.plan and table.plan.storage != "device"
         ]
-        if not cached and not self._log_traffic:
+        keyed = self._runtime.sharded.engine.keyed_tables
+        if not (cached or keyed or self._log_traffic):
             return
+        for own in keyed:
+            counts.update({(own.name, event): count for event, count in own.history.tally.items()})
+            counts[own.name, "held"] = int(own.held_keys().count_nonzero())
+            own.history.tally.clear()
         for table in cached:
             hits, reads = table.store.take_cache_counts() if table.store else (0, 0)
             counts.update({f"hits/{table.name}": hits, f"reads/{table.name}": reads})
         by_rank = self._runtime.channel.all_gather_object("the tables' metrics", counts)
-        total: Counter[str] = sum(by_rank, Counter())
+        total: Counter[Any] = sum(by_rank, Counter())
         values = {
             f"cache_hit_rate/{table.name}": total[f"hits/{table.name}"] / reads
             for table in cached
             if (reads := total[f"reads/{table.name}"])
         }
+        for own in keyed:
+            values |= _keyed_values(own, total, trainer.is_global_zero)
         if self._log_traffic:
             values |= {name: total[name] / batches / len(by_rank) for name in _COUNTS}
             values["busiest_rank_share"] = max(own["rows_served"] for own in by_rank) / max(total["rows_served"], 1)
         log_values(trainer, values)
+
+
+def _keyed_values(table: KeyedTable, total: Counter[Any], warns: bool) -> dict[str, float]:
+    """Events are counts since the last values."""
+    tally = Counter({key[1]: count for key, count in total.items() if isinstance(key, tuple) and key[0] == table.name})
+    if (message := table.history.crowding(f"Keyed table '{table.name}'", tally)) and warns:
+        warnings.warn(message, stacklevel=2)
+    values = {event: float(tally[event]) for event in ("admissions", "evictions", "rejections")}
+    values["occupancy"] = tally["held"] / table.rows
+    if tally["lookups"]:
+        values["hit_rate"] = tally["hits"] / tally["lookups"]
+    return {f"{name}/{table.name}": value for name, value in values.items()}

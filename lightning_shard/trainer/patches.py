@@ -23,6 +23,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
+from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
@@ -58,6 +59,7 @@ def deferring_tables() -> Iterator[None]:
         recording_initializers(),
         _replacing(nn.Embedding, "__init__", deferred.deferring_constructor),
         _replacing(nn.EmbeddingBag, "__init__", deferred.deferring_constructor),
+        _replacing(KeyedModule, "_allocate", deferred.deferring_keyed_memory),
     ):
         yield
 

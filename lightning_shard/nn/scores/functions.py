@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lightning_shard import compat
 from lightning_shard.lookup.engine import engine_of
+from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.scores import reductions
 from lightning_shard.nn.scores.consumers import REDUCTIONS
@@ -132,6 +133,8 @@ def _excluded(product: Product, exclude: Tensor | Sequence[Sequence[int] | Tenso
 @contextmanager
 def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) -> Iterator[Product]:
     """The rest runs inside it. After the Trainer has returned, that is a collective, as a lookup is."""
+    if isinstance(table, KeyedModule):
+        raise TypeError("A keyed table's rows are slots, some of them empty. Score the rows that `items()` gives.")
     weight = getattr(table, "weight", table)
     if not isinstance(weight, Tensor) or weight.dim() != 2:
         raise TypeError(f"table must be an nn.Embedding or a matrix, not {type(table).__name__}.")

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import Lookup
+from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.nn.functional import look_up_with_torch
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.remote.gradients import Backpropagate
 from lightning_shard.remote.nodes import Gradient, TableLeaf, Weight, evaluate
-from lightning_shard.remote.service import Cell, Service, service_of
+from lightning_shard.remote.service import Cell, Service, plainly, service_of
 from lightning_shard.store.table import Table, table_of
 
 _HAS_REQUESTS, _IS_WATCHED = 1, 2
@@ -40,20 +41,30 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
         is_watched = service.has_step_hooks or hooked or service.readers(Weight)
         return _HAS_REQUESTS * bool(service.gradients) | _IS_WATCHED * bool(is_watched)
 
+    keyed = KeyedGradients(engine.keyed_tables)
     with ExitStack() as stack:
         with compat.plain_torch_functions():
             service.begin_backward()
+            keyed.reopen()
             earlier = {table: table.weight.grad for table in hooked}
             for table in hooked:  # autograd would call them with None, and before the ranks' gradients are averaged
                 stack.enter_context(compat.without_gradient_hooks(table.weight))
                 table.weight.grad = None
-        with engine.backward(loss, is_one_pass, flags) as running:
+        with engine.backward(loss, is_one_pass, flags, keyed) as running:
             yield
     service.is_watched = bool(running.flags & _IS_WATCHED)
+    if keyed.tables and (hooked or running.flags & _HAS_REQUESTS):
+        with plainly():
+            keyed.add_held()
     if running.flags & _HAS_REQUESTS:
         service.send_gradients()
     if hooked:
         _run_hooks(service, earlier)
+    if keyed.tables:
+        if hooked:
+            service.prepare_change(Gradient, "the new keys' gradients")
+        with plainly(), compat.profiler_label("accumulate"):
+            keyed.finish()
 
 
 def _run_hooks(service: Service, earlier: dict[Table, Tensor | None]) -> None:

@@ -1,0 +1,96 @@
+"""The owner's side of keyed tables' gradients and steps. See Note [Keys wait for the step]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_shard.lookup.gradients import add_rows, count_by_table
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.keyed.admission import take_rows
+from lightning_shard.store.keyed.index import Sightings
+from lightning_shard.store.keyed.table import KeyedTable, pending_in
+from lightning_shard.store.table import Table, by_store
+
+
+class KeyedGradients:
+    """Spans one backward pass. Call its methods under `plain_torch_functions`."""
+
+    def __init__(self, tables: Sequence[KeyedTable]) -> None:
+        self.tables = tables
+        self.arrived: dict[RowStore, list[tuple[Sightings, Tensor]]] = {}
+        self._waiting: dict[RowStore, tuple[Tensor, Tensor]] = {}  # slots and gradients that are not yet in `.grad`
+
+    def reopen(self) -> None:
+        """Before the pass. Keys whose gradient was dropped, or whose step was skipped, are forgotten."""
+        for table in self.tables:
+            table.is_pending &= table.unstepped and table.weight.grad is not None
+        for store, tables in by_store(self.tables).items():
+            pending = pending_in(store)
+            if not all(flags := _flags(store, _pending(tables))):
+                pending.remove([not flag for flag in flags])
+            pending.reopen(partial(_take, store, _pending(tables)))
+
+    def sum(self, used: Sequence[Any], ranks: int) -> None:
+        """`used` are the tables that some rank has looked up by key."""
+        for table in used:
+            table.is_pending = True
+        for store in by_store(_pending(self.tables)):
+            seen, gradients = zip(*self.arrived[store], strict=True) if store in self.arrived else ((), ())
+            self._waiting[store] = pending_in(store).add(seen, gradients, 1 / ranks)
+        self.arrived = {}
+
+    def add_held(self) -> None:
+        """For hooks and direct uses of `weight`. As in the plain module, they come before new keys take slots."""
+        for store, tables in by_store(_pending(self.tables)).items():
+            slots, values = self._waiting[store]
+            is_new = torch.isin(slots, pending_in(store).new_slots)
+            add_rows(store, tables, slots[~is_new], values[~is_new])
+            self._waiting[store] = slots[is_new], values[is_new]
+
+    def finish(self) -> None:
+        for store, tables in by_store(_pending(self.tables)).items():
+            if any(table.weight.grad is not None for table in tables):
+                _take(store, tables, pending_in(store).new_slots)  # what the keys that are to be evicted have got
+            add_rows(store, tables, *self._waiting.pop(store))
+
+
+def _pending(tables: Sequence[Table]) -> list[Table]:
+    return [table for table in tables if isinstance(table, KeyedTable) and table.is_pending]
+
+
+def _flags(store: RowStore, tables: Sequence[Table]) -> list[bool]:
+    chosen = set(tables)
+    return [member in chosen for member in store.members]
+
+
+def _by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Iterator[tuple[Table, Tensor]]:
+    """The tables that have some of the slots, which ascend by bucket, and those slots as rows of their shards."""
+    for table, own in zip(tables, slots.split_with_sizes(count_by_table(store, tables, slots)), strict=True):
+        if len(own):
+            yield table, own - table.start
+
+
+def _take(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Tensor:
+    parts = [take_rows(x.weight, rows) for x, rows in _by_table(store, tables, slots) if x.weight.grad is not None]
+    return torch.cat([store.read_rows(slots[:0]), *(part.to(store.device) for part in parts)])
+
+
+def admit(tables: Sequence[KeyedTable]) -> None:
+    """At an optimizer's step, on every rank. Each table's `admitted` then has the rows whose state must be reset."""
+    due = [table for table in tables if table.is_pending and table.unstepped and table.weight.grad is not None]
+    for table in due:
+        table.admitted, table.reset_for = None, set()
+    for store, members in by_store(due).items():
+        pending = pending_in(store)
+        new = pending.commit(_flags(store, members))
+        store.write_rows(new.slots, pending.index.initial_rows(new.firsts, new.keys, store.kind.width).contiguous())
+        for table, rows in _by_table(store, members, new.slots):
+            table.admitted = rows  # type: ignore[attr-defined]
+    for table in due:
+        table.history.clock += 1
+        table.is_pending = False

@@ -1,0 +1,89 @@
+"""The mixin that a keyed module gets while its table is sharded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_lookup
+from lightning_shard.nn.functional import look_up
+from lightning_shard.nn.keyed.base import KeyedModule
+from lightning_shard.nn.modules import ComputingWithWeight, load_weight
+from lightning_shard.nn.view.showing import refuse_tracing
+from lightning_shard.nn.view.tensors import WholeWeight
+from lightning_shard.phase import Phase
+from lightning_shard.remote.keyed import ReadKeyed
+from lightning_shard.remote.service import service_of
+from lightning_shard.store.keyed.table import KeyedTable
+
+
+class ShardedKeyed(ComputingWithWeight):
+    sharded_table: KeyedTable
+    mode: str
+    padding_key: int | None
+    _restored: Any
+
+    def _embed(self, keys: Tensor) -> Tensor:
+        return self._look_up(embedding_lookup(self.sharded_table, keys))
+
+    def _pool(self, keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool) -> Tensor:
+        return self._look_up(bag_lookup(self.sharded_table, keys, offsets, per_sample_weights, self.mode, has_end))
+
+    def _look_up(self, lookup: Lookup) -> Tensor:
+        refuse_tracing(lookup.table)
+        lookup.is_by_key, lookup.skip = True, self.padding_key
+        return look_up(lookup)
+
+    @torch.compiler.disable
+    def _read(self, names: tuple[str, ...], only_held: bool) -> list[Tensor]:
+        table = self.sharded_table
+        if table.plan is None:
+            raise RuntimeError(f"Table '{table.name}' cannot be read while the strategy is still setting it up.")
+        return service_of(table).ask(ReadKeyed(table.name, names, only_held))
+
+    def items(self) -> tuple[Tensor, Tensor]:
+        keys, rows = self._read(("slot_keys", "weight"), only_held=True)
+        return keys, rows
+
+    def _bookkeeping(self) -> dict[str, Tensor]:
+        """The whole table's or this rank's, as `weight` is."""
+        table = self.sharded_table
+        if type(table.weight) is not WholeWeight:
+            return table.unplaced if table.plan is None else table.bookkeeping()
+        names = tuple(table.policy.layout)
+        return dict(zip(names, self._read(names, only_held=False), strict=True))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:  # type: ignore[override]
+        buffers = self._buffers
+        self._buffers = buffers | self._bookkeeping()
+        try:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        finally:
+            self._buffers = buffers
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_buffers": self._buffers | self._bookkeeping()}
+
+    def reset_parameters(self) -> None:
+        raise RuntimeError(f"Table '{self.sharded_table.name}' is sharded. Call `strategy.unshard()` to reset it.")
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        KeyedModule._load_from_state_dict(self, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _restore(self, label: str, entries: dict[str, Any], assign: bool) -> None:
+        table, service = self.sharded_table, service_of(self.sharded_table)
+        if service.may_ask and not service.engine.phases.shows_shards:  # each rank takes its own part of the keys
+            service.channel.exchange_headers(f"the loading of table '{table.name}', which all ranks must do")
+        is_same = tuple(entries["bucket_counts"].tolist()) == table.history.bucket_counts
+        if table.plan and is_same and entries["weight"].shape == table.local_shape != (table.rows, table.cols):
+            for name, own in table.bookkeeping().items():
+                own.copy_(entries[name])
+            table.history.clock, table.is_pending = int(entries["clock"]), False
+            load_weight(table, entries["weight"])
+            return
+        restored = self._restored(label, entries)
+        table.restored = restored if service.engine.phases.state is Phase.RESTORING else None
+        load_weight(table, restored.arrays["weight"])
+        table.load_bookkeeping({name: restored.arrays[name] for name in table.policy.layout})

@@ -1,0 +1,119 @@
+"""The keys of one optimizer step, from its first backward pass until they are admitted.
+
+Note [Keys wait for the step]
+A lookup never changes a keyed table: a key that it does not hold reads as its initial row. After each backward pass the
+new keys get the slots that they would have if the step came now, and their gradients go to those rows of `.grad`, where
+unscaling, clipping and any optimizer find them. A further pass takes them out again, since it may use a key that was to
+be evicted. Only the step itself writes keys, so a step that never comes leaves no trace.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_shard.store.keyed.hashing import SortedPairs
+from lightning_shard.store.keyed.index import KeyIndex, Sightings
+from lightning_shard.tensors.arrays import SortedKeys, join, where_true
+
+
+class PendingStep:
+    def __init__(self, index: KeyIndex, like: Tensor) -> None:
+        """`like` has the width and the dtype of a gradient."""
+        self.index, self._limit = index, len(index.arrays["slot_keys"])
+        nothing = torch.empty(0, dtype=torch.int64, device=index.device)
+        self._seen = Sightings(nothing, nothing, nothing, nothing)  # distinct, and in the order of `SortedPairs`
+        self._targets = nothing  # see `KeyIndex.assign`
+        # The gradients that are not in `.grad`, and for each key its row there, or -1.
+        self._aside, self._row_aside = like.new_empty(0, like.shape[1]), nothing
+        self.new_slots = nothing  # those of `.grad` that hold new keys' gradients, ascending
+
+    def add(self, seen: Sequence[Sightings], gradients: Sequence[Tensor], scale: float = 1) -> tuple[Tensor, Tensor]:
+        """One backward pass's keys, with a gradient for each. Returns ascending slots, and what they get.
+
+        Those in `new_slots` get all that their key has had in this step, which replaces what `.grad` has there.
+        """
+        assert not len(self.new_slots)
+        every, known = Sightings(*map(join, zip(self._seen, *seen, strict=True))), len(self._targets)
+        groups = SortedPairs(every.firsts, every.keys, self._limit)
+        counts = torch.zeros_like(groups.keys).index_add_(0, groups.inverse, every.counts)
+        self._seen = Sightings(groups.keys, groups.raw, counts, every.slots.index_select(0, groups.leaders))
+        self._targets = self.index.assign(self._seen)
+
+        owners, rows = groups.inverse[known:], join([self._aside[:0], *gradients])
+        if len(waiting := where_true(self._row_aside >= 0)):
+            owners = torch.cat([groups.inverse[waiting], owners])
+            rows, scale = torch.cat([self._aside[self._row_aside[waiting]], rows * scale]), 1
+        # Keys without a slot get numbers past the last one, so that one pass sums everything.
+        is_left = self._targets < 0
+        self._row_aside = torch.where(is_left, is_left.cumsum(0) - 1, -1)
+        numbers = torch.where(is_left, self._limit + self._row_aside, self._targets)
+        sums = SortedKeys(numbers.index_select(0, owners), self._limit + len(numbers))
+        values, placed = sums.sum(rows, scale=scale), len(sums.keys) - int(is_left.sum())
+        self._aside, self.new_slots = values[placed:], self._targets[self._newcomers()]
+        return sums.keys[:placed], values[:placed]
+
+    def _newcomers(self) -> Tensor:
+        """The keys that are to be admitted, in the order of their slots."""
+        which = where_true(self._targets != self._seen.slots)
+        return which.index_select(0, SortedKeys(self._targets.index_select(0, which), self._limit).order)
+
+    def reopen(self, take: Callable[[Tensor], Tensor]) -> None:
+        """Before a further backward pass. `take` removes the rows at some slots from `.grad`, and returns them."""
+        if len(self.new_slots):
+            rows = torch.arange(len(self.new_slots), device=self.index.device) + len(self._aside)
+            self._row_aside = self._row_aside.index_copy(0, self._newcomers(), rows)
+            self._aside, self.new_slots = torch.cat([self._aside, take(self.new_slots)]), self.new_slots[:0]
+
+    def remove(self, members: Sequence[bool]) -> tuple[Sightings, Tensor]:
+        """Take out the keys of the index's members that are flagged. Returns them and their targets."""
+        seen, targets = self._seen, self._targets
+        flags = torch.tensor(members, device=self.index.device)
+        goes = torch.ones_like(targets, dtype=torch.bool) if all(members) else flags[self.index.member_at(seen.firsts)]
+        kept = where_true(~goes)
+        self._seen, self._targets, self._row_aside = seen.pick(kept), targets[kept], self._row_aside[kept]
+        if not len(kept):
+            self._aside, self.new_slots = self._aside.new_empty(0, self._aside.shape[1]), self.new_slots[:0]
+            return seen, targets
+        self.new_slots = self.new_slots[~flags[self.index.member_at(self.new_slots)]]
+        return seen.pick(where_true(goes)), targets[goes]
+
+    def commit(self, members: Sequence[bool]) -> Sightings:
+        """Admit those members' new keys, which it returns by ascending bucket. The caller ticks the clocks."""
+        return self.index.record(*self.remove(members))
+
+
+def take_rows(weight: Tensor, rows: Tensor) -> Tensor:
+    """Remove some ascending rows from a parameter's gradient, and return them."""
+    assert weight.grad is not None
+    rows = rows.to(weight.grad.device)
+    if not weight.grad.is_sparse:
+        taken = weight.grad.index_select(0, rows)
+        weight.grad.index_fill_(0, rows, 0)
+        return taken
+    gradient = weight.grad.coalesce()
+    indices, values = gradient.indices(), gradient.values()
+    is_taken, taken = torch.isin(indices[0], rows), values.new_zeros(len(rows), values.shape[1])
+    weight.grad = torch.sparse_coo_tensor(
+        indices[:, ~is_taken],
+        values[~is_taken],
+        gradient.shape,
+        device=rows.device,
+        is_coalesced=True,
+        check_invariants=False,
+    )
+    return taken.index_copy_(0, torch.searchsorted(rows, indices[0][is_taken]), values[is_taken])
+
+
+def reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int, rows: Tensor) -> None:
+    """Make an optimizer's state for these rows what it is for a row that was never stepped."""
+    starts = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr") or 0}  # Adagrad; Rprop
+    for name, array in state.items():
+        if isinstance(array, Tensor) and array.dim() and array.shape[0] == height and name != "step":
+            if array.is_sparse:  # SGD's momentum, from sparse gradients
+                array.mul_(array.new_ones(height, 1, layout=torch.strided).index_fill_(0, rows, 0))
+            else:
+                array.index_fill_(0, rows.to(array.device), starts.get(name, 0))

@@ -1,0 +1,127 @@
+"""A keyed table as one rank knows it: a `Table` of slots, whose bookkeeping is sharded with its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.stock import write_rows
+from lightning_shard.store.keyed.admission import PendingStep
+from lightning_shard.store.keyed.index import KeyIndex, Member
+from lightning_shard.store.keyed.policy import History, Policy
+from lightning_shard.store.keyed.resizing import Restored
+from lightning_shard.store.table import Table, read_shard
+from lightning_shard.tensors.arrays import where_true
+
+
+class KeyedTable(Table):
+    def __init__(self, modules: dict[str, Any]) -> None:
+        super().__init__(modules)
+        self.module: Any = next(iter(modules.values()))
+        self.policy: Policy = self.module.policy
+        # The whole bookkeeping, as tensors or `Source`s, until the table has a place.
+        self.unplaced: dict[str, Any] = {name: getattr(self.module, name) for name in self.policy.layout}
+        self.restored: Restored | None = None  # the latest load, while optimizer state may still follow it
+        self.is_pending = False  # a backward pass has looked it up since its last step, on some rank
+        self.admitted: Tensor | None = None  # the rows that its last step gave to new keys
+        self.reset_for: set[int] = set()  # the ids of the optimizers whose state for those has been reset
+
+    @property
+    def history(self) -> History:
+        return self.module.history
+
+    @property
+    def padding_idx(self) -> None:
+        return None
+
+    @property
+    def is_only_looked_up(self) -> bool:
+        return True
+
+    @property
+    def bookkeeping_bytes(self) -> int:
+        return self.policy.bytes_a_slot
+
+    @property
+    def index_kind(self) -> tuple[Policy, int]:
+        pool = self.module.pool(torch.device("cpu"), torch.float64)
+        return self.policy, xxhash.xxh3_64_intdigest(pool.numpy().data)
+
+    def mark(self) -> None:
+        super().mark()
+        self.module._buffers.update(dict.fromkeys(self.policy.layout))  # so that DDP and `to` leave them alone
+
+    def unmark(self) -> None:
+        super().unmark()
+        self.module._buffers.update({name: x for name, x in self.unplaced.items() if isinstance(x, Tensor)})
+
+    def unbind(self, wholes: Mapping[str, Tensor]) -> None:
+        super().unbind(wholes)
+        self.module._buffers.update({name: wholes[name] for name in self.policy.layout})
+
+    def bookkeeping(self) -> dict[str, Tensor]:
+        if self.store is None:
+            return {name: torch.empty(0, dtype=dtype, device=self.device) for name, dtype in self.policy.layout.items()}
+        return {name: array[self.start : self.stop] for name, array in pending_in(self.store).index.arrays.items()}
+
+    def load_bookkeeping(self, arrays: Mapping[str, Any]) -> None:
+        self.is_pending = False
+        if self.plan is None:
+            self.unplaced = dict(arrays)
+            return
+        for name, own in self.bookkeeping().items():
+            read_shard(arrays[name], own, self.shard)
+        self.unplaced = {}
+
+    def check_shape(self, saved: torch.Size) -> None:
+        if tuple(saved[1:]) != (self.cols,):
+            super().check_shape(saved)
+
+    def fit_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        if self.restored is None:
+            return dict(state)
+        shapes = [(self.restored.saved_capacity,), (self.restored.saved_capacity, self.cols)]
+        return {name: self.restored.fit(x) if getattr(x, "shape", None) in shapes else x for name, x in state.items()}
+
+    def held_keys(self) -> Tensor:
+        """A mask over this rank's slots."""
+        return self.bookkeeping()["last_used"] >= self.policy.oldest(self.history.clock)
+
+
+def keyed(tables: Iterable[Table]) -> list[KeyedTable]:
+    return [table for table in tables if isinstance(table, KeyedTable)]
+
+
+def add_index(store: RowStore, tables: list[KeyedTable], rank: int) -> None:
+    """The bookkeeping stays on the compute device, wherever the rows are."""
+    store.members = [table for table in tables if (table, rank) in store.layout.starts]
+    first, slots = tables[0], store.layout.sizes[rank]
+    arrays = {name: store.allocate_resident(slots, dtype).zero_() for name, dtype in first.policy.layout.items()}
+    members = [Member(store.layout.starts[table, rank], table.module.seed, table.history) for table in store.members]
+    index = KeyIndex(arrays, first.policy, members, first.module.pool(store.device, store.kind.dtype))
+    store.pending = PendingStep(index, store.read_rows(torch.empty(0, dtype=torch.int64, device=store.device)))
+
+
+def pending_in(store: RowStore) -> PendingStep:
+    return store.pending
+
+
+def read_keys(store: RowStore, firsts: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Each key's row, and its slot or -1."""
+    index = pending_in(store).index
+    slots = index.find(firsts, keys)
+    absent = where_true(slots < 0)
+    if store.kind.storage == "device":  # reading some row for an absent key is cheaper than leaving it out
+        rows = store.read_rows(slots.clamp(min=0))
+    else:
+        held = where_true(slots >= 0)
+        found = store.read_rows(slots[held])
+        rows = found.new_empty(len(slots), store.kind.width).index_copy_(0, held, found)
+    fresh = index.initial_rows(firsts.index_select(0, absent), keys.index_select(0, absent), store.kind.width)
+    write_rows(rows, absent, fresh.contiguous())
+    return rows, slots

@@ -1,0 +1,226 @@
+"""Sharded keyed tables hold the keys and rows of the plain module in one process."""
+
+import copy
+import warnings
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from lightning_shard import KeyedEmbedding, Rebalance, Reshard, consolidate
+from tests.keyed import Keyed, as_dict, crowded, keyed_batch
+from tests.models import Batches, assert_same, everywhere, fit, loader, make_trainer, train_plainly
+from tests.ranks import rank, world
+from tests.whole import calling, named
+
+ROW_WISE = everywhere("row_wise")
+PLANS = {
+    "auto": None,
+    "row_wise": ROW_WISE,
+    "table_wise": everywhere("table_wise"),
+    "host": everywhere("row_wise", storage="host", cache_load_factor=0.2),
+}
+MODELS = {
+    "lru": {},
+    "lfu, counted, sparse": {"eviction": "lfu", "min_count": 2, "sparse": True, "optimizer": "row_wise"},
+    "idle keys, dense updates": {"max_idle_steps": 2, "optimizer": "adamw", "mode": "max"},
+    "overflowing": {"capacity": 32, "mode": "sum", "optimizer": "momentum"},
+}
+
+
+def compare(tables, steps=6, accumulate=1, before_step=None, callbacks=(), trainer=None, **model):
+    with crowded():
+        reference = train_plainly(Keyed(**model), steps, keyed_batch, accumulate=accumulate, before_step=before_step)
+        options = {"accumulate_grad_batches": accumulate, "callbacks": list(callbacks)} | (trainer or {})
+        trainer = fit(Keyed(**model), tables, steps, keyed_batch, **options)
+    assert_same(trainer, reference, 5e-5)
+    return trainer, reference
+
+
+@pytest.mark.parametrize(("size", "plans"), [(1, ["auto"]), (2, PLANS), (3, ["row_wise"])])
+def test_every_plan_equals_one_process(ranks, size, plans):
+    ranks(size).run(run_plans, list(plans))
+
+
+def run_plans(plans):
+    for number, plan in enumerate(plans):
+        for index, (name, model) in enumerate(MODELS.items()):
+            with named((plan, name)):
+                _, reference = compare(PLANS[plan], accumulate=1 + (number + index) % 2, **model)
+            assert name != "lru" or world() == 1 or reference.item.history.tally["evictions"]
+
+
+def test_clipping_penalties_hooks_and_learned_weights(ranks):
+    ranks(2).run(run_gradients)
+
+
+def weighted(model, batch):
+    factors = model.head.bias.expand(batch["item"].shape)
+    return model.tags(batch["item"], per_sample_weights=factors).square().mean()
+
+
+def run_gradients():
+    def clip(model, _):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    compare(ROW_WISE, accumulate=2, before_step=clip, trainer={"gradient_clip_val": 0.1})
+    compare(ROW_WISE, accumulate=2, extra=lambda model, _: model.item.weight.square().mean(), optimizer="sgd")
+    compare(ROW_WISE, extra=weighted, mode="sum", min_count=2)
+    compare(ROW_WISE, extra=lambda model, _: model.user.weight[torch.tensor([3, 70])].sum(), optimizer="sgd")
+    models = Keyed(), Keyed()
+    for model in models:
+        model.item.weight.register_hook(lambda gradient: gradient * 0.5)
+    with crowded():
+        reference = train_plainly(models[0], 6, keyed_batch, accumulate=3)
+        assert_same(fit(models[1], ROW_WISE, 6, keyed_batch, accumulate_grad_batches=3), reference)
+
+
+def test_a_skipped_step_leaves_no_trace(ranks):
+    ranks(2).run(run_skipping)
+
+
+def run_skipping():
+    class Overflowing(Keyed):
+        def training_step(self, batch, batch_idx):
+            with torch.autocast(self.device.type, enabled=False):
+                return self.loss(batch) * (torch.inf if (batch_idx, rank()) == (2, 1) else 1)
+
+    for fused in (False, True):
+        options = {"optimizer": partial(torch.optim.Adam, lr=0.02, eps=1e-3, fused=fused), "min_count": 2}
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+        plugin = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device))
+        with crowded():
+            trainer = fit(Overflowing(**options), ROW_WISE, 5, keyed_batch, plugins=[plugin])
+            reference = train_plainly(Keyed(**options), 4, lambda r, step: keyed_batch(r, step + (step >= 2)))
+        assert_same(trainer, reference)
+
+
+def test_moving_tables_changes_nothing(ranks, tmp_path):
+    ranks(2).run(run_moves, tmp_path)
+
+
+def run_moves(folder):
+    moves = {2: everywhere("table_wise", ranks=[1]), 4: everywhere("row_wise", ranks=[1, 0], storage="disk")}
+    compare(ROW_WISE, min_count=2, callbacks=[Reshard(moves)], trainer={"default_root_dir": folder})
+    rebalance = Rebalance(every_n_steps=2, horizon=10**6)
+    compare(everywhere("table_wise", ranks=[0]), callbacks=[rebalance])
+    assert rebalance.moves
+
+
+def test_hooks_and_later_code_see_the_whole_table(ranks):
+    ranks(2).run(run_reading)
+
+
+def run_reading():
+    seen = {}
+
+    def read(model):
+        if rank() == 1:
+            seen.update(items=model.item.items(), state={k: v.clone().tolist() for k, v in model.state_dict().items()})
+        seen["copy"] = copy.deepcopy(model.user).items()
+
+    trainer, reference = compare(ROW_WISE, callbacks=[calling(on_train_end=read)])
+    close = partial(torch.testing.assert_close, check_device=False)
+    close(seen["copy"], reference.user.items())
+    if rank() == 1:
+        close(seen["items"], reference.item.items())
+        close(seen["state"], {k: v.tolist() for k, v in reference.state_dict().items()}, atol=1e-5, rtol=0)
+    model = trainer.lightning_module
+    trainer.validate(model, loader(1 + rank(), keyed_batch, first=50), verbose=False)
+    close(model.item.items(), reference.item.items())
+    model.load_state_dict(model.state_dict())
+    trainer.strategy.unshard()
+    assert type(model.user) is KeyedEmbedding
+    close(model(keyed_batch(0, 9)), reference(keyed_batch(0, 9)))
+    with crowded():  # a trained module's keys are taken over too
+        assert_same(fit(model, ROW_WISE, 2, keyed_batch), train_plainly(reference, 2, keyed_batch))
+
+
+def test_tables_that_are_not_built_and_the_logged_values(ranks):
+    ranks(2).run(run_deferred)
+
+
+def run_deferred():
+    class Late(Keyed):
+        def configure_model(self):
+            self.user = KeyedEmbedding(32, 6)
+            self.item = KeyedEmbedding(32, 6, padding_key=-1, seed=1, device="meta")
+
+    model = Late(capacity=32)
+    model.tags.to("meta")
+    with warnings.catch_warnings(record=True, action="always") as said:
+        trainer = fit(model, None, 6, keyed_batch)
+    with crowded():
+        reference = train_plainly(Keyed(capacity=32), 6, keyed_batch)
+    assert_same(trainer, reference)
+    assert sum("Keyed table 'item' is too small" in str(x.message) for x in said) == (rank() == 0)
+    tally = reference.item.history.tally
+    expected = {name: tally[name] for name in ("admissions", "evictions", "rejections")}
+    expected |= {"occupancy": 1, "hit_rate": tally["hits"] / tally["lookups"]}
+    assert {name: trainer.callback_metrics[f"sharding/{name}/item"].item() for name in expected} == pytest.approx(
+        expected
+    )
+    assert tally["rejections"] and tally["evictions"]
+
+
+def test_a_checkpoint_resumes_on_any_plan_and_capacity(ranks, tmp_path):
+    ranks(2).run(save, tmp_path / "a.ckpt")
+    ranks(3).run(resume, tmp_path / "a.ckpt")
+    consolidate(tmp_path / "a.ckpt", tmp_path / "whole.ckpt")
+    ranks(2).run(resume, tmp_path / "whole.ckpt")
+
+
+RESUMED = {"min_count": 2, "eviction": "lfu", "capacity": 64}
+
+
+def save(path):
+    with crowded():
+        fit(Keyed(**RESUMED), ROW_WISE, 8, keyed_batch).save_checkpoint(path)
+
+
+def resume(path):
+    with crowded():
+        first = train_plainly(Keyed(**RESUMED), 8, keyed_batch, sizes=[2] * 8)
+    assert len(as_dict(first.item)) == 64
+    for capacity, tables in ((64, PLANS["host"]), (96, ROW_WISE), (640, None), (32, ROW_WISE)):
+        reference, model = (Keyed(**RESUMED | {"capacity": capacity}) for _ in range(2))
+        optimizer = reference.configure_optimizers()
+        reference.configure_optimizers = lambda optimizer=optimizer: optimizer
+        with named(capacity), warnings.catch_warnings(record=True, action="always") as said:
+            reference.load_state_dict(first.state_dict())
+            optimizer.load_state_dict(copy.deepcopy(first.trained_with[0].state_dict()))
+            train_plainly(reference, 8, keyed_batch, first=8)
+            said.clear()
+            trainer = make_trainer(tables, max_epochs=2)
+            trainer.fit(model, loader(8, keyed_batch, first=8), ckpt_path=path)
+            assert_same(trainer, reference, 5e-5)
+        assert any("'item'" in str(x.message) and "drops 32" in str(x.message) for x in said) == (capacity == 32)
+
+
+def test_what_makes_no_sense_is_refused_with_the_reason(ranks):
+    ranks(2).run(run_refusals)
+
+
+def run_refusals():
+    reasons = {"column_wise": "row must stay whole", "grid": "row must stay whole", "data_parallel": "other keys"}
+    model = Keyed()
+    for sharding, reason in reasons.items():
+        with pytest.raises(ValueError, match=f"'user' is keyed, so it cannot be {sharding}: .*{reason}"):
+            fit(model, {"user": {"sharding": sharding}}, 1, keyed_batch)
+    assert model(keyed_batch(0, 0)).shape == (12,)
+    with pytest.raises(ValueError, match="give `init` to its module"):
+        fit(Keyed(), {"user": {"init": "zeros"}}, 1, keyed_batch)
+    with pytest.raises(RuntimeError, match="cannot train under DDP"):
+        nn.parallel.DistributedDataParallel(Keyed())(keyed_batch(0, 0))
+
+
+def test_plain_lightning_trains_it_too():
+    model = Keyed(min_count=2)
+    trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=1, barebones=True, accumulate_grad_batches=2)
+    with crowded():
+        trainer.fit(model, Batches(keyed_batch(0, step) for step in range(6)))
+        reference = train_plainly(Keyed(min_count=2), 6, keyed_batch, accumulate=2)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())

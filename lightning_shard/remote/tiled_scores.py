@@ -32,6 +32,10 @@ class Masked(NamedTuple):
         queries = torch.cat([part.queries + first for part, first in zip(parts, firsts, strict=True)])
         return parts[0]._replace(ids=ids, queries=queries[order], values=torch.cat([x.values for x in parts])[order])
 
+    def of_queries(self, start: int, stop: int) -> Masked:
+        kept = ((self.queries >= start) & (self.queries < stop)).nonzero().squeeze(1)
+        return self._replace(ids=self.ids[kept], queries=self.queries[kept] - start, values=self.values[kept])
+
 
 class _Tile(NamedTuple):
     queries: slice
@@ -53,6 +57,8 @@ class TiledScores:
         self.queries, self._masked = queries, masked
         self.dtype = torch.promote_types(queries.dtype, torch.float32)
         self._tile = SCORE_TILES["cpu" if takes_cpu_path(queries) else "cuda"]
+        count = self._tile[0]  # the masks are split once, since selecting for each tile would wait for the device
+        self._groups = [masked.of_queries(top, top + count) for top in range(0, len(queries), count)]
 
     def full(self, value: float, *width: int) -> Tensor:
         return torch.full((len(self.queries), *width), value, dtype=self.dtype, device=self.queries.device)
@@ -62,27 +68,16 @@ class TiledScores:
         count, height = self._tile
         height *= max(1, min(8, count // max(len(self.queries), 1)))
         starts = range(first, first + len(rows), height)
-        column_edges, edges = (_edges(ids, [*starts, starts.stop]) for ids in (self._masked.columns, self._masked.ids))
+        limits = [*starts, starts.stop]
+        column_edges, edges = _edges(self._masked.columns, limits), [_edges(x.ids, limits) for x in self._groups]
         for index, start in enumerate(starts):
             some = rows[start - first : start - first + height].to(self.queries.dtype)
             padded = F.pad(some, (0, 0, 0, height - len(some))) if is_padded and len(some) < height else some
-            columns, singles = slice(*column_edges[index : index + 2]), slice(*edges[index : index + 2])
-            for top in range(0, len(self.queries), count):
-                queries = slice(top, top + count)
+            columns = slice(*column_edges[index : index + 2])
+            for number, masked in enumerate(self._groups):
+                queries, singles = slice(number * count, (number + 1) * count), slice(*edges[number][index : index + 2])
                 scores = (self.queries[queries] @ padded.T)[:, : len(some)].to(self.dtype)
-                yield _Tile(queries, some, start, scores, self._mask(scores, top, start, columns, singles))
-
-    def _mask(self, scores: Tensor, top: int, first: int, columns: slice, singles: slice) -> list:
-        masked, places = self._masked, []
-        if columns.start < columns.stop:
-            places.append((slice(None), masked.columns[columns] - first))
-            scores[places[-1]] = masked.column_values[columns].to(scores.dtype)
-        if singles.start < singles.stop:
-            queries = masked.queries[singles] - top
-            is_here = (queries >= 0) & (queries < len(scores))
-            places.append((queries[is_here], masked.ids[singles][is_here] - first))  # type: ignore[arg-type]
-            scores[places[-1]] = masked.values[singles][is_here].to(scores.dtype)
-        return places
+                yield _Tile(queries, some, start, scores, _mask(scores, masked, start, columns, singles))
 
     def row_gradients(self, rows: Tensor, first: int, totals: Tensor, gradient: Tensor) -> Tensor:
         """Of the rows, given each query's logsumexp over all rows, and its gradient."""
@@ -92,6 +87,18 @@ class TiledScores:
             chances = tile.without_constants(tile.scores.sub_(totals[tile.queries]).exp_())
             result[tile.first - first :][: len(tile.rows)] += chances.T @ weighted[tile.queries]
         return result.to(rows.dtype)
+
+
+def _mask(scores: Tensor, masked: Masked, first: int, columns: slice, singles: slice) -> list:
+    """Writes these of the constants into a tile whose first row is `first`, and returns their places."""
+    places: list[tuple[Tensor | slice, Tensor]] = []
+    if columns.start < columns.stop:
+        places.append((slice(None), masked.columns[columns] - first))
+        scores[places[-1]] = masked.column_values[columns].to(scores.dtype)
+    if singles.start < singles.stop:
+        places.append((masked.queries[singles], masked.ids[singles] - first))
+        scores[places[-1]] = masked.values[singles].to(scores.dtype)
+    return places
 
 
 def _edges(ids: Tensor, starts: list[int]) -> list[int]:

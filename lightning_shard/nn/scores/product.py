@@ -119,6 +119,14 @@ class Product:
 
     # The rest is for a `flat` product, and runs without autocast.
 
+    def without(self, ids: Tensor) -> Product:
+        """With minus infinity as each query's score for its one id, whatever was there."""
+        singles = Mask(ids[:, None], torch.full_like(ids[:, None], -torch.inf, dtype=torch.float64))
+        if self.singles:
+            earlier = self.singles.ids.masked_fill(self.singles.ids == singles.ids, -1)
+            singles = Mask(torch.cat([earlier, singles.ids], 1), torch.cat([self.singles.values, singles.values], 1))
+        return replace(self, singles=singles)
+
     def vectors(self) -> Tensor:
         """The queries, with one more column that picks up the bias."""
         queries = torch.cat([self.queries.to(self.wide), self.bias.factors], 1) if self.bias else self.queries

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -190,10 +191,21 @@ def mean_score(product: Product) -> Tensor:
     masks = [mask.ids.expand(len(scores), -1) for mask in (product.columns, product.singles) if mask]
     if masks:
         ids = torch.cat(masks, 1).sort(dim=1).values
-        counts = (ids >= 0) & (ids != torch.nn.functional.pad(ids, (1, 0), value=-1)[:, :-1])
+        counts = (ids >= 0) & (ids != F.pad(ids, (1, 0), value=-1)[:, :-1])
         changes = product.pick(ids.clamp(min=0)) - product.pick(ids.clamp(min=0), is_masked=False)
         scores = scores + changes.masked_fill(~counts, 0).sum(1)
     return scores / product.count
+
+
+def _normalized_losses(product: Product, ids: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+    """For each query, minus the log-probability of its id, whose score is `own`, and its logsumexp."""
+    if product.dtype == product.wide:
+        totals = logsumexp(product)
+        return totals - own, totals
+    # The target's gradient is its probability minus one. Rounded to 16 bits apart, those two cancel to noise as the
+    # model grows sure. So the target stays out of the tiles, and the difference is taken in float32.
+    others = logsumexp(product.without(ids))
+    return F.softplus(others - own), torch.logaddexp(others, own)
 
 
 def cross_entropy(
@@ -214,8 +226,8 @@ def cross_entropy(
         )
     counted = is_counted.nonzero().squeeze(1)  # padding is often most of a batch, and needs no scores
     product, ids = product.each_query(lambda tensor: tensor[counted]), targets[counted].long()
-    totals = logsumexp(product) if is_normalized else 0
-    losses = totals - product.pick(ids[:, None]).squeeze(1)
+    own = product.pick(ids[:, None]).squeeze(1)
+    losses, totals = _normalized_losses(product, ids, own) if is_normalized else (-own, 0)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (totals - mean_score(product))
     weights = torch.ones_like(losses) if class_weights is None else class_weights[ids].to(losses.dtype)

@@ -1,6 +1,7 @@
 """`cross_entropy` and `top_k`, on plain and on sharded tables."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -137,10 +138,43 @@ def in_mixed_precision(precision):
     for layout in ("row_wise", "column_wise", "data_parallel"):
         torch.testing.assert_close(train(layout), expected, atol=0.03, rtol=0.02)
 
+    def masked_loss(model, batch, is_whole=False):
+        """The first query's target is among the masked scores."""
+        scores, targets = model.head(model.query(batch)), batch["item"]
+        scores = (torch.cat([scores]) if is_whole else scores).float()
+        return F.cross_entropy(
+            scores.scatter(1, targets[:1].expand(len(targets), 1), 3.0), targets, label_smoothing=0.1
+        )
+
+    with small_tiles():
+        actual, expected = train("row_wise", masked_loss), train("data_parallel", partial(masked_loss, is_whole=True))
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.02)
+
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_low_precision_gives_torchs_dtypes_and_values(ranks, precision):
     ranks(2).run(in_mixed_precision, precision)
+
+
+def gradients_under_autocast(loss_of, dtype, *inputs):
+    """Scaled as a `GradScaler` would."""
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        loss = loss_of(*inputs)
+    return [gradient / 4096 for gradient in torch.autograd.grad(loss * 4096, inputs)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("sureness", "label_smoothing"), [(1, 0.0), (20, 0.0), (20, 0.001)])
+def test_low_precision_keeps_the_gradient_of_a_model_that_is_nearly_sure(dtype, sureness, label_smoothing):
+    torch.manual_seed(0)
+    rows, targets = F.normalize(torch.randn(60, 32)), torch.randint(60, (8,))
+    inputs, options = (sureness * rows[targets], rows), {"label_smoothing": label_smoothing}
+    expected = gradients_under_autocast(lambda q, w: F.cross_entropy(q @ w.T, targets, **options), None, *inputs)
+    with small_tiles():
+        actual = gradients_under_autocast(lambda q, w: cross_entropy(q, w, targets, **options), dtype, *inputs)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert (found - wanted).norm() < 0.03 * wanted.norm()
 
 
 def test_sums_are_in_float32():

@@ -82,9 +82,13 @@ class TiledScores:
     def row_gradients(self, rows: Tensor, first: int, totals: Tensor, gradient: Tensor) -> Tensor:
         """Of the rows, given each query's logsumexp over all rows, and its gradient."""
         result = torch.zeros(rows.shape, dtype=self.dtype, device=rows.device)
-        weighted, totals = (self.queries * gradient[:, None]).to(self.queries.dtype), _finite(totals)[:, None]
+        totals, gradient = _finite(totals)[:, None], gradient[:, None]
+        # Small probabilities are zero in float16, unless they are first multiplied by the scaled loss's gradient.
+        may_underflow = self.queries.dtype == torch.float16
+        weighted = self.queries if may_underflow else (self.queries * gradient).to(self.queries.dtype)
         for tile in self.tiles(rows, first):
-            chances = tile.without_constants(tile.scores.sub_(totals[tile.queries]).exp_())
+            chances = tile.scores.sub_(totals[tile.queries]).exp_()
+            chances = tile.without_constants(chances.mul_(gradient[tile.queries]) if may_underflow else chances)
             result[tile.first - first :][: len(tile.rows)] += chances.T @ weighted[tile.queries]
         return result.to(rows.dtype)
 

@@ -177,6 +177,13 @@ def test_low_precision_keeps_the_gradient_of_a_model_that_is_nearly_sure(dtype, 
         assert (found - wanted).norm() < 0.03 * wanted.norm()
 
 
+def test_loss_scaling_keeps_the_gradients_of_unlikely_rows_in_float16():
+    inputs, targets = (torch.ones(1, 1), torch.tensor([[0.0], [0.0], [-18.0]])), torch.tensor([0])
+    expected = gradients_under_autocast(lambda q, w: F.cross_entropy(q @ w.T, targets), None, *inputs)
+    actual = gradients_under_autocast(lambda q, w: cross_entropy(q, w, targets), torch.float16, *inputs)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0.01)
+
+
 def test_sums_are_in_float32():
     table = nn.Embedding.from_pretrained(torch.zeros(100_000, 2, dtype=torch.bfloat16))
     loss = cross_entropy(torch.ones(1, 2, dtype=torch.bfloat16), table, torch.tensor([0]))

@@ -147,6 +147,8 @@ class Product:
 
     def dense(self) -> Tensor:
         scores, masked = self.vectors() @ self.all_rows().to(self.dtype).T, self.masked()
+        if self.columns or self.singles:  # masked after a cast to float32, a large constant must not become infinite
+            scores = scores.to(self.wide)
         if len(masked.columns):
             scores[:, masked.columns] = masked.column_values.to(scores.dtype)
         if len(masked.ids):

@@ -138,6 +138,13 @@ def in_mixed_precision(precision):
     for layout in ("row_wise", "column_wise", "data_parallel"):
         torch.testing.assert_close(train(layout), expected, atol=0.03, rtol=0.02)
 
+    def entropy(model, batch):
+        scores = model.head(model.query(batch)).float()
+        scores[:, 0] = torch.finfo(torch.float32).min
+        return -(scores.softmax(1) * scores).mean()
+
+    assert all(loss.isfinite() for loss in train("data_parallel", entropy)[0])
+
     def masked_loss(model, batch, is_whole=False):
         """The first query's target is among the masked scores."""
         scores, targets = model.head(model.query(batch)), batch["item"]

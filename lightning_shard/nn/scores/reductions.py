@@ -126,7 +126,11 @@ class _ShardedLogSumExp(torch.autograd.Function):
         engine, rest = kept.service.engine, (None,) * (len(ctx.needs_input_grad) - 2)
         if Phase.AUTOGRAD in engine.phases:
             return *_record(ctx, plain(gradient)), *rest
-        # `torch.autograd.grad`, whose gradients are this rank's own. The other ranks are serving, so gather.
+        # `torch.autograd.grad`, whose gradients are this rank's own.
+        is_for_rows = engine.captured is not None or any(compat.will_accumulate(x) for x, _ in ctx.next_functions[1:])
+        if not (is_for_rows or torch.is_grad_enabled()) and ctx.needs_input_grad[0]:
+            return _times(ctx.means, plain(gradient)).to(vectors.dtype), None, *rest
+        # The other ranks are serving, so gather.
         with compat.plain_torch_functions():
             rows = read(Ref.of(Cell(kept.service, kept.table, kept.node)))
             if bias is not None:

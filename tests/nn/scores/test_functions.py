@@ -112,6 +112,26 @@ def explicit_loss(model, batch):
     return cross_entropy(model.query(batch), model.item, batch["item"], **options) + values.mean() / 9
 
 
+def adversarial_loss(model, batch):
+    queries = model.query(batch)
+    (gradient,) = torch.autograd.grad(F.cross_entropy(model.head(queries), batch["item"]), queries)
+    return F.cross_entropy(model.head(queries + gradient), batch["item"])
+
+
+def gradient_of_the_bias(model, batch):
+    (gradient,) = torch.autograd.grad(tied_loss(model, batch), model.head.bias)
+    return (gradient * model.head.bias).sum()
+
+
+def differentiates_by_hand():
+    check("row_wise", build=tie, extra=adversarial_loss, gathers=False)
+    check("row_wise", build=tie, extra=gradient_of_the_bias)
+
+
+def test_autograd_grad_is_exact_and_for_the_queries_needs_no_gather(ranks):
+    ranks(2).run(differentiates_by_hand)
+
+
 def trains_explicitly():
     for layout in LAYOUTS:
         with named(layout), small_tiles():

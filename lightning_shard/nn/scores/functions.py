@@ -135,6 +135,8 @@ def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) ->
     weight = getattr(table, "weight", table)
     if not isinstance(weight, Tensor) or weight.dim() != 2:
         raise TypeError(f"table must be an nn.Embedding or a matrix, not {type(table).__name__}.")
+    if bias is None and isinstance(table, nn.Linear) and table.bias is not None:
+        raise ValueError("This Linear's bias would be left out. Pass it as `bias`, or pass the `weight` as the table.")
     sharded = table_of(weight)
     with ExitStack() as stack:
         if sharded is not None and sharded.plan is not None:

@@ -239,6 +239,7 @@ def test_a_bad_target_names_the_table_and_the_id_on_every_rank(ranks):
         (lambda q, t: top_k(q, t, 1, bias=torch.zeros(4)), "the bias has shape"),
         (lambda q, t: top_k(q, t, 1, exclude=[[1]]), "exclude needs integer ids"),
         (lambda q, t: top_k(q, t, 1, exclude=[[1], [5]]), "exclude has id 5"),
+        (lambda q, t: top_k(q, nn.Linear(3, 5), 1), "bias would be left out"),
         (lambda q, t: top_k(q, nn.ReLU(), 1), "table must be an nn.Embedding"),
     ],
 )

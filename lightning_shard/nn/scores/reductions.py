@@ -201,7 +201,7 @@ def mean_score(product: Product) -> Tensor:
     return scores / product.count
 
 
-def _normalized_losses(product: Product, ids: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+def normalized_losses(product: Product, ids: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
     """For each query, minus the log-probability of its id, whose score is `own`, and its logsumexp."""
     if product.dtype == product.wide:
         totals = logsumexp(product)
@@ -231,7 +231,7 @@ def cross_entropy(
     counted = is_counted.nonzero().squeeze(1)  # padding is often most of a batch, and needs no scores
     product, ids = product.each_query(lambda tensor: tensor[counted]), targets[counted].long()
     own = product.pick(ids[:, None]).squeeze(1)
-    losses, totals = _normalized_losses(product, ids, own) if is_normalized else (-own, 0)
+    losses, totals = normalized_losses(product, ids, own) if is_normalized else (-own, 0)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (totals - mean_score(product))
     weights = torch.ones_like(losses) if class_weights is None else class_weights[ids].to(losses.dtype)

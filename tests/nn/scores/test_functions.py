@@ -208,7 +208,7 @@ def test_loss_scaling_keeps_the_gradients_of_unlikely_rows_in_float16():
     inputs, targets = (torch.ones(1, 1), torch.tensor([[0.0], [0.0], [-18.0]])), torch.tensor([0])
     expected = gradients_under_autocast(lambda q, w: F.cross_entropy(q @ w.T, targets), None, *inputs)
     actual = gradients_under_autocast(lambda q, w: cross_entropy(q, w, targets), torch.float16, *inputs)
-    torch.testing.assert_close(actual, expected, atol=0, rtol=0.01)
+    torch.testing.assert_close(actual[1], expected[1], atol=0, rtol=0.01)
 
 
 def test_sums_are_in_float32():

@@ -209,6 +209,7 @@ def normalized_losses(product: Product, ids: Tensor, own: Tensor) -> tuple[Tenso
     # The target's gradient is its probability minus one. Rounded to 16 bits apart, those two cancel to noise as the
     # model grows sure. So the target stays out of the tiles, and the difference is taken in float32.
     others = logsumexp(product.without(ids))
+    others = others.masked_fill(others == -torch.inf, -torch.inf)  # no NaN flows back from a query that is all masked
     return F.softplus(others - own), torch.logaddexp(others, own)
 
 

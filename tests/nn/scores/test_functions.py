@@ -211,6 +211,15 @@ def test_loss_scaling_keeps_the_gradients_of_unlikely_rows_in_float16():
     torch.testing.assert_close(actual[1], expected[1], atol=0, rtol=0.01)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_discarded_loss_of_scores_that_are_all_masked_has_no_gradient(dtype):
+    def loss_of(queries, rows):
+        bias = torch.full((3,), -torch.inf)
+        return cross_entropy(queries, rows, torch.tensor([0]), bias=bias, reduction="none").nansum()
+
+    assert not any(x.any() for x in gradients_under_autocast(loss_of, dtype, torch.ones(1, 2), torch.ones(3, 2)))
+
+
 def test_sums_are_in_float32():
     table = nn.Embedding.from_pretrained(torch.zeros(100_000, 2, dtype=torch.bfloat16))
     loss = cross_entropy(torch.ones(1, 2, dtype=torch.bfloat16), table, torch.tensor([0]))

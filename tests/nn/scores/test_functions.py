@@ -1,6 +1,7 @@
 """`cross_entropy` and `top_k`, on plain and on sharded tables."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -111,6 +112,26 @@ def explicit_loss(model, batch):
     return cross_entropy(model.query(batch), model.item, batch["item"], **options) + values.mean() / 9
 
 
+def adversarial_loss(model, batch):
+    queries = model.query(batch)
+    (gradient,) = torch.autograd.grad(F.cross_entropy(model.head(queries), batch["item"]), queries)
+    return F.cross_entropy(model.head(queries + gradient), batch["item"])
+
+
+def gradient_of_the_bias(model, batch):
+    (gradient,) = torch.autograd.grad(tied_loss(model, batch), model.head.bias)
+    return (gradient * model.head.bias).sum()
+
+
+def differentiates_by_hand():
+    check("row_wise", build=tie, extra=adversarial_loss, gathers=False)
+    check("row_wise", build=tie, extra=gradient_of_the_bias)
+
+
+def test_autograd_grad_is_exact_and_for_the_queries_needs_no_gather(ranks):
+    ranks(2).run(differentiates_by_hand)
+
+
 def trains_explicitly():
     for layout in LAYOUTS:
         with named(layout), small_tiles():
@@ -137,10 +158,66 @@ def in_mixed_precision(precision):
     for layout in ("row_wise", "column_wise", "data_parallel"):
         torch.testing.assert_close(train(layout), expected, atol=0.03, rtol=0.02)
 
+    def entropy(model, batch):
+        scores = model.head(model.query(batch)).float()
+        scores[:, 0] = torch.finfo(torch.float32).min
+        return -(scores.softmax(1) * scores).mean()
+
+    assert all(loss.isfinite() for loss in train("data_parallel", entropy)[0])
+
+    def masked_loss(model, batch, is_whole=False):
+        """The first query's target is among the masked scores."""
+        scores, targets = model.head(model.query(batch)), batch["item"]
+        scores = (torch.cat([scores]) if is_whole else scores).float()
+        return F.cross_entropy(
+            scores.scatter(1, targets[:1].expand(len(targets), 1), 3.0), targets, label_smoothing=0.1
+        )
+
+    with small_tiles():
+        actual, expected = train("row_wise", masked_loss), train("data_parallel", partial(masked_loss, is_whole=True))
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.02)
+
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_low_precision_gives_torchs_dtypes_and_values(ranks, precision):
     ranks(2).run(in_mixed_precision, precision)
+
+
+def gradients_under_autocast(loss_of, dtype, *inputs):
+    """Scaled as a `GradScaler` would."""
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        loss = loss_of(*inputs)
+    return [gradient / 4096 for gradient in torch.autograd.grad(loss * 4096, inputs)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("sureness", "label_smoothing"), [(1, 0.0), (20, 0.0), (20, 0.001)])
+def test_low_precision_keeps_the_gradient_of_a_model_that_is_nearly_sure(dtype, sureness, label_smoothing):
+    torch.manual_seed(0)
+    rows, targets = F.normalize(torch.randn(60, 32)), torch.randint(60, (8,))
+    inputs, options = (sureness * rows[targets], rows), {"label_smoothing": label_smoothing}
+    expected = gradients_under_autocast(lambda q, w: F.cross_entropy(q @ w.T, targets, **options), None, *inputs)
+    with small_tiles():
+        actual = gradients_under_autocast(lambda q, w: cross_entropy(q, w, targets, **options), dtype, *inputs)
+    for found, wanted in zip(actual, expected, strict=True):
+        assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+def test_loss_scaling_keeps_the_gradients_of_unlikely_rows_in_float16():
+    inputs, targets = (torch.ones(1, 1), torch.tensor([[0.0], [0.0], [-18.0]])), torch.tensor([0])
+    expected = gradients_under_autocast(lambda q, w: F.cross_entropy(q @ w.T, targets), None, *inputs)
+    actual = gradients_under_autocast(lambda q, w: cross_entropy(q, w, targets), torch.float16, *inputs)
+    torch.testing.assert_close(actual[1], expected[1], atol=0, rtol=0.01)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_discarded_loss_of_scores_that_are_all_masked_has_no_gradient(dtype):
+    def loss_of(queries, rows):
+        bias = torch.full((3,), -torch.inf)
+        return cross_entropy(queries, rows, torch.tensor([0]), bias=bias, reduction="none").nansum()
+
+    assert not any(x.any() for x in gradients_under_autocast(loss_of, dtype, torch.ones(1, 2), torch.ones(3, 2)))
 
 
 def test_sums_are_in_float32():
@@ -171,6 +248,7 @@ def test_a_bad_target_names_the_table_and_the_id_on_every_rank(ranks):
         (lambda q, t: top_k(q, t, 1, bias=torch.zeros(4)), "the bias has shape"),
         (lambda q, t: top_k(q, t, 1, exclude=[[1]]), "exclude needs integer ids"),
         (lambda q, t: top_k(q, t, 1, exclude=[[1], [5]]), "exclude has id 5"),
+        (lambda q, t: top_k(q, nn.Linear(3, 5), 1), "bias would be left out"),
         (lambda q, t: top_k(q, nn.ReLU(), 1), "table must be an nn.Embedding"),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.scores import reductions
+from lightning_shard.nn.scores.product import Mask, Product
 from lightning_shard.nn.scores.state import State
-from lightning_shard.nn.view.refs import Call
+from lightning_shard.nn.scores.steps import stand_ins
+from lightning_shard.nn.view.dispatch import dispatch
+from lightning_shard.nn.view.refs import Call, Ref
 
 _LOSS = ("target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 REDUCTIONS = ("none", "mean", "sum")
@@ -35,18 +39,60 @@ def loss(state: State, call: Call) -> Any:
     has_ids = isinstance(targets, Tensor) and targets.dtype == torch.int64 and targets.shape == state.leading
     if not has_ids or state.axis != min(1, len(state.leading)) or {"size_average", "reduce"} & given.keys():
         return NotImplemented
-    if reduction not in REDUCTIONS or not 0 <= smoothing <= 1:
+    if reduction not in REDUCTIONS or not 0 <= smoothing <= 1 or state.after:
         return NotImplemented
-    if weights is not None and (
-        smoothing or not isinstance(weights, Tensor) or weights.shape != (state.product.count,)
-    ):
+    if weights is not None and (not isinstance(weights, Tensor) or weights.shape != (state.product.count,)):
         return NotImplemented
     assert targets is not None
     dtype = _dtype_of(state, lambda scores: call.func(scores, targets.new_zeros(1)))
     with compat.without_autocast():
-        options = (given.get("ignore_index", -100), smoothing, reduction, weights, is_normalized)
-        losses = reductions.cross_entropy(state.product.flat(), plain(targets).reshape(-1), *options)
+        inputs = (state.product.flat(), plain(targets).reshape(-1), given.get("ignore_index", -100), smoothing)
+        if weights is not None and smoothing:
+            losses = _weighted_smooth_loss(*inputs, reduction, plain(weights))
+        else:
+            losses = reductions.cross_entropy(*inputs, reduction, weights, is_normalized)
     return (losses.view(state.leading) if reduction == "none" else losses).to(dtype)
+
+
+def _weighted_smooth_loss(
+    product: Product, targets: Tensor, ignore_index: int, smoothing: float, reduction: str, weights: Tensor
+) -> Tensor:
+    """Each row's share of the smoothing has that row's class weight."""
+    weights, counted = weights.to(product.wide), (targets != ignore_index).nonzero().squeeze(1)
+    product, ids = product.each_query(lambda tensor: tensor[counted]), targets[counted]
+    negated = reductions.cross_entropy(product, ids, ignore_index, 0.0, "none", is_normalized=False)
+    totals = reductions.logsumexp(product)
+    spread = totals * weights.mean() - reductions.mean_score(_times_each_row(product, weights))
+    losses = (1 - smoothing) * weights[ids] * (totals + negated) + smoothing * spread
+    if reduction == "none":
+        return losses.new_zeros(len(targets)).index_copy(0, counted, losses)
+    if reduction == "mean" and not len(losses):  # NaN with a zero gradient, as in torch
+        return losses.sum() + torch.nan
+    return losses.sum() / weights[ids].sum() if reduction == "mean" else losses.sum()
+
+
+def _times_each_row(product: Product, factors: Tensor) -> Product:
+    def times(rows: Tensor | Ref) -> Tensor | Ref:
+        return dispatch(Call(Tensor.mul, "mul", (rows, factors.view(-1, *[1] * (len(rows.shape) - 1))), {}))
+
+    bias = product.bias and product.bias._replace(values=times(product.bias.values), parameter=None)
+    masks = (product.columns, product.singles)
+    columns, singles = (mask and Mask(mask.ids, mask.values * factors[mask.ids]) for mask in masks)
+    return replace(product, rows=times(product.rows), bias=bias, columns=columns, singles=singles)
+
+
+def total(state: State, call: Call) -> Any:
+    """`sum` or `mean` along the rows, as in label smoothing that is written out."""
+    given = _arguments(call, "dim", "keepdim", "dtype") or {}
+    if not state.is_axis(given.get("dim")) or torch.exp in state.after:
+        return NotImplemented
+    dtype = _dtype_of(state, lambda scores: call.func(scores, 1, dtype=given.get("dtype")))
+    if not dtype.is_floating_point:
+        return NotImplemented
+    with compat.without_autocast():
+        means = _normalized(state, reductions.mean_score(state.product.flat())[:, None])
+        result = replace(state, dtype=dtype).finish(means * state.product.count if call.name == "sum" else means)
+    return result.view(state.shape_with(1) if given.get("keepdim") else state.leading)
 
 
 def logsumexp(state: State, call: Call) -> Any:
@@ -60,11 +106,18 @@ def logsumexp(state: State, call: Call) -> Any:
     return totals.view(state.shape_with(1) if given.get("keepdim") else state.leading)
 
 
-def _normalized(state: State, scores: Tensor) -> Tensor:
+def _normalized(state: State, scores: Tensor, queries: Tensor | None = None) -> Tensor:
+    """`scores` is [queries, some], or has a row for each number in `queries`."""
+    if not state.is_log_softmax:
+        return scores
+    totals = reductions.logsumexp(state.product.flat())[:, None]
+    return scores - (totals if queries is None else totals[queries])
+
+
+def _handed_out(state: State, ids: Tensor, scores: Tensor) -> Tensor:
     """Some scores of each query, as the tensor has them."""
-    if state.is_log_softmax:
-        scores = scores - reductions.logsumexp(state.product.flat())[:, None]
-    return state.unflatten(scores.to(state.dtype)).contiguous()
+    values = state.hand_out(state.first_keys.reshape(-1, 1) + ids, state.finish(_normalized(state, scores)))
+    return state.unflatten(values).contiguous()
 
 
 def topk(state: State, call: Call) -> Any:
@@ -75,10 +128,11 @@ def topk(state: State, call: Call) -> Any:
 
 
 def _best(state: State, k: int, sign: int) -> tuple[Tensor, Tensor]:
+    sign *= (-1) ** state.after.count(torch.neg)
     with compat.without_autocast():
         product = state.product.flat()
         values, ids = reductions.best(product if sign > 0 else product.scaled(torch.neg, True) or product, k)
-        return _normalized(state, values * sign), state.unflatten(ids).contiguous()
+        return _handed_out(state, ids, values * sign), state.unflatten(ids).contiguous()
 
 
 def extreme(state: State, call: Call) -> Any:
@@ -89,10 +143,16 @@ def extreme(state: State, call: Call) -> Any:
     ):
         return NotImplemented
     if call.name.startswith("arg"):
-        state = State(state.product.detach(), state.axis, state.dtype)
+        state = state.detach().with_new_values(is_log_softmax=False)  # which keeps the order, and saves a pass
     shape = state.shape_with(1) if given.get("keepdim") else state.leading
     values, ids = (tensor.view(shape) for tensor in _best(state, 1, 1 if "max" in call.name else -1))
     return ids if call.name.startswith("arg") else getattr(torch.return_types, call.name)((values, ids))
+
+
+def _is_few(state: State, count: int) -> bool:
+    """Whether the rows for this many scores take less memory than all the scores would."""
+    limit = max(state.product.count, 1 << 12) * state.first_keys.numel()
+    return count * state.product.queries.shape[-1] <= limit
 
 
 def gather(state: State, call: Call) -> Any:
@@ -100,22 +160,35 @@ def gather(state: State, call: Call) -> Any:
     ids = given.get("index")
     if not state.is_axis(given.get("dim")) or not isinstance(ids, Tensor) or ids.dim() != len(state.shape):
         return NotImplemented
-    count, width = ids.shape[state.axis], state.product.queries.shape[-1]
-    if (
-        ids.shape != state.shape_with(count)
-        or ids.dtype != torch.int64
-        or count * width > max(state.product.count, 1 << 12)
-    ):
+    is_plain = ids.shape == state.shape_with(ids.shape[state.axis]) and ids.dtype == torch.int64
+    if not is_plain or not _is_few(state, ids.numel()) or ((ids < 0) | (ids >= state.product.count)).any():
+        return pick(state, call)
+    with compat.without_autocast():
+        ids = state.flatten(plain(ids))
+        return _handed_out(state, ids, state.product.flat().pick(ids))
+
+
+def pick(state: State, call: Call) -> Any:
+    """Any function that copies out a few scores. The same call on stand-ins shows which, or raises torch's error."""
+    given = compat.tree_leaves((call.args[1:], call.kwargs))
+    sizes = [int(x.count_nonzero()) if x.dtype == torch.bool else x.numel() for x in given if isinstance(x, Tensor)]
+    if "out" in call.kwargs or any(isinstance(x, Ref) for x in given) or not _is_few(state, max(sizes, default=0)):
         return NotImplemented
-    if ((ids < 0) | (ids >= state.product.count)).any():
+    queries, ids = (call.func(stand_in, *call.args[1:], **call.kwargs) for stand_in in stand_ins(state))
+    if not _is_few(state, ids.numel()):
         return NotImplemented
     with compat.without_autocast():
-        return _normalized(state, state.product.flat().pick(state.flatten(plain(ids))))
+        shape, queries, ids = ids.shape, queries.reshape(-1), ids.reshape(-1, 1)
+        chosen = state.flat().each_query(lambda tensor: tensor[queries], 1)
+        values = state.finish(_normalized(state, chosen.product.pick(ids), queries))
+        return state.hand_out(chosen.first_keys + ids, values.view(shape))
 
 
 CONSUMERS: dict[str, Callable[[State, Call], Any]] = {
     **dict.fromkeys(("cross_entropy", "nll_loss"), loss),
     **dict.fromkeys(("argmax", "argmin", "max", "min"), extreme),
+    **dict.fromkeys(("sum", "mean"), total),
+    **dict.fromkeys(("take_along_dim", "index_select"), pick),
     "logsumexp": logsumexp,
     "topk": topk,
     "gather": gather,

@@ -30,7 +30,8 @@ def product_of(queries: Tensor | Ref, rows: Tensor | Ref, bias: Tensor | Ref | N
     return product if bias is None else with_bias(product, bias)
 
 
-def _scores(queries: Any, rows: Any, bias: Any = None, is_rows_first: bool = False) -> Any:
+def _scores(queries: Any, rows: Any, bias: Any = None, axis: int = -1) -> Any:
+    """`axis` is the dimension of the result that runs over the rows."""
     if not isinstance(rows, Ref) or not isinstance(queries, Ref | Tensor) or not queries.shape:
         return NotImplemented
     if len(rows.shape) != 2 or not rows.is_row_first or rows.is_few_rows or rows.cell.real is not None:
@@ -44,13 +45,13 @@ def _scores(queries: Any, rows: Any, bias: Any = None, is_rows_first: bool = Fal
         product := product_of(queries, rows, bias, rows.cell.table.name)
     ):
         return NotImplemented
-    return Scores.of(State(product, 0 if is_rows_first else len(queries.shape) - 1, product.dtype))
+    return Scores.of(State.of(product, axis % len(queries.shape)))
 
 
 def _transposed(matrix: Any) -> Any:
-    if not isinstance(matrix, Ref | Tensor) or len(matrix.shape) > 2:
-        return None
-    return matrix.viewed_as(matrix.twin().t()) if isinstance(matrix, Ref) else matrix.t()
+    if not isinstance(matrix, Ref | Tensor) or len(matrix.shape) < 2:
+        return matrix
+    return matrix.viewed_as(matrix.twin().mT) if isinstance(matrix, Ref) else matrix.mT
 
 
 def _matmul(call: Call) -> Any:
@@ -58,7 +59,13 @@ def _matmul(call: Call) -> Any:
         return NotImplemented
     left, right = reversed(call.args) if call.name == "__rmatmul__" else call.args
     result = _scores(left, _transposed(right)) if isinstance(right, Ref) else NotImplemented
-    return _scores(_transposed(right), left, is_rows_first=True) if result is NotImplemented else result
+    return _scores(_transposed(right), left, axis=-2) if result is NotImplemented else result
+
+
+def _addmm(call: Call) -> Any:
+    if len(call.args) != 3 or call.kwargs or len(call.args[1].shape) != 2:
+        return NotImplemented
+    return _scores(call.args[1], _transposed(call.args[2]), call.args[0])
 
 
 def _linear(call: Call) -> Any:
@@ -67,13 +74,15 @@ def _linear(call: Call) -> Any:
 
 
 def _einsum(call: Call) -> Any:
-    """As in "btd,vd->btv"."""
+    """As in "btd,vd->btv" or "bd,dv->bv"."""
     equation, *operands = call.args
     operands = list(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     inputs, _, output = str(equation).replace(" ", "").partition("->")
     if len(operands) != 2 or inputs.count(",") != 1:
         return NotImplemented
     for (own, queries), (other, rows) in (pair := list(zip(inputs.split(","), operands, strict=True))), pair[::-1]:
+        if len(other) == 2 and own[-1:] == other[0]:
+            other, rows = other[::-1], _transposed(rows)
         letters = own.replace("...", ".") + other[:1]
         if (
             len(other) == 2
@@ -94,6 +103,7 @@ def _linear_cross_entropy(call: Call) -> Any:
 
 HANDLERS.update(
     dict.fromkeys(("matmul", "mm", "__matmul__", "__rmatmul__"), _matmul),
+    addmm=_addmm,
     linear=_linear,
     einsum=_einsum,
     linear_cross_entropy=_linear_cross_entropy,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from numbers import Integral, Real
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.nn.pending import plain
-from lightning_shard.nn.scores.product import Product
+from lightning_shard.nn.scores.product import Mask, Product
 from lightning_shard.nn.scores.state import State
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Call, Ref
@@ -27,12 +28,18 @@ def _on(call: Call, first: Any) -> Any:
 
 def _rearranged(state: State, places: Tensor, axis: int) -> State:
     """`places` has, in the new leading shape, each query's number in the old one."""
-    product = state.product.flat().each_query(lambda tensor: tensor[places.reshape(-1)].view(*places.shape, -1))
-    return replace(state, product=product, axis=axis)
+    return state.flat().each_query(lambda tensor: tensor[places], axis)
 
 
 def _numbers(state: State) -> Tensor:
     return torch.arange(torch.Size(state.leading).numel(), device=state.product.queries.device).view(state.leading)
+
+
+def stand_ins(state: State) -> tuple[Tensor, Tensor]:
+    """Shaped like the scores, and without their memory: the number of each one's query, and its id."""
+    ids = torch.arange(state.product.count, device=state.product.queries.device)
+    ids = ids.expand(*state.leading, -1).movedim(-1, state.axis)
+    return _numbers(state).unsqueeze(state.axis).expand(state.shape), ids
 
 
 def view(state: State, call: Call) -> State | None:
@@ -40,21 +47,26 @@ def view(state: State, call: Call) -> State | None:
     strides = [int(dim == state.axis) for dim in range(len(state.shape))]
     of_rows = _on(call, torch.empty(state.product.count, device="meta").as_strided(state.shape, strides))
     axes = [dim for dim, step in enumerate(of_rows.stride()) if step and of_rows.shape[dim] > 1]
-    if len(axes) != 1 or of_rows.stride(axes[0]) != 1 or not of_rows.numel():
+    if len(axes) != 1 or of_rows.stride(axes[0]) != 1:
         return None
     kept = range(of_rows.storage_offset(), of_rows.storage_offset() + of_rows.shape[axes[0]])
     if state.is_log_softmax and len(kept) < state.product.count:
         return None
     places = _on(call, _numbers(state).unsqueeze(state.axis).expand(state.shape)).select(axes[0], 0)
-    return _rearranged(replace(state, product=state.product.narrow(kept)), places, axes[0])
+    return _rearranged(state.narrow(kept), places, axes[0])
 
 
-def reshape(state: State, call: Call) -> State | None:
-    shaped = _on(call, torch.empty(state.shape, dtype=state.dtype, device="meta"))
-    if not state.is_last or shaped.shape[-1:] != state.shape[-1:] or shaped.dtype != state.dtype:
+def reshaped(state: State, shape: tuple[int, ...]) -> State | None:
+    """If the rows still have a dimension of their own."""
+
+    def around(sizes: tuple[int, ...], dim: int) -> tuple[int, int, int]:
+        return math.prod(sizes[:dim]), sizes[dim], math.prod(sizes[dim + 1 :])
+
+    axes = [dim for dim in range(len(shape)) if around(shape, dim) == around(state.shape, state.axis)]
+    if not axes:
         return None
-    product = state.product.each_query(lambda tensor: tensor.reshape(*shaped.shape[:-1], tensor.shape[-1]))
-    return replace(state, product=product, axis=shaped.dim() - 1)
+    leading = (*shape[: axes[-1]], *shape[axes[-1] + 1 :])
+    return state.each_query(lambda tensor: tensor.reshape(*leading, tensor.shape[-1]), axes[-1])
 
 
 def _parts(index: Any) -> tuple[Any, ...]:
@@ -85,11 +97,13 @@ def get_item(state: State, call: Call) -> State | None:
     if is_basic(call.args[1]):
         return view(state, call)
     parts = _spelled_out(state, call.args[1])
-    if not parts or not _is_all(parts[-1]):
+    if not parts or not isinstance(parts[-1], slice):
+        return None
+    kept = range(state.product.count)[parts[-1]]
+    if kept.step != 1 or len(kept) < (state.product.count if state.is_log_softmax else 1):
         return None
     places = _numbers(state)[tuple(parts[:-1])]
-    product = state.product.flat().each_query(lambda tensor: tensor[places])
-    return replace(state, product=product, axis=places.dim())
+    return _rearranged(state.narrow(kept), places, places.dim())
 
 
 def convert(state: State, call: Call) -> State | None:
@@ -97,17 +111,28 @@ def convert(state: State, call: Call) -> State | None:
     result = _on(call, sample)
     if not isinstance(result, Tensor) or result.device != sample.device or not result.is_floating_point():
         return None
-    is_coarser = result.dtype.itemsize < state.product.dtype.itemsize
-    product = replace(state.product, dtype=result.dtype) if is_coarser else state.product
-    return state if result is sample else replace(state, product=product, dtype=result.dtype)
+    if result.dtype.itemsize < state.product.dtype.itemsize:
+        return state.with_new_values(product=replace(state.product, dtype=result.dtype), dtype=result.dtype)
+    return state if result is sample else replace(state, dtype=result.dtype)
 
 
-def log_softmax(state: State, call: Call) -> State | None:
+def softmax(state: State, call: Call) -> State | None:
+    """Or `log_softmax`."""
     dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim")
-    if not state.is_axis(dim):
+    if state.after or not state.is_axis(dim):
         return None
     sample = state.product.queries.new_zeros([1] * len(state.shape), dtype=state.dtype)
-    return replace(state, dtype=_on(call, sample).dtype, is_log_softmax=True)
+    after = (torch.exp,) if call.name == "softmax" else ()
+    return state.with_new_values(dtype=_on(call, sample).dtype, is_log_softmax=True, after=after)
+
+
+def exp_or_neg(state: State, call: Call) -> State | None:
+    if not state.is_log_softmax or call.kwargs:
+        return scale(state, call) if "neg" in call.name else None
+    if "neg" in call.name:
+        return state.with_new_values(after=(*state.after, torch.neg))
+    dtype = call.func(state.product.queries.new_zeros(1, dtype=state.dtype)).dtype
+    return state.with_new_values(after=(*state.after, torch.exp), dtype=dtype)
 
 
 def _aligned(state: State, other: Any) -> Any:
@@ -139,7 +164,7 @@ def scale(state: State, call: Call) -> State | None:
         factor = (factor.reshape(()) if factor.numel() == 1 else factor).to(state.product.queries.device, copy=True)
     is_constant = isinstance(factor, Real) or not (factor.dim() or factor.requires_grad)
     product = state.product.scaled(lambda x: (x.div(factor) if is_division else x.mul(factor)).to(x.dtype), is_constant)
-    return None if product is None else replace(state, product=product, dtype=_promoted(state, call, given))
+    return None if product is None else state.with_new_values(product=product, dtype=_promoted(state, call, given))
 
 
 def add(state: State, call: Call) -> State | None:
@@ -159,7 +184,18 @@ def add(state: State, call: Call) -> State | None:
         changed = _masked(state, aligned != 0, -torch.inf)
     else:
         changed = None
-    return None if changed is None else replace(state, product=changed, dtype=_promoted(state, call, other))
+    if changed is None:
+        return None
+    result = replace(state, product=changed, dtype=_promoted(state, call, other))
+    return result if changed.bias is product.bias else result.with_new_values()
+
+
+def subtract(state: State, call: Call) -> State | None:
+    """A constant bias, such as the logarithm of each item's popularity."""
+    other = call.args[-1]
+    if len(call.args) != 2 or not isinstance(other, Tensor) or not other.is_floating_point():
+        return None
+    return add(state, call._replace(args=(state, -plain(other))))
 
 
 def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
@@ -202,18 +238,33 @@ def _masked(state: State, mask: Tensor, value: float) -> Product | None:
     if mask.numel() == product.count:
         return product.with_columns(mask.reshape(-1).nonzero().squeeze(1), value)
     mask = mask.expand(*state.leading, -1)
-    if not mask.numel() or mask.count_nonzero() * _FEW_MASKED > max(mask.numel(), 1 << 20):
+    if mask.count_nonzero() * _FEW_MASKED > max(mask.numel(), 1 << 20):
         return None
     queries, ids = mask.reshape(-1, product.count).nonzero().unbind(1)
     return _with_pairs(state, queries, ids, value)
 
 
-def _with_pairs(state: State, queries: Tensor, ids: Tensor, value: float) -> Product | None:
+def _with_pairs(state: State, queries: Tensor, ids: Tensor, value: float) -> Product:
     queries, order = queries.sort(stable=True)
     counts = torch.bincount(queries, minlength=torch.Size(state.leading).numel())
     padded = ids.new_full((len(counts), int(counts.max()) if len(counts) else 0), -1)
     padded[queries, torch.arange(len(ids), device=ids.device) - (counts.cumsum(0) - counts)[queries]] = ids[order]
-    return state.product.with_singles(padded.view(*state.leading, padded.shape[1]), value)
+    return _with_singles(state, padded.view(*state.leading, padded.shape[1]), value)
+
+
+def _with_singles(state: State, ids: Tensor, value: float) -> Product:
+    """`ids` is [..., any], with -1 for none. The last write to a score wins."""
+    new, old = Mask(ids.clone(), torch.full_like(ids, value, dtype=torch.float64)), state.product.singles
+    if old is None:
+        return replace(state.product, singles=new)
+    if ((old.values != value) & (old.ids >= 0)).any():
+        first = _numbers(state)[..., None] * state.product.count
+        old = old._replace(ids=old.ids.masked_fill(torch.isin(first + old.ids, (first + ids)[ids >= 0]), -1))
+    ids, values = (torch.cat(parts, -1) for parts in zip(old, new, strict=True))
+    # Drop the padding, or a loop that masks one query at a time would pad each to the length of all together.
+    longest = int((ids >= 0).sum(-1).max()) if ids.numel() else 0
+    order = (ids < 0).argsort(dim=-1, stable=True)[..., :longest]
+    return replace(state.product, singles=Mask(ids.gather(-1, order), values.gather(-1, order)))
 
 
 def masked_fill(state: State, call: Call) -> State | None:
@@ -224,12 +275,23 @@ def masked_fill(state: State, call: Call) -> State | None:
     return state.having(_masked(state, mask, value)) if mask.dtype == torch.bool else None
 
 
+def where(state: State, call: Call) -> State | None:
+    """Between the scores and one value."""
+    if len(call.args) != 3 or call.kwargs:
+        return None
+    mask, kept, other = (call.args[1], state, call.args[2]) if call.args[0] is state else call.args
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        return None
+    return masked_fill(state, call._replace(args=(state, ~mask, other) if kept is state else (state, mask, kept)))
+
+
 def _checked(state: State, ids: Any, lowest: int) -> Tensor | None:
     """None for a bad id, so that torch raises its own error."""
     ids = torch.as_tensor(plain(ids) if isinstance(ids, Tensor) else ids, device=state.product.queries.device)
     if ids.dtype == torch.bool and ids.shape == (state.product.count,):
         return ids.nonzero().squeeze(1)
-    is_valid = ids.dtype in (torch.int64, torch.int32) and not ((ids < lowest) | (ids >= state.product.count)).any()
+    is_integer = ids.dtype in (torch.int64, torch.int32) or not ids.numel()  # an empty list gives floats
+    is_valid = is_integer and not ((ids < lowest) | (ids >= state.product.count)).any()
     return ids.long() % state.product.count if is_valid else None
 
 
@@ -244,7 +306,7 @@ def fill_by_index(state: State, call: Call) -> State | None:
     if "index_fill" in call.name:
         return state.having(state.product.with_columns(ids, value))
     is_whole = ids.dim() == len(state.shape) and ids.shape == state.shape_with(ids.shape[state.axis])
-    return state.having(state.product.with_singles(ids.movedim(state.axis, -1), value)) if is_whole else None
+    return state.having(_with_singles(state, ids.movedim(state.axis, -1), value)) if is_whole else None
 
 
 def set_item(state: State, call: Call) -> State | None:
@@ -261,8 +323,7 @@ def set_item(state: State, call: Call) -> State | None:
         return state.having(state.product.with_columns(ids, value))
     if ids.numel() * _FEW_MASKED > max(count, 1 << 10) and isinstance(last, slice):
         return None
-    rows = torch.arange(count, device=ids.device).expand(state.shape)[tuple(parts)]
-    queries = _numbers(state)[..., None].expand(state.shape)[tuple(parts)]
+    queries, rows = (stand_in[tuple(parts)] for stand_in in stand_ins(state))
     return state.having(_with_pairs(state, queries.reshape(-1), rows.reshape(-1), value))
 
 
@@ -270,18 +331,19 @@ Step = Callable[[State, Call], State | None]
 VIEWS: dict[str, Step] = {
     **dict.fromkeys(("t", "T", "mT", "transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze"), view),
     **dict.fromkeys(("select", "narrow"), view),
-    **dict.fromkeys(("view", "reshape", "flatten", "unflatten"), reshape),
     **dict.fromkeys(("contiguous", "clone"), lambda state, _: state),
-    **dict.fromkeys(("detach", "data"), lambda state, _: state.having(state.product.detach())),
+    **dict.fromkeys(("detach", "data"), lambda state, _: state.detach()),
     "__getitem__": get_item,
 }
 CHANGES: dict[str, Step] = {
     **dict.fromkeys(("mul", "multiply", "__mul__", "__rmul__", "div", "divide", "true_divide", "__truediv__"), scale),
     **dict.fromkeys(("add", "__add__", "__radd__"), add),
-    **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16"), convert),
+    **dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu"), convert),
     **dict.fromkeys(("scatter", "index_fill"), fill_by_index),
-    "neg": scale,
+    **dict.fromkeys(("sub", "subtract", "__sub__"), subtract),
+    **dict.fromkeys(("softmax", "log_softmax"), softmax),
+    **dict.fromkeys(("exp", "neg"), exp_or_neg),
+    "where": where,
     "masked_fill": masked_fill,
-    "log_softmax": log_softmax,
     "__setitem__": set_item,
 }

@@ -1,8 +1,9 @@
 """`Scores`: a tensor that stays a formula for as long as it can, and otherwise becomes the ordinary tensor.
 
 Note [Views of scores]
-A view must see later changes to its base, and the other way round. So a tensor and its views form a `_Family`, and a
-change in place stays lazy only for the last living member. Otherwise the base is worked out, and each view taken of it.
+A view must see later changes to its base, and the other way round. So a tensor and its views form a `_Family`. A
+change in place gives a new formula to the member that was changed, and makes the other members stale. If one of those
+is read again, the base is worked out, the changes are copied into it, and each view is taken of it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.nn.scores import steps
-from lightning_shard.nn.scores.consumers import CONSUMERS
+from lightning_shard.nn.scores.consumers import CONSUMERS, pick
 from lightning_shard.nn.scores.state import State
 from lightning_shard.nn.view import tensors
 from lightning_shard.nn.view.refs import Call, Ref
@@ -26,8 +27,12 @@ _OF_THE_WRAPPER = {
     *("get_device", "__hash__", "stride", "is_contiguous", "_version", "_cdata", "is_quantized", "is_mps"),
 }
 _FACTORIES = {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_FACTORIES_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "ravel"}
+_CONTIGUOUS_RESULTS = {"masked_fill", "scatter", "softmax", "log_softmax"}  # other changes keep the order in memory
 _IN_PLACE = {
     "__iadd__": "add",
+    "__isub__": "sub",
     "__imul__": "mul",
     "__itruediv__": "div",
     "__idiv__": "div",
@@ -36,17 +41,44 @@ _IN_PLACE = {
 
 
 class _Family:
-    def __init__(self, base: State) -> None:
-        self.base, self.values = base, None
+    def __init__(self, base: State, twin: Tensor) -> None:
+        self.base, self.twin = base, twin
+        self.values: Tensor | None = None
+        self.changes: list[tuple[tuple[Call, ...], State]] = []  # the path to a member, and what it became
         self.members: WeakValueDictionary[int, Scores] = WeakValueDictionary()
+
+    def follow(self, path: tuple[Call, ...]) -> Tensor:
+        """The ordinary tensor for a member."""
+        if self.values is None:
+            base = self.base.dense()
+            if not self.twin.is_contiguous():
+                base = torch.empty_like(self.twin, device=base.device).copy_(base)
+            for changed, state in self.changes:
+                _viewed(base, changed).copy_(state.dense())
+            self.values = base
+        return _viewed(self.values, path)
+
+
+def _viewed(values: Tensor, path: tuple[Call, ...]) -> Tensor:
+    for view in path:
+        values = (Tensor.reshape if view.name == "view" else view.func)(values, *view.args, **view.kwargs)
+    return values
+
+
+def _usual_form(call: Call) -> Call:
+    """With the input by position, and `dim` for NumPy's `axis`."""
+    kwargs = {"dim" if name == "axis" else name: value for name, value in call.kwargs.items()}
+    args = (kwargs.pop("input"),) if not call.args and "input" in kwargs else call.args
+    return call._replace(args=args, kwargs=kwargs)
 
 
 class Scores(Tensor):
     goes_first = True  # in a call that also has a table's weight
-    _state: State
+    _state: State  # with another shape than the tensor's if the rows were flattened into the queries
     _family: _Family
     _path: tuple[Call, ...]  # the views that lead here from the family's base
     _twin: Tensor  # a meta tensor with its strides
+    _is_stale = False  # see Note [Views of scores]
     _resolved: Tensor | None = None
 
     @staticmethod
@@ -56,7 +88,9 @@ class Scores(Tensor):
         scores = compat.strided_wrapper_tensor(Scores, twin.shape, twin.stride(), 0, state.dtype, device)
         scores._twin = twin
         scores._join(
-            state, _Family(state) if parent is None else parent._family, () if parent is None else (*parent._path, view)
+            state,
+            _Family(state, twin) if parent is None else parent._family,
+            () if parent is None else (*parent._path, view),
         )
         return scores
 
@@ -67,12 +101,8 @@ class Scores(Tensor):
     def resolve(self) -> Tensor:
         """The ordinary tensor."""
         if self._resolved is None:
-            family: Any = self._family
             with compat.plain_torch_functions(), torch.inference_mode(False), torch.enable_grad():
-                values = family.values = family.base.dense() if family.values is None else family.values
-                for view in self._path:
-                    values = (Tensor.reshape if view.name == "view" else view.func)(values, *view.args, **view.kwargs)
-            self._resolved = values
+                self._resolved = self._family.follow(self._path)
         return self._resolved
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -85,7 +115,7 @@ class Scores(Tensor):
         """A debugger or a traceback may ask when no other rank would answer."""
         if self._family.values is not None:
             return repr(self.resolve())
-        return f"tensor(<scores of table '{self._state.product.name}'>, size={self._state.shape})"
+        return f"tensor(<scores of table '{self._state.product.name}'>, size={tuple(self._twin.shape)})"
 
     def __str__(self) -> str:
         return str(self.resolve())
@@ -97,7 +127,7 @@ class Scores(Tensor):
         given = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, Scores)]
         if len(given) == 1 and given[0]._family.values is None and access in ("", "__get__"):
             with compat.plain_torch_functions():
-                if (result := given[0]._lazily(Call(func, name, args, kwargs))) is not NotImplemented:
+                if (result := given[0]._lazily(_usual_form(Call(func, name, args, kwargs)))) is not NotImplemented:
                     return result
         real_args, real_kwargs = compat.tree_map_only(Scores, Scores.resolve, (args, kwargs))
         result = func(*real_args, **real_kwargs)
@@ -110,45 +140,108 @@ class Scores(Tensor):
         if name in _FACTORIES or (name in ("to", "type_as") and not is_first):
             sample = state.product.queries.new_empty(0, dtype=state.dtype)
             return call.func(*(sample if x is self else x for x in call.args), **call.kwargs)
+        if name in _FACTORIES_LIKE and is_first:
+            given = {key: value for key, value in call.kwargs.items() if value is not None}
+            return call.func(self._twin, *call.args[1:], **{"device": self.device} | given)
+        if self._is_stale or (self._twin.shape != state.shape and name not in (*_RESHAPES, "detach", "data")):
+            return NotImplemented
         changed = _IN_PLACE.get(name, name[:-1] if name.endswith("_") and not name.endswith("__") else None)
         if not torch.is_grad_enabled() and state.product.requires_grad:
             if changed:
                 return NotImplemented
-            state = State(state.product.detach(), state.axis, state.dtype, state.is_log_softmax)
+            state = state.detach()
         args, kwargs = compat.tree_map_only(tensors.VIEW_CLASSES, tensors.unwrap, (call.args, call.kwargs))
         call = Call(call.func, name, tuple(state if x is self else x for x in args), kwargs)
-        is_commutative = name in ("mul", "multiply", "add") and any(x is state for x in call.args)
-        if not (is_first or is_commutative) or compat.in_function_transform():
+        is_any_place = name in ("mul", "multiply", "add", "where") and any(x is state for x in call.args)
+        if not (is_first or is_any_place) or compat.in_function_transform():
             return NotImplemented
         if name in CONSUMERS:
             return CONSUMERS[name](state, call)
-        if name in steps.VIEWS:
+        if name == "__getitem__" and not steps.is_basic(call.args[1]):
+            result = steps.get_item(state, call)
+            return pick(state, call) if result is None else Scores.of(result)
+        if name in steps.VIEWS or name in _RESHAPES:
             return self._view(state, call)
+        if name in ("split", "chunk", "unbind"):
+            return self._pieces(state, call)
         step = steps.CHANGES.get(changed or name)
-        result = step(state, call) if step and (not changed or len(self._family.members) == 1) else None
-        if result is None or (changed and result.dtype != state.dtype):
+        if step is None or (result := step(state, call)) is None:
             return NotImplemented
-        if not changed:
-            return self if result is state else Scores.of(result)
-        self._join(result, _Family(result), ())
-        return None if name == "__setitem__" else self
+        if name == "__setitem__" and self._set_in_parent(result, call):
+            return None
+        if changed:
+            return self._change(result, None if name == "__setitem__" else self)
+        twin = None if name in _CONTIGUOUS_RESULTS else torch.empty_like(self._twin, dtype=result.dtype)
+        return self if result is state else Scores.of(result, twin)
+
+    def _change(self, state: State, result: Scores | None) -> Any:
+        """In place. See Note [Views of scores]."""
+        family, others = self._family, [member for member in self._family.members.values() if member is not self]
+        starts_a_graph = state.product.requires_grad and not self._state.product.requires_grad
+        if state.dtype != self._state.dtype or (others and starts_a_graph):
+            return NotImplemented
+        if not others:
+            self._join(state, _Family(state, self._twin), ())
+            return result
+        if family.changes and family.changes[-1][0] is self._path:
+            family.changes.pop()
+        family.changes.append((self._path, state))
+        self._state = state
+        for member in others:
+            member._is_stale = True
+        return result
+
+    def _set_in_parent(self, state: State, call: Call) -> bool:
+        """For `scores[query][ids] = value`, after which it is `scores` that is read."""
+        view, index = self._path[-1] if self._path else None, call.args[1]
+        if view is None or view.name != "__getitem__" or not isinstance(view.args[0], int):
+            return False
+        parent = next((x for x in self._family.members.values() if x._path == self._path[:-1]), None)
+        if parent is None or parent._is_stale:
+            return False
+        whole_index = (view.args[0], *(index if isinstance(index, tuple) else (index,)))
+        if (whole := steps.set_item(parent._state, call._replace(args=(None, whole_index, call.args[2])))) is None:
+            return False
+        parent._change(whole, None)
+        self._state, self._is_stale = state, False
+        return True
 
     def _view(self, state: State, call: Call) -> Any:
         rest = (call.args[1:], call.kwargs)
-        is_copy = call.name == "__getitem__" and not steps.is_basic(call.args[1])
-        if not is_copy and any(isinstance(x, Ref | Tensor | torch.dtype) for x in compat.tree_leaves(rest)):
+        if any(isinstance(x, Ref | Tensor | torch.dtype) for x in compat.tree_leaves(rest)):
             return NotImplemented
-        twin = None if is_copy else call.func(self._twin, *rest[0], **rest[1])
+        twin = call.func(self._twin, *rest[0], **rest[1])
         if twin is self._twin:
             return self
-        if (result := steps.VIEWS[call.name](state, call)) is None:
+        is_alias = compat.is_alias(twin, self._twin)
+        if call.name in _RESHAPES:  # flattened scores wait for a reshape that gives the rows their dimension back
+            result = steps.reshaped(state, tuple(twin.shape)) or (state if is_alias else None)
+        else:
+            result = steps.VIEWS[call.name](state, call)
+        if result is None or (not is_alias and result.shape != twin.shape):
             return NotImplemented
-        if twin is None or not compat.is_alias(twin, self._twin):
+        if not is_alias:
             return Scores.of(result, twin)
         scores = Scores.of(result, twin, self, call._replace(args=rest[0]))
         if state is not self._state:  # made without gradients
             scores._path += (Call(Tensor.detach, "detach", (), {}),)
         return scores
+
+    def _pieces(self, state: State, call: Call) -> Any:
+        """`split`, `chunk` or `unbind`, as a view for each piece."""
+        names = ("dim",) if call.name == "unbind" else ("sizes", "dim")
+        dim = (dict(zip(names, call.args[1:], strict=False)) | call.kwargs).get("dim", 0)
+        pieces, start = [], 0
+        for place, twin in enumerate(call.func(self._twin, *call.args[1:], **call.kwargs)):
+            if call.name == "unbind":
+                view = Call(Tensor.select, "select", (state, dim, place), {})
+            else:
+                view = Call(Tensor.narrow, "narrow", (state, dim, start, twin.shape[dim]), {})
+                start += twin.shape[dim]
+            if (piece := self._view(state, view)) is NotImplemented:
+                return NotImplemented
+            pieces.append(piece)
+        return tuple(pieces)
 
     @classmethod
     @torch.compiler.disable

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchmetrics.functional import accuracy
 
 from tests.whole import ITEMS, LAYOUTS, check, named, small_tiles, tie, tied_loss
 
@@ -88,7 +89,84 @@ def on_one_rank(model, batch):
     return F.cross_entropy(model.head(model.query(some)), some["item"], reduction="sum")
 
 
+def weighted_and_smoothed(model, batch):
+    logits, weight = sequences(model, batch), torch.linspace(1, 2, ITEMS, device=model.device)
+    logits[..., 0] = -3.0
+    logits[0, 1, 5] = -2.0
+    return sum(
+        F.cross_entropy(logits.mT, labels(batch), weight, label_smoothing=0.2, reduction=reduction).mean()
+        for reduction in ("mean", "none")
+    )
+
+
+def written_out(model, batch):
+    """Hugging Face's label smoother, and the ways to pick a target's score."""
+    x, targets = sequences(model, batch), batch["item"]
+    costs, last = -x.log_softmax(-1), x[:, -1].softmax(-1)
+    smoothed = costs.take_along_dim(targets.view(-1, 1, 1), 2) + costs.sum(-1, keepdim=True) / ITEMS
+    picked = last[range(len(last)), targets].log() + x[:, 0].mean(1) + x[..., [3, -1]].mean()
+    return (
+        smoothed.mean() - picked.mean() + torch.topk(input=last, k=2).values.sum() * costs.argmin(axis=2).sin().mean()
+    )
+
+
+def as_in_recbole(model, batch):
+    """The model returns flat scores, and the caller still holds them while it masks a view."""
+    flat, users = scores(model, batch).view(-1), torch.arange(len(batch["user"]), device=model.device)
+    x = flat.view(-1, ITEMS)
+    x[:, 0] = -torch.inf
+    x[users, seen(batch)[:, 0]] = -torch.inf
+    positives = torch.zeros_like(x, dtype=torch.int)
+    positives[users, batch["item"]] = 1
+    values, ids = x.topk(20)
+    recall = accuracy(x, batch["item"], "multiclass", num_classes=ITEMS, top_k=20)
+    return (values * (positives.gather(1, ids) + recall)).mean()
+
+
+def one_user_at_a_time(model, batch):
+    x = scores(model, batch)
+    for user, ids in enumerate(seen(batch).tolist()):
+        x[user, ids[:user]] = -torch.inf
+        x[user][[1, 9 + user]] = 2.0
+    return sum(row.logsumexp(0) for row in x) / 9
+
+
+def in_chunks(model, batch):
+    logits = (sequences(model, batch).mT / 2).mT.view(-1, ITEMS)  # dividing keeps the order in memory
+    chunks = zip(logits.split(7), labels(batch).view(-1).split(7), strict=True)
+    return sum(F.cross_entropy(x, targets, reduction="sum") for x, targets in chunks) / 9
+
+
+def corrected(scores, model, batch):
+    scores -= torch.linspace(1, 2, ITEMS, device=model.device).log()
+    return torch.where(column_mask(model), -9.0, scores).where(F.one_hot(seen(batch), ITEMS).sum(1) == 0, -5.0)
+
+
+def views_of_no_queries(model, batch):
+    x, ids = sequences(model, batch)[:0], seen(batch)[:0]
+    last = x[:, -1].masked_fill(F.one_hot(ids, ITEMS).sum(1) > 0, -torch.inf)
+    return F.cross_entropy(x.mT, labels(batch)[:0], reduction="sum") + last[:, 1:].topk(2).values.sum()
+
+
+def other_products(model, batch):
+    queries, weight = model.query(batch), model.item.weight
+    products = (
+        torch.addmm(model.head.bias, queries, weight.T),
+        torch.einsum("bd,dv->bv", queries, weight.T),
+        weight.matmul(queries.unsqueeze(-1)).squeeze(-1),
+    )
+    return sum(F.cross_entropy(x, batch["item"]) for x in products)
+
+
 STAYS_LAZY = {
+    "weighted and smoothed": {"build": tie, "extra": weighted_and_smoothed},
+    "written out": {"extra": written_out},
+    "as in RecBole": {"extra": as_in_recbole},
+    "one user at a time": {"extra": one_user_at_a_time},
+    "in chunks": {"extra": in_chunks},
+    "corrected for popularity": {"extra": loss(corrected, label_smoothing=0.1)},
+    "views of no queries": {"extra": views_of_no_queries},
+    "other products": {"build": tie, "extra": other_products},
     "mean": {"extra": loss()},
     "smoothed, summed": {"extra": loss(label_smoothing=0.2, reduction="sum")},
     "weighted": {"extra": lambda m, b: loss(weight=torch.linspace(1, 2, ITEMS, device=m.device))(m, b)},
@@ -172,7 +250,29 @@ def second_order(model, batch):
     return sum(gradient.square().sum() for gradient in gradients)
 
 
+def read_after_a_view_changed(model, batch):
+    x = sequences(model, batch)
+    last, later = x[:, -1], x[:, 1:]
+    last[:, 0] = -5.0
+    last /= 2
+    return (x.logsumexp(2) + last.logsumexp(1, keepdim=True)).mean() + later.sin().mean()
+
+
+def compared_with_its_own_scores(model, batch):
+    """A target must not rank below itself, however its score was rounded."""
+    x, ids = sequences(model, batch), labels(batch).clamp(min=2)[..., None]
+    logs = x.log_softmax(2)
+    own, own_logs, (best, best_ids) = x.gather(2, ids), logs.gather(2, ids), x.topk(5)
+    assert torch.equal(x.gather(2, best_ids), best)
+    x = x.masked_fill(column_mask(model), -torch.inf)
+    assert (x[:, 1:, 1:] == own[:, 1:]).gather(2, ids[:, 1:] - 1).all()
+    assert (logs == own_logs).gather(2, ids).all()
+    return (own * (x > own).sum(2, keepdim=True)).mean() / 9
+
+
 BECOMES_REAL = {
+    "read after a view changed": {"extra": read_after_a_view_changed},
+    "compared with its own scores": {"extra": compared_with_its_own_scores},
     "softmax": {"extra": lambda m, b: scores(m, b).softmax(1)[:, 3].sum()},
     "soft targets": {"extra": lambda m, b: F.cross_entropy(scores(m, b), F.one_hot(b["item"], ITEMS).float())},
     "a computed bias": {"extra": all_used(loss(lambda x, m, b: x + m.bias.tanh())), "build": with_parameters},

@@ -5,7 +5,8 @@ import operator
 import pytorch_lightning as pl
 from lightning_utilities import compare_version
 
-from lightning_shard import callbacks, strategy
+from lightning_shard import strategy
+from lightning_shard.callbacks.resharding import RebalanceMixin, ReshardMixin
 
 if compare_version("pytorch_lightning", operator.lt, "2.5.2"):  # `lightning` installs it, but accepts any version
     raise ImportError(f"lightning_shard needs pytorch-lightning 2.5.2 or later, not {pl.__version__}. Upgrade it.")
@@ -15,12 +16,12 @@ class ShardedEmbeddingStrategy(strategy.ShardedEmbeddingMixin, pl.strategies.DDP
     __doc__ = strategy.ShardedEmbeddingMixin.__doc__
 
 
-class Reshard(callbacks.ReshardMixin, pl.Callback):  # type: ignore[misc]
-    __doc__ = callbacks.ReshardMixin.__doc__
+class Reshard(ReshardMixin, pl.Callback):  # type: ignore[misc]
+    __doc__ = ReshardMixin.__doc__
 
 
-class Rebalance(callbacks.RebalanceMixin, pl.Callback):  # type: ignore[misc]
-    __doc__ = callbacks.RebalanceMixin.__doc__
+class Rebalance(RebalanceMixin, pl.Callback):  # type: ignore[misc]
+    __doc__ = RebalanceMixin.__doc__
 
 
 ShardedEmbeddingStrategy.register_strategies(pl.strategies.StrategyRegistry)

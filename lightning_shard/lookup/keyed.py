@@ -89,8 +89,8 @@ def admit(tables: Sequence[KeyedTable]) -> None:
         pending = pending_in(store)
         new = pending.commit(_flags(store, members))
         store.write_rows(new.slots, pending.index.initial_rows(new.firsts, new.keys, store.kind.width).contiguous())
-        for table, rows in _by_table(store, members, new.slots):
-            table.admitted = rows  # type: ignore[attr-defined]
+        for member, rows in _by_table(store, members, new.slots):
+            member.admitted = rows  # type: ignore[attr-defined]
     for table in due:
         table.history.clock += 1
         table.is_pending = False

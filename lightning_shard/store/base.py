@@ -34,7 +34,7 @@ class StoreKind(NamedTuple):
     storage: str
     replicated: bool
     cached_table: str  # an offloaded shard has a cache, and so a store, of its own
-    index: Hashable = None  # of keyed tables: what their bookkeeping and initial rows must agree in
+    keyed: Hashable = None  # of keyed tables: what their bookkeeping and initial rows must agree in
 
 
 @dataclass(eq=False)

@@ -34,6 +34,6 @@ def build_stores(plans: Mapping[Table, TablePlan], channel: Channel, directory: 
         layout = KeyLayout(shards, channel.size, kind.replicated, channel.device)
         common = (kind, layout, channel.rank, channel.device, directory)
         stores.append(CachedStore(*common, cache_rows=cached[kind]) if kind in cached else ResidentStore(*common))
-        if kind.index is not None:
+        if kind.keyed is not None:
             add_index(stores[-1], keyed(shards), channel.rank)  # type: ignore[arg-type]
     return stores

@@ -48,8 +48,8 @@ def _take_tables(
 def shard_averages(trainer: Any, sharded: ShardedModel) -> None:
     """Every rank calls it, once the tables have a place."""
     for average in _averages(trainer):
-        for table in sharded.engine.keyed_tables:
-            raise ValueError(f"Keyed table '{table.name}' cannot be averaged over time: its rows change their keys.")
+        if keyed := sharded.engine.keyed_tables:
+            raise ValueError(f"Keyed table '{keyed[0].name}' cannot be averaged over time: its rows change their keys.")
         loaded = vars(average).pop(_LOADED, {})
         if None in loaded:
             loaded[None].remove()

@@ -1,7 +1,7 @@
 """Lightning is installed twice, as `lightning.pytorch` and as `pytorch_lightning`, and the two share no class.
 
 Note [Two Lightning packages]
-Whatever extends a Lightning class is a mixin, which `strategy.py`, `callbacks.py` and `pytorch_lightning.py` put on
+Whatever extends a Lightning class is a mixin, which `strategy.py`, `callbacks/` and `pytorch_lightning.py` put on
 their package's class. A class that is compared, built or patched comes from `package_of`. Importing from `lightning`
 is right only for annotations, plain functions and enums, whose members compare by value.
 """

@@ -55,7 +55,7 @@ class ShardedKeyed(ComputingWithWeight):
         names = tuple(table.policy.layout)
         return dict(zip(names, self._read(names, only_held=False), strict=True))
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:  # type: ignore[override]
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         buffers = self._buffers
         self._buffers = buffers | self._bookkeeping()
         try:

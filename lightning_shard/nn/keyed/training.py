@@ -84,7 +84,7 @@ class Training:
         noted, self._noted, weight = self._noted, [], self.module.weight
         if not noted or self._pending is None or weight.grad is None:
             return
-        slots, values = self._pending.add(*zip(*noted, strict=True))
+        slots, values = self._pending.add([seen for seen, _ in noted], [gradient for _, gradient in noted])
         new = self._pending.new_slots
         take_rows(weight, new)
         weight.grad.add_(sparse_rows(new, values[torch.isin(slots, new)], weight.shape))

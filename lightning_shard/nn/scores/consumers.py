@@ -114,9 +114,10 @@ def _normalized(state: State, scores: Tensor, queries: Tensor | None = None) -> 
     return scores - (totals if queries is None else totals[queries])
 
 
-def _handed_out(state: State, ids: Tensor, scores: Tensor) -> Tensor:
+def _handed_out(state: State, ids: Tensor, scores: Tensor, is_normalized: bool = False) -> Tensor:
     """Some scores of each query, as the tensor has them."""
-    values = state.hand_out(state.first_keys.reshape(-1, 1) + ids, state.finish(_normalized(state, scores)))
+    scores = scores if is_normalized else _normalized(state, scores)
+    values = state.hand_out(state.first_keys.reshape(-1, 1) + ids, state.finish(scores))
     return state.unflatten(values).contiguous()
 
 
@@ -165,7 +166,12 @@ def gather(state: State, call: Call) -> Any:
         return pick(state, call)
     with compat.without_autocast():
         ids = state.flatten(plain(ids))
-        return _handed_out(state, ids, state.product.flat().pick(ids))
+        product = state.product.flat()
+        scores = product.pick(ids)
+        if state.is_log_softmax and ids.shape[1] == 1:  # as a loss, which keeps its gradient in low precision
+            losses, _ = reductions.normalized_losses(product, ids[:, 0], scores[:, 0])
+            return _handed_out(state, ids, -losses[:, None], is_normalized=True)
+        return _handed_out(state, ids, scores)
 
 
 def pick(state: State, call: Call) -> Any:

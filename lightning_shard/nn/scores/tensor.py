@@ -8,11 +8,13 @@ is read again, the base is worked out, the changes are copied into it, and each 
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_shard import compat
 from lightning_shard.nn.scores import steps
@@ -101,7 +103,14 @@ class Scores(Tensor):
     def resolve(self) -> Tensor:
         """The ordinary tensor."""
         if self._resolved is None:
-            with compat.plain_torch_functions(), torch.inference_mode(False), torch.enable_grad():
+            # Activation checkpointing must not count what is saved here, since its second run finds it done.
+            unhooked = saved_tensors_hooks(Tensor.detach, lambda x: x) if compat.has_saved_tensor_hooks() else None
+            with (
+                compat.plain_torch_functions(),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                unhooked or nullcontext(),
+            ):
                 self._resolved = self._family.follow(self._path)
         return self._resolved
 
@@ -153,7 +162,7 @@ class Scores(Tensor):
         args, kwargs = compat.tree_map_only(tensors.VIEW_CLASSES, tensors.unwrap, (call.args, call.kwargs))
         call = Call(call.func, name, tuple(state if x is self else x for x in args), kwargs)
         is_any_place = name in ("mul", "multiply", "add", "where") and any(x is state for x in call.args)
-        if not (is_first or is_any_place) or compat.in_function_transform():
+        if not (is_first or is_any_place) or compat.in_function_transform() or compat.has_saved_tensor_hooks():
             return NotImplemented
         if name in CONSUMERS:
             return CONSUMERS[name](state, call)

@@ -158,7 +158,14 @@ def other_products(model, batch):
     return sum(F.cross_entropy(x, batch["item"]) for x in products)
 
 
+def shifted_on_one_rank(model, batch):
+    some = {name: ids[: 0 if len(ids) == 4 else None] for name, ids in batch.items()}
+    logits = sequences(model, some).masked_fill(F.one_hot(some["user"], ITEMS)[:, None] > 0, -3.0)
+    return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels(some)[:, 1:], reduction="sum") / 9
+
+
 STAYS_LAZY = {
+    "masked and shifted, with no queries on one rank": {"extra": shifted_on_one_rank},
     "weighted and smoothed": {"build": tie, "extra": weighted_and_smoothed},
     "written out": {"extra": written_out},
     "as in RecBole": {"extra": as_in_recbole},
@@ -281,6 +288,9 @@ BECOMES_REAL = {
     "checkpointed": {
         "build": tie,
         "extra": lambda m, b: checkpoint(partial(head_loss, m, b), m.query(b), use_reentrant=False),
+    },
+    "consumed in a checkpoint": {
+        "extra": lambda m, b: checkpoint(F.cross_entropy, scores(m, b), b["item"], use_reentrant=False)
     },
     "second order": {"build": tie, "extra": second_order, "tolerance": 1e-4},
 }

@@ -1,4 +1,4 @@
-"""The `lightning-shard` command."""
+"""`lightning-shard plan`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import argparse
 import logging
 import pkgutil
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -16,8 +15,6 @@ import torch
 import yaml
 from lightning.pytorch import LightningModule
 
-from lightning_shard.checkpoint import export
-from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
@@ -46,10 +43,7 @@ _UPDATES = {
 _PICTURES = {".svg": render_svg, ".html": render_html}
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="lightning-shard", description="Plan, inspect and export sharded tables.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
+def add_command(commands: Any) -> None:
     plan = commands.add_parser("plan", help="plan for any cluster, without allocating a table")
     source = plan.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", metavar="CLASS_PATH", help="a LightningModule, such as my_package.models.Ranker")
@@ -65,30 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--batch-size", type=int, default=Cluster.batch_size, help="samples a rank (default: 1024)")
     plan.add_argument("--json", metavar="FILE", type=Path, help="write the plan, for the strategy's `plan=`")
     plan.add_argument("--picture", metavar="FILE", type=Path, help="draw which rank holds what, as .svg or .html")
-
-    inspect = commands.add_parser("inspect", help="show a checkpoint's tables, plan, step and size")
-    inspect.add_argument("directory", type=Path)
-    inspect.add_argument("--verify", action="store_true", help="read all the data and check its checksums")
-
-    consolidate = commands.add_parser("consolidate", help="write a checkpoint directory as one ordinary file")
-    consolidate.add_argument("directory", type=Path)
-    consolidate.add_argument("file", type=Path, help="a .ckpt, or a .safetensors for the weights alone")
-    consolidate.add_argument("--trust", action="store_true", help="allow objects whose loading can run code")
-    return parser
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    args = _parser().parse_args(arguments)
-    try:
-        if args.command == "plan":
-            _plan(args)
-        elif args.command == "inspect":
-            print(export.describe(args.directory, args.verify))
-        else:
-            export.consolidate(args.directory, args.file, weights_only=not args.trust)
-            print(f"Wrote {args.file}")
-    except (ValueError, OSError, CheckpointError, yaml.YAMLError) as error:
-        sys.exit(f"lightning-shard {args.command}: {str(error).replace('pass weights_only=False', 'pass --trust')}")
+    plan.set_defaults(run=_plan)
 
 
 def _plan(args: argparse.Namespace) -> None:

@@ -1,15 +1,16 @@
-"""Resharding during a fit, by schedule or from measured traffic. See Note [Two Lightning packages] for the mixins."""
+"""Resharding during a fit, by schedule or from measured traffic."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
+from lightning_shard.callbacks.base import Base, strategy_of
 from lightning_shard.lookup.traffic import TrafficCounter, average_traffic
 from lightning_shard.plan.options import TableOptions, parse_tables
 from lightning_shard.plan.plan_file import whole_number
@@ -17,26 +18,6 @@ from lightning_shard.plan.rebalance import propose
 from lightning_shard.reshard import moves, planning
 from lightning_shard.strategy import ShardedEmbeddingMixin
 from lightning_shard.trainer.metrics import log_values
-from lightning_shard.trainer.packages import package_of
-
-if TYPE_CHECKING:
-    from lightning.pytorch import Callback as Base
-else:
-    Base = object  # the public classes add their Lightning package's Callback
-
-
-def _strategy(trainer: Trainer, callback: Callback) -> ShardedEmbeddingMixin:
-    if not isinstance(callback, (package := package_of(trainer)).get("Callback")):
-        raise ValueError(
-            f"This {type(callback).__name__} is for {package_of(callback).name}, and a {package.name}.Trainer needs "
-            f"{package.import_line(callback)}."
-        )
-    if not isinstance(trainer.strategy, ShardedEmbeddingMixin):
-        raise ValueError(
-            f"{type(callback).__name__} needs Trainer(strategy=ShardedEmbeddingStrategy()), "
-            f"not {type(trainer.strategy).__name__}."
-        )
-    return trainer.strategy
 
 
 class ReshardMixin(Base):
@@ -60,13 +41,13 @@ class ReshardMixin(Base):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        _strategy(trainer, self)
+        strategy_of(trainer, self)
         if trainer.global_step == 0:  # a checkpoint's state is loaded after this
             self._done = set()
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        strategy = _strategy(trainer, self)
+        strategy = strategy_of(trainer, self)
         plan = strategy.plan
         for step in (step for step in self.at if step not in self._done):
             try:
@@ -77,7 +58,7 @@ class ReshardMixin(Base):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        strategy = _strategy(trainer, self)
+        strategy = strategy_of(trainer, self)
         for step, tables in self.at.items():
             if step <= trainer.global_step and step not in self._done and strategy.at_step_boundary:
                 strategy.reshard(tables)
@@ -118,17 +99,17 @@ class RebalanceMixin(Base):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        _strategy(trainer, self)
+        strategy_of(trainer, self)
         if trainer.global_step == 0:
             self._reset()
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._counter = TrafficCounter(list(_strategy(trainer, self).runtime.sharded.tables.values()))
+        self._counter = TrafficCounter(list(strategy_of(trainer, self).runtime.sharded.tables.values()))
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        strategy = _strategy(trainer, self)
+        strategy = strategy_of(trainer, self)
         is_due = trainer.global_step >= self._last_step + self.every_n_steps and self._rank_batches
         if is_due and strategy.at_step_boundary:
             self._decide(trainer, strategy)
@@ -137,14 +118,14 @@ class RebalanceMixin(Base):
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        sharded = _strategy(trainer, self).runtime.sharded
+        sharded = strategy_of(trainer, self).runtime.sharded
         sharded.engine.observer = None
         self._own_queries += sharded.service.queries
         self._rank_batches += trainer.world_size
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._add_up(_strategy(trainer, self))
+        self._add_up(strategy_of(trainer, self))
         self._counter = None
 
     def _add_up(self, strategy: ShardedEmbeddingMixin) -> None:
@@ -182,7 +163,7 @@ class RebalanceMixin(Base):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._add_up(_strategy(trainer, self))  # only rank 0's callback state is saved
+        self._add_up(strategy_of(trainer, self))  # only rank 0's callback state is saved
         checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     @override

@@ -1,0 +1,24 @@
+"""The `lightning-shard` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import yaml
+
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.cli import checkpoints, plan
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="lightning-shard", description="Plan, inspect and export sharded tables.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    plan.add_command(commands)
+    checkpoints.add_commands(commands)
+    args = parser.parse_args(arguments)
+    try:
+        args.run(args)
+    except (ValueError, OSError, CheckpointError, yaml.YAMLError) as error:
+        sys.exit(f"lightning-shard {args.command}: {str(error).replace('pass weights_only=False', 'pass --trust')}")

@@ -18,6 +18,7 @@ NAMES = [
     "ranks",
     "whole_table",
     "scoring",
+    "keyed",
 ]
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.classification import BinaryAUROC
 
-from lightning_shard import RowWiseAdagrad
+from lightning_shard import KeyedEmbedding, RowWiseAdagrad
 
 from .criteo import COUNTS, DISTINCT_IDS, MISSING
 
@@ -51,6 +51,7 @@ class DLRM(L.LightningModule):
         bottom: The hidden widths of the network that reads the counts.
         top: The hidden widths of the network that reads the interactions.
         learning_rate: Of row-wise Adagrad, which trains the whole model.
+        keyed: Give each raw hash a row of its own, in keyed tables whose capacities are `rows`.
     """
 
     def __init__(
@@ -61,10 +62,11 @@ class DLRM(L.LightningModule):
         bottom: tuple[int, ...] = (512, 256),
         top: tuple[int, ...] = (512, 256),
         learning_rate: float = 0.01,
+        keyed: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.width, self.learning_rate = width, learning_rate
+        self.width, self.learning_rate, self.keyed = width, learning_rate, keyed
         self.rows = [count if max_rows is None else min(count, max_rows) for count in rows]
         if len(self.rows) != len(DISTINCT_IDS) or min(self.rows) < 2:
             raise ValueError(f"`rows` and `max_rows` must give 26 tables of at least 2 rows, not {self.rows}.")
@@ -79,15 +81,20 @@ class DLRM(L.LightningModule):
 
     def configure_model(self) -> None:
         """Tables built here take no memory until they are sharded, so no rank ever holds a whole one."""
-        if not self.tables:  # Lightning calls this before every fit, validate, test and predict
-            for rows in self.rows:
+        if self.tables:  # Lightning calls this before every fit, validate, test and predict
+            return
+        for feature, rows in enumerate(self.rows):
+            if self.keyed:
+                self.tables.append(KeyedEmbedding(rows, self.width, init="normal(std=0.02)", seed=feature, sparse=True))
+            else:
                 self.tables.append(nn.Embedding(rows, self.width, sparse=True))
                 nn.init.normal_(self.tables[-1].weight, std=0.02)
 
     def forward(self, counts: Tensor, ids: Tensor) -> Tensor:
         # No result is used until all 26 tables are called, so they share one round between the ranks.
+        # An empty field is a key like any other, or else row 0.
         embedded = [
-            table(torch.where(column == MISSING, 0, 1 + column % (rows - 1)))  # row 0 stands for an empty field
+            table(column if self.keyed else torch.where(column == MISSING, 0, 1 + column % (rows - 1)))
             for table, rows, column in zip(self.tables, self.rows, ids.T, strict=True)
         ]
         dense = self.bottom(counts.clamp(min=0).log1p())

@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from examples.dlrm.__main__ import main
+from examples.dlrm.criteo import read_file
 from examples.dlrm.data import Criteo
 from examples.dlrm.model import DLRM, NormalisedEntropy
 from lightning_shard import ShardedEmbeddingStrategy, ShardingPlan, cli
@@ -54,6 +55,17 @@ def test_uneven_files_end_training_together_and_every_validation_row_counts_once
     ((_, again, rows),) = ranks(1).run(run, tmp_path, alone)
     assert rows == [63]
     assert again == pytest.approx({name: metrics[name] for name in ("auroc", "normalised_entropy")}, abs=1e-5)
+
+
+def keys_held(folder, arguments):
+    with as_a_program(folder):
+        return main(arguments).model.tables[3].items()[0].tolist()
+
+
+def test_keyed_tables_hold_the_files_raw_hashes(ranks, tmp_path):
+    write_rows(tmp_path / "day_0.gz", range(40))
+    held, _ = ranks(2).run(keys_held, tmp_path, ["fit", *SMALL, "--data.train=day_0.gz", "--model.keyed=true"])
+    assert sorted(held) == sorted(set(next(read_file(tmp_path / "day_0.gz", 40)).ids[:, 3].tolist()))
 
 
 def failure(folder, arguments):

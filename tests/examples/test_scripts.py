@@ -1,5 +1,6 @@
 import re
 
+import hashed_ids
 import movielens
 import next_item
 import pytest
@@ -58,6 +59,12 @@ def test_next_item_beats_popularity_with_the_same_figures_on_one_and_two_ranks(r
     one, two = (re.findall(r"@10: (\S+) \(most popular films: (\S+)\)", output) for output in outputs)
     assert re.search(r"film +9,067 x 32 .* row_wise +0,1 ", outputs[1])
     assert one == two and len(one) == 2 and all(float(model) > float(baseline) > 0 for model, baseline in one)
+
+
+def test_hashed_ids_prints_both_figures_at_the_same_memory(ranks, tmp_path):
+    output, _ = ranks(2).run(printed, tmp_path, hashed_ids.main, [])
+    figures = re.search(r"Keyed, 2,048 slots: AUROC (\S+)\nModulo, 2,256 rows: AUROC (\S+)\n$", output).groups()
+    assert all(0.6 < float(auroc) < 0.8 for auroc in figures)
 
 
 def test_recall_counts_held_out_films_and_not_padding():

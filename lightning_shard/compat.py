@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ plain_torch_functions = torch._C.DisableTorchFunctionSubclass
 without_autocast = torch._C._DisableAutocast
 # `autograd.Function.apply` without its Python wrapper, which is slow, is for `torch.func`, and is patched during a run.
 direct_apply: Any = vars(torch._C._FunctionBase)["apply"]
+in_function_transform = torch._C._are_functorch_transforms_active  # whether `torch.vmap` or its like is running
+is_tracing = torch._C._is_tracing
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -44,14 +47,13 @@ def strided_wrapper_tensor(
         return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
 
 
-def version(tensor: Tensor) -> int:
-    """A count that rises with every in-place change."""
-    return tensor._version
+version = attrgetter("_version")  # of a tensor: a count that rises with every in-place change
+_UNLABELLED = nullcontext()
 
 
 def profiler_label(name: str) -> AbstractContextManager[Any]:
     """A label for `torch.profiler`, which costs nothing while no profiler runs."""
-    return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else nullcontext()
+    return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else _UNLABELLED
 
 
 def is_shared(tensor: Tensor, known: int = 1) -> bool:
@@ -59,13 +61,21 @@ def is_shared(tensor: Tensor, known: int = 1) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > known + 1  # and the object just made
 
 
-def in_function_transform() -> bool:
-    """Whether `torch.vmap` or another of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def outside_function_transforms() -> AbstractContextManager[Any]:
     return temporarily_clear_interpreter_stack() if in_function_transform() else nullcontext()
+
+
+@contextmanager
+def plainly() -> Iterator[None]:
+    """Without the modes of the code that happens to be running on this rank."""
+    with (
+        outside_function_transforms(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        without_autocast(),
+        plain_torch_functions(),
+    ):
+        yield
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -90,8 +100,9 @@ def feeds_leaf(node: Any) -> bool:
         return False
 
 
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def with_gradient_hooks(parameters: Sequence[Tensor]) -> list[int]:
+    """The positions of those that have any."""
+    return [index for index, x in enumerate(parameters) if x._backward_hooks or x._post_accumulate_grad_hooks]
 
 
 def gradient_hooks(parameter: Tensor) -> tuple[list[Any], list[Any]]:
@@ -163,6 +174,10 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
 def in_backward_optimizers(parameter: Tensor) -> Sequence[torch.optim.Optimizer]:
     """Those that `torch.distributed.optim._apply_optimizer_in_backward` gave it."""
     return vars(parameter).get("_in_backward_optimizers", ())
+
+
+def any_in_backward_optimizers(parameters: Sequence[Tensor]) -> bool:
+    return bool([x for x in parameters if "_in_backward_optimizers" in x.__dict__])
 
 
 def in_backward_arguments(parameter: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

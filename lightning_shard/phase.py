@@ -6,12 +6,14 @@ under automatic optimization, for instance, STEPPING holds FORWARD, which holds 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import Enum
 
 
 class Phase(Enum):
+    __hash__ = object.__hash__  # Enum's own runs in Python
+
     # States
     IDLE = "no Trainer is running"
     CONNECTED = "the ranks have connected and the run has not taken the tables over"
@@ -61,11 +63,12 @@ class Phases:
     def __init__(self) -> None:
         self.state = Phase.IDLE
         self.torn_in: Phase | None = None  # RESTORING or UPDATED, if a failure left that unfinished
-        self._activities: list[Phase] = []
+        self.activities: list[Phase] = []
+        self.innermost: Phase | None = None  # of those, apart from rounds
         self.on_change: Callable[[], None] | None = None  # of the state or the activities, apart from rounds
 
     def __contains__(self, activity: Phase) -> bool:
-        return activity in self._activities
+        return activity in self.activities
 
     @property
     def is_running(self) -> bool:
@@ -78,12 +81,7 @@ class Phases:
 
     @property
     def in_step(self) -> bool:
-        return Phase.FORWARD in self._activities or Phase.EVALUATING in self._activities
-
-    @property
-    def innermost(self) -> Phase | None:
-        """Apart from rounds."""
-        return next((activity for activity in reversed(self._activities) if activity is not Phase.ROUND), None)
+        return Phase.FORWARD in self.activities or Phase.EVALUATING in self.activities
 
     @property
     def shows_shards(self) -> bool:
@@ -97,35 +95,52 @@ class Phases:
         self.state = state
         self._notify()
 
-    @contextmanager
-    def entering(self, activity: Phase) -> Iterator[None]:
-        depth = len(self._activities)
-        try:
-            self.begin(activity)
-            yield
-        finally:
-            del self._activities[depth:]  # with any that an exception has left open inside it
-            if activity is not Phase.ROUND:
-                self._notify()
+    def entering(self, activity: Phase) -> AbstractContextManager[None]:
+        return _Entering(self, activity)
 
     def begin(self, activity: Phase) -> None:
         """`entering`, for an activity that ends in another function."""
-        for outer in self._activities:
+        for outer in self.activities:
             if outer in _NEVER_INSIDE.get(activity, ()):
                 raise RuntimeError(_refusal(activity, outer))
-        self._activities.append(activity)
+        self.activities.append(activity)
         if activity is not Phase.ROUND:
             self._notify()
 
     def end(self, activity: Phase) -> None:
         """Does nothing unless it is the innermost."""
-        if self._activities[-1:] == [activity]:
-            self._activities.pop()
+        if self.activities[-1:] == [activity]:
+            self.activities.pop()
             self._notify()
 
     def _notify(self) -> None:
+        self.innermost = None
+        for activity in self.activities:
+            if activity is not Phase.ROUND:
+                self.innermost = activity
         if self.on_change is not None:
             self.on_change()
+
+
+class _Entering:
+    """A class, since a generator's context costs several times as much, and a step enters many."""
+
+    def __init__(self, phases: Phases, activity: Phase) -> None:
+        self._phases, self._activity = phases, activity
+
+    def __enter__(self) -> None:
+        self._depth = len(self._phases.activities)
+        try:
+            self._phases.begin(self._activity)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        left = self._phases.activities[self._depth :]
+        del self._phases.activities[self._depth :]  # with any that an exception has left open inside it
+        if left != [Phase.ROUND]:
+            self._phases._notify()
 
 
 def _refusal(wanted: Phase, present: Phase) -> str:

@@ -211,15 +211,9 @@ class Channel:
             raise
         self.exchange_headers(point)
 
-    @contextmanager
-    def waiting_for(self, what: str) -> Iterator[None]:
+    def waiting_for(self, what: str) -> AbstractContextManager[None]:
         """Turn a transport error, which names no rank and no cause, into one that says what is known."""
-        try:
-            yield
-        except RuntimeError as error:
-            if self.size == 1 or not is_transport_error(error):
-                raise
-            raise RankError(self.close(what)) from error
+        return _Waiting(self, what)
 
     def close(self, what: str) -> str:
         """Give up on the connections. Returns the best explanation there is."""
@@ -340,6 +334,18 @@ class Channel:
             ranks_at.setdefault(other, []).append(rank)
         places = "; ".join(f"ranks {ranks} are waiting for {other}" for other, ranks in ranks_at.items())
         raise RankError(f"The ranks are out of step: {places}. Every rank must make the same collective calls.")
+
+
+class _Waiting(AbstractContextManager[None]):
+    def __init__(self, channel: Channel, what: str) -> None:
+        self._channel, self._what = channel, what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, RuntimeError) and self._channel.size > 1 and is_transport_error(error):
+            raise RankError(self._channel.close(self._what)) from error
 
 
 def is_transport_error(error: BaseException) -> bool:

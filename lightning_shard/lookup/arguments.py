@@ -70,7 +70,8 @@ class Lookup:
         Torch forbids that where backward needs them, so there it is enough to notice. Elsewhere they are copied.
         """
         self.differentiable = differentiable
-        for name in ("ids", "offsets", "end", "per_sample_weights"):
+        is_only_ids = self.offsets is None and self.per_sample_weights is None
+        for name in ("ids",) if is_only_ids else ("ids", "offsets", "end", "per_sample_weights"):
             tensor = getattr(self, name)
             if tensor is None:
                 continue
@@ -116,6 +117,9 @@ def bag_lookup(
     table: Table, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, mode: str, has_end: bool
 ) -> Lookup:
     """`has_end` is the module's `include_last_offset`."""
+    if _is_plain_matrix(table, ids, offsets, per_sample_weights, mode):  # the usual call, which needs no other step
+        bags, device = ids.shape[0], table.device
+        return Lookup(table, ids.reshape(-1), (bags, table.cols), bags, device, mode=mode, skip=table.padding_idx)
     if ids.is_nested:
         ids, offsets, has_end = ids.values(), ids.offsets(), True  # type: ignore[attr-defined]
         per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
@@ -143,6 +147,11 @@ def bag_lookup(
     lookup.mode = mode
     lookup.skip = table.padding_idx
     return lookup
+
+
+def _is_plain_matrix(table: Table, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str) -> bool:
+    is_plain = offsets is None and weights is None and mode in ("sum", "mean") and type(ids) is Tensor
+    return is_plain and ids.dtype is torch.int64 and ids.ndim == 2 and ids.device == table.device and not ids.is_nested
 
 
 def _check_integers(table: Table, what: str, tensor: Tensor) -> None:

@@ -7,37 +7,43 @@ import inspect
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass
-from lightning_shard.lookup.keyed import KeyedGradients
+from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
 from lightning_shard.lookup.routing import RoutedIds
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.store.keyed.table import keyed
-from lightning_shard.store.table import Table, stores_of
+from lightning_shard.store.table import Table, absorb_assigned_data, stores_of
 from lightning_shard.tensors import scratch
+from lightning_shard.tensors.devices import takes_cpu_path
 
 _MANY_ROUNDS = 6
-_MARK = "_lookup_engine"
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(compat.__file__).parent}{os.sep}", contextlib.__file__)
 
 
 class LookupEngine:
     def __init__(self, tables: Sequence[Table], channel: Channel, phases: Phases) -> None:
         self.tables, self.keyed_tables = list(tables), keyed(tables)
+        self.weights = [table.weight for table in tables]
+        uses = [*((table, False) for table in tables), *((table, True) for table in self.keyed_tables)]
+        self.uses = {use: bit for bit, use in enumerate(uses)}  # (table, whether by key) -> its bit in a header
+        self.deferred = DeferredGradients()
+        self.promises, self.rounds_served = True, 0  # see Note [Promised gradients]
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True  # lookups in a step wait, and share a round
         self.counts: Counter[str] = Counter()
@@ -53,18 +59,19 @@ class LookupEngine:
         """To the runtime of the latest Trainer."""
         self.channel, self.phases, channel.serve = channel, phases, self._serve
         for table in self.tables:
-            table.device = channel.device
-            setattr(table.weight, _MARK, self)
+            table.device, table.engine = channel.device, self
 
     def disconnect(self) -> None:
         self.phases.on_change = None
         for table in self.tables:
-            vars(table.weight).pop(_MARK, None)
+            table.engine = None
 
     def reset(self) -> None:
         """Drop what refers to earlier lookups, and take note of the tables' present stores."""
         scratch.release()
-        self._stores, self._saved_routing = stores_of(self.tables), SavedRouting()
+        self.stores, self.saved_routing, self.was_steady = stores_of(self.tables), SavedRouting(), False
+        self.replicated_tables = [table for table in self.tables if table.replicated]
+        self.saved_replica_routes: list[RoutedIds] = []
         self.end_step()
 
     def end_step(self) -> None:
@@ -74,35 +81,45 @@ class LookupEngine:
         self._rounds_in_step = 0
 
     def enqueue(self, lookup: Lookup) -> LookupQueue:
-        is_replicated = lookup.table.replicated
-        self._queues[is_replicated].lookups.append(lookup)
-        self.counts["lookups"] += not is_replicated
-        return self._queues[is_replicated]
+        queue = self._queues[lookup.table.replicated]
+        queue.lookups.append(lookup)
+        return queue
 
     def flush_replicas(self) -> None:
-        if self._queues[True].lookups:
+        if self._queues[False].lookups and not takes_cpu_path(self.channel.device):
+            self.flush()  # one wait for the device then serves both
+        elif self._queues[True].lookups:
             queue, self._queues[True] = self._queues[True], LookupQueue(self.flush_replicas)
             with torch.no_grad(), compat.profiler_label("read_replicas"):
                 round_ = self._new_round()
                 round_.route(queue.lookups)
-                queue.receive(round_.receive())
+                self._answer_replicas(queue, round_)
+
+    def _answer_replicas(self, queue: LookupQueue, round_: Round) -> None:
+        if queue.lookups:
+            queue.receive(answers := round_.read_replicas())
+            self.saved_replica_routes = [route for route in answers if route.kind.differentiable]
 
     def flush(self) -> None:
         """Get the answers to all queued lookups."""
-        self.flush_replicas()
-        if not self._queues[False].lookups:
-            return
-        queue, self._queues[False] = self._queues[False], LookupQueue(self.flush)
-        round_, name = self._new_round(), queue.lookups[0].table.name
-        # Outside a run the other ranks may not be listening, so first check that all are making a lookup.
-        point = f"a lookup in table '{name}' outside a step of a run, which all ranks must make"
+        queue, replicas = self._queues
+        if not queue.lookups:
+            return self.flush_replicas() if replicas.lookups else None
+        self._queues, round_ = [LookupQueue(self.flush), LookupQueue(self.flush_replicas)], self._new_round()
         with torch.no_grad():
-            with nullcontext() if self.phases.is_served else self.channel.raising_on_all(point):
-                round_.route(queue.lookups)
+            with nullcontext() if self.phases.is_served else self._all_looking_up(queue.lookups[0].table):
+                round_.route([*queue.lookups, *replicas.lookups])
+            self._answer_replicas(replicas, round_)  # now, since serving the others may change their weights
             where = None if self.phases.in_step else "{}:{}".format(*call_site())
             self._exchange(round_, self.channel.request_rows(round_.header_words(), where))
-            queue.receive(round_.receive())
-        self._count_round(round_.routes)
+            queue.receive(answers := round_.receive())
+        self.counts["lookups"] += len(queue.lookups)
+        self._count_round(list(answers))
+
+    def _all_looking_up(self, table: Table) -> AbstractContextManager[None]:
+        """Outside a run the other ranks may not be listening, so first check that all are making a lookup."""
+        point = f"a lookup in table '{table.name}' outside a step of a run, which all ranks must make"
+        return self.channel.raising_on_all(point)
 
     def _serve(self, heard: Words) -> None:
         """Take part in a round without asking for anything."""
@@ -110,20 +127,19 @@ class LookupEngine:
             self._exchange(self._new_round(), heard)
 
     def _new_round(self) -> Round:
-        return Round(self.channel, self._stores, self.wire_dtype)
+        return Round(self.channel, self.stores, self.wire_dtype)
 
     def _exchange(self, round_: Round, heard: Words) -> None:
         with self.phases.entering(Phase.ROUND):
-            for table in self.tables:
-                if not table.replicated:
-                    table.absorb_assigned_data()
+            self.rounds_served += 1
+            absorb_assigned_data([table for table in self.tables if not table.replicated])
             round_.send_ids(heard)
             self.counts["rows_served"] += round_.serve()
-        self._saved_routing = round_.saved_routing()
+        self.saved_routing = round_.saved_routing()
 
     def _count_round(self, routes: list[RoutedIds]) -> None:
         self.counts["rounds"] += 1
-        self.counts["unique_ids"] += sum(len(route.keys) for route in routes)
+        self.counts["unique_ids"] += sum([sum(route.key_counts) for route in routes])
         if self.observer is not None:
             self.observer(routes)
         self._rounds_in_step += Phase.FORWARD in self.phases
@@ -145,28 +161,15 @@ class LookupEngine:
             )
         return self.backward_pass
 
-    @contextmanager
-    def backward(
-        self, loss: Tensor, is_one_pass: bool, flags: Callable[[], int], keyed: KeyedGradients
-    ) -> Iterator[BackwardPass]:
-        """Around a backward pass, or several. See Note [Gradients wait in `.grad`]. `flags` ride in its header."""
-        saved, self._saved_routing = self._saved_routing, SavedRouting()
-        running = BackwardPass(
-            self.tables, self._stores, self.channel, saved, self.wire_dtype, is_one_pass, flags, keyed
-        )
-        with self.phases.entering(Phase.AUTOGRAD), ExitStack() as stack:
-            self.backward_pass = running
-            stack.callback(setattr, self, "backward_pass", None)
-            if loss.requires_grad:
-                pack = partial(running.pack, is_final=is_one_pass)
-                stack.enter_context(loss.register_hook(lambda _: compat.after_backward(pack)))
-            with self.channel.waiting_for("the dense gradients"):
-                yield running
-            running.send()
+    def begin_backward(self, running: BackwardPass, loss: Tensor) -> RemovableHandle | None:
+        """See Note [Gradients wait in `.grad`]. Remove the handle when the pass has ended."""
+        self.backward_pass, self.saved_routing, self.saved_replica_routes = running, SavedRouting(), []
+        pack = partial(running.pack, is_final=running.is_one_pass)
+        return loss.register_hook(lambda _: compat.after_backward(pack)) if loss.requires_grad else None
 
 
 def engine_of(table: Table) -> LookupEngine:
-    return vars(table.weight)[_MARK]
+    return table.engine
 
 
 def call_site() -> tuple[str, int]:

@@ -11,25 +11,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.gradients import RowGradients, merge
 from lightning_shard.store.table import Table
-from lightning_shard.tensors.arrays import SortedKeys, as_one, cast, counts_between, join, repeat, repeat_again
-
-
-class RowGradients(NamedTuple):
-    """Slot `slots[i]` gains `rows[sources[i]] * per_sample_weights[i]`. None stands for `i` and for 1."""
-
-    slots: Tensor
-    rows: Tensor
-    sources: Tensor | None = None
-    per_sample_weights: Tensor | None = None
-    groups: SortedKeys | None = None  # of `slots`, if they have been sorted already
+from lightning_shard.tensors.arrays import as_one, cast, counts_between, join, repeat, repeat_again, where_true
+from lightning_shard.tensors.devices import takes_cpu_path
 
 
 def sparse_rows(indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -68,27 +59,45 @@ def collect(tables: Sequence[Table], origin: int, device: torch.device) -> RowGr
     return RowGradients(cast(join(indices), device) + starts, cast(join(values), device))
 
 
-def sum_rows(store: RowStore, parts: list[RowGradients], divisor: int = 1) -> tuple[Tensor, Tensor]:
+def sum_rows(store: RowStore, parts: list[RowGradients], scale: float = 1) -> tuple[Tensor, Tensor]:
     """Distinct, ascending slots and the sum of what each gains. The functions below take such slots."""
-    if not parts:
-        slots = torch.empty(0, dtype=torch.int64, device=store.device)
-        return slots, store.read_rows(slots)
-    slots, rows, sources, per_sample_weights, groups = parts[0] if len(parts) == 1 else _merge(parts)
-    groups = groups or SortedKeys(slots, store.layout.stride)
-    return groups.keys, groups.sum(rows, sources, per_sample_weights, 1 / divisor)
+    gradients = merge(parts or [store.no_gradients()])
+    groups = store.kernel.group(gradients.sorted(store.layout.stride))
+    return groups.keys, store.kernel.sum(groups, *gradients[1:4], scale)
 
 
-def without_padding(tables: Sequence[Table], slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    padding = [
-        table.start + table.padding_idx - table.shard.rows.start
+def padding_slots(store: RowStore, tables: Sequence[Table]) -> Tensor | None:
+    """Ascending, if the tables are in slot order."""
+    slots = tuple(
+        table.start + row - table.shard.rows.start
         for table in tables
-        if table.shard and table.padding_idx is not None and table.padding_idx in table.shard.rows
-    ]
-    if padding:
-        kept = torch.isin(slots, slots.new_tensor(padding), invert=True).nonzero().squeeze(1)
-        if len(kept) < len(slots):
-            return slots[kept], values.index_select(0, kept)
-    return slots, values
+        if (row := table.padding_idx) is not None and table.shard and row in table.shard.rows
+    )
+    return repeat_again(slots, (1,) * len(slots), store.device) if slots else None
+
+
+def add_arrived(
+    store: RowStore, tables: Sequence[Table], gradients: RowGradients, scale: float, has_padding: bool
+) -> None:
+    """`add_rows`, for a gradient that has not been summed."""
+    padding = padding_slots(store, tables) if has_padding else None
+    is_dense = all(
+        x.rule.needs_dense_gradient if x.weight.grad is None else not x.weight.grad.is_sparse for x in tables
+    )
+    if is_dense and not takes_cpu_path(store.device):  # see Note [Waiting for the device]
+        order = gradients.sorted(store.layout.stride)
+        slots, values = order.ordered, order.sum_for_each(*gradients[1:4], scale)
+        is_void = slots.diff(prepend=slots[:1] - 1) == 0
+        values.masked_fill_((is_void if padding is None else is_void | _is_in(slots, padding))[:, None], 0)
+    else:
+        slots, values = sum_rows(store, [gradients], scale)
+        if padding is not None and len(kept := where_true(~_is_in(slots, padding))) < len(slots):
+            slots, values = slots.index_select(0, kept), values.index_select(0, kept)
+    add_rows(store, tables, slots, values)
+
+
+def _is_in(values: Tensor, ascending: Tensor) -> Tensor:
+    return ascending.index_select(0, torch.searchsorted(ascending, values).clamp_(max=len(ascending) - 1)) == values
 
 
 def count_by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> list[int]:
@@ -97,10 +106,12 @@ def count_by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> l
     return counts_between(slots, repeat_again(edges, (1,) * len(edges), store.device))
 
 
-def places_end_to_end(tables: Sequence[Table], slots: Tensor, counts: list[int]) -> Tensor:
+def places_end_to_end(tables: Sequence[Table], slots: Tensor) -> Tensor:
     """Where the slots would be if the store held only these tables."""
-    firsts = accumulate((table.local_shape[0] for table in tables), initial=0)
-    return slots + repeat([first - x.start for x, first in zip(tables, firsts, strict=False)], counts, slots.device)
+    firsts, ones = accumulate((table.local_shape[0] for table in tables), initial=0), (1,) * len(tables)
+    shifts = repeat_again(tuple(first - x.start for x, first in zip(tables, firsts, strict=False)), ones, slots.device)
+    starts = repeat_again(tuple(table.start for table in tables), ones, slots.device)
+    return slots + shifts.index_select(0, torch.bucketize(slots, starts[1:], right=True))
 
 
 def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:
@@ -110,14 +121,15 @@ def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Te
         slots, values = sum_rows(store, [collect(waiting, 0, store.device), RowGradients(slots, values)])
         for table in waiting:
             table.weight.grad = None
-    counts, device = count_by_table(store, tables, slots), store.memory_device
+    device = store.memory_device
     if fresh := [table for table in tables if table.weight.grad is None and table.rule.needs_dense_gradient]:
         add_block(fresh, store.zeros(sum(table.local_shape[0] for table in fresh)))
 
     dense = [table.weight.grad for table in tables if table.weight.grad is not None]
     if len(dense) == len(tables) and (block := as_one(dense)) is not None:
-        block.index_add_(0, cast(places_end_to_end(tables, slots, counts), device), cast(values, device))
+        block.index_add_(0, cast(places_end_to_end(tables, slots), device), cast(values, device))
         return
+    counts = count_by_table(store, tables, slots)
     rows = slots - repeat([table.start for table in tables], counts, store.device)
     pieces = (cast(tensor, device).split_with_sizes(counts) for tensor in (rows, values))
     for table, indices, gradient in zip(tables, *pieces, strict=True):
@@ -148,19 +160,3 @@ def add_nothing(table: Table) -> None:
         nothing = weight.new_empty(table.local_shape)
         rows = weight.new_empty(0, dtype=torch.int64)
         weight.grad = nothing if table.rule.needs_dense_gradient else sparse_rows(rows, nothing, table.local_shape)
-
-
-def _merge(parts: list[RowGradients]) -> RowGradients:
-    sources, first_row = [], 0
-    for part in parts:
-        own = torch.arange(len(part.slots), device=part.slots.device) if part.sources is None else part.sources
-        sources.append(own + first_row)
-        first_row += len(part.rows)
-    per_sample_weights = None
-    if any(part.per_sample_weights is not None for part in parts):
-        per_sample_weights = torch.cat(
-            [x.rows.new_ones(len(x.slots)) if x.per_sample_weights is None else x.per_sample_weights for x in parts]
-        )
-    return RowGradients(
-        join([x.slots for x in parts]), join([x.rows for x in parts]), torch.cat(sources), per_sample_weights
-    )

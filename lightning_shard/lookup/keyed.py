@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.gradients import add_rows, count_by_table
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.keyed.admission import take_rows
 from lightning_shard.store.keyed.index import Sightings
 from lightning_shard.store.keyed.table import KeyedTable, pending_in
@@ -20,8 +22,8 @@ from lightning_shard.store.table import Table, by_store
 class KeyedGradients:
     """Spans one backward pass. Call its methods under `plain_torch_functions`."""
 
-    def __init__(self, tables: Sequence[KeyedTable]) -> None:
-        self.tables = tables
+    def __init__(self, tables: Sequence[KeyedTable], deferred: DeferredGradients) -> None:
+        self.tables, self._deferred = tables, deferred
         self.arrived: dict[RowStore, list[tuple[Sightings, Tensor]]] = {}
         self._waiting: dict[RowStore, tuple[Tensor, Tensor]] = {}  # slots and gradients that are not yet in `.grad`
 
@@ -54,9 +56,11 @@ class KeyedGradients:
 
     def finish(self) -> None:
         for store, tables in by_store(_pending(self.tables)).items():
+            if store in self._deferred.stores:
+                self._deferred.build()
             if any(table.weight.grad is not None for table in tables):
                 _take(store, tables, pending_in(store).new_slots)  # what the keys that are to be evicted have got
-            add_rows(store, tables, *self._waiting.pop(store))
+            self._deferred.add(store, tables, [RowGradients(*self._waiting.pop(store))], 1, has_padding=False)
 
 
 def _pending(tables: Sequence[Table]) -> list[Table]:
@@ -82,7 +86,11 @@ def _take(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Tensor:
 
 def admit(tables: Sequence[KeyedTable]) -> None:
     """At an optimizer's step, on every rank. Each table's `admitted` then has the rows whose state must be reset."""
-    due = [table for table in tables if table.is_pending and table.unstepped and table.weight.grad is not None]
+    due = [
+        table
+        for table in tables
+        if table.is_pending and table.unstepped and (table.is_deferred or table.weight.grad is not None)
+    ]
     for table in due:
         table.admitted, table.reset_for = None, set()
     for store, members in by_store(due).items():

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
-from lightning_shard.lookup.gradients import RowGradients
-from lightning_shard.lookup.routing import RoutedIds, RouteKind
+from lightning_shard.lookup.routing import KINDS, RoutedIds, RouteKind
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.keyed.index import Sightings
 from lightning_shard.store.keyed.table import pending_in, read_keys
-from lightning_shard.tensors.arrays import SortedKeys, bag_of_each, offsets_of
+from lightning_shard.tensors.arrays import bag_of_each, offsets_of
+from lightning_shard.tensors.grouping import KeyOrder
 
-_KINDS = 1 << len(RouteKind._fields)
+_KINDS = len(KINDS)
 
 
 def row_dtype(store: RowStore, wire_dtype: torch.dtype | None) -> torch.dtype:
@@ -59,7 +61,7 @@ class Request:
     slots: Tensor | None = None
     lengths: Tensor | None = None
     per_sample_weights: Tensor | None = None
-    groups: SortedKeys | None = None
+    order: KeyOrder | None = None
     keys: Tensor | None = None  # see `RoutedIds.sent_keys`. `slots` then has their buckets
     found: tuple[Tensor, list[int]] | None = None  # their slots, and the tables' clocks at the time
 
@@ -76,8 +78,8 @@ class Request:
     def prepare(self) -> None:
         """Sort the slots early, while a message travels, for the gradients that will come."""
         assert self.slots is not None
-        if self.kind.differentiable and not self.kind.keyed:
-            self.groups = SortedKeys(self.slots, self.store.layout.stride)
+        if self.kind.differentiable and not self.kind.keyed and self.store.kernel.sums_like_torch:
+            self.order = KeyOrder(self.slots, self.store.layout.stride)
 
     def _clocks(self) -> list[int]:
         return [table.history.clock for table in self.store.members]
@@ -92,7 +94,7 @@ class Request:
 
     def contribution(self, gradients: Tensor) -> RowGradients:
         assert self.slots is not None
-        return RowGradients(self.slots, gradients, self._sources, self.per_sample_weights, self.groups)
+        return RowGradients(self.slots, gradients, self._sources, self.per_sample_weights, self.order)
 
     @cached_property
     def _sources(self) -> Tensor | None:
@@ -104,7 +106,7 @@ def read_requests(heard: Words, stores: Sequence[RowStore]) -> dict[int, Request
     for rank, words in enumerate(heard):
         for label, keys, rows in zip(words[0::3], words[1::3], words[2::3], strict=True):
             if label not in requests:
-                store, kind = stores[label // _KINDS], RouteKind.from_code(label % _KINDS)
+                store, kind = stores[label // _KINDS], KINDS[label % _KINDS]
                 requests[label] = Request(store, kind, [0] * len(heard), [0] * len(heard))
             requests[label].key_counts[rank], requests[label].row_counts[rank] = keys, rows
     return dict(sorted(requests.items()))
@@ -149,14 +151,36 @@ class Message:
         )
         self._outgoing = []
 
+    def send_or_mark(self, mark: bytes, is_marked: bool) -> bool:
+        """`send`, on CPU. Returns whether any rank `is_marked`, which overwrites the start of what it sends to each."""
+        for start in _starts(self._outgoing, len(mark)) if is_marked else ():
+            start[:] = np.frombuffer(mark, dtype=np.uint8)
+        self.send()
+        arrived = list(self._arrived)
+        self._arrived = iter(arrived)
+        pieces = [(tensor, counts) for tensor, (_, counts) in zip(arrived, self._expected, strict=True)]
+        return any(start.tobytes() == mark for start in _starts(pieces, len(mark)))
+
     def take(self) -> Tensor:
         return next(self._arrived)
 
     def take_keys(self, request: Request) -> None:
-        request.slots = self.take().long() - self._channel.rank * request.store.layout.stride
+        request.slots = self.take().to(torch.int64, copy=True).sub_(self._channel.rank * request.store.layout.stride)
         if request.kind.keyed:
             request.keys = self.take()
         if request.kind.pooled:
             request.lengths = self.take().long()
             if request.kind.weighted:
                 request.per_sample_weights = self.take()
+
+
+def _starts(pieces: Sequence[tuple[Tensor, list[int]]], length: int) -> Iterator[np.ndarray]:
+    """For each rank, the first bytes of the first matrix that has rows for it."""
+    found: set[int] = set()
+    for matrix, counts in pieces:
+        data, row = matrix.view(torch.uint8).numpy() if matrix.numel() else None, 0
+        for rank, count in enumerate(counts):
+            if count and data is not None and rank not in found:
+                found.add(rank)
+                yield data[row : row + count].reshape(-1)[:length]
+            row += count

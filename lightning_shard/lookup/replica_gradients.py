@@ -12,18 +12,11 @@ from torch import Tensor
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.gradients import (
-    RowGradients,
-    add_block,
-    add_rows,
-    collect,
-    count_by_table,
-    places_end_to_end,
-    sum_rows,
-    without_padding,
-)
-from lightning_shard.lookup.routing import route_ids
+from lightning_shard.lookup.deferred import DeferredGradients
+from lightning_shard.lookup.gradients import add_block, places_end_to_end, touched_rows
+from lightning_shard.lookup.routing import RoutedIds, route_ids
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.table import Table, by_store
 from lightning_shard.tensors.arrays import join
 
@@ -37,39 +30,50 @@ class ReplicaGradients:
     New ones are recorded by lookups, or put in `.grad` by autograd where the weight was used in some other way.
     """
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def __init__(self, tables: Sequence[Table], routes: Sequence[RoutedIds], deferred: DeferredGradients) -> None:
+        """`routes` are those of the latest lookups, which the gradients can mostly follow."""
+        self._routes, self._deferred = routes, deferred
         self._earlier = {table: table.weight.grad for table in tables}
         self.recorded: dict[Lookup, Tensor] = {}
-        self._rows: dict[Table, tuple[Tensor, Tensor]] = {}  # distinct slots, and their gradients
+        self._rows: dict[Table, list[tuple[Tensor, Tensor]]] = {}  # slots, and their gradients
         self._dense: dict[Table, Tensor] = {}
         for table in tables:
             table.weight.grad = None
 
     def sizes(self) -> list[int]:
         """What this rank has for each table. Call it once, after the backward pass."""
-        recorded: dict[RowStore, list[RowGradients]] = {}
-        for route in route_ids(list(self.recorded)):
-            recorded.setdefault(route.store, []).append(RowGradients(route.keys, route.reduce(self.recorded)))
-        looked_up, self.recorded = {lookup.table for lookup in self.recorded}, {}
-        used = [table for table in self._earlier if table in looked_up or table.weight.grad is not None]
-        for store, tables in by_store(used).items():
-            self._take(store, tables, recorded.get(store, []))
+        routes = self._routes
+        if self.recorded.keys() != {lookup for route in routes for lookup, _ in route.pieces}:
+            routes = route_ids(list(self.recorded))
+        for route in routes:
+            values = route.reduce(self.recorded)
+            for table, part in route.trained:
+                self._rows.setdefault(table, []).append((route.keys[part], values[part]))
+        self.recorded = {}
         for table, earlier in self._earlier.items():
-            table.weight.grad = earlier
+            direct, table.weight.grad = table.weight.grad, earlier
+            if direct is not None and direct.is_sparse:
+                rows, values = touched_rows(direct)
+                self._rows.setdefault(table, []).append((rows + table.start, values))
+            elif direct is not None:
+                self._dense[table] = direct
         return [
-            _DENSE if table in self._dense else self._rows[table][0].numel() if table in self._rows else _UNUSED
+            _DENSE
+            if table in self._dense
+            else sum(len(x) for x, _ in self._rows[table])
+            if table in self._rows
+            else _UNUSED
             for table in self._earlier
         ]
 
-    def _take(self, store: RowStore, tables: list[Table], recorded: list[RowGradients]) -> None:
-        slots, values = without_padding(tables, *sum_rows(store, recorded))
-        direct = {table: table.weight.grad for table in tables if table.weight.grad is not None}
-        self._dense.update((table, gradient) for table, gradient in direct.items() if not gradient.is_sparse)
-        if sparse := [table for table in direct if table not in self._dense]:
-            slots, values = sum_rows(store, [collect(sparse, 0, store.device), RowGradients(slots, values)])
-        counts = count_by_table(store, tables, slots)
-        pieces = zip(slots.split_with_sizes(counts), values.split_with_sizes(counts), strict=True)
-        self._rows.update(zip(tables, pieces, strict=True))
+    @property
+    def is_idle(self) -> bool:
+        """After `sizes`: whether this rank has no gradient."""
+        return not (self._rows or self._dense)
+
+    @property
+    def idle_sizes(self) -> list[int]:
+        return [_UNUSED] * len(self._earlier)
 
     def reduce(self, channel: Channel, sizes_by_rank: Sequence[Sequence[int]]) -> list[Table]:
         """Returns the tables that any rank had a gradient for."""
@@ -91,7 +95,7 @@ class ReplicaGradients:
         return [*sparse, *dense]
 
     def _own_rows(self, store: RowStore, tables: Iterable[Table]) -> tuple[Tensor, Tensor]:
-        pieces = [self._rows[table] for table in tables if table in self._rows] or [sum_rows(store, [])]
+        pieces = [piece for table in tables for piece in self._rows.get(table, ())] or [store.no_gradients()[:2]]
         return join([slots for slots, _ in pieces]), join([values for _, values in pieces])
 
     def _reduce_dense(self, channel: Channel, stores: dict[RowStore, list[Table]]) -> None:
@@ -106,8 +110,7 @@ class ReplicaGradients:
         heights = [table.rows for table in tables]
         block = store.zeros(sum(heights))
         slots, values = self._own_rows(store, tables)
-        counts = [self._rows[table][0].numel() if table in self._rows else 0 for table in tables]
-        block.index_copy_(0, places_end_to_end(tables, slots, counts), values)
+        block.index_add_(0, places_end_to_end(tables, slots), values)
         for table, part in zip(tables, block.split_with_sizes(heights), strict=True):
             if table in self._dense:
                 part.add_(self._dense[table])
@@ -125,4 +128,4 @@ class ReplicaGradients:
                 items += [wire.TensorSpec((count, *tensor.shape[1:]), tensor.dtype) for tensor in own]
         arrived = map(join, zip(*wire.all_to_all(channel, _WHAT, [message] * channel.size, expected), strict=True))
         for store, tables in stores.items():
-            add_rows(store, tables, *sum_rows(store, [RowGradients(next(arrived), next(arrived))], channel.size))
+            self._deferred.add(store, tables, [RowGradients(next(arrived), next(arrived))], 1 / channel.size, False)

@@ -2,7 +2,7 @@
 
 Its stages are `route`, `send_ids`, `serve` and `receive`. Between the first two the engine exchanges `header_words`,
 from which each owner learns the sizes of what it will be asked. A rank that asks nothing skips `route`. Lookups in
-replicated stores have no other rank to ask, so their round is `route` and `receive` alone.
+replicated stores have no other rank to ask, so their round is `route` and `read_replicas` alone.
 """
 
 from __future__ import annotations
@@ -78,13 +78,20 @@ class Round:
         return sum(sum(request.key_counts) for request in requests)
 
     def receive(self) -> dict[RoutedIds, Tensor]:
-        """The rows for each route. Those that did not travel are empty or replicated, and are read here."""
+        """The rows for each route in a sharded store. Those that did not travel are empty."""
         arrived = {route: self._reply.take().to(route.store.kind.dtype) for route in self._outgoing.values()}
-        return {x: arrived[x] if x in arrived else x.store.read_rows(x.keys) for x in self.routes}
+        return {
+            x: arrived[x] if x in arrived else x.store.read_rows(x.keys)
+            for x in self.routes
+            if not x.store.kind.replicated
+        }
+
+    def read_replicas(self) -> dict[RoutedIds, Tensor]:
+        return {route: route.store.read_rows(route.keys) for route in self.routes if route.store.kind.replicated}
 
     def saved_routing(self) -> SavedRouting:
         return SavedRouting(
-            [lookup for lookup in self._lookups if lookup.differentiable],
+            [lookup for lookup in self._lookups if lookup.differentiable and not lookup.table.replicated],
             {label: route for label, route in self._outgoing.items() if route.kind.differentiable},
             {label: request for label, request in self._requests.items() if request.kind.differentiable},
         )

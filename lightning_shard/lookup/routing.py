@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +21,11 @@ from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.plan.placement import pools_on_owner
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.keyed.hashing import SortedPairs, first_slots
-from lightning_shard.store.table import ColumnBand
+from lightning_shard.store.table import ColumnBand, Table
 from lightning_shard.tensors.arrays import (
-    SortedKeys,
     bag_of_each,
     cache_tensors,
+    count_each,
     counts_between,
     join,
     lengths_of,
@@ -33,10 +33,12 @@ from lightning_shard.tensors.arrays import (
     offsets_of,
     repeat,
     repeat_again,
-    sum_bags,
+    where_true,
 )
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.grouping import KeyOrder, SortedKeys, stable_order
 from lightning_shard.tensors.scratch import gather_rows
+from lightning_shard.tensors.waits import Reading, read_together, upload, values_of
 
 Piece = tuple[Lookup, ColumnBand]
 
@@ -54,39 +56,55 @@ class RouteKind(NamedTuple):
 
     @property
     def code(self) -> int:
-        return sum(flag << bit for bit, flag in enumerate(self))
+        return _CODES[self]
 
-    @classmethod
-    def from_code(cls, code: int) -> RouteKind:
-        return cls(*(bool(code >> bit & 1) for bit in range(len(cls._fields))))
+
+KINDS = [RouteKind(*flags) for flags in product((False, True), repeat=len(RouteKind._fields))]
+_CODES = {kind: code for code, kind in enumerate(KINDS)}
+
+
+class _IdsPastTheEnd(Exception):
+    pass
 
 
 def route_ids(lookups: Sequence[Lookup]) -> list[RoutedIds]:
-    """Raises on a bad id or offset, before anything has been sent."""
-    _drop_ids_past_the_end([lookup for lookup in lookups if lookup.end is not None])
-    pieces: dict[tuple[RowStore, RouteKind], list[Piece]] = {}
+    """Raises on a bad id or offset, before anything has been sent. It waits for an accelerator twice in all."""
+    ended = [lookup for lookup in lookups if lookup.end is not None]
+    try:
+        return _route(lookups, [_trim(ended)] if ended else [])
+    except _IdsPastTheEnd:
+        return _route(lookups, [])
+
+
+def _trim(lookups: list[Lookup]) -> Reading[None]:
+    """The last offset is mostly the count of ids, so routing starts on that guess."""
+    ends = yield from values_of(torch.cat([lookup.end for lookup in lookups if lookup.end is not None]).long())
+    is_shorter = [lookup.ids.numel() for lookup in lookups] != ends
+    for lookup, end in zip(lookups, ends, strict=True):
+        lookup.trim(end)
+    if is_shorter:
+        raise _IdsPastTheEnd
+
+
+def _route(lookups: Sequence[Lookup], first: list[Reading[None]]) -> list[RoutedIds]:
+    pieces: dict[tuple[RowStore, tuple[bool, ...]], list[Piece]] = {}
     for lookup in lookups:
         lookup.check_inputs()
         table, maximum = lookup.table, lookup.mode == "max"
-        bands = len(table.bands[0].shards)
-        may_pool = not (maximum or table.replicated or lookup.is_by_key)
-        pooled = may_pool and pools_on_owner(lookup.ids.numel(), lookup.bags, table.rows, bands)
+        count, bands = lookup.ids.numel(), len(table.bands[0].shards)
+        may_pool = count > lookup.bags and not (maximum or table.replicated or lookup.is_by_key)
+        pooled = may_pool and pools_on_owner(count, lookup.bags, table.rows, bands)
         weighted, ragged = lookup.per_sample_weights is not None, lookup.offsets is not None
-        kind = RouteKind(
-            pooled, weighted, ragged, maximum, pooled and bands > 1, lookup.differentiable, lookup.is_by_key
-        )
+        kind = (pooled, weighted, ragged, maximum, pooled and bands > 1, lookup.differentiable, lookup.is_by_key)
         for band in table.bands:
             pieces.setdefault((band.store, kind), []).append((lookup, band))
-    return [
-        (PooledIds if kind.pooled else MaxPooledIds if kind.maximum else FetchedIds)(store, kind, group)
-        for (store, kind), group in pieces.items()
+    kinds = {key: RouteKind(*key[1]) for key in pieces}
+    routes = [
+        (PooledIds if kind.pooled else MaxPooledIds if kind.maximum else FetchedIds)(key[0], kind, pieces[key])
+        for key, kind in kinds.items()
     ]
-
-
-def _drop_ids_past_the_end(lookups: list[Lookup]) -> None:
-    ends = torch.cat([lookup.end for lookup in lookups if lookup.end is not None]).tolist() if lookups else []
-    for lookup, end in zip(lookups, ends, strict=True):
-        lookup.trim(end)
+    read_together([*first, *(route.route() for route in routes)])
+    return routes
 
 
 class RoutedIds:
@@ -98,23 +116,27 @@ class RoutedIds:
     row_counts: list[int]  # rows that each owner returns, and gradients that it gets
     sent_lengths: Tensor | None = None
     sent_weights: Tensor | None = None
+    trained: list[tuple[Table, slice]]  # in a replicated store: the parts of `keys` that get gradients
     sent_keys: Tensor | None = None  # [keys, 2]: each of a keyed table's own keys, and how often it was looked up
 
     def __init__(self, store: RowStore, kind: RouteKind, pieces: list[Piece]) -> None:
-        pieces = sorted(pieces, key=self._place)
+        pieces = self._arranged(pieces)
         self.store, self.kind, self.pieces = store, kind, pieces
-        self.bag_counts = tuple(lookup.bags for lookup, _ in pieces)
-        self.bags = sum(self.bag_counts)
-        self._id_counts = tuple(lookup.ids.numel() for lookup, _ in pieces)
-        lookups = [lookup for lookup, _ in pieces]
+        self._lookups = [lookup for lookup, _ in pieces]
+        self.bag_counts = tuple([lookup.bags for lookup in self._lookups])
+        self._id_counts = tuple([lookup.ids.numel() for lookup in self._lookups])
+        self.bags, self._key_count = sum(self.bag_counts), sum(self._id_counts)
 
+    def route(self) -> Reading[None]:
+        store, kind, pieces, lookups = self.store, self.kind, self.pieces, self._lookups
         ids = self._given = torch.cat([lookup.ids for lookup in lookups]).long()
+        skips = [lookup.skip for lookup in lookups]
+        wanted = self._wanted(skips) if skips.count(None) < len(skips) else None
+        self._lengths = self._bag_lengths(has_skips=wanted is not None)  # None if every bag is one unweighted id
+        kept = yield from self._check(wanted)
         if kind.keyed:  # a key goes to the owner of its bucket's first row
             ids = first_slots(ids, self._bucket_counts([lookup.table for lookup in lookups]))
-        elif _any_outside(ids, self._per_id([lookup.table.rows for lookup in lookups])):
-            for lookup in lookups:
-                lookup.table.check_ids(lookup.ids)
-        if store.kind.replicated or all(len(band.shards) == 1 for _, band in pieces):
+        if store.kind.replicated or max([len(band.shards) for _, band in pieces]) == 1:
             keys = ids + self._per_id([band.first_keys[0] for _, band in pieces])
         else:
             keys = store.layout.keys(ids + self._per_id([band.base for _, band in pieces]))
@@ -123,24 +145,40 @@ class RoutedIds:
             if kind.weighted
             else None
         )
-
-        self._lengths = self._bag_lengths(lookups)  # None if every bag is one unweighted id
-        self._key_count = sum(self._id_counts)
-        if any(lookup.skip is not None for lookup in lookups):
-            wanted = self._given != self._per_id([-1 if lookup.skip is None else lookup.skip for lookup in lookups])
-            if kind.keyed:  # for which -1 is a key like any other
-                wanted |= self._per_id([lookup.skip is None for lookup in lookups]).bool()
-            keys = self._keep(keys, wanted)
+        if wanted is not None:
+            keys = self._keep(keys, where_true(wanted, kept))
         self._divisors = None
-        if self._lengths is not None and any(lookup.mode == "mean" for lookup in lookups):
-            is_mean = self._per_bag([lookup.mode == "mean" for lookup in lookups])
-            self._divisors = (self._lengths * is_mean).clamp_(min=1)[:, None]
-        self._route(keys)
+        if self._lengths is not None and any(means := [lookup.mode == "mean" for lookup in lookups]):
+            self._divisors = (self._lengths * self._per_bag(means)).clamp_(min=1)[:, None]
+        yield from self._route(keys)
+
+    def _wanted(self, skips: list[int | None]) -> Tensor:
+        wanted = self._given != self._per_id([-1 if skip is None else skip for skip in skips])
+        if self.kind.keyed:  # for which -1 is a key like any other
+            wanted |= self._per_id([skip is None for skip in skips]).bool()
+        return wanted
+
+    def _check(self, wanted: Tensor | None) -> Reading[int | None]:
+        """Raises on a bad id or offset. Returns the count of wanted ids, if it had to be read."""
+        ids, lookups, count = self._given, self._lookups, None
+        limits = None if self.kind.keyed else self._per_id([lookup.table.rows for lookup in lookups])
+        faults = [*([self._bad_offsets] if self.kind.ragged else [])]
+        if takes_cpu_path(ids):  # as unsigned numbers, negative ids are too large
+            is_bad = any(faults) or (limits is not None and (ids.numpy().view("u8") >= limits.numpy().view("u8")).any())
+        else:
+            faults += [] if limits is None else [((ids < 0) | (ids >= limits)).any()]
+            count, *flags = yield torch.stack([ids.new_zeros(()) if wanted is None else wanted.sum(), *faults])
+            is_bad = any(flags)
+        for lookup in lookups if is_bad else ():
+            if not self.kind.keyed:
+                lookup.table.check_ids(lookup.ids)
+            lookup.check_offsets()
+        return count
 
     @staticmethod
-    def _place(piece: Piece) -> int:
-        """Pieces are in the order of this."""
-        return piece[1].cols.start
+    def _arranged(pieces: list[Piece]) -> list[Piece]:
+        is_split = len({band.cols for _, band in pieces}) > 1
+        return sorted(pieces, key=lambda piece: piece[1].cols.start) if is_split else pieces
 
     @cached_property
     def _bag_of(self) -> Tensor | None:
@@ -157,27 +195,27 @@ class RoutedIds:
     def _per_bag(self, values: Sequence[int]) -> Tensor:
         return repeat_again(tuple(values), self.bag_counts, self.store.device)
 
-    def _bag_lengths(self, lookups: list[Lookup]) -> Tensor | None:
+    def _bag_lengths(self, has_skips: bool) -> Tensor | None:
+        lookups = self._lookups
         if not self.kind.ragged:
-            is_plain = not (self.kind.weighted or self.kind.maximum) and all(lookup.skip is None for lookup in lookups)
-            if is_plain and self._id_counts == self.bag_counts:
+            if self._id_counts == self.bag_counts and not (self.kind.weighted or self.kind.maximum or has_skips):
                 return None
-            return self._per_bag([lookup.ids.numel() // max(lookup.bags, 1) for lookup in lookups])
+            return self._per_bag(
+                [ids // max(bags, 1) for ids, bags in zip(self._id_counts, self.bag_counts, strict=True)]
+            )
         offsets = torch.cat([lookup.offsets for lookup in lookups if lookup.offsets is not None]).long()
         firsts = [
             first for first, bags in zip(accumulate(self.bag_counts, initial=0), self.bag_counts, strict=False) if bags
         ]
         lengths = lengths_of(offsets + self._per_bag([0, *accumulate(self._id_counts[:-1])]), sum(self._id_counts))
-        if (lengths < 0).any() | offsets[firsts].any():
-            for lookup in lookups:
-                lookup.check_offsets()
+        starts = offsets.index_select(0, repeat_again(tuple(firsts), (1,) * len(firsts), offsets.device))
+        self._bad_offsets = (lengths < 0).any() | starts.any()
         return lengths if self.bags else offsets
 
-    def _keep(self, keys: Tensor, wanted: Tensor) -> Tensor:
+    def _keep(self, keys: Tensor, kept: Tensor) -> Tensor:
         assert self._bag_of is not None
-        kept = wanted.nonzero().squeeze(1)
         self._bag_of = self._bag_of.index_select(0, kept)
-        self._lengths = torch.bincount(self._bag_of, minlength=self.bags)
+        self._lengths = count_each(self._bag_of, self.bags)
         self._sample_weights = None if self._sample_weights is None else self._sample_weights.index_select(0, kept)
         self._given = self._given.index_select(0, kept) if self.kind.keyed else self._given
         return keys.index_select(0, kept)
@@ -193,10 +231,11 @@ class RoutedIds:
 
     def reduce(self, recorded: Mapping[Lookup, Tensor]) -> Tensor:
         """The gradients of the owners' answers, from those of the lookups."""
-        gradients = []
-        for lookup, band in self.pieces:
-            whole = len(band.cols) == lookup.table.cols
-            gradients.append(recorded[lookup] if whole else recorded[lookup][:, band.cols.start : band.cols.stop])
+        width = self.store.kind.width
+        gradients = [
+            recorded[lookup] if lookup.table.cols == width else recorded[lookup][:, band.cols.start : band.cols.stop]
+            for lookup, band in self.pieces
+        ]
         if self._divisors is not None:
             return self._reduce(torch.cat(gradients).div_(self._divisors), None)
         return self._reduce(*_as_one_matrix(gradients))
@@ -214,9 +253,8 @@ class RoutedIds:
         if len(wanted) * self.store.kind.width != len(lookups) * some.table.cols:  # some are in other routes
             return None
         bags = _interleaved(tuple(wanted), some.bags, rows.device)
-        sources = _through(bags, self._row_of_bag)
-        assert sources is not None
-        return gather_rows("results", rows, sources).view(some.bags, len(lookups), some.table.cols)
+        joined = self.store.kernel.gather("results", rows, bags, self._row_of_bag)
+        return joined.view(some.bags, len(lookups), some.table.cols)
 
     @property
     def _is_gather(self) -> bool:
@@ -227,7 +265,7 @@ class RoutedIds:
     def _row_of_bag(self) -> Tensor | None:
         return None
 
-    def _route(self, keys: Tensor) -> None:
+    def _route(self, keys: Tensor) -> Reading[None]:
         raise NotImplementedError
 
     def _expand(self, rows: Tensor) -> Tensor:
@@ -246,21 +284,41 @@ class FetchedIds(RoutedIds):
     def _row_of_bag(self) -> Tensor:
         return self._groups.inverse
 
-    def _route(self, keys: Tensor) -> None:
+    def _route(self, keys: Tensor) -> Reading[None]:
+        layout, spans = self.store.layout, self._spans() if self.store.kind.replicated else None
+        edges = layout.rank_edges if spans is None else repeat_again(spans[1], (1,) * len(spans[1]), keys.device)
         if self.kind.keyed:
-            pairs = SortedPairs(keys, self._given, self.store.layout.key_limit)
+            self._groups: SortedKeys = (pairs := SortedPairs(keys, self._given, layout.key_limit))
             self.sent_keys = torch.stack([pairs.raw, lengths_of(pairs.offsets, len(keys))], dim=1)
-        self._groups = pairs if self.kind.keyed else SortedKeys(keys, self.store.layout.key_limit)
+            places = torch.searchsorted(pairs.keys, edges).tolist()
+        elif (order := KeyOrder(keys, layout.key_limit)).packed is not None:
+            self._groups = self.store.kernel.group(order)
+            places = self._groups.keys.numpy().searchsorted(edges.numpy()).tolist()
+        else:
+            places = yield from values_of(order.count_below(edges)[1])
+            self._groups = SortedKeys(order, count=places[-1])
         self.keys = self._groups.keys
-        self.key_counts = self.row_counts = counts_between(self.keys, self.store.layout.rank_edges)
+        self.key_counts = self.row_counts = [stop - start for start, stop in pairwise(places)]
+        if spans is not None:
+            self.trained = list(zip(spans[0], map(slice, places[0::2], places[1::2]), strict=True))
+
+    def _spans(self) -> tuple[list[Table], tuple[int, ...]]:
+        """In a replicated store: ranges of slots that leave out padding rows, as their tables and their ends."""
+        tables, ends = [], []
+        for table in sorted({lookup.table for lookup in self._lookups}, key=lambda table: table.start):
+            gap = [] if table.padding_idx is None else [table.padding_idx, table.padding_idx + 1]
+            ends += [table.start + row for row in (0, *gap, table.rows)]
+            tables += [table] * (1 + bool(gap))
+        return tables, tuple(ends)
 
     def _expand(self, rows: Tensor) -> Tensor:
+        kernel, inverse = self.store.kernel, self._groups.inverse
         if self._lengths is None:
-            return gather_rows("results", rows, self._groups.inverse)
-        return sum_bags(rows, self._groups.inverse, offsets_of(self._lengths), self._sample_weights)
+            return kernel.gather("results", rows, inverse)
+        return kernel.pool("results", rows, inverse, offsets_of(self._lengths), self._sample_weights)
 
     def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
-        return self._groups.sum(gradients, _through(self._bag_of, row_of_bag), self._sample_weights)
+        return self.store.kernel.sum(self._groups, gradients, _through(self._bag_of, row_of_bag), self._sample_weights)
 
 
 class MaxPooledIds(FetchedIds):
@@ -288,54 +346,55 @@ class MaxPooledIds(FetchedIds):
 
 class PooledIds(RoutedIds):
     @staticmethod
-    def _place(piece: Piece) -> int:
-        return piece[1].shards[0].rank
+    def _arranged(pieces: list[Piece]) -> list[Piece]:
+        return sorted(pieces, key=lambda piece: piece[1].shards[0].rank)
 
     @property
     def _is_gather(self) -> bool:
         return self._bag_of_sum is None and self._divisors is None
 
-    def _route(self, keys: Tensor) -> None:
+    def _route(self, keys: Tensor) -> Reading[None]:
         assert self._lengths is not None
         ranks = len(self.store.layout.sizes)
         self._bag_of_sum: Tensor | None = None
         if self.kind.split:
-            # A bag becomes one sum for each owner of its ids.
-            assert self._bag_of is not None
-            groups = SortedKeys(keys // self.store.layout.stride * self.bags + self._bag_of, ranks * self.bags)
-            self.keys, self.sent_lengths = keys.index_select(0, groups.order), lengths_of(groups.offsets, len(keys))
-            self.sent_weights = (
-                None if self._sample_weights is None else self._sample_weights.index_select(0, groups.order)
-            )
-            self._bag_of_sum = groups.keys % self.bags
-            edges = torch.searchsorted(groups.keys, torch.arange(ranks + 1, device=keys.device) * self.bags)
+            yield from self._split_bags(keys, ranks)
+            return
+        self.keys, self.sent_lengths, self.sent_weights = keys, self._lengths, self._sample_weights
+        self.row_counts, self.key_counts = [0] * ranks, [0] * ranks
+        for (_, band), bags, ids in zip(self.pieces, self.bag_counts, self._id_counts, strict=True):
+            self.row_counts[band.shards[0].rank] += bags
+            self.key_counts[band.shards[0].rank] += ids
+        if keys.numel() < self._key_count:  # ids were left out, so the shapes do not tell all
+            edges = upload([0, *accumulate(self.row_counts)], keys.device)
+            self.key_counts = yield from values_of(torch.cat([edges[:1], self._lengths.cumsum(0)])[edges].diff())
+
+    def _split_bags(self, keys: Tensor, ranks: int) -> Reading[None]:
+        """A bag becomes one sum for each owner of its ids."""
+        assert self._bag_of is not None
+        order = KeyOrder(keys // self.store.layout.stride * self.bags + self._bag_of, ranks * self.bags)
+        edges = torch.arange(ranks + 1, device=keys.device) * self.bags
+        if order.packed is None:
+            counts = yield from values_of(torch.stack(order.count_below(edges)).diff().flatten())
+            self.key_counts, self.row_counts = counts[:ranks], counts[ranks:]
+            groups = SortedKeys(order, count=sum(self.row_counts))
         else:
-            self.keys, self.sent_lengths, self.sent_weights = keys, self._lengths, self._sample_weights
-            self.row_counts, self.key_counts = [0] * ranks, [0] * ranks
-            for lookup, band in self.pieces:
-                self.row_counts[band.shards[0].rank] += lookup.bags
-                self.key_counts[band.shards[0].rank] += lookup.ids.numel()
-            if keys.numel() == self._key_count:  # no id was left out, so the shapes have told all
-                return
-            edges = torch.tensor([0, *accumulate(self.row_counts)], device=keys.device)
-        key_edges = torch.cat([edges[:1], self.sent_lengths.cumsum(0)])[edges]
-        self.row_counts, self.key_counts = torch.stack([edges, key_edges]).diff().tolist()
+            groups = self.store.kernel.group(order)
+            self.key_counts = np.diff(order.packed.searchsorted(edges.numpy() << order.shift)).tolist()
+            self.row_counts = counts_between(groups.keys, edges)
+        self.keys, self.sent_lengths = keys.index_select(0, groups.order), lengths_of(groups.offsets, len(keys))
+        self.sent_weights = None if self._sample_weights is None else self._sample_weights.index_select(0, groups.order)
+        self._bag_of_sum = groups.keys % self.bags
 
     def _expand(self, rows: Tensor) -> Tensor:
         if self._bag_of_sum is None:
             return rows
-        offsets = offsets_of(torch.bincount(self._bag_of_sum, minlength=self.bags))
-        return sum_bags(rows, SortedKeys(self._bag_of_sum, self.bags).order, offsets)
+        offsets = offsets_of(count_each(self._bag_of_sum, self.bags))
+        return self.store.kernel.pool("results", rows, stable_order(self._bag_of_sum, self.bags), offsets, None)
 
     def _reduce(self, gradients: Tensor, row_of_bag: Tensor | None) -> Tensor:
         rows = _through(self._bag_of_sum, row_of_bag)
-        return gradients if rows is None else gradients.index_select(0, rows)
-
-
-def _any_outside(ids: Tensor, limits: Tensor) -> bool:
-    if takes_cpu_path(ids):  # as unsigned numbers, negative ids are too large
-        return bool(np.count_nonzero(ids.numpy().view(np.uint64) >= limits.numpy().view(np.uint64)))
-    return bool(((ids < 0) | (ids >= limits)).any())
+        return gradients if rows is None else self.store.kernel.gather("sums", gradients, rows)
 
 
 def _through(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -364,7 +423,7 @@ def _as_one_matrix(pieces: list[Tensor]) -> tuple[Tensor, Tensor | None]:
 
 @cache_tensors
 def _interleaved(firsts: tuple[int, ...], count: int, device: torch.device) -> Tensor:
-    return (torch.arange(count, device=device)[:, None] + torch.tensor(firsts, device=device)).flatten()
+    return (torch.arange(count, device=device)[:, None] + upload(firsts, device)).flatten()
 
 
 @cache_tensors

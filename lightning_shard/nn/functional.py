@@ -23,11 +23,11 @@ from lightning_shard.tensors.arrays import cast
 
 
 def look_up(lookup: Lookup) -> Tensor:
-    table, engine = lookup.table, engine_of(lookup.table)
+    table, engine = lookup.table, lookup.table.engine
     if table.plan is None:
         raise RuntimeError(f"Table '{table.name}' cannot be looked up while the strategy is still setting it up.")
-    in_step = Phase.FORWARD in engine.phases
-    if table.plan.replicated:
+    in_step = Phase.FORWARD in engine.phases.activities
+    if table.replicated:
         # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
         is_queued = engine.lazy and (in_step or engine.backward_pass) and lookup.pooling is None
         if not is_queued or table.was_reassigned:
@@ -80,15 +80,16 @@ class _LookupFunction(torch.autograd.Function):
                 return _gradient_with_torch(ctx.lookup, gradient), *(None,) * 5
             if ctx.engine.captured is not None:
                 ctx.engine.captured.append((ctx.lookup, gradient))
-            return *_record(ctx, gradient), *(None,) * 4
+            record = _record_once if torch.is_grad_enabled() else _record
+            return *record(ctx, gradient), None, None, None, None
 
 
-@once_differentiable
 def _record(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
     """Returns the gradients of the weight, which autograd never sees, and of learned sample weights."""
     lookup: Lookup = ctx.lookup
     table, store, learned_gradient = lookup.table, lookup.table.bands[0].store, None
-    gradient = cast(plain(gradient), store.device, store.kind.dtype)
+    if type(gradient) is not Tensor or gradient.dtype != store.kind.dtype or gradient.device != store.device:
+        gradient = plain(gradient).to(store.device, store.kind.dtype)
     gradient = gradient if gradient.ndim == 2 else gradient.reshape(-1, table.cols)  # [bags, cols]
     if lookup.pooling is not None:
         assert lookup.rows is not None and lookup.learned_weights is not None
@@ -104,6 +105,9 @@ def _record(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
         lookup.check_inputs()
         ctx.engine.require_backward_pass(table.name).record(lookup, gradient)
     return None, learned_gradient
+
+
+_record_once = once_differentiable(_record)
 
 
 def _needs_torchs_gradient(weight: Tensor, engine: LookupEngine) -> bool:

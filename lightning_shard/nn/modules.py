@@ -33,7 +33,8 @@ class Sharded(nn.Module):
 
     @property
     def sharded_table(self) -> Table:
-        table = table_of(self.weight)
+        weight = self._parameters.get("weight")  # past `__getattr__`, which is slow
+        table = None if weight is None else table_of(weight)
         if table is None:
             raise RuntimeError(
                 "The `weight` of a sharded table was replaced, as `torch.export` and `functional_call` do. Call "
@@ -122,7 +123,7 @@ class ComputingWithWeight(Sharded):
 
 def _is_plain_lookup(module: Any, table: Table) -> bool:
     refuse_tracing(table)
-    is_own_padding = len(table.modules) == 1 or module.padding_idx == table.padding_idx
+    is_own_padding = not table.others or module.padding_idx == table.padding_idx
     return (
         module.max_norm is None and is_own_padding and not (module.scale_grad_by_freq or compat.in_function_transform())
     )

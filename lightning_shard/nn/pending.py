@@ -13,6 +13,7 @@ take is marked `torch.compiler.disable`, or the compiler would go on to trace th
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.results import LookupQueue
-from lightning_shard.tensors.arrays import cast
+from lightning_shard.tensors.arrays import cast, repeat_again
 
 _aten = torch.ops.aten
 # These never copy. `reshape` and `flatten` arrive whole only in inference mode, and are checked for it.
@@ -46,8 +47,7 @@ class Pending(Tensor):
     @staticmethod
     def of(lookup: Lookup, queue: LookupQueue) -> Pending:
         pending = compat.wrapper_tensor(Pending, lookup.shape, lookup.table.dtype, lookup.device)
-        pending._compute, pending._lookup = lambda: queue.value(lookup), lookup
-        pending._queue, pending._is_whole = queue, True
+        pending.__dict__.update(_compute=partial(queue.value, lookup), _lookup=lookup, _queue=queue, _is_whole=True)
         return pending
 
     @torch.compiler.disable
@@ -142,20 +142,26 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None
     queue, shape, is_stack = first._queue, first.shape, func is _aten.stack.default
     if dim not in (len(shape) - 1, -1 - is_stack):
         return None
-    # CUDA's autocast, unlike the CPU's, lets a 16-bit dense feature reach `cat` as it is.
-    for other_shape, dtype, device in {(x.shape, x.dtype, x.device) for x in tensors}:
-        if (other_shape, torch.promote_types(dtype, first.dtype), device) != (shape, first.dtype, first.device):
+    dtype, device = first.dtype, first.device
+    lookups = [x._lookup if type(x) is Pending and x._is_whole and x._queue is queue else None for x in tensors]
+    forms = [
+        (x.shape, x.dtype, x.device) if y is None else (y.shape, y.table.dtype, y.device)
+        for x, y in zip(tensors, lookups, strict=True)
+    ]
+    if len(distinct := set(forms)) > 1:
+        # CUDA's autocast, unlike the CPU's, lets a 16-bit dense feature reach `cat` as it is.
+        if any((x, torch.promote_types(y, dtype), z) != (shape, dtype, device) for x, y, z in distinct):
             return None
-    lookups = [x._lookup if isinstance(x, Pending) and x._is_whole and x._queue is queue else None for x in tensors]
-    lookups = [lookup if x.dtype == first.dtype else None for lookup, x in zip(lookups, tensors, strict=True)]
-    joined = queue.side_by_side(lookups) if sum(lookup is not None for lookup in lookups) > len(lookups) / 2 else None
+        lookups = [lookup if form[1] == dtype else None for lookup, form in zip(lookups, forms, strict=True)]
+    joined = queue.side_by_side(lookups) if 2 * lookups.count(None) < len(lookups) else None
     if joined is None:
         return None
-    joined = cast(joined, first.device, first.dtype)
+    joined = cast(joined, device, dtype)
     others = {index: plain(tensors[index]).reshape(-1, shape[-1]) for index, x in enumerate(lookups) if x is None}
     if len(others) == 1:
         ((index, other),) = others.items()
         joined[:, index] = other
     elif others:
-        joined[:, list(others)] = torch.stack(list(others.values()), dim=1).to(joined.dtype)
+        places = repeat_again(tuple(others), (1,) * len(others), device)
+        joined.index_copy_(1, places, torch.stack(list(others.values()), dim=1).to(dtype))
     return joined.view(*shape[:-1], *((len(tensors), shape[-1]) if is_stack else (len(tensors) * shape[-1],)))

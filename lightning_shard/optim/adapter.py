@@ -27,7 +27,7 @@ from lightning_shard.optim.partition import Partition
 from lightning_shard.optim.probe import OptimizerTraits, probe
 from lightning_shard.optim.row_updates import update_rows
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
-from lightning_shard.optim.rules import Group, RowRule, rule_for
+from lightning_shard.optim.rules import Group, RowRule, rule_for, rules_for
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.optim.wrappers import replacing_method
 from lightning_shard.phase import Phase, Phases
@@ -36,7 +36,7 @@ from lightning_shard.remote.nodes import Weight
 from lightning_shard.remote.service import service_of
 from lightning_shard.store.keyed.admission import reset_state
 from lightning_shard.store.keyed.table import KeyedTable, keyed
-from lightning_shard.store.table import Table, table_of
+from lightning_shard.store.table import Table, absorb_assigned_data, table_of
 
 
 class OptimizerAdapter:
@@ -49,6 +49,7 @@ class OptimizerAdapter:
         # Row-wise state is small and needs whole rows; SparseAdam takes no dense parameters.
         self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
         self._traits: dict[int, OptimizerTraits] = {}
+        self._groups: tuple[Any, dict[Table, Group]] | None = None  # kept only during a run
         self._hidden: dict[Table, Tensor | None] = {}
         self._phases: Phases | None = None  # while its step shows the shards
         self._step_hooks: tuple[RemovableHandle, RemovableHandle] | None = None
@@ -63,12 +64,11 @@ class OptimizerAdapter:
 
     def groups(self) -> dict[Table, Group]:
         """The optimizer's tables. Read anew each time, since groups can be added or replaced during a fit."""
-        return {
-            table: group
-            for group in self.optimizer.param_groups
-            for parameter in group["params"]
-            if (table := table_of(parameter)) is not None
-        }
+        members = [(id(group), *map(id, group["params"])) for group in self.optimizer.param_groups]
+        if self._groups is None or self._groups[0] != members or self._step_hooks is None:
+            found = ((table_of(x), group) for group in self.optimizer.param_groups for x in group["params"])
+            self._groups = members, {table: group for table, group in found if table is not None}
+        return self._groups[1]
 
     def traits(self, group: Group) -> OptimizerTraits:
         index = next(index for index, other in enumerate(self.optimizer.param_groups) if other is group)
@@ -127,6 +127,8 @@ class OptimizerAdapter:
             if type(self.optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(self.optimizer):
                 stack.enter_context(replacing_method(self.optimizer, "zero_grad", self._zero_grad))
             stack.callback(self.restore_parameters)
+            stack.callback(setattr, self, "_step_hooks", None)
+            self._groups = None
             yield
 
     def order_hooks(self) -> None:
@@ -151,7 +153,7 @@ class OptimizerAdapter:
         """The stock method would build a whole gradient for each table, only to see that there is one."""
         with compat.plain_torch_functions() if set_to_none else nullcontext():
             for table in self.groups() if set_to_none else ():
-                drop_gradient(table, service_of(table))
+                drop_gradient(table, table.engine.service)
             Optimizer.zero_grad(self.optimizer, set_to_none)
         for table in () if set_to_none else keyed(self.groups()):
             table.is_pending = False
@@ -198,19 +200,21 @@ class OptimizerAdapter:
         is_skipped = getattr(self.optimizer, "found_inf", 0)  # a GradScaler leaves the skipping to a fused optimizer
         if (tables := keyed(groups)) and not is_skipped:
             self._admit(tables, groups)
-        for table, group in groups.items():
-            table.rule, table.unstepped = rule_for(self.optimizer, group, table), False
-            if table.weight.grad is not None and table.rule.needs_dense_gradient:
-                self._leave_to_optimizer(table, group, table.weight.grad)
+        for table, rule in zip(groups, rules_for(self.optimizer, groups), strict=True):
+            table.rule, table.unstepped = rule, False
+            if table.is_deferred and rule.needs_dense_gradient:
+                table.engine.deferred.build()
+            if table.is_deferred or (table.weight.grad is not None and not rule.needs_dense_gradient):
+                by_rows[table] = groups[table]
             elif table.weight.grad is not None:
-                by_rows[table] = group
+                self._leave_to_optimizer(table, groups[table], table.weight.grad)
         if by_rows and not is_skipped:
             with profiler_label("update_rows"):
-                for table in by_rows:
-                    table.absorb_assigned_data()
+                absorb_assigned_data(by_rows)
                 update_rows(self.optimizer, self.state, by_rows, self._channel)
         for table in by_rows:
-            self._hidden[table], table.weight.grad = table.weight.grad, None
+            if not table.is_deferred:
+                self._hidden[table], table.weight.grad = table.weight.grad, None
         self._partition_new_parameters()
         # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
         if is_first and not (by_rows or tables):

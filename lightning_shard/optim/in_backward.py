@@ -29,6 +29,8 @@ _STATE = "_sharded_table_state"  # an optimizer's `TableState`, for the next Tra
 
 
 def tables_and_optimizers(sharded: ShardedModel) -> list[tuple[Table, Optimizer]]:
+    if not compat.any_in_backward_optimizers(sharded.engine.weights):  # asked several times in each step
+        return []
     return [(t, optimizer) for t in sharded.tables.values() for optimizer in compat.in_backward_optimizers(t.weight)]
 
 

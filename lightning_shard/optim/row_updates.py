@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import groupby
-from typing import Any, cast
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
-from lightning_shard.lookup.gradients import collect, gradient_values
+from lightning_shard.lookup.gradients import collect, gradient_values, padding_slots
 from lightning_shard.optim.rules import Group, RowRule
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.store.table import Table
@@ -22,48 +22,59 @@ from lightning_shard.tensors.arrays import constant, join
 
 def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
     """Step tables that have a gradient and a `RowRule`. Every rank passes the same tables."""
-    rules = {table: cast("type[RowRule]", table.rule) for table in groups}
-    _make_state(optimizer, state, groups, rules)
-    _count_step(state, [table for table, rule in rules.items() if rule.counts_steps])
-    steps = _read_steps(state, [table for table, rule in rules.items() if rule.reads_step(groups[table])])
-    squares = _mean_squares([table for table, rule in rules.items() if rule.needs_whole_rows], channel)
+    kinds: dict[tuple[int, Any], list[Table]] = {}  # by group and rule
+    for table, group in groups.items():
+        kinds.setdefault((id(group), table.rule), []).append(table)
+    batches: dict[tuple[Any, ...], list[Table]] = {}  # the tables that one kernel call steps
+    split: list[Table] = []
+    for (_, rule), tables in kinds.items():
+        group = groups[tables[0]]
+        states = _make_state(optimizer, state, tables, group, rule)
+        if rule.counts_steps:
+            _count_step(states)
+        steps = _read_steps(states) if rule.reads_step(group) else [1] * len(tables)
+        split += [table for table in tables if len(table.bands) > 1] if rule.needs_whole_rows else []
+        for table, step in zip(tables, steps, strict=True):
+            if table.store is not None:
+                key = state.blocks[table][0], id(group), rule, step, rule.needs_whole_rows and len(table.bands) > 1
+                batches.setdefault(key, []).append(table)
 
-    def alike(table: Table) -> tuple[int, int, int, int, bool]:
-        """Tables that agree in this are stepped by one kernel call."""
-        return id(state.blocks[table][0]), id(groups[table]), id(table.rule), steps.get(table, 1), table in squares
-
-    local = sorted((table for table in groups if table.store is not None), key=lambda x: (alike(x), x.start))
-    for (*_, step, is_split), members in groupby(local, key=alike):
-        tables = list(members)
-        first, block = tables[0], state.blocks[tables[0]][0]
-        assert first.store is not None
-        slots, gradients, *_ = collect(tables, block.span.start, first.store.device)
-        if getattr(optimizer, "grad_scale", None) is not None:  # a fused optimizer unscales for itself
-            gradients = gradients / optimizer.grad_scale.to(gradients.device)  # type: ignore[attr-defined]
-        whole_rows = join([squares[table] for table in tables]) if is_split else None
-        first.store.update_rows(
-            rules[first].for_step(optimizer, groups[first], step), block, slots, gradients, whole_rows
-        )
+    deferred, scale = next(iter(groups)).engine.deferred, getattr(optimizer, "grad_scale", None)
+    for tables in batches.values():
+        tables.sort(key=attrgetter("start"))
+    unsummed = [tables for tables in batches.values() if tables[0].store in deferred.stores]
+    is_whole = all(x[0].is_deferred and deferred.stores[x[0].store].tables == x for x in unsummed)
+    if split or scale is not None or not is_whole or any(not table.is_deferred for x in unsummed for table in x):
+        deferred.build()
+    squares = _mean_squares(split, channel)
+    for (block, _, rule, step, is_split), tables in batches.items():
+        store, settings = tables[0].store, rule.for_step(optimizer, groups[tables[0]], step)
+        assert store is not None
+        if arrived := deferred.stores.get(store):
+            padding = padding_slots(store, tables) if arrived.has_padding else None
+            store.sum_and_update(settings, block, arrived.gradients, arrived.scale, padding)
+            continue
+        slots, gradients, *_ = collect(tables, block.span.start, store.device)
+        if scale is not None:  # a fused optimizer unscales for itself
+            gradients = gradients / scale.to(gradients.device)
+        store.update_rows(settings, block, slots, gradients, join([squares[x] for x in tables]) if is_split else None)
 
 
 def _make_state(
-    optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], rules: Mapping[Table, type[RowRule]]
-) -> None:
-    layouts: dict[tuple[int, type], dict[str, int]] = {}  # by group and rule
-    loose = []
-    for table, group in groups.items():
-        if (key := (id(group), table.rule)) not in layouts:
-            layouts[key] = rules[table].for_step(optimizer, group).state_layout
-        if state.is_packed(table, layouts[key]):
-            continue
-        loose.append(table)
-        for name, dimensions in layouts[key].items():
+    optimizer: Optimizer, state: TableState, tables: list[Table], group: Group, rule: type[RowRule]
+) -> list[dict[str, Any]]:
+    """Returns each table's entry in `optimizer.state`."""
+    layout, states = rule.for_step(optimizer, group).state_layout, [optimizer.state[x.weight] for x in tables]
+    loose = [(table, own) for table, own in zip(tables, states, strict=True) if not state.is_packed(table, own, layout)]
+    for table, own in loose:
+        for name, dimensions in layout.items():
             start = group.get("initial_accumulator_value", 0)
-            state.of(table).setdefault(name, constant(start, table.local_shape[:dimensions], table.weight.dtype))
-        if rules[table].counts_steps:
-            state.of(table).setdefault("step", _new_step_counter(optimizer, group, table.weight.device))
+            own.setdefault(name, constant(start, table.local_shape[:dimensions], table.weight.dtype))
+        if rule.counts_steps:
+            own.setdefault("step", _new_step_counter(optimizer, group, table.weight.device))
     if loose:
-        state.pack(loose)
+        state.pack([table for table, _ in loose])
+    return states
 
 
 def _new_step_counter(optimizer: Optimizer, group: Group, device: torch.device) -> Tensor | int:
@@ -74,9 +85,9 @@ def _new_step_counter(optimizer: Optimizer, group: Group, device: torch.device) 
     return torch.zeros((), dtype=torch.float32, device=device if is_on_device else "cpu")
 
 
-def _count_step(state: TableState, tables: list[Table]) -> None:
+def _count_step(states: list[dict[str, Any]]) -> None:
     counters = []
-    for own in map(state.of, tables):
+    for own in states:
         if isinstance(own["step"], Tensor):
             counters.append(own["step"])
         else:
@@ -85,14 +96,14 @@ def _count_step(state: TableState, tables: list[Table]) -> None:
         compat.increment([counter for counter in counters if counter.device == device])
 
 
-def _read_steps(state: TableState, tables: list[Table]) -> dict[Table, int]:
+def _read_steps(states: list[dict[str, Any]]) -> list[int]:
     """With one wait for each device that holds counters."""
-    steps = {table: state.of(table)["step"] for table in tables}
-    counters = {table: step for table, step in steps.items() if isinstance(step, Tensor)}
+    steps = dict(enumerate(own["step"] for own in states))
+    counters = {index: step for index, step in steps.items() if isinstance(step, Tensor)}
     for device in {counter.device for counter in counters.values()}:
-        there = {table: counter for table, counter in counters.items() if counter.device == device}
+        there = {index: counter for index, counter in counters.items() if counter.device == device}
         steps.update(zip(there, map(int, torch.stack(list(there.values())).tolist()), strict=True))
-    return steps
+    return list(steps.values())
 
 
 def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
@@ -100,7 +111,6 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
 
     The shards of a row band have the same touched rows, so they only need to swap their sums.
     """
-    tables = [table for table in tables if len(table.bands) > 1]
     if not tables:
         return {}
     alike: dict[tuple[Any, ...], list[Table]] = {}  # the peers, then what makes their pieces fit in one tensor

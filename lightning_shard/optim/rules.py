@@ -7,6 +7,7 @@ differently.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -137,6 +138,13 @@ class AdamRule(RowRule):
     def state_layout(self) -> dict[str, int]:
         return dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if self.amsgrad else 2], 2)
 
+    @property
+    def loop_settings(self) -> tuple[float, ...]:
+        (first, second), decay = self.betas, self.weight_decay
+        shrink, decay = (1 - self.lr * decay, 0.0) if self.decoupled else (1.0, decay)
+        rate, correction = self.lr / (1 - first**self.step), math.sqrt(1 - second**self.step)
+        return rate, self.eps, 1 - first, second, 1 - second, correction, shrink, decay
+
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
         (first, second), mean, square = self.betas, state[0], state[1]
         if self.weight_decay and self.decoupled:
@@ -168,3 +176,10 @@ def rule_for(optimizer: optim.Optimizer, group: Group, table: Table) -> type[Upd
             "weight decay."
         )
     return DenseRule
+
+
+def rules_for(optimizer: optim.Optimizer, groups: Mapping[Table, Group]) -> list[type[UpdateRule]]:
+    """`rule_for` each table, worked out once for those that are alike."""
+    kinds = [(id(group), table.options.sparse_updates, table.is_sparse) for table, group in groups.items()]
+    rules = {kind: rule_for(optimizer, groups[x], x) for kind, x in dict(zip(kinds, groups, strict=True)).items()}
+    return [rules[kind] for kind in kinds]

@@ -41,11 +41,14 @@ class TableState:
         table.give_block()
         return self.arrays(table)
 
-    def is_packed(self, table: Table, names: Iterable[str]) -> bool:
+    def is_packed(self, table: Table, state: Mapping[str, Any], names: Iterable[str]) -> bool:
         if table not in self.blocks:
             return False
-        state, views = self.of(table), self.blocks[table][1]
-        return all(name in views and state.get(name) is views[name] for name in names)
+        views = self.blocks[table][1]
+        for name in names:  # noqa: SIM110 (it runs for each table in each step)
+            if name not in views or state.get(name) is not views[name]:
+                return False
+        return True
 
     def allocate(self, layouts: Mapping[Table, StateLayout]) -> None:
         """Give the tables new, unfilled arrays."""

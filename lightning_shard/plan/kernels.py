@@ -16,8 +16,14 @@ def wants_fbgemm(kernel: str, device: str) -> bool:
     return kernel == "fbgemm" or (kernel == "auto" and device == "cuda")
 
 
+def wants_numba(kernel: str, device: str) -> bool:
+    return kernel in ("numba", "auto") and device == "cpu"
+
+
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
-    """ "fbgemm" if it is wanted and can take every shard of the table, otherwise "torch"."""
+    """The one that is wanted, if it can take every shard of the table, and otherwise "torch"."""
+    if wants_numba(cluster.kernel, cluster.device):
+        return "numba" if spec.dtype in ("float32", "float64") else "torch"
     wanted = wants_fbgemm(cluster.kernel, cluster.device)
     if not wanted or spec.dtype != "float32" or spec.update.rule not in (*FBGEMM_RULES, "none"):
         return "torch"

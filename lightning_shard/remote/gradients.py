@@ -16,7 +16,7 @@ from lightning_shard.remote.arrays import Array, Arrays, whole, within
 from lightning_shard.remote.nodes import Local, Node
 from lightning_shard.remote.requests import Request
 from lightning_shard.remote.tiles import WHAT, Delivery, Tiling, add_into, deliver
-from lightning_shard.tensors.arrays import SortedKeys
+from lightning_shard.tensors.grouping import SortedKeys
 
 
 @dataclass

@@ -26,7 +26,8 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
-from lightning_shard.lookup.engine import LookupEngine, call_site, engine_of
+from lightning_shard.compat import plainly
+from lightning_shard.lookup.engine import LookupEngine, call_site
 from lightning_shard.phase import Phase
 from lightning_shard.remote.arrays import Arrays
 from lightning_shard.remote.encoding import decode, digest, encode
@@ -35,7 +36,7 @@ from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored,
 from lightning_shard.remote.requests import Request, Store, leased
 from lightning_shard.remote.tiles import WHAT
 from lightning_shard.remote.writes import Change
-from lightning_shard.store.table import Table
+from lightning_shard.store.table import Table, absorb_assigned_data
 from lightning_shard.tensors import scratch
 
 
@@ -183,7 +184,7 @@ class Service:
     # Gradients
 
     def begin_backward(self) -> None:
-        self.gradients = {}
+        self.engine.deferred.begin_backward()
         for table in self.engine.tables:
             table.last_gradient = None
             table.has_dense_gradient = table.has_dense_gradient and table.weight.grad is not None
@@ -238,8 +239,8 @@ class Service:
     @contextmanager
     def _serving(self) -> Iterator[None]:
         with self.engine.phases.entering(Phase.ROUND), plainly(), compat.profiler_label("whole_table"):
-            for table in self.engine.tables:
-                table.absorb_assigned_data()
+            absorb_assigned_data(self.engine.tables)
+            self.engine.deferred.build()
             yield
         scratch.release(WHAT)
 
@@ -350,18 +351,5 @@ def _bound(request: Request, askers: Sequence[int]) -> Any:
     return request
 
 
-@contextmanager
-def plainly() -> Iterator[None]:
-    """Without the modes of the code that happens to be running on this rank."""
-    with (
-        compat.outside_function_transforms(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        compat.without_autocast(),
-        compat.plain_torch_functions(),
-    ):
-        yield
-
-
 def service_of(table: Table) -> Service:
-    return engine_of(table).service
+    return table.engine.service

@@ -19,12 +19,13 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.rules import FBGEMM_RULES
-from lightning_shard.plan.kernels import choose_kernel, wants_fbgemm
+from lightning_shard.plan.kernels import choose_kernel, wants_fbgemm, wants_numba
 from lightning_shard.plan.options import TableOptions, parse_tables, resolve_options
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.planner import DoesNotFitError, adopt_plan, make_plan
 from lightning_shard.plan.specs import Cluster, TableSpec, UpdateSpec
 from lightning_shard.reshard import machine
+from lightning_shard.store.kernels.compiled import numba_problem
 from lightning_shard.store.kernels.fbgemm import fbgemm_problem
 from lightning_shard.store.table import Table, table_of
 
@@ -143,16 +144,20 @@ def measure_cluster(sharded: ShardedModel, settings: Settings, ranks_per_host: i
     memory = machine.gpu_memory(channel.device) if channel.device.type == "cuda" else ram
     disk = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
     disk = disk // ranks_per_host + (sharded.plan.memory(channel.rank).disk if sharded.plan else 0)
-    problem = (
-        fbgemm_problem(channel.device, FBGEMM_RULES) if wants_fbgemm(settings.kernel, channel.device.type) else None
-    )
+    problem, needs_saying = None, settings.kernel != "auto" or channel.device.type != "cpu"
+    if wants_fbgemm(settings.kernel, channel.device.type):
+        problem = fbgemm_problem(channel.device, FBGEMM_RULES)
+    elif wants_numba(settings.kernel, channel.device.type):
+        problem = numba_problem()
+    elif settings.kernel == "numba":
+        problem = f"it runs on CPU, and the tables are on {channel.device.type}."
     memories, rams, disks, problems = zip(
         *channel.all_gather_object("the ranks' sizes", (memory, ram, disk, problem)), strict=True
     )
     problem = next(filter(None, problems), None)
-    if problem and settings.kernel == "fbgemm":
-        raise RuntimeError(f"kernel='fbgemm' cannot be used: {problem}")
-    if problem and channel.rank == 0:
+    if problem and settings.kernel != "auto":
+        raise RuntimeError(f"kernel={settings.kernel!r} cannot be used: {problem}")
+    if problem and needs_saying and channel.rank == 0:
         _say_once(f"The tables run on the torch kernel, because {problem}")
     return Cluster(
         world_size=channel.size,

@@ -17,10 +17,12 @@ import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels import KERNELS
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.memory import allocate
+from lightning_shard.tensors.devices import takes_cpu_path
 
 StateLayout = Mapping[str, tuple[int, torch.dtype]]  # an array's name -> its dimensions (1 for a value a row), dtype
 
@@ -50,7 +52,10 @@ class RowStore:
 
     def __init__(self, kind: StoreKind, layout: KeyLayout, rank: int, device: torch.device, directory: Path) -> None:
         self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
-        self._kernel = KERNELS[kind.kernel]()
+        is_simulated = kind.kernel == "numba" and not takes_cpu_path(device)
+        self.kernel = KERNELS["torch" if is_simulated else kind.kernel]()
+        # Replicas must stay equal to the bit, also if one rank alone has had its gradient built.
+        self.takes_unsummed = self.kernel.sums_like_torch or not kind.replicated
         self._weights = self.allocate((layout.sizes[rank], kind.width), kind.dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
         self.pending: Any = None  # these two are for keyed tables: see `store/keyed/table.py`
@@ -60,7 +65,7 @@ class RowStore:
         self, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Rows on the compute device or, with `offsets`, the sums of their bags."""
-        if len(slots):
+        if slots.numel():
             return self._read(slots, offsets, per_sample_weights)
         bags = 0 if offsets is None else len(offsets)
         return torch.zeros(bags, self.kind.width, dtype=self.kind.dtype, device=self.device)
@@ -71,6 +76,22 @@ class RowStore:
         """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`."""
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
         self._update(rule, arrays, slots, gradients, squares)
+
+    def sum_and_update(
+        self, rule: UpdateRule, state: StateBlock, gradients: RowGradients, scale: float, spared: Tensor | None
+    ) -> None:
+        """`update_rows`, from a gradient that has not been summed. Slots count from the store's start."""
+        arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
+        rows = None if spared is None else spared - state.span.start
+        kept = [] if rows is None else [(array, array.index_select(0, rows)) for array in arrays]
+        if gradients.slots.numel():
+            self.kernel.sum_and_update(rule, arrays, state.span.start, gradients, scale)
+        for array, values in kept:  # which is cheaper than finding these slots in the gradient
+            array.index_copy_(0, rows, values)  # type: ignore[arg-type]
+
+    def no_gradients(self) -> RowGradients:
+        slots = torch.empty(0, dtype=torch.int64, device=self.device)
+        return RowGradients(slots, self.read_rows(slots))
 
     def write_rows(self, slots: Tensor, rows: Tensor) -> None:
         """Replace rows. Their optimizer state may then be written directly, until the store's next call."""
@@ -121,9 +142,9 @@ class ResidentStore(RowStore):
     take_block = give_block
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
-        return self._kernel.read(self._weights, slots, offsets, per_sample_weights)
+        return self.kernel.read(self._weights, slots, offsets, per_sample_weights)
 
     def _update(
         self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
     ) -> None:
-        self._kernel.update(rule, arrays, slots, gradients, squares)
+        self.kernel.update(rule, arrays, slots, gradients, squares)

@@ -10,7 +10,8 @@ from torch import Tensor
 from lightning_shard.store.base import RowStore, StateBlock, StateLayout
 from lightning_shard.store.cache import RowCache
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.tensors.arrays import SortedKeys, sum_bags
+from lightning_shard.tensors.arrays import sum_bags
+from lightning_shard.tensors.grouping import SortedKeys
 
 
 class CachedStore(RowStore):
@@ -18,6 +19,7 @@ class CachedStore(RowStore):
         super().__init__(*args)
         self._cache = RowCache(len(self._weights), cache_rows, self.device)
         self._cache.resident(self._weights)
+        self.takes_unsummed = False
 
     def give_block(self, span: slice) -> Tensor:
         self._cache.write_back()
@@ -42,7 +44,7 @@ class CachedStore(RowStore):
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         distinct, resident = SortedKeys(slots, self.layout.stride), self._cache.resident(self._weights)
         visits = self._cache.visit(distinct.keys, write=False)
-        rows = torch.cat([self._kernel.read(resident, cached) for _, cached in visits])
+        rows = torch.cat([self.kernel.read(resident, cached) for _, cached in visits])
         if offsets is None:
             return rows[distinct.inverse]
         return sum_bags(rows, distinct.inverse, offsets, per_sample_weights)
@@ -52,4 +54,4 @@ class CachedStore(RowStore):
     ) -> None:
         arrays = [self._cache.resident(array) for array in arrays]
         for part, cached in self._cache.visit(slots, write=True):
-            self._kernel.update(rule, arrays, cached, gradients[part], None if squares is None else squares[part])
+            self.kernel.update(rule, arrays, cached, gradients[part], None if squares is None else squares[part])

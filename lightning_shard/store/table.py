@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -51,7 +52,8 @@ class Table:
     """`weight` is the user's own Parameter object throughout; only its data changes, to this rank's shard."""
 
     def __init__(self, modules: dict[str, TableModule]) -> None:
-        self.modules = modules  # several if they share the weight; the first gives the table its name
+        self.modules = modules
+        self.engine: Any = None  # the `LookupEngine` that it is in
         self.tied: list[str] = []  # the weight's names in other modules, such as an output layer
         first = next(iter(modules.values()))
         assert isinstance(first.weight, nn.Parameter)
@@ -63,16 +65,28 @@ class Table:
         self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
         self.unstepped = False  # holds gradients that its optimizer has yet to apply
         self.last_gradient: Tensor | None = None  # what `zero_grad` took, for ranks that have not got that far
+        self.is_deferred = False  # see Note [Gradients are built on demand]
         self.has_dense_gradient = False  # plain torch would have made it dense, even with `sparse=True`
         self.source: Tensor | Source | None = None  # loaded values that wait for the table to be placed
 
         self.plan: TablePlan | None = None
+        self.replicated = False
         self.device = torch.device("cpu")  # where lookups are computed
         self.bands: list[ColumnBand] = []
         self.shard: Shard | None = None
         self.store: RowStore | None = None  # holds `shard`, from row `start` on
         self.start = 0
         self._view = torch.empty(0, device="cpu")  # those rows, as a storage that only `weight` shares
+        self.address = 0  # of `_view`
+
+    @property
+    def modules(self) -> dict[str, TableModule]:
+        """Several if they share the weight. The first gives the table its name."""
+        return self._modules
+
+    @modules.setter
+    def modules(self, modules: dict[str, TableModule]) -> None:
+        self._modules, (self.first, *self.others) = modules, modules.values()
 
     @property
     def name(self) -> str:
@@ -86,12 +100,12 @@ class Table:
     @property
     def padding_idx(self) -> int | None:
         """The first module's, which a hook may change. Lookups give that row no gradient."""
-        padding_idx = next(iter(self.modules.values())).padding_idx
+        padding_idx = self.first.padding_idx
         return None if padding_idx is None else padding_idx % self.rows
 
     @property
     def is_sparse(self) -> bool:
-        return all(module.sparse for module in self.modules.values())
+        return self.first.sparse and (not self.others or all(module.sparse for module in self.others))
 
     @property
     def is_only_looked_up(self) -> bool:
@@ -127,10 +141,6 @@ class Table:
         return self.plan is not None and self.plan.storage == "device"
 
     @property
-    def replicated(self) -> bool:
-        return self.plan is not None and self.plan.replicated
-
-    @property
     def local_shape(self) -> tuple[int, int]:
         return (len(self.shard.rows), len(self.shard.cols)) if self.shard else (0, self.cols)
 
@@ -140,7 +150,7 @@ class Table:
 
     def bind(self, plan: TablePlan, stores: Sequence[RowStore], rank: int, device: torch.device) -> None:
         """Point the table and its parameter at their place in `stores`."""
-        self.plan, self.shard, self.device = plan, plan.shard_on(rank), device
+        self.plan, self.shard, self.device, self.replicated = plan, plan.shard_on(rank), device, plan.replicated
         bands = (ColumnBand(store, *band) for store in stores for band in store.layout.bands.get(self, ()))
         self.bands = sorted(bands, key=lambda band: band.cols.start)
         self.store = next((band.store for band in self.bands if (self, rank) in band.store.layout.starts), None)
@@ -150,10 +160,11 @@ class Table:
         else:
             self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
         self.weight.grad, self.weight.data, self.last_gradient = None, self._view, None
+        self.address = self._view.data_ptr()
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         whole = wholes["weight"]
-        self.bands, self.store, self._view = [], None, whole
+        self.bands, self.store, self._view, self.address = [], None, whole, whole.data_ptr()
         self.weight.grad, self.weight.data, self.last_gradient = None, whole, None
 
     def is_in(self, store: RowStore) -> bool:
@@ -200,7 +211,7 @@ class Table:
     def was_reassigned(self) -> bool:
         """Whether a tensor was assigned to `weight.data`. Lookups and kernels, which use the store, would miss it."""
         with compat.plain_torch_functions():
-            return self.weight.data_ptr() != self._view.data_ptr()
+            return self.weight.data_ptr() != self.address
 
     def absorb_assigned_data(self) -> None:
         """Copy a tensor that was assigned to `weight.data` into the store."""
@@ -249,8 +260,15 @@ class Table:
             )
 
 
+def absorb_assigned_data(tables: Iterable[Table]) -> None:
+    with compat.plain_torch_functions():
+        reassigned = [table for table in tables if table.weight.data_ptr() != table.address]
+    for table in reassigned:
+        table.absorb_assigned_data()
+
+
 def table_of(parameter: Tensor) -> Table | None:
-    return vars(parameter).get(_MARK)
+    return parameter.__dict__.get(_MARK)
 
 
 def stores_of(tables: Iterable[Table]) -> list[RowStore]:
@@ -264,4 +282,4 @@ def by_store(tables: Iterable[Table]) -> dict[RowStore, list[Table]]:
     for table in tables:
         if table.store is not None:
             groups.setdefault(table.store, []).append(table)
-    return {store: sorted(members, key=lambda table: table.start) for store, members in groups.items()}
+    return {store: sorted(members, key=attrgetter("start")) for store, members in groups.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.waits import upload
 
 _MAXIMUM = 2  # as a mode of `torch.embedding_bag`
 
@@ -21,7 +22,7 @@ def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -
     """Each value, as many times as its count."""
     if takes_cpu_path(device):
         return torch.from_numpy(np.array(values, dtype=np.int64).repeat(counts))
-    both = torch.tensor([values, counts], dtype=torch.int64, device=device)
+    both = upload([values, counts], device)
     return both[0].repeat_interleave(both[1], output_size=sum(counts))
 
 
@@ -30,7 +31,7 @@ _tensor_caches: list[Any] = []
 
 def cache_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """For index tensors that follow from a batch's shapes, which mostly repeat. Callers must not write to them."""
-    _tensor_caches.append(lru_cache(maxsize=16)(function))
+    _tensor_caches.append(lru_cache(maxsize=32)(function))
     return _tensor_caches[-1]
 
 
@@ -55,13 +56,24 @@ def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None)
     return tensor if dtype in (None, tensor.dtype) and tensor.device == device else tensor.to(device, dtype)
 
 
-def where_true(mask: Tensor) -> Tensor:
-    """The positions in a flat mask."""
-    return torch.from_numpy(np.flatnonzero(mask.numpy())) if takes_cpu_path(mask) else mask.nonzero().squeeze(1)
+def where_true(mask: Tensor, count: int | None = None) -> Tensor:
+    """The positions in a flat mask. Given their `count`, it does not wait for the device."""
+    if takes_cpu_path(mask):
+        return torch.from_numpy(np.flatnonzero(mask.numpy()))
+    if count is None:
+        return mask.nonzero().squeeze(1)
+    return torch.searchsorted(mask.cumsum(0), torch.arange(1, count + 1, device=mask.device))
+
+
+def count_each(values: Tensor, limit: int) -> Tensor:
+    """`bincount`, without its wait for the device."""
+    if takes_cpu_path(values):
+        return torch.bincount(values, minlength=limit)
+    return values.new_zeros(limit).index_add_(0, values, torch.ones_like(values))
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
-    return lengths.cumsum(0) - lengths
+    return lengths.cumsum(0).sub_(lengths)
 
 
 def lengths_of(offsets: Tensor, total: int) -> Tensor:
@@ -70,7 +82,10 @@ def lengths_of(offsets: Tensor, total: int) -> Tensor:
 
 def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
     """How many of the ascending values lie from each edge up to the next."""
-    return [stop - start for start, stop in pairwise(torch.searchsorted(ordered, edges).tolist())]
+    places = (
+        ordered.numpy().searchsorted(edges.numpy()) if takes_cpu_path(edges) else torch.searchsorted(ordered, edges)
+    )
+    return [stop - start for start, stop in pairwise(places.tolist())]
 
 
 def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
@@ -127,59 +142,3 @@ def max_of_bags(rows: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     every = torch.arange(len(rows), device=rows.device)
     maxima, _, _, winners = torch.embedding_bag(rows, every, offsets, mode=_MAXIMUM)
     return maxima, winners - offsets[:, None]
-
-
-class SortedKeys:
-    """Equal keys, grouped by one stable sort that serves routing, expansion and the gradient sum."""
-
-    def __init__(self, keys: Tensor, limit: int) -> None:
-        """`keys` is int64, one-dimensional, and in `range(limit)`."""
-        shift = keys.numel().bit_length()
-        self._is_first: np.ndarray | None = None  # of its group, for each place in `order`
-        if takes_cpu_path(keys) and limit.bit_length() + shift < 64:
-            self._is_first, *arrays = _group_with_numpy(keys.numpy(), shift)
-            self.order, self.offsets, self.keys = map(torch.from_numpy, arrays)
-            return
-        ordered, self.order = keys.sort(stable=True)
-        self.keys, counts = ordered.unique_consecutive(return_counts=True)  # distinct, ascending
-        self.offsets = offsets_of(counts)  # where each group begins in `order`
-
-    @cached_property
-    def inverse(self) -> Tensor:
-        """The group of each key, in the keys' first order."""
-        if self._is_first is None:
-            groups = bag_of_each(lengths_of(self.offsets, len(self.order)), len(self.order))
-            return torch.empty_like(self.order).scatter_(0, self.order, groups)
-        inverse = np.empty(len(self._is_first), dtype=np.int64)
-        inverse[self.order.numpy()] = self._is_first.cumsum() - 1
-        return torch.from_numpy(inverse)
-
-    def sum(
-        self, rows: Tensor, sources: Tensor | None = None, weights: Tensor | None = None, scale: float = 1
-    ) -> Tensor:
-        """One sum a group, where key `i` contributes `rows[sources[i]] * weights[i] * scale`."""
-        indices = self.order if sources is None else _take(sources, self.order)
-        if scale != 1 and weights is None and rows.element_size() >= 4:  # 16 bits would bias the factor
-            return sum_bags(rows, indices, self.offsets, rows.new_full(indices.shape, scale))
-        sums = sum_bags(rows, indices, self.offsets, None if weights is None else weights.index_select(0, self.order))
-        return sums if scale == 1 else sums.mul_(scale)
-
-
-def _take(values: Tensor, indices: Tensor) -> Tensor:
-    if takes_cpu_path(values):
-        return torch.from_numpy(values.numpy().take(indices.numpy(), mode="clip"))
-    return values.index_select(0, indices)
-
-
-def _group_with_numpy(keys: np.ndarray, shift: int) -> tuple[np.ndarray, ...]:
-    # NumPy's vectorised sort has no stable argsort, but the position can ride in the low bits.
-    packed = keys << shift
-    packed |= np.arange(len(keys))
-    packed.sort()
-    order = packed & ((1 << shift) - 1)
-    packed >>= shift
-    is_first = np.empty(len(keys), dtype=bool)
-    is_first[:1] = True
-    np.not_equal(packed[1:], packed[:-1], out=is_first[1:])
-    (offsets,) = is_first.nonzero()
-    return is_first, order, offsets, packed.take(offsets, mode="clip")

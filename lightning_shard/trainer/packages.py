@@ -9,6 +9,7 @@ is right only for annotations, plain functions and enums, whose members compare 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -41,13 +42,23 @@ PACKAGES = (
 
 def package_of(thing: object) -> Package:
     """The package of a Trainer, or of a strategy, module, callback or plugin."""
-    for kind in type(thing).__mro__:
+    return _package_of_class(type(thing))
+
+
+def _package_of_class(own: type) -> Package:
+    for kind in own.__mro__:
         for package in PACKAGES:
             if kind.__module__.startswith(f"{package.name}."):
                 return package
-    raise TypeError(f"{type(thing).__name__} extends no class of lightning.pytorch or pytorch_lightning")
+    raise TypeError(f"{own.__name__} extends no class of lightning.pytorch or pytorch_lightning")
 
 
 def is_stock(thing: object, method: str) -> bool:
     """Whether its class has left a method, such as "LightningModule.backward", as Lightning wrote it."""
-    return getattr(type(thing), method.rpartition(".")[2]) is package_of(thing).get(method)
+    name, stock = _stock(type(thing), method)
+    return getattr(type(thing), name) is stock
+
+
+@lru_cache(maxsize=64)
+def _stock(kind: Any, method: str) -> tuple[str, Any]:
+    return method.rpartition(".")[2], _package_of_class(kind).get(method)

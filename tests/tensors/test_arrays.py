@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from lightning_shard.tensors.arrays import SortedKeys, join
+from lightning_shard.tensors.arrays import join
+from lightning_shard.tensors.grouping import SortedKeys
 from lightning_shard.tensors.scratch import scratch
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightning_shard import compat
+from lightning_shard.compat import plainly
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.scores.product import Product, with_column
 from lightning_shard.nn.view.maps import operand
@@ -19,7 +20,7 @@ from lightning_shard.phase import Phase
 from lightning_shard.remote.gradients import Backpropagate
 from lightning_shard.remote.nodes import Local, Map, Node, detached
 from lightning_shard.remote.scoring import BackpropagateScores, Queries, Score, Setting
-from lightning_shard.remote.service import Cell, plainly
+from lightning_shard.remote.service import Cell
 from lightning_shard.remote.tiled_scores import Best, LogSumExp, Masked, TiledScores
 
 

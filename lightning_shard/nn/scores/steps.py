@@ -222,7 +222,7 @@ def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
 
 
 def _name_of(service: Service, bias: Tensor) -> str | None:
-    if not bias.is_leaf or compat.has_gradient_hooks(bias) or compat.in_backward_optimizers(bias):
+    if not bias.is_leaf or compat.with_gradient_hooks([bias]) or compat.in_backward_optimizers(bias):
         return None
     return next((name for name, parameter in service.arrays.dense_parameters().items() if parameter is bias), None)
 

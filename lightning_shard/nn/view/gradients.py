@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
+from lightning_shard.compat import plainly
 from lightning_shard.lookup.arguments import Lookup
+from lightning_shard.lookup.backward import BackwardPass, promise
 from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.nn.functional import look_up_with_torch
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Ref
+from lightning_shard.phase import Phase
 from lightning_shard.remote.gradients import Backpropagate
 from lightning_shard.remote.nodes import Gradient, TableLeaf, Weight, evaluate
-from lightning_shard.remote.service import Cell, Service, plainly, service_of
+from lightning_shard.remote.service import Cell, Service, service_of
 from lightning_shard.store.table import Table, table_of
 
 _HAS_REQUESTS, _IS_WATCHED = 1, 2
@@ -28,20 +31,25 @@ _HAS_REQUESTS, _IS_WATCHED = 1, 2
 def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
     """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
     engine, channel = service.engine, service.channel
-    with compat.plain_torch_functions():
-        own = [index for index, table in enumerate(engine.tables) if compat.has_gradient_hooks(table.weight)]
-    words = [service.has_to_settle(Gradient), *own]
-    heard = channel.exchange_headers("the backward pass", [words] * channel.size)
-    if any(words[0] for words in heard):
-        service.settle(service.leaves(Gradient))
-    hooked = [engine.tables[index] for index in sorted({index for words in heard for index in words[1:]})]
-    before()
 
     def flags() -> int:
-        is_watched = service.has_step_hooks or hooked or service.readers(Weight)
+        is_watched = service.has_step_hooks or own or service.readers(Weight)
         return _HAS_REQUESTS * bool(service.gradients) | _IS_WATCHED * bool(is_watched)
 
-    keyed = KeyedGradients(engine.keyed_tables)
+    with compat.plain_torch_functions():
+        own = compat.with_gradient_hooks(engine.weights)
+    service.gradients = {}
+    promised = flags()
+    heard = channel.exchange_headers(
+        "the backward pass",
+        [[service.has_to_settle(Gradient), len(own), *own, *promise(engine, promised)]] * channel.size,
+    )
+    if any(words[0] for words in heard):
+        service.settle(service.leaves(Gradient))
+    hooked = [engine.tables[index] for index in sorted({index for words in heard for index in words[2 : 2 + words[1]]})]
+    before()
+
+    keyed = KeyedGradients(engine.keyed_tables, engine.deferred)
     with ExitStack() as stack:
         with compat.plain_torch_functions():
             service.begin_backward()
@@ -50,9 +58,17 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
             for table in hooked:  # autograd would call them with None, and before the ranks' gradients are averaged
                 stack.enter_context(compat.without_gradient_hooks(table.weight))
                 table.weight.grad = None
-        with engine.backward(loss, is_one_pass, flags, keyed) as running:
+        running = BackwardPass(engine, is_one_pass, flags, keyed, [words[2 + words[1] :] for words in heard])
+        stack.enter_context(engine.phases.entering(Phase.AUTOGRAD))
+        stack.callback(setattr, engine, "backward_pass", None)
+        if handle := engine.begin_backward(running, loss):
+            stack.enter_context(handle)
+        with channel.waiting_for("the dense gradients"):
             yield
+        running.send(promised)
     service.is_watched = bool(running.flags & _IS_WATCHED)
+    if hooked or running.flags & _HAS_REQUESTS:
+        engine.deferred.build()
     if keyed.tables and (hooked or running.flags & _HAS_REQUESTS):
         with plainly():
             keyed.add_held()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
+from lightning_shard.compat import plainly
 from lightning_shard.lookup.engine import call_site
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.refs import Ref
@@ -33,7 +34,7 @@ from lightning_shard.remote.nodes import (
     rows_of,
 )
 from lightning_shard.remote.requests import Fetch, Gather, Reduce, Request, TouchedRows
-from lightning_shard.remote.service import Cell, Service, plainly
+from lightning_shard.remote.service import Cell, Service
 
 _ALWAYS_FITS = 64 << 20  # bytes, whatever the plan's budget
 _OLDEST_GRAPH = 1  # steps

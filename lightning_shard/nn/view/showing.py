@@ -59,7 +59,7 @@ def _warn_of_shard(table: Table) -> None:
 
 
 def refuse_tracing(table: Table) -> None:
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if compat.is_tracing() or (Phase.FORWARD not in table.engine.phases.activities and torch.compiler.is_exporting()):
         raise RuntimeError(
             f"Table '{table.name}' is sharded, so a traced or exported model could not look it up. Call "
             "`strategy.unshard()` on every rank first."
@@ -93,6 +93,8 @@ class WeightClasses:
             kind = UnplacedWeight if phases.innermost is Phase.BUILDING_OPTIMIZERS else None
         else:
             kind = WholeWeight if phases.is_served or Phase.CALLING in phases else ShardWeight
+        if kind is not WholeWeight and phases.innermost is not Phase.UPDATING:
+            self._engine.deferred.build()
         if kind is self._shown:
             return
         self._shown = kind

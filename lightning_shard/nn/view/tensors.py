@@ -95,6 +95,8 @@ def _table(weight: Tensor) -> Table:
 
 def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None) -> Tensor | None:
     table = _table(weight)
+    if access == "__get__" or value is not None:
+        table.engine.deferred.build()
     if access == "__get__":
         if weight.grad is None:
             return None

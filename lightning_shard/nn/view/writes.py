@@ -172,6 +172,7 @@ def own_shards(service: Service, targets: Sequence[TableLeaf]) -> Iterator[None]
 
 def drop_gradient(table: Table, service: Service) -> None:
     """`weight.grad = None`. Call it under `plain_torch_functions`."""
+    table.is_deferred = False
     if (gradient := table.weight.grad) is not None:
         table.last_gradient, table.weight.grad = gradient, None
         if service.cells:

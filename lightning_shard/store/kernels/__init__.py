@@ -1,6 +1,7 @@
-"""Reading and updating rows on one device: two back ends behind one small interface."""
+"""Reading and updating rows on one device: three back ends behind one small interface."""
 
+from lightning_shard.store.kernels.compiled import NumbaKernel
 from lightning_shard.store.kernels.fbgemm import FbgemmKernel
 from lightning_shard.store.kernels.stock import TorchKernel
 
-KERNELS: dict[str, type[TorchKernel]] = {"torch": TorchKernel, "fbgemm": FbgemmKernel}
+KERNELS: dict[str, type[TorchKernel]] = {"torch": TorchKernel, "fbgemm": FbgemmKernel, "numba": NumbaKernel}

@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import TorchKernel
+from lightning_shard.tensors.devices import takes_cpu_path
 
+_SUM = 0  # as a pooling mode
 _MINOR_GAP = 5  # fbgemm 1.8 is built for torch 2.13, 1.9 for 2.14, and so on
 
 
@@ -67,6 +70,8 @@ class FbgemmKernel(TorchKernel):
     the same tensors can be cached, saved and moved whichever kernel runs.
     """
 
+    sums_like_torch = False
+
     def __init__(self) -> None:
         self._modules: dict[tuple[str | None, float, torch.Size], Any] = {}
 
@@ -86,13 +91,29 @@ class FbgemmKernel(TorchKernel):
         gradients: Tensor,
         squares: Tensor | None = None,
     ) -> None:
-        if rule.fbgemm_optimizer is None or squares is not None or not len(slots):
+        if rule.fbgemm_optimizer is None or squares is not None:
             super().update(rule, arrays, slots, gradients, squares)
-            return
-        # fbgemm updates inside its backward, with the rate that its forward saw, so the step's rows are replayed.
-        with self._lend(rule, arrays) as module, torch.enable_grad():
-            module.set_learning_rate(rule.lr)
-            module(*_bags(slots, None)).backward(-gradients if rule.maximize else gradients.contiguous())
+        else:
+            self.sum_and_update(rule, arrays, 0, RowGradients(slots, gradients), 1)
+
+    def sum_and_update(
+        self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
+    ) -> None:
+        """fbgemm's fused backward takes the ids and the bags' gradients, and sorts and sums for itself."""
+        slots, rows, sources, per_sample_weights, _ = gradients
+        if rule.fbgemm_optimizer is None or not len(slots):
+            return super().sum_and_update(rule, arrays, origin, gradients, scale) if len(slots) else None
+        edges = torch.arange(len(rows) + 1, device=rows.device)
+        ids, offsets = slots - origin, edges if sources is None else torch.searchsorted(sources, edges)
+        factor = -scale if rule.maximize else scale
+        rows = rows.contiguous() if factor == 1 else rows * factor
+        with self._lend(rule, arrays) as module:
+            if takes_cpu_path(rows):
+                return _backward_on_cpu(module, rule, rows, ids, offsets, per_sample_weights)
+            # On CUDA only autograd is a stable way in, and it steps with the rate that its forward saw.
+            with torch.enable_grad():
+                module.set_learning_rate(rule.lr)
+                module(ids, offsets, per_sample_weights).backward(rows)
 
     @contextmanager
     def _lend(self, rule: UpdateRule, arrays: Sequence[Tensor]) -> Iterator[Any]:
@@ -111,6 +132,20 @@ class FbgemmKernel(TorchKernel):
             finally:
                 for slot in slots:
                     slot.data = slot.new_empty(0)
+
+
+def _backward_on_cpu(
+    module: Any, rule: UpdateRule, rows: Tensor, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None
+) -> None:
+    name = str(rule.fbgemm_optimizer).removeprefix("EXACT_").lower()
+    table = (module.weights_host, module.weights_placements, module.weights_offsets, module.D_offsets, module.max_D)
+    bags = (module.hash_size_cumsum, module.total_hash_size_bits, ids, offsets, _SUM, per_sample_weights, False)
+    state = (module.momentum1_host, module.momentum1_placements, module.momentum1_offsets) if rule.state_layout else ()
+    settings = (torch.tensor(rule.lr, dtype=torch.float32, device="cpu"), *([rule.eps] if state else []))
+    with torch.no_grad():
+        getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{name}_cpu")(
+            rows, *table, *bags, *state, *settings
+        )
 
 
 def _bags(slots: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,11 @@ class UpdateRule:
         """Its arrays in `optimizer.state`, in `apply`'s order: 2 if shaped like the table, 1 if one value a row."""
         return {}
 
+    @property
+    def loop_settings(self) -> tuple[float, ...]:
+        """For the numba kernel's loop of this rule's name, if it has one."""
+        return self.lr, self.eps
+
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
         """Step copies of some rows in place. The gradient has been negated already for `maximize`.
 

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.tensors.arrays import sum_bags
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.grouping import SortedKeys
 from lightning_shard.tensors.scratch import gather_rows
 
 # On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
@@ -61,17 +63,41 @@ def _prefetched_rows(array: Tensor, slots: Tensor) -> Tensor:
 
 
 class TorchKernel:
-    """Works on tensors that the caller owns. Slots are int64 and in range; those of an update are distinct."""
+    """Works on tensors that the caller owns. Indices are int64 and in range. A `purpose` names a scratch buffer."""
+
+    group = SortedKeys
+    sums_like_torch = True  # `sum_and_update` gives exactly what `sum` and then `update` would
 
     def read(
         self, weights: Tensor, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """The rows at `slots`; with `offsets`, the sums of those bags of `rows * per_sample_weights`."""
-        return (
-            gather_rows("answers", weights, slots)
-            if offsets is None
-            else sum_bags(weights, slots, offsets, per_sample_weights)
-        )
+        if offsets is None:
+            return self.gather("answers", weights, slots)
+        return self.pool("answers", weights, slots, offsets, per_sample_weights)
+
+    def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
+        """`rows[sources[indices]]`."""
+        return gather_rows(purpose, rows, indices if sources is None else sources.index_select(0, indices))
+
+    def pool(self, purpose: str, rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+        return sum_bags(rows, indices, offsets, weights)
+
+    def sum(
+        self, groups: SortedKeys, rows: Tensor, sources: Tensor | None, weights: Tensor | None, scale: float = 1
+    ) -> Tensor:
+        return groups.sum(rows, sources, weights, scale)
+
+    def sum_and_update(
+        self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
+    ) -> None:
+        """`update`, from a gradient that has not been summed. Row 0 of `arrays` is its slot `origin`."""
+        order, terms = gradients.sorted(origin + len(arrays[0])), (*gradients[1:4], scale)
+        if not takes_cpu_path(gradients.slots):  # see Note [Waiting for the device]
+            self.update(rule, arrays, order.ordered - origin, order.sum_for_each(*terms))
+        else:
+            groups = self.group(order)
+            self.update(rule, arrays, groups.keys - origin, self.sum(groups, *terms))
 
     def update(
         self,
@@ -81,7 +107,10 @@ class TorchKernel:
         gradients: Tensor,
         squares: Tensor | None = None,
     ) -> None:
-        """Step `arrays`, which are the weights and then the rule's state. For `squares`, see `UpdateRule.apply`."""
+        """Step `arrays`, which are the weights and then the rule's state. For `squares`, see `UpdateRule.apply`.
+
+        Off the CPU's path a slot may be repeated, each time with its whole gradient.
+        """
         gradients = -gradients if rule.maximize else gradients.contiguous()
         for part, (weight, *state) in _blocks(arrays, slots):
             rule.apply(weight, gradients[part], *state, squares=None if squares is None else squares[part])

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from lightning_shard.store.keyed.hashing import SortedPairs
 from lightning_shard.store.keyed.index import KeyIndex, Sightings
-from lightning_shard.tensors.arrays import SortedKeys, join, where_true
+from lightning_shard.tensors.arrays import join, where_true
+from lightning_shard.tensors.grouping import SortedKeys
 
 
 class PendingStep:

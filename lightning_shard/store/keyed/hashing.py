@@ -21,8 +21,9 @@ import torch
 from torch import Tensor
 
 from lightning_shard.plan.placement import BUCKET
-from lightning_shard.tensors.arrays import SortedKeys, offsets_of
+from lightning_shard.tensors.arrays import offsets_of
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.grouping import SortedKeys
 
 POINTS = 1 << 32  # that keys hash to
 SEGMENTS = 4  # of an initial row

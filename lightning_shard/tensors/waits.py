@@ -1,0 +1,52 @@
+"""Reading values from a device, and writing them to it, with few waits. See Note [Waiting for the device]."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lightning_shard.tensors.devices import takes_cpu_path
+
+T = TypeVar("T")
+Reading = Generator[Tensor, list[int], T]  # work that pauses whenever it needs a flat int64 tensor's values
+
+
+def values_of(tensor: Tensor) -> Reading[list[int]]:
+    return tensor.tolist() if takes_cpu_path(tensor) else (yield tensor)
+
+
+def read_together(readings: Iterable[Reading[None]]) -> None:
+    """Run them in order, each up to its next pause, and then wait once for all."""
+    answers: dict[Reading[None], Any] = dict.fromkeys(readings)
+    while True:
+        asked = {}
+        for reading, answer in answers.items():
+            with suppress(StopIteration):
+                asked[reading] = reading.send(answer)
+        if not asked:
+            return
+        values = iter(torch.cat(list(asked.values())).tolist())
+        answers = {reading: list(islice(values, len(tensor))) for reading, tensor in asked.items()}
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Integers, or a tensor on the host. From ordinary memory, a copy to CUDA would wait for all earlier work."""
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.int64, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With one wait. Copies from CUDA are in pinned memory."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    wait_for(tensors[0].device)
+    return copies
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -1,11 +1,18 @@
 """Training a keyed module that is not sharded, under any torch optimizer. See Note [Keys wait for the step].
 
 The module cannot know its optimizer, so one hook on all optimizers looks for keyed weights among their parameters.
+
+Note [Telling a zeroed gradient]
+`zero_grad` cancels the keys of the passes before it, and clipping does not. But a gradient is all zeros anyway while its
+keys wait for `min_count`. So each pass leaves a mark that scaling and clamping keep, and that `zero_` removes: a dense
+gradient does not start with a positive zero, and an empty sparse one does not claim to be coalesced.
 """
 
 from __future__ import annotations
 
+import threading
 import warnings
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 from weakref import WeakSet, ref
@@ -26,6 +33,11 @@ from lightning_shard.store.table import table_of
 
 _MANY_DROPPED = 100  # steps in a row, far more than a gradient scaler skips
 _everyone: WeakSet[Training] = WeakSet()
+_everyone_lock = threading.Lock()  # a serving thread may build or copy a module while another thread steps
+
+
+class _Pass(list[tuple[Sightings, Tensor]]):
+    """The keys and gradients of a backward pass. Only its final callback owns them, so they go if it fails."""
 
 
 class Training:
@@ -34,42 +46,61 @@ class Training:
     def __init__(self, module: Any, resized: Restored | None = None) -> None:
         self._module, self._resized = ref(module), resized  # the optimizer's state has yet to follow `resized`
         self._pending: PendingStep | None = None
-        self._noted: list[tuple[Sightings, Tensor]] = []  # by the running backward pass
-        self._version = self._dropped = 0  # of `.grad` when that pass ended; steps that never came
+        self._running: Callable[[], _Pass | None] = lambda: None
+        self._marked: Callable[[], Tensor | None] = lambda: None  # a sparse `.grad`, as the last pass left it
+        self._dropped = 0  # steps that never came
         self._admitted: Tensor | None = None
         self._reset_for: set[int] = set()
-        _everyone.add(self)
-        _hook_optimizers()
+        with _everyone_lock:
+            _everyone.add(self)
+            _hook_optimizers()
 
     @property
     def module(self) -> Any:
         return self._module()
 
-    @property
-    def is_plain(self) -> bool:
-        return self.module is not None and self.module._training is self and table_of(self.module.weight) is None
-
     def look_up(self, keys: Tensor, counts: Tensor) -> Tensor:
         """The rows of distinct keys."""
-        if torch.is_grad_enabled() and self.module.weight.requires_grad and compat.ranks_of_running_ddp() > 1:
+        weight = self.module.weight
+        is_training = torch.is_grad_enabled() and weight.requires_grad
+        if weight.is_meta:
+            raise RuntimeError(
+                "This keyed table is on the meta device. Train it with ShardedEmbeddingStrategy, or give it memory "
+                "with `to_empty(device=...)`."
+            )
+        if is_training and "weight" not in self.module._parameters:
+            raise RuntimeError(
+                "A keyed table cannot train with a parametrized or pruned weight, since it writes new keys' rows "
+                "there. Transform its output instead."
+            )
+        if is_training and compat.ranks_of_running_ddp() > 1:
             raise RuntimeError(
                 "A keyed table cannot train under DDP, where each rank would put other keys in the same slots. Use "
                 "ShardedEmbeddingStrategy."
             )
-        return _Rows.apply(self.module.weight, self, keys, counts)
+        return _Rows.apply(weight, self, keys, counts)
 
     def note(self, seen: Sightings, gradient: Tensor) -> None:
-        if not self._noted:
+        if not (noted := self._running()):
+            noted = _Pass()
+            self._running = ref(noted)
             self._drop_if_zeroed()
             self._pending = self._pending or PendingStep(self.module.index(), gradient)
             self._pending.reopen(partial(take_rows, self.module.weight))
-        self._noted.append((seen, gradient.clone()))
-        compat.after_backward(self._place_new_keys)
+        noted.append((seen, gradient.clone()))
+        compat.after_backward(partial(self._place_new_keys, noted))
+
+    def _is_zeroed(self) -> bool:
+        """See Note [Telling a zeroed gradient]."""
+        gradient = self.module.weight.grad
+        if gradient is None:
+            return True
+        if gradient.is_sparse:
+            return gradient is self._marked() and gradient.is_coalesced() and not len(gradient.values())
+        return not (gradient[0, 0] or gradient[0, 0].signbit() or gradient.any())
 
     def _drop_if_zeroed(self) -> None:
-        gradient = self.module.weight.grad
-        is_changed = gradient is not None and compat.version(gradient) != self._version
-        if self._pending is None or not (gradient is None or (is_changed and not gradient.any())):
+        if self._pending is None or not self._is_zeroed():
             return
         self._pending, self._dropped = None, self._dropped + 1
         if self._dropped == _MANY_DROPPED:
@@ -80,37 +111,58 @@ class Training:
             )
 
     @torch.no_grad()
-    def _place_new_keys(self) -> None:
-        noted, self._noted, weight = self._noted, [], self.module.weight
+    def _place_new_keys(self, running: _Pass) -> None:
+        noted, weight = list(running), self.module.weight
+        running.clear()
         if not noted or self._pending is None or weight.grad is None:
             return
         slots, values = self._pending.add([seen for seen, _ in noted], [gradient for _, gradient in noted])
         new = self._pending.new_slots
         take_rows(weight, new)
-        weight.grad.add_(sparse_rows(new, values[torch.isin(slots, new)], weight.shape))
-        self._version = compat.version(weight.grad)
+        values = values[torch.isin(slots, new)].to(weight.grad.dtype)
+        if weight.grad.is_sparse:
+            weight.grad = _with_rows(weight.grad.coalesce(), new, values)
+            self._marked = ref(weight.grad)
+        else:
+            corner = weight.grad.index_copy_(0, new, values)[0, 0]
+            corner.masked_fill_(corner == 0, -0.0)  # see Note [Telling a zeroed gradient]
 
     @torch.no_grad()
-    def before_step(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+    def before_step(self, optimizer: Optimizer, group: dict[str, Any], clock: int) -> None:
+        """`clock` is the table's when `optimizer.step` was called."""
         module, state = self.module, optimizer.state.get(self.module.weight, {})
         if self._resized is not None:
             for name, array in state.items():
                 if isinstance(array, Tensor) and array.shape[:1] == (self._resized.saved_capacity,):
                     state[name] = read_rows(self._resized.fit(array), range(module.capacity)).to(array.device)
             self._resized = None
-        self._place_new_keys()  # an optimizer may step inside the backward pass
+        if running := self._running():  # an optimizer may step inside the backward pass
+            self._place_new_keys(running)
         self._drop_if_zeroed()
+        if self._pending is not None and module.history.clock != clock:  # L-BFGS runs its closure many times a step
+            take_rows(module.weight, self._pending.new_slots)
+            self._pending = None
         if self._pending is not None:
             pending, self._pending, self._dropped = self._pending, None, 0
             new = pending.commit([True])
             module.weight.data[new.slots] = pending.index.initial_rows(new.firsts, new.keys, module.embedding_dim)
             module.history.clock += 1
             self._admitted, self._reset_for = new.slots, set()
-            if message := module.history.crowding("A keyed table", module.history.tally):
-                warnings.warn(message, stacklevel=2)
         if self._admitted is not None and id(optimizer) not in self._reset_for:
             self._reset_for.add(id(optimizer))
             reset_state(state, group, module.capacity, self._admitted)
+            if message := module.history.crowding("A keyed table", module.history.tally):
+                warnings.warn(message, stacklevel=2)
+
+
+def _with_rows(gradient: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """A sparse gradient with further rows. Torch cannot add sparse tensors of float16."""
+    rows, order = torch.cat([gradient.indices()[0], rows]).sort()
+    values = torch.cat([gradient.values(), values])[order]
+    is_coalesced = len(rows) > 0  # see Note [Telling a zeroed gradient]
+    return torch.sparse_coo_tensor(
+        rows[None], values, gradient.shape, device=values.device, is_coalesced=is_coalesced, check_invariants=False
+    )
 
 
 class _Rows(torch.autograd.Function):
@@ -143,18 +195,31 @@ def _hook_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
 
 
+def _trained_by(optimizer: Optimizer) -> list[tuple[Any, dict[str, Any]]]:
+    """The keyed modules that are not sharded and whose weight it has, each with its parameter group."""
+    with _everyone_lock:
+        modules = dict.fromkeys(module for x in _everyone if (module := x.module) is not None)
+    groups = {id(p): group for group in (optimizer.param_groups if modules else ()) for p in group["params"]}
+    weights = {module: module._parameters.get("weight") for module in modules}
+    own = {module: weight for module, weight in weights.items() if id(weight) in groups and table_of(weight) is None}
+    if len({id(module.slot_keys) for module in own}) > len({id(weight) for weight in own.values()}):
+        raise RuntimeError(
+            "Two keyed modules share a weight, so each would put its own keys in the same slots. Use one module in "
+            "both places. A `KeyedEmbeddingBag` gives single rows for `keys[:, None]`."
+        )
+    return [(module, groups[id(weight)]) for module, weight in own.items()]
+
+
 @torch.compiler.disable
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    by_weight = {id(x.module.weight): x for x in _everyone if x.is_plain}
-    groups = optimizer.param_groups if by_weight else ()
-    own = [(by_weight[id(p)], group) for group in groups for p in group["params"] if id(p) in by_weight]
+    own = [(module, group, module.history.clock) for module, group in _trained_by(optimizer)]
     if not own:
         return None
 
     def admit(loss: Any = None) -> Any:
         if not getattr(optimizer, "found_inf", 0):  # a GradScaler leaves the skipping to a fused optimizer
-            for training, group in own:
-                training.before_step(optimizer, group)
+            for module, group, clock in own:
+                module._training.before_step(optimizer, group, clock)
         return loss
 
     closure = args[1] if len(args) > 1 else kwargs.get("closure")

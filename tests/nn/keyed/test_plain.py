@@ -3,8 +3,10 @@
 import copy
 import pickle
 import random
+import sys
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -229,6 +231,76 @@ def test_a_meta_module_takes_a_state_dict_by_assignment():
     assert torch.equal(empty(SPECIAL), table(SPECIAL))
 
 
+@pytest.mark.parametrize(
+    ("sparse", "change", "cancels"),
+    [
+        (False, lambda weight: nn.utils.clip_grad_norm_(weight, 1), False),
+        (False, lambda weight: nn.utils.clip_grad_value_(weight, 1), False),
+        (False, lambda weight: weight.grad.zero_(), True),
+        (True, lambda weight: weight.grad.div_(2), False),
+        (True, lambda weight: weight.grad.mul_(torch.tensor(0.5)), False),
+        (True, lambda weight: setattr(weight, "grad", weight.grad.coalesce()), False),
+        (True, lambda weight: weight.grad.zero_(), True),
+    ],
+)
+def test_waiting_keys_are_counted_unless_the_gradient_is_zeroed(sparse, change, cancels):
+    table = KeyedEmbedding(32, 4, min_count=2, sparse=sparse)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    table(torch.tensor([1])).sum().backward()
+    change(table.weight)
+    optimizer.step()
+    step(table, optimizer, [1])
+    assert set(as_dict(table)) == (set() if cancels else {1})
+
+
+def test_a_backward_pass_that_fails_leaves_no_trace():
+    table, factor = trained(), torch.ones(1, requires_grad=True).clone()
+    factor.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (table(torch.tensor([1, 5])) * factor).sum().backward()
+    step(table, torch.optim.SGD(table.parameters(), lr=0.1), [1])
+    torch.testing.assert_close(as_dict(table), as_dict(trained([1])))
+
+
+def test_a_closure_that_runs_many_times_is_one_step():
+    table = KeyedEmbedding(32, 4, min_count=2)
+    optimizer = torch.optim.LBFGS(table.parameters(), lr=0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := table(torch.tensor([1, 1, 2])).square().sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert (set(as_dict(table)), table.history.clock, int(table.weight.any(1).sum())) == ({1}, 1, 1)
+
+
+def test_a_sparse_table_trains_in_float16():
+    assert set(as_dict(trained([1, 2], [2, 3], sparse=True, dtype=torch.float16))) == {1, 2, 3}
+
+
+def test_two_modules_may_not_share_a_weight():
+    table, bag = trained(), KeyedEmbeddingBag(32, 4)
+    bag.weight = table.weight
+    with pytest.raises(RuntimeError, match="share a weight"):
+        step(table, torch.optim.SGD(table.parameters()), [1])
+
+
+def test_a_thread_may_copy_and_serve_a_table_while_another_trains():
+    served, interval = [trained() for _ in range(200)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as threads:
+            training = threads.submit(trained, *torch.arange(30).view(-1, 1))
+            while not training.done():
+                served.append(copy.copy(served[0]))
+                with torch.inference_mode():
+                    served[-1](SPECIAL)
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(as_dict(training.result())) == 30
+
+
 def test_a_table_that_is_too_small_says_so_once():
     with warnings.catch_warnings(record=True, action="always") as said:
         trained(*torch.arange(400).view(-1, 1))  # each key lives for 32 steps
@@ -254,9 +326,11 @@ def test_bookkeeping_takes_at_most_24_bytes_a_slot():
         (lambda: KeyedEmbedding(8, 4)(torch.ones(2)), "int64, int32 or uint64 tensor, not torch.float32"),
         (lambda: KeyedEmbedding(32, 5).load_state_dict(trained().state_dict()), "width must stay"),
         (lambda: trained().load_state_dict(nn.Embedding(32, 4).state_dict()), "no 'slot_keys'"),
+        (lambda: KeyedEmbedding(8, 4, device="meta")(SPECIAL), "on the meta device"),
+        (lambda: nn.utils.parametrizations.weight_norm(trained())(SPECIAL), "parametrized or pruned"),
         (lambda: top_k(torch.ones(1, 4), trained(), 1), r"items\(\)"),
     ],
 )
 def test_bad_input_is_named(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -52,12 +54,14 @@ class KeyedModule(nn.Module):
             choice("eviction", eviction, ("lru", "lfu")),
             None if max_idle_steps is None else _whole("max_idle_steps", max_idle_steps, 1, _INT64[1]),
         )
-        self.padding_key = None if padding_key is None else _whole("padding_key", padding_key, *_INT64)
+        self.padding_key = None if padding_key is None else _as_key(padding_key)
         self.seed, self.sparse = _whole("seed", seed, *_INT64), sparse
         self.history = History((self.capacity // BUCKET,))
         # The values that initial rows are made of. It is not a buffer: it is no state, and follows no cast.
-        self._pools = {(torch.device("cpu"), torch.float64): _draw_pool(init or "normal", self.embedding_dim)}
-        self._allocate(torch.device(device or torch.get_default_device()), dtype or torch.get_default_dtype())
+        draw = _draw_named_pool if isinstance(init, str | None) else _draw_pool
+        self._pools = {(torch.device("cpu"), torch.float64): draw(init or "normal", self.embedding_dim)}
+        device = torch.get_default_device() if device is None else torch.device(device)
+        self._allocate(device, dtype or torch.get_default_dtype())
         self._training = Training(self)
 
     min_count = property(lambda self: self.policy.min_count)
@@ -75,6 +79,19 @@ class KeyedModule(nn.Module):
         for tensor in (self.weight, *self.buffers(recurse=False)):
             tensor.zero_()
         self.history.clock, self._training = 0, Training(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        bookkeeping = {id(self._buffers[name]) for name in self.policy.layout}
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if id(tensor) not in bookkeeping:
+                return result
+            if tensor.is_meta:  # or `to_empty` would fill the table with whatever keys that memory held
+                return torch.zeros_like(result, dtype=tensor.dtype)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)  # `type` casts integers too
+
+        return super()._apply(convert, recurse)
 
     def pool(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """See `initial_rows`."""
@@ -103,7 +120,9 @@ class KeyedModule(nn.Module):
         return torch.where(is_kept, is_kept.cumsum(0) - 1, len(rows) - 1)[places], rows, len(rows) - 1
 
     def extra_repr(self) -> str:
-        return f"{self.capacity}, {self.embedding_dim}, min_count={self.min_count}, eviction={self.eviction!r}"
+        defaults = {"max_idle_steps": None, "padding_key": None, "seed": 0, "sparse": False}
+        others = "".join(f", {name}={getattr(self, name)}" for name, x in defaults.items() if getattr(self, name) != x)
+        return f"{self.capacity}, {self.embedding_dim}, min_count={self.min_count}, eviction={self.eviction!r}{others}"
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_training": None, "_pools": dict([next(iter(self._pools.items()))])}
@@ -119,23 +138,39 @@ class KeyedModule(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
     ) -> None:
+        own: dict[str, Any] = {}
+
+        def load_own(*_: Any) -> None:
+            """As the last pre-hook, so that the user's may rename entries. Torch then loads what a subclass adds."""
+            self._load_entries(state_dict, prefix, metadata, missing)
+            own.update({name: (self._parameters | self._buffers)[name] for name in ("weight", *self.policy.layout)})
+            self._parameters["weight"] = None
+            self._buffers.update(dict.fromkeys(self.policy.layout))
+
+        try:
+            with self.register_load_state_dict_pre_hook(load_own):
+                nn.Module._load_from_state_dict(self, state_dict, prefix, metadata, strict, missing, *args)
+        finally:
+            if own:
+                self._parameters["weight"] = own.pop("weight")
+                self._buffers.update(own)
+
+    def _load_entries(self, state_dict: dict[str, Any], prefix: str, metadata: Any, missing: list[str]) -> None:
         required = ("weight", "slot_keys", "last_used", "uses", *SCALARS)
         names = [name for name in (*required, *CANDIDATES) if prefix + name in state_dict]
-        entries, label = {name: state_dict.pop(prefix + name) for name in names}, f"Table '{prefix[:-1]}'"
+        entries = {name: state_dict.pop(prefix + name) for name in names}
+        label = f"Table '{prefix[:-1]}'" if prefix else "The table"
         if not entries:
             missing += [prefix + name for name in required]
         elif lacking := [name for name in required if name not in entries]:
             raise ValueError(f"{label} is keyed, and the state dict has no '{prefix}{lacking[0]}' to go with its rows.")
+        elif cast := [name for name in names if name != "weight" and entries[name].dtype.is_floating_point]:
+            raise ValueError(
+                f"{label} needs '{prefix}{cast[0]}' as integers, and it was cast to {entries[cast[0]].dtype}, which "
+                "loses keys. Cast only the floating-point entries of a state dict."
+            )
         else:
-            self._restore(label if prefix else "The keyed table", entries, metadata.get("assign_to_params_buffers"))
-        own = {name: (self._parameters | self._buffers)[name] for name in ("weight", *self.policy.layout)}
-        self._parameters["weight"] = None  # torch loads whatever else a subclass has
-        self._buffers.update(dict.fromkeys(self.policy.layout))
-        try:
-            nn.Module._load_from_state_dict(self, state_dict, prefix, metadata, strict, missing, *args)
-        finally:
-            self._parameters["weight"] = own.pop("weight")  # type: ignore[assignment]
-            self._buffers.update(own)
+            self._restore(label, entries, metadata.get("assign_to_params_buffers"))
 
     def _restored(self, label: str, entries: dict[str, Any]) -> Restored:
         shape = (int(entries["bucket_counts"][-1]) * BUCKET, self.embedding_dim)
@@ -150,6 +185,8 @@ class KeyedModule(nn.Module):
 
     @torch.no_grad()
     def _restore(self, label: str, entries: dict[str, Any], assign: bool) -> None:
+        if self.weight.is_meta and not (assign or getattr(entries["weight"], "is_meta", False)):
+            warnings.warn(f"{label} is on the meta device, so it loads nothing. Pass `assign=True`.", stacklevel=2)
         restored = self._restored(label, entries)
         for name, source in restored.arrays.items():
             values = source if isinstance(source, Tensor) else read_rows(source, range(self.capacity))
@@ -158,7 +195,12 @@ class KeyedModule(nn.Module):
                 setattr(self, name, nn.Parameter(values, self.weight.requires_grad) if name == "weight" else values)
             else:
                 getattr(self, name).copy_(values)
-        self._training = Training(self, restored if restored.saved_capacity != self.capacity else None)
+        is_resized = restored.saved_capacity != self.capacity
+        if is_resized:  # until the next step, which may never come, `restored` needs the saved keys but not their rows
+            restored.arrays.clear()
+            del entries["weight"]
+            entries.update({name: x.clone() for name, x in entries.items() if isinstance(x, Tensor)})
+        self._training = Training(self, restored if is_resized else None)
 
 
 def as_keys(keys: Tensor) -> Tensor:
@@ -168,6 +210,11 @@ def as_keys(keys: Tensor) -> Tensor:
     return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys if keys.dtype == torch.int64 else keys.long()
 
 
+def _as_key(padding_key: Any) -> int:
+    """An unsigned key is the signed one with the same bits."""
+    return (_whole("padding_key", padding_key, _INT64[0], (1 << 64) - 1) - _INT64[0]) % (1 << 64) + _INT64[0]
+
+
 def _whole(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
         limits = f"of at least {least}" if most == _INT64[1] and least > 0 else f"from {least:,} to {most:,}"
@@ -175,10 +222,18 @@ def _whole(name: str, value: Any, least: int, most: int) -> int:
     return operator.index(value)
 
 
-@lru_cache(maxsize=16)
 def _draw_pool(init: str | Callable[[Tensor], Any], width: int) -> Tensor:
+    """In a new thread, to escape the caller's modes: `init_module(empty_init=True)` would skip the initialiser."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_fill_pool, init, width).result()
+
+
+_draw_named_pool = lru_cache(maxsize=16)(_draw_pool)  # a function may be unhashable, or give other values next time
+
+
+def _fill_pool(init: str | Callable[[Tensor], Any], width: int) -> Tensor:
     rows, columns = 1 << min(16, max(10, 18 - (width - 1).bit_length())), -(-width // SEGMENTS)
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         block = torch.zeros(rows, width, dtype=torch.float32, device="cpu")
         result = initializer(init)(block)

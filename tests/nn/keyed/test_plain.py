@@ -5,10 +5,12 @@ import pickle
 import random
 import sys
 import warnings
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -301,6 +303,43 @@ def test_a_thread_may_copy_and_serve_a_table_while_another_trains():
     assert len(as_dict(training.result())) == 30
 
 
+def test_initial_rows_survive_lightnings_empty_init():
+    with L.Fabric(accelerator="cpu").init_module(empty_init=True):
+        table = KeyedEmbedding(32, 4, init="constant(0.625)")
+    assert (table(SPECIAL) == 0.625).all()
+
+
+def test_a_cast_of_every_tensor_keeps_the_keys():
+    assert set(as_dict(trained(SPECIAL).type(torch.float16))) == set(SPECIAL.tolist())
+
+
+def test_loading_runs_the_users_hooks_first():
+    def rename(module, state, *_):
+        state.update({name.removeprefix("old_"): state.pop(name) for name in list(state)})
+
+    table = trained()
+    table.register_load_state_dict_pre_hook(rename)
+    table.load_state_dict({f"old_{name}": x for name, x in trained([1]).state_dict().items()})
+    assert set(as_dict(table)) == {1}
+
+
+def test_a_resized_table_lets_go_of_the_state_dict():
+    table, state = trained(capacity=64), trained([1]).state_dict()
+    saved = [weakref.ref(x) for x in state.values()]
+    table.load_state_dict(state)
+    del state
+    assert all(x() is None for x in saved)
+
+
+def test_loading_into_a_meta_module_warns():
+    with pytest.warns(UserWarning, match="assign=True"):
+        KeyedEmbedding(32, 4, device="meta").load_state_dict(trained().state_dict())
+
+
+def test_the_padding_key_may_be_unsigned():
+    assert not KeyedEmbedding(32, 4, padding_key=2**64 - 1)(torch.tensor([2**64 - 1], dtype=torch.uint64)).any()
+
+
 def test_a_table_that_is_too_small_says_so_once():
     with warnings.catch_warnings(record=True, action="always") as said:
         trained(*torch.arange(400).view(-1, 1))  # each key lives for 32 steps
@@ -328,6 +367,7 @@ def test_bookkeeping_takes_at_most_24_bytes_a_slot():
         (lambda: trained().load_state_dict(nn.Embedding(32, 4).state_dict()), "no 'slot_keys'"),
         (lambda: KeyedEmbedding(8, 4, device="meta")(SPECIAL), "on the meta device"),
         (lambda: nn.utils.parametrizations.weight_norm(trained())(SPECIAL), "parametrized or pruned"),
+        (lambda: trained().load_state_dict({k: v.half() for k, v in trained().state_dict().items()}), "as integers"),
         (lambda: top_k(torch.ones(1, 4), trained(), 1), r"items\(\)"),
     ],
 )

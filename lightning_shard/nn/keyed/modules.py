@@ -35,8 +35,8 @@ class KeyedEmbedding(KeyedModule):
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):
-            rows = KeyedEmbedding.forward(self, input.values()).clone()
-            return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
+            keys, offsets = _unnest(input)
+            return torch.nested.nested_tensor_from_jagged(self._embed(as_keys(keys)).clone(), offsets)
         return self._embed(as_keys(input))
 
     def _embed(self, keys: Tensor) -> Tensor:
@@ -51,6 +51,7 @@ class KeyedEmbeddingBag(KeyedModule):
         embedding_dim: The width of a row.
         mode: One of sum, mean and max.
         include_last_offset: As in `nn.EmbeddingBag`.
+        device: As in `nn.EmbeddingBag`.
         **options: Those of `KeyedEmbedding`.
     """
 
@@ -61,19 +62,21 @@ class KeyedEmbeddingBag(KeyedModule):
         *,
         mode: str = "mean",
         include_last_offset: bool = False,
+        device: torch.device | str | None = None,  # `skip_init` looks for it in the signature
         **options: Any,
     ) -> None:
         mode = choice("mode", mode, ("sum", "mean", "max"))
-        super().__init__(capacity, embedding_dim, **options)
+        super().__init__(capacity, embedding_dim, device=device, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     @torch.compiler.disable
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         has_end = self.include_last_offset
         if getattr(input, "is_nested", False):
-            input, offsets, has_end = input.values(), input.offsets(), True  # type: ignore[attr-defined]
-            per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
+            (input, offsets), has_end = _unnest(input), True
+            per_sample_weights = None if per_sample_weights is None else _unnest(per_sample_weights)[0]
         keys = as_keys(input)
+        _check_bags(keys, offsets, per_sample_weights)
         if offsets is not None and keys.dim() == 1 and (has_end or not len(offsets)):  # keys in no bag are not seen
             end = int(offsets[-1]) if len(offsets) else 0
             keys, per_sample_weights = keys[:end], None if per_sample_weights is None else per_sample_weights[:end]
@@ -93,3 +96,22 @@ class KeyedEmbeddingBag(KeyedModule):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _unnest(nested: Any) -> tuple[Tensor, Tensor]:
+    """Its values and offsets, without the gaps that `torch.nested.narrow` leaves."""
+    if nested.layout != torch.jagged:
+        raise TypeError(f"A keyed table needs nested arguments to have layout=torch.jagged, not {nested.layout}.")
+    nested = nested if nested.lengths() is None else nested.contiguous()
+    return nested.values(), nested.offsets()
+
+
+def _check_bags(keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> None:
+    """What torch would refuse, had the arguments not been cast and trimmed first."""
+    if offsets is not None and (not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.is_floating_point()):
+        raise ValueError("offsets has to be a 1D Tensor of integers.")
+    if per_sample_weights is not None and per_sample_weights.shape != keys.shape:
+        raise ValueError(
+            f"per_sample_weights must have the same shape as the input, {tuple(keys.shape)}, not "
+            f"{tuple(per_sample_weights.shape)}."
+        )

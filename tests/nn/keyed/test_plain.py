@@ -340,6 +340,21 @@ def test_the_padding_key_may_be_unsigned():
     assert not KeyedEmbedding(32, 4, padding_key=2**64 - 1)(torch.tensor([2**64 - 1], dtype=torch.uint64)).any()
 
 
+@pytest.mark.parametrize("kind", [KeyedEmbedding, KeyedEmbeddingBag])
+def test_a_table_that_leaves_the_meta_device_is_empty(kind, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", torch.ones_like)
+    assert not as_dict(nn.utils.skip_init(kind, 32, 4))
+
+
+@pytest.mark.parametrize("kind", [KeyedEmbedding, KeyedEmbeddingBag])
+def test_the_gaps_of_a_nested_tensor_hold_no_keys(kind):
+    table, starts, lengths = kind(32, 4), torch.tensor([0, 1]), torch.tensor([2, 1])
+    rows = table(torch.nested.narrow(torch.arange(6).view(2, 3), 1, starts, lengths, layout=torch.jagged))
+    (rows.values() if rows.is_nested else rows).sum().backward()
+    torch.optim.SGD(table.parameters()).step()
+    assert set(as_dict(table)) == {0, 1, 4}
+
+
 def test_a_table_that_is_too_small_says_so_once():
     with warnings.catch_warnings(record=True, action="always") as said:
         trained(*torch.arange(400).view(-1, 1))  # each key lives for 32 steps
@@ -368,6 +383,8 @@ def test_bookkeeping_takes_at_most_24_bytes_a_slot():
         (lambda: KeyedEmbedding(8, 4, device="meta")(SPECIAL), "on the meta device"),
         (lambda: nn.utils.parametrizations.weight_norm(trained())(SPECIAL), "parametrized or pruned"),
         (lambda: trained().load_state_dict({k: v.half() for k, v in trained().state_dict().items()}), "as integers"),
+        (lambda: KeyedEmbeddingBag(8, 4)(SPECIAL, torch.tensor([0.5])), "1D Tensor of integers"),
+        (lambda: KeyedEmbeddingBag(8, 4, mode="sum")(SPECIAL, SPECIAL[:0], torch.ones(9)), "same shape"),
         (lambda: top_k(torch.ones(1, 4), trained(), 1), r"items\(\)"),
     ],
 )

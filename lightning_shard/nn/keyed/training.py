@@ -3,9 +3,9 @@
 The module cannot know its optimizer, so one hook on all optimizers looks for keyed weights among their parameters.
 
 Note [Telling a zeroed gradient]
-`zero_grad` cancels the keys of the passes before it, and clipping does not. But a gradient is all zeros anyway while its
-keys wait for `min_count`. So each pass leaves a mark that scaling and clamping keep, and that `zero_` removes: a dense
-gradient does not start with a positive zero, and an empty sparse one does not claim to be coalesced.
+`zero_grad` cancels the keys of the passes before it, and clipping does not. But a gradient is all zeros anyway while
+its keys wait for `min_count`. So each pass leaves a mark that scaling and clamping keep, and that `zero_` removes: a
+dense gradient does not start with a positive zero, and an empty sparse one gets a row of zeros until the step.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Training:
         self._module, self._resized = ref(module), resized  # the optimizer's state has yet to follow `resized`
         self._pending: PendingStep | None = None
         self._running: Callable[[], _Pass | None] = lambda: None
-        self._marked: Callable[[], Tensor | None] = lambda: None  # a sparse `.grad`, as the last pass left it
+        self._filler: Tensor | None = None  # the row that marks an empty sparse gradient
         self._dropped = 0  # steps that never came
         self._admitted: Tensor | None = None
         self._reset_for: set[int] = set()
@@ -96,11 +96,16 @@ class Training:
         if gradient is None:
             return True
         if gradient.is_sparse:
-            return gradient is self._marked() and gradient.is_coalesced() and not len(gradient.values())
+            return not len(gradient.coalesce().values())
         return not (gradient[0, 0] or gradient[0, 0].signbit() or gradient.any())
 
     def _drop_if_zeroed(self) -> None:
-        if self._pending is None or not self._is_zeroed():
+        filler, self._filler = self._filler, None
+        if self._pending is None:
+            return
+        if not self._is_zeroed():
+            if filler is not None and not self.module.weight.grad.any():
+                take_rows(self.module.weight, filler)
             return
         self._pending, self._dropped = None, self._dropped + 1
         if self._dropped == _MANY_DROPPED:
@@ -121,8 +126,10 @@ class Training:
         take_rows(weight, new)
         values = values[torch.isin(slots, new)].to(weight.grad.dtype)
         if weight.grad.is_sparse:
+            if not len(new) and self._is_zeroed():  # see Note [Telling a zeroed gradient]
+                self._filler = new = new.new_zeros(1)
+                values = values.new_zeros(1, weight.shape[1])
             weight.grad = _with_rows(weight.grad.coalesce(), new, values)
-            self._marked = ref(weight.grad)
         else:
             corner = weight.grad.index_copy_(0, new, values)[0, 0]
             corner.masked_fill_(corner == 0, -0.0)  # see Note [Telling a zeroed gradient]
@@ -158,11 +165,7 @@ class Training:
 def _with_rows(gradient: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     """A sparse gradient with further rows. Torch cannot add sparse tensors of float16."""
     rows, order = torch.cat([gradient.indices()[0], rows]).sort()
-    values = torch.cat([gradient.values(), values])[order]
-    is_coalesced = len(rows) > 0  # see Note [Telling a zeroed gradient]
-    return torch.sparse_coo_tensor(
-        rows[None], values, gradient.shape, device=values.device, is_coalesced=is_coalesced, check_invariants=False
-    )
+    return sparse_rows(rows, torch.cat([gradient.values(), values])[order], (len(gradient), values.shape[1]))
 
 
 class _Rows(torch.autograd.Function):

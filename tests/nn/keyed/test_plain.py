@@ -251,6 +251,7 @@ def test_waiting_keys_are_counted_unless_the_gradient_is_zeroed(sparse, change, 
     table(torch.tensor([1])).sum().backward()
     change(table.weight)
     optimizer.step()
+    assert not sparse or not len(table.weight.grad.coalesce().values())  # or SparseAdam would move that row
     step(table, optimizer, [1])
     assert set(as_dict(table)) == (set() if cancels else {1})
 

@@ -3,10 +3,14 @@
 import copy
 import pickle
 import random
+import sys
 import warnings
+import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -229,6 +233,129 @@ def test_a_meta_module_takes_a_state_dict_by_assignment():
     assert torch.equal(empty(SPECIAL), table(SPECIAL))
 
 
+@pytest.mark.parametrize(
+    ("sparse", "change", "cancels"),
+    [
+        (False, lambda weight: nn.utils.clip_grad_norm_(weight, 1), False),
+        (False, lambda weight: nn.utils.clip_grad_value_(weight, 1), False),
+        (False, lambda weight: weight.grad.zero_(), True),
+        (True, lambda weight: weight.grad.div_(2), False),
+        (True, lambda weight: weight.grad.mul_(torch.tensor(0.5)), False),
+        (True, lambda weight: setattr(weight, "grad", weight.grad.coalesce()), False),
+        (True, lambda weight: weight.grad.zero_(), True),
+    ],
+)
+def test_waiting_keys_are_counted_unless_the_gradient_is_zeroed(sparse, change, cancels):
+    table = KeyedEmbedding(32, 4, min_count=2, sparse=sparse)
+    optimizer = torch.optim.SGD(table.parameters(), lr=0.1)
+    table(torch.tensor([1])).sum().backward()
+    change(table.weight)
+    optimizer.step()
+    assert not sparse or not len(table.weight.grad.coalesce().values())  # or SparseAdam would move that row
+    step(table, optimizer, [1])
+    assert set(as_dict(table)) == (set() if cancels else {1})
+
+
+def test_a_backward_pass_that_fails_leaves_no_trace():
+    table, factor = trained(), torch.ones(1, requires_grad=True).clone()
+    factor.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (table(torch.tensor([1, 5])) * factor).sum().backward()
+    step(table, torch.optim.SGD(table.parameters(), lr=0.1), [1])
+    torch.testing.assert_close(as_dict(table), as_dict(trained([1])))
+
+
+def test_a_closure_that_runs_many_times_is_one_step():
+    table = KeyedEmbedding(32, 4, min_count=2)
+    optimizer = torch.optim.LBFGS(table.parameters(), lr=0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := table(torch.tensor([1, 1, 2])).square().sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert (set(as_dict(table)), table.history.clock, int(table.weight.any(1).sum())) == ({1}, 1, 1)
+
+
+def test_a_sparse_table_trains_in_float16():
+    assert set(as_dict(trained([1, 2], [2, 3], sparse=True, dtype=torch.float16))) == {1, 2, 3}
+
+
+def test_two_modules_may_not_share_a_weight():
+    table, bag = trained(), KeyedEmbeddingBag(32, 4)
+    bag.weight = table.weight
+    with pytest.raises(RuntimeError, match="share a weight"):
+        step(table, torch.optim.SGD(table.parameters()), [1])
+
+
+def test_a_thread_may_copy_and_serve_a_table_while_another_trains():
+    served, interval = [trained() for _ in range(200)], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(1) as threads:
+            training = threads.submit(trained, *torch.arange(30).view(-1, 1))
+            while not training.done():
+                served.append(copy.copy(served[0]))
+                with torch.inference_mode():
+                    served[-1](SPECIAL)
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(as_dict(training.result())) == 30
+
+
+def test_initial_rows_survive_lightnings_empty_init():
+    with L.Fabric(accelerator="cpu").init_module(empty_init=True):
+        table = KeyedEmbedding(32, 4, init="constant(0.625)")
+    assert (table(SPECIAL) == 0.625).all()
+
+
+def test_a_cast_of_every_tensor_keeps_the_keys():
+    assert set(as_dict(trained(SPECIAL).type(torch.float16))) == set(SPECIAL.tolist())
+
+
+def test_loading_runs_the_users_hooks_first():
+    def rename(module, state, *_):
+        state.update({name.removeprefix("old_"): state.pop(name) for name in list(state)})
+
+    table = trained()
+    table.register_load_state_dict_pre_hook(rename)
+    table.load_state_dict({f"old_{name}": x for name, x in trained([1]).state_dict().items()})
+    assert set(as_dict(table)) == {1}
+
+
+def test_a_resized_table_lets_go_of_the_state_dict():
+    table, state = trained(capacity=64), trained([1]).state_dict()
+    saved = [weakref.ref(x) for x in state.values()]
+    table.load_state_dict(state)
+    del state
+    assert all(x() is None for x in saved)
+
+
+def test_loading_into_a_meta_module_warns():
+    with pytest.warns(UserWarning, match="assign=True"):
+        KeyedEmbedding(32, 4, device="meta").load_state_dict(trained().state_dict())
+
+
+def test_the_padding_key_may_be_unsigned():
+    assert not KeyedEmbedding(32, 4, padding_key=2**64 - 1)(torch.tensor([2**64 - 1], dtype=torch.uint64)).any()
+
+
+@pytest.mark.parametrize("kind", [KeyedEmbedding, KeyedEmbeddingBag])
+def test_a_table_that_leaves_the_meta_device_is_empty(kind, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", torch.ones_like)
+    assert not as_dict(nn.utils.skip_init(kind, 32, 4))
+
+
+@pytest.mark.parametrize("kind", [KeyedEmbedding, KeyedEmbeddingBag])
+def test_the_gaps_of_a_nested_tensor_hold_no_keys(kind):
+    table, starts, lengths = kind(32, 4), torch.tensor([0, 1]), torch.tensor([2, 1])
+    rows = table(torch.nested.narrow(torch.arange(6).view(2, 3), 1, starts, lengths, layout=torch.jagged))
+    (rows.values() if rows.is_nested else rows).sum().backward()
+    torch.optim.SGD(table.parameters()).step()
+    assert set(as_dict(table)) == {0, 1, 4}
+
+
 def test_a_table_that_is_too_small_says_so_once():
     with warnings.catch_warnings(record=True, action="always") as said:
         trained(*torch.arange(400).view(-1, 1))  # each key lives for 32 steps
@@ -254,9 +381,14 @@ def test_bookkeeping_takes_at_most_24_bytes_a_slot():
         (lambda: KeyedEmbedding(8, 4)(torch.ones(2)), "int64, int32 or uint64 tensor, not torch.float32"),
         (lambda: KeyedEmbedding(32, 5).load_state_dict(trained().state_dict()), "width must stay"),
         (lambda: trained().load_state_dict(nn.Embedding(32, 4).state_dict()), "no 'slot_keys'"),
+        (lambda: KeyedEmbedding(8, 4, device="meta")(SPECIAL), "on the meta device"),
+        (lambda: nn.utils.parametrizations.weight_norm(trained())(SPECIAL), "parametrized or pruned"),
+        (lambda: trained().load_state_dict({k: v.half() for k, v in trained().state_dict().items()}), "as integers"),
+        (lambda: KeyedEmbeddingBag(8, 4)(SPECIAL, torch.tensor([0.5])), "1D Tensor of integers"),
+        (lambda: KeyedEmbeddingBag(8, 4, mode="sum")(SPECIAL, SPECIAL[:0], torch.ones(9)), "same shape"),
         (lambda: top_k(torch.ones(1, 4), trained(), 1), r"items\(\)"),
     ],
 )
 def test_bad_input_is_named(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()

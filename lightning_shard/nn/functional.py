@@ -36,10 +36,11 @@ def look_up(lookup: Lookup) -> Tensor:
         # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
         lazy = not engine.phases.shows_shards and not table.has_alias and not compat.in_backward()
     elif compat.in_backward():
+        otherwise = "" if lookup.is_by_key else ", or make the table data_parallel"
         raise RuntimeError(
             f"Table '{table.name}' was looked up during the backward pass, when no rank is serving. Activation "
-            "checkpointing does that: look the table up outside the checkpointed function and pass the result in, "
-            "or make the table data_parallel."
+            "checkpointing does that: look the table up outside the checkpointed function and pass the result in"
+            f"{otherwise}."
         )
     else:
         lazy = in_step and engine.lazy

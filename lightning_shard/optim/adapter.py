@@ -109,9 +109,10 @@ class OptimizerAdapter:
     def check(self, table: Table, group: Group, replicated: bool) -> None:
         """Refuse to split a table under an optimizer whose mathematics that would change."""
         if table.rule.needs_dense_gradient and not replicated and (obstacle := self.traits(group).obstacle):
+            otherwise = "" if table.bookkeeping_bytes else ", or make it data_parallel"  # a keyed table cannot be
             raise ValueError(
                 f"Table '{table.name}' cannot be sharded under this optimizer: {obstacle}. Train the table with an "
-                "element-wise optimizer such as Adagrad or Adam, or make it data_parallel."
+                f"element-wise optimizer such as Adagrad or Adam{otherwise}."
             )
 
     @contextmanager

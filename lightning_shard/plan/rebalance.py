@@ -132,6 +132,7 @@ def _move(old: ShardingPlan, new: ShardingPlan) -> tuple[int, float]:
                 rows, cols = len(overlap(source.rows, target.rows)), len(overlap(source.cols, target.cols))
                 if source.rank != target.rank and cols:
                     size = rows * (cols * (1 + update.state_per_element) + update.state_per_row) * element_size
+                    size += rows * old.specs[name].bookkeeping
                     sent[source.rank] += size
                     received[target.rank] += size
     return sum(sent), _MOVE_OVERHEAD + transfer_seconds(max(sent + received), old.cluster)
@@ -147,7 +148,7 @@ def _fits_while_moving(old: ShardingPlan, new: ShardingPlan) -> bool:
         for shard in table.shards:
             if shard != old.tables[name].shard_on(shard.rank):
                 memory = shard_memory(demand, table, shard, row_bands)
-                peaks[shard.rank] += memory.total - memory.buffers
+                peaks[shard.rank] += memory.total - memory.buffers + len(shard.rows) * demand.spec.bookkeeping
     return max(peaks) <= old.cluster.memory
 
 

@@ -38,7 +38,8 @@ def cut(draft: DraftPlan, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | No
     width, free = len(columns[0]), draft.free[cells].min(1)
 
     def fits(band: int, start: int, stop: int) -> bool:
-        return bool((job.needs(range(start, stop), width, count) <= free[band]).all())
+        shards = job.aligned((Shard(0, range(start, stop), range(width)),))  # a keyed table's may grow, or vanish
+        return all((job.needs(shard.rows, width, count) <= free[band]).all() for shard in shards)
 
     def overflows(band: int, start: int, last: int) -> bool:
         return not fits(band, start, last + 1)

@@ -45,13 +45,13 @@ class ShardedKeyed(ComputingWithWeight):
 
     def items(self) -> tuple[Tensor, Tensor]:
         keys, rows = self._read(("slot_keys", "weight"), only_held=True)
-        return keys, rows
+        return keys, rows.to(self.sharded_table.dtype)
 
     def _bookkeeping(self) -> dict[str, Tensor]:
         """The whole table's or this rank's, as `weight` is."""
         table = self.sharded_table
-        if type(table.weight) is not WholeWeight:
-            return table.unplaced if table.plan is None else table.bookkeeping()
+        if type(table.weight) is not WholeWeight or table.plan is None:
+            return table.bookkeeping()
         names = tuple(table.policy.layout)
         return dict(zip(names, self._read(names, only_held=False), strict=True))
 
@@ -74,14 +74,15 @@ class ShardedKeyed(ComputingWithWeight):
 
     def _restore(self, label: str, entries: dict[str, Any], assign: bool) -> None:
         table, service = self.sharded_table, service_of(self.sharded_table)
+        service.engine.flush()  # queued lookups must find the earlier keys, in the earlier buckets
         if service.may_ask and not service.engine.phases.shows_shards:  # each rank takes its own part of the keys
             service.channel.exchange_headers(f"the loading of table '{table.name}', which all ranks must do")
         is_same = tuple(entries["bucket_counts"].tolist()) == table.history.bucket_counts
         if table.plan and is_same and entries["weight"].shape == table.local_shape != (table.rows, table.cols):
-            for name, own in table.bookkeeping().items():
-                own.copy_(entries[name])
-            table.history.clock, table.is_pending = int(entries["clock"]), False
             load_weight(table, entries["weight"])
+            for name, own in table.bookkeeping().items():
+                own.copy_(entries.get(name, 0))  # one that was saved with `min_count=1` has no candidates
+            table.history.clock, table.is_pending, table.admitted = int(entries["clock"]), False, None
             return
         restored = self._restored(label, entries)
         table.restored = restored if service.engine.phases.state is Phase.RESTORING else None

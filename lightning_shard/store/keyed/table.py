@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
+from lightning_shard.plan.placement import TablePlan
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.keyed.admission import PendingStep
@@ -26,6 +28,9 @@ class KeyedTable(Table):
         self.policy: Policy = self.module.policy
         # The whole bookkeeping, as tensors or `Source`s, until the table has a place.
         self.unplaced: dict[str, Any] = {name: getattr(self.module, name) for name in self.policy.layout}
+        # What the module gets back if it never has one. Rows that were loaded meanwhile are dropped, so keys are too.
+        self._as_found: tuple[dict[str, Tensor], History] | None = dict(self.unplaced), replace(self.history)
+        self.history.tally.clear()  # or the ranks would each report the plain module's training
         self.restored: Restored | None = None  # the latest load, while optimizer state may still follow it
         self.is_pending = False  # a backward pass has looked it up since its last step, on some rank
         self.admitted: Tensor | None = None  # the rows that its last step gave to new keys
@@ -55,22 +60,31 @@ class KeyedTable(Table):
     def mark(self) -> None:
         super().mark()
         self.module._buffers.update(dict.fromkeys(self.policy.layout))  # so that DDP and `to` leave them alone
+        self.admitted = None  # or a new run's optimizers would reset the state of those keys again
 
     def unmark(self) -> None:
         super().unmark()
-        self.module._buffers.update({name: x for name, x in self.unplaced.items() if isinstance(x, Tensor)})
+        if self._as_found is not None:
+            buffers, self.module.history = self._as_found
+            self.module._buffers.update(buffers)
+
+    def bind(self, plan: TablePlan, stores: Sequence[RowStore], rank: int, device: torch.device) -> None:
+        super().bind(plan, stores, rank, device)
+        self._as_found = self.admitted = None  # `admitted` counts from the start of the earlier shard
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         super().unbind(wholes)
         self.module._buffers.update({name: wholes[name] for name in self.policy.layout})
 
     def bookkeeping(self) -> dict[str, Tensor]:
+        if self._as_found is not None:  # as `weight` is, until loaded values have a place
+            return self._as_found[0]
         if self.store is None:
             return {name: torch.empty(0, dtype=dtype, device=self.device) for name, dtype in self.policy.layout.items()}
         return {name: array[self.start : self.stop] for name, array in pending_in(self.store).index.arrays.items()}
 
     def load_bookkeeping(self, arrays: Mapping[str, Any]) -> None:
-        self.is_pending = False
+        self.is_pending, self.admitted = False, None
         if self.plan is None:
             self.unplaced = dict(arrays)
             return

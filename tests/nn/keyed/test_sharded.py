@@ -2,15 +2,26 @@
 
 import copy
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_shard import KeyedEmbedding, Rebalance, Reshard, consolidate
+from lightning_shard.plan import rebalance
+from lightning_shard.plan.demand import Demand
+from lightning_shard.plan.draft import DraftPlan, Job
+from lightning_shard.plan.options import TableOptions
+from lightning_shard.plan.placement import TablePlan
+from lightning_shard.plan.planner import DoesNotFitError, make_plan
+from lightning_shard.plan.specs import Cluster, TableSpec
+from lightning_shard.plan.splitting import cut
+from lightning_shard.reshard.relocation import check_room
 from tests.keyed import Keyed, as_dict, crowded, keyed_batch
 from tests.models import Batches, assert_same, everywhere, fit, loader, make_trainer, train_plainly
 from tests.ranks import rank, world
@@ -105,9 +116,9 @@ def test_moving_tables_changes_nothing(ranks, tmp_path):
 def run_moves(folder):
     moves = {2: everywhere("table_wise", ranks=[1]), 4: everywhere("row_wise", ranks=[1, 0], storage="disk")}
     compare(ROW_WISE, min_count=2, callbacks=[Reshard(moves)], trainer={"default_root_dir": folder})
-    rebalance = Rebalance(every_n_steps=2, horizon=10**6)
-    compare(everywhere("table_wise", ranks=[0]), callbacks=[rebalance])
-    assert rebalance.moves
+    balancer = Rebalance(every_n_steps=2, horizon=10**6)
+    compare(everywhere("table_wise", ranks=[0]), callbacks=[balancer])
+    assert balancer.moves
 
 
 def test_hooks_and_later_code_see_the_whole_table(ranks):
@@ -198,6 +209,77 @@ def resume(path):
             trainer.fit(model, loader(8, keyed_batch, first=8), ckpt_path=path)
             assert_same(trainer, reference, 5e-5)
         assert any("'item'" in str(x.message) and "drops 32" in str(x.message) for x in said) == (capacity == 32)
+
+
+def test_a_later_run_starts_from_the_keys_alone(ranks, tmp_path):
+    ranks(2).run(run_again, tmp_path / "a.ckpt")
+
+
+class Sometimes(Keyed):
+    """Each table sits out some steps, on some ranks or on all."""
+
+    def loss(self, batch):
+        loss = self.head.bias.sum() + self.head.weight.sum() * 0
+        if (batch["rank"] + batch["step"]) % 3 == 0:
+            loss = loss + self.user(batch["user"]).square().mean()
+        return loss + self.item(batch["item"][:0]).sum() if batch["step"] % 2 else loss
+
+
+def numbered_batch(rank, step):
+    return keyed_batch(rank, step) | {"rank": rank, "step": step}
+
+
+def run_again(path):
+    with crowded(), named("resuming into the same model, at a step that leaves the table out"):
+        model = Sometimes(capacity=32)
+        fit(model, ROW_WISE, 4, numbered_batch).save_checkpoint(path)
+        trainer = make_trainer(ROW_WISE, max_epochs=2)
+        trainer.fit(model, loader(4, numbered_batch, first=4), ckpt_path=path)
+        assert_same(trainer, train_plainly(Sometimes(capacity=32), 8, numbered_batch))
+
+    with crowded(), named("a resume that fails leaves the table as it was"):
+        model = train_plainly(Keyed(capacity=64), 2, keyed_batch)
+        before = copy.deepcopy(model.user.state_dict())
+        with pytest.raises(DoesNotFitError):
+            make_trainer(ROW_WISE, {"memory_per_rank": 100}).fit(model, loader(1, keyed_batch), ckpt_path=path)
+        torch.testing.assert_close(model.user.state_dict(), before)
+
+    with crowded(), named("plain training is not in the logged values"):
+        reference = copy.deepcopy(model)
+        reference.item.history.tally.clear()
+        trainer = fit(model, everywhere("table_wise", ranks=[0]), 2, keyed_batch)
+        admissions = train_plainly(reference, 2, keyed_batch).item.history.tally["admissions"]
+        assert trainer.callback_metrics["sharding/admissions/item"] == admissions
+
+    with crowded(), named("frozen, in another dtype and under another plan"):
+        for each in (model, reference):
+            each.double().user.requires_grad_(False)
+        assert model.user.items()[1].dtype == torch.float64
+        assert_same(fit(model, ROW_WISE, 2, keyed_batch), train_plainly(reference, 2, keyed_batch))
+
+
+def test_a_plan_has_room_for_whole_buckets():
+    for buckets in range(1000, 1008):
+        spec = TableSpec(name="t", rows=32 * buckets, cols=64, bookkeeping=13)
+        cluster = Cluster(world_size=2, ranks_per_host=2, memory=8 << 20)
+        demand = Demand(spec, cluster, None, None)
+        job = Job(demand, TablePlan(rows=spec.rows, cols=64, sharding="auto", shards=()), (0, 1))
+        draft = DraftPlan(cluster, 0)
+        draft.used[0, 0] = (6 << 20) - 1000 * buckets % 8000  # so that rank 0 is filled to the brim
+        draft.add(job, cut(draft, job, np.array([[0], [1]])))
+        assert (draft.free >= 0).all()
+
+
+def test_a_move_is_proposed_only_with_room_for_the_keys():
+    specs = [TableSpec(name="t", rows=32_000, cols=4, bookkeeping=22)]
+    cluster = Cluster(world_size=2, ranks_per_host=2)
+    old, new = (make_plan(specs, cluster, {"t": TableOptions(sharding="row_wise", ranks=x)}) for x in ([0, 1], [1, 0]))
+    tight = replace(cluster, memory=old.memory(0).total + 16_000 * (16 + 11))
+    old, new = replace(old, cluster=tight), replace(new, cluster=tight)
+    with pytest.raises(DoesNotFitError):
+        check_room(old, new, ["t"])
+    assert not rebalance._fits_while_moving(old, new)
+    assert rebalance._move(old, new)[0] == 32_000 * (16 + 22)
 
 
 def test_what_makes_no_sense_is_refused_with_the_reason(ranks):

@@ -21,6 +21,7 @@ from lightning_shard.store.kernels.gradients import RowGradients, merge
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import as_one, cast, counts_between, join, repeat, repeat_again, where_true
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.grouping import KeyOrder
 
 
 def sparse_rows(indices: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -62,8 +63,12 @@ def collect(tables: Sequence[Table], origin: int, device: torch.device) -> RowGr
 def sum_rows(store: RowStore, parts: list[RowGradients], scale: float = 1) -> tuple[Tensor, Tensor]:
     """Distinct, ascending slots and the sum of what each gains. The functions below take such slots."""
     gradients = merge(parts or [store.no_gradients()])
-    groups = store.kernel.group(gradients.sorted(store.layout.stride))
+    groups = store.kernel.group(_sorted(store, gradients))
     return groups.keys, store.kernel.sum(groups, *gradients[1:4], scale)
+
+
+def _sorted(store: RowStore, gradients: RowGradients) -> KeyOrder:
+    return gradients.order or store.kernel.sort(gradients.slots, store.layout.stride)
 
 
 def padding_slots(store: RowStore, tables: Sequence[Table]) -> Tensor | None:
@@ -85,7 +90,7 @@ def add_arrived(
         x.rule.needs_dense_gradient if x.weight.grad is None else not x.weight.grad.is_sparse for x in tables
     )
     if is_dense and not takes_cpu_path(store.device):  # see Note [Waiting for the device]
-        order = gradients.sorted(store.layout.stride)
+        order = _sorted(store, gradients)
         slots, values = order.ordered, order.sum_for_each(*gradients[1:4], scale)
         is_void = slots.diff(prepend=slots[:1] - 1) == 0
         values.masked_fill_((is_void if padding is None else is_void | _is_in(slots, padding))[:, None], 0)

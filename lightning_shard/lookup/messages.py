@@ -79,7 +79,7 @@ class Request:
         """Sort the slots early, while a message travels, for the gradients that will come."""
         assert self.slots is not None
         if self.kind.differentiable and not self.kind.keyed and self.store.kernel.sums_like_torch:
-            self.order = KeyOrder(self.slots, self.store.layout.stride)
+            self.order = self.store.kernel.sort(self.slots, self.store.layout.stride)
 
     def _clocks(self) -> list[int]:
         return [table.history.clock for table in self.store.members]

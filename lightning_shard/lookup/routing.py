@@ -36,7 +36,7 @@ from lightning_shard.tensors.arrays import (
     where_true,
 )
 from lightning_shard.tensors.devices import takes_cpu_path
-from lightning_shard.tensors.grouping import KeyOrder, SortedKeys, stable_order
+from lightning_shard.tensors.grouping import SortedKeys, stable_order
 from lightning_shard.tensors.scratch import gather_rows
 from lightning_shard.tensors.waits import Reading, read_together, upload, values_of
 
@@ -291,7 +291,7 @@ class FetchedIds(RoutedIds):
             self._groups: SortedKeys = (pairs := SortedPairs(keys, self._given, layout.key_limit))
             self.sent_keys = torch.stack([pairs.raw, lengths_of(pairs.offsets, len(keys))], dim=1)
             places = torch.searchsorted(pairs.keys, edges).tolist()
-        elif (order := KeyOrder(keys, layout.key_limit)).packed is not None:
+        elif (order := self.store.kernel.sort(keys, layout.key_limit)).packed is not None:
             self._groups = self.store.kernel.group(order)
             places = self._groups.keys.numpy().searchsorted(edges.numpy()).tolist()
         else:
@@ -372,7 +372,7 @@ class PooledIds(RoutedIds):
     def _split_bags(self, keys: Tensor, ranks: int) -> Reading[None]:
         """A bag becomes one sum for each owner of its ids."""
         assert self._bag_of is not None
-        order = KeyOrder(keys // self.store.layout.stride * self.bags + self._bag_of, ranks * self.bags)
+        order = self.store.kernel.sort(keys // self.store.layout.stride * self.bags + self._bag_of, ranks * self.bags)
         edges = torch.arange(ranks + 1, device=keys.device) * self.bags
         if order.packed is None:
             counts = yield from values_of(torch.stack(order.count_below(edges)).diff().flatten())

@@ -32,12 +32,16 @@ class KeyOrder:
         """`keys` is int64, one-dimensional, and in `range(limit)`."""
         self.shift = keys.shape[0].bit_length()
         if takes_cpu_path(keys) and limit.bit_length() + self.shift < 64:
-            self.packed = keys.numpy() << self.shift  # NumPy's vectorised sort has no stable argsort
-            self.packed |= np.arange(len(self.packed))
-            self.packed.sort()
+            self.packed = self._pack(keys.numpy(), limit.bit_length())
         else:
             self.ordered, self.order = keys.sort(stable=True)
             self.numbers = self.ordered.diff(prepend=self.ordered[:1]).bool().cumsum(0)
+
+    def _pack(self, keys: np.ndarray, bits: int) -> np.ndarray:
+        packed = keys << self.shift  # NumPy's vectorised sort has no stable argsort
+        packed |= np.arange(len(keys))
+        packed.sort()
+        return packed
 
     def count_below(self, edges: Tensor) -> tuple[Tensor, Tensor]:
         """For each edge, the keys below it, and the distinct ones."""

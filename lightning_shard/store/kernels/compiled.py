@@ -21,6 +21,7 @@ from lightning_shard.tensors.grouping import KeyOrder, SortedKeys
 from lightning_shard.tensors.scratch import scratch
 
 _VALUES_A_THREAD = 1 << 17  # below which another thread costs more than it gains
+_FEWEST_FOR_RADIX = 1024
 _NO_INDICES = np.empty(0, dtype=np.int64)
 
 
@@ -85,6 +86,15 @@ def _sum_bags(
     return out
 
 
+class _CompiledOrder(KeyOrder):
+    def _pack(self, keys: np.ndarray, bits: int) -> np.ndarray:
+        if len(keys) < _FEWEST_FOR_RADIX or bits > 33:
+            return super()._pack(keys, bits)
+        packed, spare = np.empty((2, len(keys)), dtype=np.int64)
+        loops().sort(np.ascontiguousarray(keys), self.shift, bits, packed, spare, np.empty(1 << 11, dtype=np.int32))
+        return packed
+
+
 class _CompiledKeys(SortedKeys):
     def _unpack(self, packed: np.ndarray, shift: int) -> None:
         order, offsets, keys, inverse = np.empty((4, len(packed) + 1), dtype=np.int64)
@@ -94,7 +104,7 @@ class _CompiledKeys(SortedKeys):
 
 
 class NumbaKernel(TorchKernel):
-    group = _CompiledKeys
+    sort, group = _CompiledOrder, _CompiledKeys
 
     def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
         matrix, places = np.ascontiguousarray(rows.numpy()), _indices(indices)
@@ -129,12 +139,16 @@ class NumbaKernel(TorchKernel):
     ) -> None:
         if not self._takes(rule, arrays):
             return super().sum_and_update(rule, arrays, origin, gradients, scale)
-        order: KeyOrder = gradients.sorted(origin + arrays[0].shape[0])
+        order = gradients.order or self.sort(gradients.slots, origin + arrays[0].shape[0])
         assert order.packed is not None  # no table that fits in memory has too many rows for that
         table, *state = (x if x.ndim == 2 else x.reshape(-1, 1) for x in map(Tensor.numpy, arrays))
         kind, count, module = table.dtype, len(order.packed), loops()
+
+        def loop(*arguments: Any) -> None:
+            module.sum_and_update(*arguments, np.empty((1, table.shape[1]), kind))
+
         run(
-            module.sum_and_update,
+            loop,
             count,
             count * table.shape[1],
             *(order.packed, order.shift, origin, _values(gradients.rows, kind), _indices(gradients.sources)),

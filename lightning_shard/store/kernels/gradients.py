@@ -21,9 +21,6 @@ class RowGradients(NamedTuple):
     per_sample_weights: Tensor | None = None
     order: KeyOrder | None = None  # of `slots`, if they have been sorted already
 
-    def sorted(self, limit: int) -> KeyOrder:
-        return self.order or KeyOrder(self.slots, limit)
-
 
 def merge(parts: Sequence[RowGradients]) -> RowGradients:
     if len(parts) == 1:

@@ -12,45 +12,62 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+
+from lightning_shard.store.kernels.vectors import LINE, adagrad, add_scaled, copy, fill, prefetch_line, set_scaled
 
 Array = np.ndarray
 SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM = range(4)
-_AHEAD = 12  # rows
-_LINE = 64  # bytes
+_AHEAD = 20  # rows
+_DIGIT = 11  # bits that a pass of the sort takes
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy", "_nrt": False}  # no counting of references, and so no allocation
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         return numba.njit(**options)(function)
 
 
-@intrinsic
-def _prefetch_line(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, pointer = ir.IntType(32), cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
-
-    return types.void(types.intp), emit
+@numba.njit(inline="always")
+def address(matrix: Array, row: int) -> int:
+    return np.intp(matrix.ctypes.data) + row * matrix.strides[0]
 
 
 @numba.njit(inline="always")
 def prefetch(matrix: Array, row: int) -> None:
-    start = np.intp(matrix.ctypes.data) + row * matrix.strides[0]
-    for address in range(start & -_LINE, start + matrix.strides[0], _LINE):
-        _prefetch_line(address)
+    start = address(matrix, row)
+    line = start & -LINE
+    while line < start + matrix.strides[0]:
+        prefetch_line(line)
+        line += LINE
 
 
 @numba.njit(inline="always")
 def _through(indices: Array, index: int) -> Any:
-    return np.uint64(indices[index] if len(indices) else index)  # unsigned, so that numba adds no test for negatives
+    return indices[np.uint64(index)] if len(indices) else index  # unsigned, so that numba adds no test for negatives
+
+
+@compiled
+def sort(keys: Array, shift: int, bits: int, packed: Array, spare: Array, counts: Array) -> None:
+    """Fill the `packed` of a `KeyOrder` whose keys have `bits`, by a radix sort."""
+    passes, mask = max(1, -(-bits // _DIGIT)), (1 << _DIGIT) - 1
+    source, target = (packed, spare) if passes % 2 == 0 else (spare, packed)
+    for position in range(len(keys)):
+        source[position] = keys[position] << shift | position
+    for low in range(shift, shift + passes * _DIGIT, _DIGIT):
+        for digit in range(mask + 1):
+            counts[digit] = 0
+        for word in source:
+            counts[np.uint64(word >> low & mask)] += 1
+        total = 0
+        for digit in range(mask + 1):
+            counts[digit], total = total, total + counts[digit]
+        for word in source:
+            place = np.uint64(word >> low & mask)
+            target[np.uint64(counts[place])] = word
+            counts[place] += 1
+        source, target = target, source
 
 
 @compiled
@@ -68,11 +85,10 @@ def unpack(packed: Array, shift: int, order: Array, offsets: Array, keys: Array,
 @compiled
 def gather(first: int, stop: int, out: Array, rows: Array, indices: Array, sources: Array) -> None:
     """`out[i] = rows[sources[indices[i]]]`."""
+    kind = (rows.dtype.type(0),)
     for place in range(first, stop):
-        prefetch(rows, np.intp(_through(sources, indices[min(place + _AHEAD, stop - 1)])))
-        target, row = np.uint64(place), _through(sources, indices[place])
-        for column in range(rows.shape[1]):
-            out[target, column] = rows[row, column]
+        prefetch(rows, _through(sources, indices[min(place + _AHEAD, stop - 1)]))
+        copy((address(out, place), address(rows, _through(sources, indices[place]))), kind, rows.strides[0])
 
 
 @compiled
@@ -88,19 +104,17 @@ def sum_bags(
     scale: Any,
 ) -> None:
     """Each bag's sum of `rows[sources[indices[i]]] * weights[i] * scale`."""
-    total = len(indices)
+    total, size = len(indices), rows.strides[0]
     for bag in range(first, stop):
-        target = np.uint64(bag)
-        for column in range(rows.shape[1]):
-            out[target, column] = 0
+        target = address(out, bag)
+        fill((target,), (rows.dtype.type(0),), size)
         for place in range(offsets[bag], offsets[bag + 1] if bag + 1 < len(offsets) else total):
-            prefetch(rows, np.intp(_through(sources, indices[min(place + _AHEAD, total - 1)])))
-            row, factor = _through(sources, indices[place]), scale * weights[place] if len(weights) else scale
-            for column in range(rows.shape[1]):
-                out[target, column] += rows[row, column] * factor
+            prefetch(rows, _through(sources, indices[np.uint64(min(place + _AHEAD, total - 1))]))
+            row = address(rows, _through(sources, indices[np.uint64(place)]))
+            add_scaled((target, row), (scale * weights[place] if len(weights) else scale,), size)
 
 
-@numba.njit(fastmath={"reassoc"})
+@numba.njit(fastmath={"reassoc"}, _nrt=False)
 def _sum_of_squares(values: Array) -> Any:
     total = values.dtype.type(0)
     for column in range(len(values)):
@@ -125,47 +139,57 @@ def sum_and_update(
     state: Array,
     second: Array,
     third: Array,
+    gradients: Array,
 ) -> None:
-    """One pass over a `KeyOrder` of slots, which count from `origin`. Each of the last three is state, or empty.
+    """One pass over a `KeyOrder` of slots, which count from `origin`. `state` to `third` may be empty.
 
     `settings` is what `UpdateRule.loop_settings` gives. State with one value a row is a matrix of one column.
+    `gradients` is a row of working memory that is this thread's alone.
     """
-    width, mask = table.shape[1], (1 << shift) - 1
-    gradient, lr, eps = np.zeros(width, table.dtype), settings[0], settings[1]
+    width, size, mask = table.shape[1], table.strides[0], (1 << shift) - 1
+    gradient, total, lr, eps = gradients[0], address(gradients, 0), settings[0], settings[1]
     while 0 < first < stop and packed[first] >> shift == packed[first - 1] >> shift:  # the thread before has this row
         first += 1
-    place, last = first, len(packed) - 1
+    place, ahead, last = first, first, len(packed) - 1
     while place < stop:
-        slot = packed[place] >> shift
-        while place <= last and packed[place] >> shift == slot:
-            soon = packed[min(place + _AHEAD, last)]
-            prefetch(rows, np.intp(_through(sources, soon & mask)))
-            prefetch(table, (soon >> shift) - origin)
-            if len(state):
-                prefetch(state, (soon >> shift) - origin)
-            if len(second):
-                prefetch(second, (soon >> shift) - origin)
-            position = packed[place] & mask
-            source, factor = _through(sources, position), scale * weights[position] if len(weights) else scale
-            for column in range(width):
-                gradient[column] += rows[source, column] * factor
+        slot, start = packed[place] >> shift, place
+        if ahead <= last:  # stay some distinct rows ahead
+            for _ in range(_AHEAD // 2 if place == first else 1):
+                soon = packed[min(ahead, last)] >> shift
+                prefetch(table, soon - origin)
+                if len(state):
+                    prefetch(state, soon - origin)
+                if len(second):
+                    prefetch(second, soon - origin)
+                while ahead <= last and packed[np.uint64(ahead)] >> shift == soon:
+                    ahead += 1
+        while place <= last and packed[np.uint64(place)] >> shift == slot:
+            prefetch(rows, _through(sources, packed[np.uint64(min(place + _AHEAD, last))] & mask))
+            position = packed[np.uint64(place)] & mask
+            terms = total, address(rows, _through(sources, position))
+            factor = scale * weights[position] if len(weights) else scale
+            if place == start:
+                set_scaled(terms, (factor,), size)
+            else:
+                add_scaled(terms, (factor,), size)
             place += 1
-        row = np.uint64(slot - origin)
+        row = slot - origin
         if rule == SGD:
-            for column in range(width):
-                table[row, column] -= lr * gradient[column]
+            add_scaled((address(table, row), total), (-lr,), size)
         elif rule == ADAGRAD:
-            for column in range(width):
-                squares = state[row, column] + gradient[column] * gradient[column]
-                state[row, column] = squares
-                table[row, column] -= lr * gradient[column] / (np.sqrt(squares) + eps)
+            adagrad((address(table, row), address(state, row), total), (lr, eps), size)
         elif rule == ROW_WISE_ADAGRAD:
             state[row, 0] += _sum_of_squares(gradient) / width
-            rate = lr / (np.sqrt(state[row, 0]) + eps)
-            for column in range(width):
-                table[row, column] -= rate * gradient[column]
+            add_scaled((address(table, row), total), (-lr / (np.sqrt(state[row, 0]) + eps),), size)
         else:
-            gain, kept, square_gain, correction, shrink, decay = settings[2:8]
+            gain, kept, square_gain, correction, shrink, decay = (
+                settings[2],
+                settings[3],
+                settings[4],
+                settings[5],
+                settings[6],
+                settings[7],
+            )
             for column in range(width):
                 value = gradient[column] + decay * table[row, column]
                 state[row, column] += gain * (value - state[row, column])
@@ -176,5 +200,3 @@ def sum_and_update(
             for column in range(width):
                 spread = np.sqrt(largest[row, column]) / correction + eps
                 table[row, column] = table[row, column] * shrink - lr * state[row, column] / spread
-        for column in range(width):
-            gradient[column] = 0

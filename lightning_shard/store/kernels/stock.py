@@ -13,7 +13,7 @@ from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.tensors.arrays import sum_bags
 from lightning_shard.tensors.devices import takes_cpu_path
-from lightning_shard.tensors.grouping import SortedKeys
+from lightning_shard.tensors.grouping import KeyOrder, SortedKeys
 from lightning_shard.tensors.scratch import gather_rows
 
 # On CPU, updating this many values at a time keeps the gathered rows in cache until they are written back.
@@ -65,7 +65,7 @@ def _prefetched_rows(array: Tensor, slots: Tensor) -> Tensor:
 class TorchKernel:
     """Works on tensors that the caller owns. Indices are int64 and in range. A `purpose` names a scratch buffer."""
 
-    group = SortedKeys
+    sort, group = KeyOrder, SortedKeys
     sums_like_torch = True  # `sum_and_update` gives exactly what `sum` and then `update` would
 
     def read(
@@ -92,7 +92,7 @@ class TorchKernel:
         self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
     ) -> None:
         """`update`, from a gradient that has not been summed. Row 0 of `arrays` is its slot `origin`."""
-        order, terms = gradients.sorted(origin + len(arrays[0])), (*gradients[1:4], scale)
+        order, terms = gradients.order or self.sort(gradients.slots, origin + len(arrays[0])), (*gradients[1:4], scale)
         if not takes_cpu_path(gradients.slots):  # see Note [Waiting for the device]
             self.update(rule, arrays, order.ordered - origin, order.sum_for_each(*terms))
         else:

@@ -47,6 +47,13 @@ def test_the_fbgemm_kernel_matches_too(ranks, sharding, optimizer):
     assert plan.tables["user"].kernel == "torch"  # its width is no multiple of four
 
 
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
+def test_the_torch_kernel_matches_too(ranks, sharding):
+    for optimizer in ("sgd", "adagrad", "row_wise"):
+        plan = ranks(2).run(matches_plain_torch, everywhere(sharding), optimizer, kernel="torch")[0]
+        assert {table.kernel for table in plan.tables.values()} == {"torch"}
+
+
 def on_two_hosts(sharding):
     with mock.patch.dict(os.environ, LOCAL_RANK=str(rank() % 2), NODE_RANK=str(rank() // 2)):
         trainer = fit(Zoo("row_wise"), everywhere(sharding), devices=world() // 2, num_nodes=2)

@@ -12,6 +12,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from lightning_shard import compat
 from lightning_shard.lookup.gradients import add_arrived, add_nothing
 from lightning_shard.store.base import RowStore
@@ -24,6 +26,7 @@ class Arrived(NamedTuple):
     gradients: RowGradients
     scale: float
     has_padding: bool  # it may have entries for padding rows, which must be left out
+    parts: Sequence[Tensor]  # the slots, as they came
 
 
 class DeferredGradients:
@@ -39,12 +42,16 @@ class DeferredGradients:
         """Add to the gradients of `tables`. Each gets one, even if none of the slots is its."""
         if store in self.stores:
             self.build()
-        arrived = Arrived(tables, merge(parts or [store.no_gradients()]), scale, has_padding)
-        if store.takes_unsummed and not [x for x in tables if x.rule.needs_dense_gradient or x.weight.grad is not None]:
+        arrived = Arrived(
+            tables, merge(parts or [store.no_gradients()]), scale, has_padding, [part.slots for part in parts]
+        )
+        if store.takes_unsummed(arrived.parts) and not [
+            x for x in tables if x.rule.needs_dense_gradient or x.weight.grad is not None
+        ]:
             self.stores[store] = arrived
             self._defer(tables)
         else:
-            add_arrived(store, *arrived)
+            add_arrived(store, *arrived[:4])
 
     def add_nothing(self, tables: Sequence[Table]) -> None:
         """For tables of which this rank holds no row."""
@@ -57,6 +64,13 @@ class DeferredGradients:
         self._tables += tables
         for table in tables:
             table.is_deferred = True
+
+    def suits(self, tables: Sequence[Table]) -> bool:
+        """Whether one kernel call can step these neighbours without `build`."""
+        if (store := tables[0].store) not in self.stores or store is None:
+            return True
+        arrived = self.stores[store]
+        return arrived.tables == tables and all([x.is_deferred for x in tables]) and store.takes_unsummed(arrived.parts)
 
     def begin_backward(self) -> None:
         if any(table.is_deferred for table in self._tables):
@@ -74,6 +88,6 @@ class DeferredGradients:
                 if table.store is None:
                     add_nothing(table)
             for store, arrived in stores.items():
-                add_arrived(store, *arrived)
+                add_arrived(store, *arrived[:4])
             for table in dropped:
                 table.last_gradient, table.weight.grad = table.weight.grad, None

@@ -85,20 +85,18 @@ def _take(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Tensor:
 
 
 def admit(tables: Sequence[KeyedTable]) -> None:
-    """At an optimizer's step, on every rank. Each table's `admitted` then has the rows whose state must be reset."""
+    """At an optimizer's step, on every rank."""
     due = [
         table
         for table in tables
         if table.is_pending and table.unstepped and (table.is_deferred or table.weight.grad is not None)
     ]
-    for table in due:
-        table.admitted, table.reset_for = None, set()
     for store, members in by_store(due).items():
         pending = pending_in(store)
         new = pending.commit(_flags(store, members))
         store.write_rows(new.slots, pending.index.initial_rows(new.firsts, new.keys, store.kind.width).contiguous())
         for member, rows in _by_table(store, members, new.slots):
-            member.admitted = rows  # type: ignore[attr-defined]
+            member.resets.admitted(member.weight, rows)  # type: ignore[attr-defined]
     for table in due:
         table.history.clock += 1
         table.is_pending = False

@@ -22,6 +22,8 @@ from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, Request, describe, label_routes, read_requests, row_dtype
 from lightning_shard.lookup.routing import RoutedIds, route_ids
 from lightning_shard.store.base import RowStore
+from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.waits import read_together
 
 
 @dataclass
@@ -67,6 +69,8 @@ class Round:
         """A collective: read the rows that were asked for, and send them back. Returns their count."""
         requests, self._reply = self._requests.values(), Message(self._channel, "the rows of a lookup")
         with profiler_label("read_rows"):
+            if not takes_cpu_path(self._channel.device):
+                self._stage()
             for request in requests:
                 self._reply.put(request.answer().to(row_dtype(request.store, self._wire_dtype)), request.row_counts)
         with profiler_label("send_rows"):
@@ -76,6 +80,13 @@ class Round:
             by_store = Counter(request.store for request in requests if request.kind.differentiable)
             self._reply.send(meanwhile=partial(_prepare, [x for x in requests if by_store[x.store] == 1]))
         return sum(sum(request.key_counts) for request in requests)
+
+    def _stage(self) -> None:
+        slots: dict[RowStore, list[Tensor]] = {}
+        for request in self._requests.values():
+            if request.slots is not None and not request.kind.keyed:
+                slots.setdefault(request.store, []).append(request.slots)
+        read_together(store.stage(own) for store, own in slots.items())
 
     def receive(self) -> dict[RoutedIds, Tensor]:
         """The rows for each route in a sharded store. Those that did not travel are empty."""

@@ -34,7 +34,6 @@ from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.specs import UpdateSpec
 from lightning_shard.remote.nodes import Weight
 from lightning_shard.remote.service import service_of
-from lightning_shard.store.keyed.admission import reset_state
 from lightning_shard.store.keyed.table import KeyedTable, keyed
 from lightning_shard.store.table import Table, absorb_assigned_data, table_of
 
@@ -224,12 +223,9 @@ class OptimizerAdapter:
 
     def _admit(self, tables: list[KeyedTable], groups: dict[Table, Group]) -> None:
         with profiler_label("admit_keys"):
-            admit(tables)
             for table in tables:
-                if table.admitted is not None and id(self) not in table.reset_for:
-                    table.reset_for.add(id(self))
-                    state = self.optimizer.state.get(table.weight, {})
-                    reset_state(state, groups[table], table.local_shape[0], table.admitted)
+                table.resets.stepping(table.weight, self.optimizer, groups[table])
+            admit(tables)
 
     def _leave_to_optimizer(self, table: Table, group: Group, gradient: Tensor) -> None:
         self.check(table, group, table.replicated)

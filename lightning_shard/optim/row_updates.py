@@ -42,9 +42,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
     deferred, scale = next(iter(groups)).engine.deferred, getattr(optimizer, "grad_scale", None)
     for tables in batches.values():
         tables.sort(key=attrgetter("start"))
-    unsummed = [tables for tables in batches.values() if tables[0].store in deferred.stores]
-    is_whole = all(x[0].is_deferred and deferred.stores[x[0].store].tables == x for x in unsummed)
-    if split or scale is not None or not is_whole or any(not table.is_deferred for x in unsummed for table in x):
+    if split or scale is not None or not all(map(deferred.suits, batches.values())):
         deferred.build()
     squares = _mean_squares(split, channel)
     for (block, _, rule, step, is_split), tables in batches.items():

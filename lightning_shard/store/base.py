@@ -23,6 +23,7 @@ from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.memory import allocate
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.waits import Reading
 
 StateLayout = Mapping[str, tuple[int, torch.dtype]]  # an array's name -> its dimensions (1 for a value a row), dtype
 
@@ -54,8 +55,6 @@ class RowStore:
         self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
         is_simulated = kind.kernel == "numba" and not takes_cpu_path(device)
         self.kernel = KERNELS["torch" if is_simulated else kind.kernel]()
-        # Replicas must stay equal to the bit, also if one rank alone has had its gradient built.
-        self.takes_unsummed = self.kernel.sums_like_torch or not kind.replicated
         self._weights = self.allocate((layout.sizes[rank], kind.width), kind.dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
         self.pending: Any = None  # these two are for keyed tables: see `store/keyed/table.py`
@@ -77,17 +76,31 @@ class RowStore:
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
         self._update(rule, arrays, slots, gradients, squares)
 
+    def stage(self, slots: Sequence[Tensor]) -> Reading[None]:
+        """Make ready, on an accelerator, for all that a round will read. See Note [Waiting for the device]."""
+        yield from ()
+
+    def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
+        """Whether `sum_and_update` can now take a gradient for these slots."""
+        # Replicas must stay equal to the bit, also if one rank alone has had its gradient built.
+        return self.kernel.sums_like_torch or not self.kind.replicated
+
     def sum_and_update(
         self, rule: UpdateRule, state: StateBlock, gradients: RowGradients, scale: float, spared: Tensor | None
     ) -> None:
-        """`update_rows`, from a gradient that has not been summed. Slots count from the store's start."""
+        """`update_rows`, from a gradient that has not been summed. Slots, `spared` too, are the store's."""
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
-        rows = None if spared is None else spared - state.span.start
-        kept = [] if rows is None else [(array, array.index_select(0, rows)) for array in arrays]
         if gradients.slots.numel():
-            self.kernel.sum_and_update(rule, arrays, state.span.start, gradients, scale)
+            rows = None if spared is None else spared - state.span.start
+            self._sum_and_update(rule, arrays, state.span.start, gradients, scale, rows)
+
+    def _sum_and_update(
+        self, rule: UpdateRule, arrays: list[Tensor], origin: int, gradients: RowGradients, scale: float, spared: Any
+    ) -> None:
+        kept = [] if spared is None else [(array, array.index_select(0, spared)) for array in arrays]
+        self.kernel.sum_and_update(rule, arrays, origin, gradients, scale)
         for array, values in kept:  # which is cheaper than finding these slots in the gradient
-            array.index_copy_(0, rows, values)  # type: ignore[arg-type]
+            array.index_copy_(0, spared, values)
 
     def no_gradients(self) -> RowGradients:
         slots = torch.empty(0, dtype=torch.int64, device=self.device)

@@ -1,13 +1,16 @@
-"""A bounded write-back cache of one shard's hot rows, on the compute device. One code path serves CPU and CUDA."""
+"""A bounded write-back cache of one shard's hot rows, on the compute device."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels.stock import write_rows
+from lightning_shard.tensors.arrays import where_true
+from lightning_shard.tensors.waits import Reading, pinned_like, start_download
 
 _COPY_ROWS = 1 << 14  # bounds the temporaries of a load or a write-back
 
@@ -23,7 +26,8 @@ class RowCache:
         self.capacity, self.device = capacity, device
         self.hits = self.misses = 0
         self._arrays: dict[int, tuple[Tensor, Tensor]] = {}  # the backing's address -> (backing, resident)
-        self._slot_of = torch.full((rows,), -1, dtype=torch.int32, device=device)
+        # Its last entry takes the writes for slots that were empty.
+        self._slot_of = torch.full((rows + 1,), -1, dtype=torch.int32, device=device)
         self._row_in = torch.full((capacity,), -1, dtype=torch.int64, device=device)
         self._used_at = torch.zeros(capacity, dtype=torch.int64, device=device)
         self._dirty = torch.zeros(capacity, dtype=torch.bool, device=device)
@@ -53,6 +57,47 @@ class RowCache:
                 self._dirty[slots] = True
             yield stretch, slots
 
+    def stage(self, rows: Tensor) -> Reading[bool]:
+        """Bring `rows` in, which may repeat, if all fit. On an accelerator this waits twice, together with other caches."""
+        self._clock += 1
+        rows = rows.sort().values
+        slots, is_first = self._slot_of.index_select(0, rows).long(), rows.diff(prepend=rows[:1] - 1).bool()
+        absent = is_first & (slots < 0)
+        distinct, count = yield torch.stack([is_first.sum(), absent.sum()])
+        if distinct > self.capacity:
+            return False
+        self.hits, self.misses = self.hits + distinct - count, self.misses + count
+        self._used_at.index_fill_(0, slots[where_true(is_first & ~absent, distinct - count)], self._clock)
+        if not count:
+            return True
+        missing, victims = rows[where_true(absent, count)], self._victims(distinct, count)
+        evicted = self._row_in[victims]
+        ids = start_download(torch.stack([missing, evicted.masked_fill(~self._dirty[victims], -1)]))
+        leaving = [start_download(resident.index_select(0, victims)) for _, resident in self._arrays.values()]
+        yield victims[:1]
+        wanted, changed = ids.numpy()
+        places = torch.from_numpy(np.flatnonzero(changed >= 0))
+        for (backing, resident), values in zip(self._arrays.values(), leaving, strict=True):
+            backing.index_copy_(0, ids[1][places], values[places])
+            arriving = torch.index_select(
+                backing, 0, torch.from_numpy(wanted), out=pinned_like(backing, count, self.device)
+            )
+            resident.index_copy_(0, victims, arriving.to(self.device, non_blocking=True))
+        self._dirty.index_fill_(0, victims, False)
+        self._replace(victims, missing)
+        return True
+
+    def slots_of(self, rows: Tensor, *, write: bool) -> Tensor:
+        """Of rows that `stage` has brought in, while `version` is still what it was then. Others get -1."""
+        slots = self._slot_of.index_select(0, rows).long()
+        if write:
+            self._dirty.index_fill_(0, slots, True)
+        return slots
+
+    @property
+    def version(self) -> int:
+        return self._clock
+
     def write_back(self) -> None:
         """Make the backing arrays current."""
         self._save(self._dirty.nonzero().squeeze(1))
@@ -60,12 +105,14 @@ class RowCache:
     def clear(self) -> None:
         """Write back and empty the cache, before the backing arrays are changed directly."""
         self.write_back()
+        self._clock += 1
         self._slot_of.fill_(-1)
         self._row_in.fill_(-1)
         self._used_at.zero_()
 
     def drop(self, rows: Tensor) -> None:
         """`clear`, for some distinct rows."""
+        self._clock += 1
         slots = self._slot_of[rows].long()
         slots = slots[slots >= 0]
         self._save(slots[self._dirty[slots]])
@@ -82,21 +129,26 @@ class RowCache:
             self.misses += len(missing)
         if not len(missing):
             return slots
-        # At most `len(rows) - len(missing)` slots of the window are in use by this call, so enough others remain.
-        size = min(self.capacity, len(rows) + 4 * len(missing))
-        window = torch.arange(self._hand, self._hand + size, device=self.device) % self.capacity
-        self._hand = (self._hand + size) % self.capacity
-        victims = window[self._used_at[window].topk(len(missing), largest=False, sorted=False).indices]
+        victims = self._victims(len(rows), len(missing))
         self._save(victims[self._dirty[victims]])
-        evicted = self._row_in[victims]
-        self._slot_of[evicted[evicted >= 0]] = -1
         for backing, resident in self._arrays.values():
             _copy(backing, missing, resident, victims)
-        self._slot_of[missing] = victims.int()
-        self._row_in[victims] = missing
-        self._used_at[victims] = self._clock
+        self._replace(victims, missing)
         slots[absent] = victims
         return slots
+
+    def _victims(self, needed: int, missing: int) -> Tensor:
+        # At most `needed - missing` slots of the window are in use by this call, so enough others remain.
+        size = min(self.capacity, needed + 4 * missing)
+        window = torch.arange(self._hand, self._hand + size, device=self.device) % self.capacity
+        self._hand = (self._hand + size) % self.capacity
+        return window[self._used_at[window].topk(missing, largest=False, sorted=False).indices]
+
+    def _replace(self, victims: Tensor, rows: Tensor) -> None:
+        self._slot_of.index_fill_(0, self._row_in[victims] % len(self._slot_of), -1)
+        self._slot_of.index_copy_(0, rows, victims.int())
+        self._row_in.index_copy_(0, victims, rows)
+        self._used_at.index_fill_(0, victims, self._clock)
 
     def _save(self, slots: Tensor) -> None:
         for backing, resident in self._arrays.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from lightning_shard.store.base import RowStore, StateBlock, StateLayout
 from lightning_shard.store.cache import RowCache
+from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.tensors.arrays import sum_bags
+from lightning_shard.tensors.arrays import join, sum_bags
 from lightning_shard.tensors.grouping import SortedKeys
+from lightning_shard.tensors.waits import Reading
 
 
 class CachedStore(RowStore):
@@ -19,7 +22,26 @@ class CachedStore(RowStore):
         super().__init__(*args)
         self._cache = RowCache(len(self._weights), cache_rows, self.device)
         self._cache.resident(self._weights)
-        self.takes_unsummed = False
+        self._staged: tuple[Sequence[Tensor], int] = (), 0  # slots that are in the cache while it has this version
+
+    def stage(self, slots: Sequence[Tensor]) -> Reading[None]:
+        if (yield from self._cache.stage(join(slots))):
+            self._staged = slots, self._cache.version
+
+    def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
+        staged, version = self._staged
+        return version == self._cache.version and {*map(id, slots)} <= {*map(id, staged)}
+
+    def _sum_and_update(
+        self, rule: UpdateRule, arrays: list[Tensor], origin: int, gradients: RowGradients, scale: float, spared: Any
+    ) -> None:
+        arrays = [self._cache.resident(array) for array in arrays]
+        gradients = gradients._replace(slots=self._cache.slots_of(gradients.slots, write=True), order=None)
+        place = None if spared is None else self._cache.slots_of(spared, write=False)  # of the table's one padding row
+        kept = [] if place is None else [(array, array[place]) for array in arrays]
+        self.kernel.sum_and_update(rule, arrays, 0, gradients, scale)
+        for array, values in kept:
+            array[place] = torch.where(place >= 0, values, array[place])  # type: ignore[operator]
 
     def give_block(self, span: slice) -> Tensor:
         self._cache.write_back()
@@ -42,6 +64,9 @@ class CachedStore(RowStore):
         return hits, hits + misses
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
+        if self.takes_unsummed([slots]):
+            cached = self._cache.slots_of(slots, write=False)
+            return self.kernel.read(self._cache.resident(self._weights), cached, offsets, per_sample_weights)
         distinct, resident = SortedKeys(slots, self.layout.stride), self._cache.resident(self._weights)
         visits = self._cache.visit(distinct.keys, write=False)
         rows = torch.cat([self.kernel.read(resident, cached) for _, cached in visits])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
@@ -40,13 +40,11 @@ def upload(values: Any, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def download(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """With one wait. Copies from CUDA are in pinned memory."""
-    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
-    wait_for(tensors[0].device)
-    return copies
+def start_download(tensor: Tensor) -> Tensor:
+    """A copy in pinned memory, which has its values once the host has next waited for the device."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+def pinned_like(tensor: Tensor, rows: int, device: torch.device) -> Tensor:
+    """Host memory for some of its rows, on their way to `device`."""
+    return torch.empty(rows, *tensor.shape[1:], dtype=tensor.dtype, device="cpu", pin_memory=device.type == "cuda")

@@ -105,7 +105,15 @@ def operators(count, sharding, step):
     length, model_options, trainer_options = STEPS[step]
     watch = DuringLastStep(profile(activities=[ProfilerActivity.CPU]))
     model = Many(count, **model_options)
-    fit(model, everywhere(sharding), 3, batches(count, length), callbacks=[watch], **trainer_options)
+    fit(
+        model,
+        everywhere(sharding),
+        3,
+        batches(count, length),
+        {"kernel": "torch"},
+        callbacks=[watch],
+        **trainer_options,
+    )
     events = watch.entered.events()
     return Counter(x.name for x in events if is_launch(x) and not is_inner(x)), {event.name for event in events}
 
@@ -120,13 +128,13 @@ def test_operators_a_step_do_not_grow_with_the_tables(ranks, sharding, step):
 def test_nor_do_they_grow_where_replicas_are_reduced_whole(ranks):
     few, many = (ranks(3).run(operators, count, "data_parallel", "pool")[0] for count in (4, 24))
     assert few[0] == many[0]
-    assert few[0]["aten::index_copy_"] == 1
+    assert few[0]["aten::index_add_"] == 1
 
 
 def test_the_count_of_operators_sees_every_phase_and_each_has_a_label(ranks):
     counts, labels = ranks(2).run(operators, 4, "table_wise", "fetch")[0]
     assert counts["aten::_fused_adagrad_"] == 1
-    assert counts["aten::searchsorted"] == 2  # one to route ids, and one to split gradients
+    assert counts["aten::embedding_bag"] == 4  # the gradients' sums at both ends, and two reads for the update
     assert {f"lightning_shard::{phase}" for phase in ("route", "send_rows", "send_gradients", "update_rows")} <= labels
 
 

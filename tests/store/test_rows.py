@@ -68,7 +68,8 @@ def test_the_kernels_agree(name, state, maximize):
         with torch.inference_mode():
             reads = [kernel.read(arrays[0], slots), kernel.read(arrays[0], slots, starts, torch.rand(50))]
         results.append(arrays + reads)
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

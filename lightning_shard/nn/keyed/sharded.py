@@ -16,6 +16,7 @@ from lightning_shard.nn.view.tensors import WholeWeight
 from lightning_shard.phase import Phase
 from lightning_shard.remote.keyed import ReadKeyed
 from lightning_shard.remote.service import service_of
+from lightning_shard.store.keyed.admission import StateResets
 from lightning_shard.store.keyed.table import KeyedTable
 
 
@@ -62,6 +63,8 @@ class ShardedKeyed(ComputingWithWeight):
             super()._save_to_state_dict(destination, prefix, keep_vars)
         finally:
             self._buffers = buffers
+        if type(self.weight) is WholeWeight and not keep_vars:  # the keys are a copy, so the rows must not move on
+            destination[f"{prefix}weight"] = self.weight.detach().clone()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_buffers": self._buffers | self._bookkeeping()}
@@ -82,7 +85,7 @@ class ShardedKeyed(ComputingWithWeight):
             load_weight(table, entries["weight"])
             for name, own in table.bookkeeping().items():
                 own.copy_(entries.get(name, 0))  # one that was saved with `min_count=1` has no candidates
-            table.history.clock, table.is_pending, table.admitted = int(entries["clock"]), False, None
+            table.history.clock, table.is_pending, table.resets = int(entries["clock"]), False, StateResets()
             return
         restored = self._restored(label, entries)
         table.restored = restored if service.engine.phases.state is Phase.RESTORING else None

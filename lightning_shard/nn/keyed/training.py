@@ -25,7 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_shard import compat
 from lightning_shard.lookup.gradients import sparse_rows
-from lightning_shard.store.keyed.admission import PendingStep, reset_state, take_rows
+from lightning_shard.store.keyed.admission import PendingStep, StateResets, take_rows
 from lightning_shard.store.keyed.hashing import first_slots
 from lightning_shard.store.keyed.index import Sightings
 from lightning_shard.store.keyed.resizing import Restored, read_rows
@@ -49,8 +49,7 @@ class Training:
         self._running: Callable[[], _Pass | None] = lambda: None
         self._filler: Tensor | None = None  # the row that marks an empty sparse gradient
         self._dropped = 0  # steps that never came
-        self._admitted: Tensor | None = None
-        self._reset_for: set[int] = set()
+        self._resets = StateResets()
         with _everyone_lock:
             _everyone.add(self)
             _hook_optimizers()
@@ -143,6 +142,7 @@ class Training:
                 if isinstance(array, Tensor) and array.shape[:1] == (self._resized.saved_capacity,):
                     state[name] = read_rows(self._resized.fit(array), range(module.capacity)).to(array.device)
             self._resized = None
+        self._resets.stepping(module.weight, optimizer, group)
         if running := self._running():  # an optimizer may step inside the backward pass
             self._place_new_keys(running)
         self._drop_if_zeroed()
@@ -154,10 +154,7 @@ class Training:
             new = pending.commit([True])
             module.weight.data[new.slots] = pending.index.initial_rows(new.firsts, new.keys, module.embedding_dim)
             module.history.clock += 1
-            self._admitted, self._reset_for = new.slots, set()
-        if self._admitted is not None and id(optimizer) not in self._reset_for:
-            self._reset_for.add(id(optimizer))
-            reset_state(state, group, module.capacity, self._admitted)
+            self._resets.admitted(module.weight, new.slots)
             if message := module.history.crowding("A keyed table", module.history.tally):
                 warnings.warn(message, stacklevel=2)
 

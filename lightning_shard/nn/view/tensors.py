@@ -24,6 +24,7 @@ from lightning_shard.nn.view.reads import pin, read
 from lightning_shard.nn.view.refs import Call, Ref, contiguous_strides, map_results
 from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.remote.service import Cell, service_of
+from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 
 # What the parameter itself knows, whatever its data is.
@@ -152,6 +153,8 @@ class ShardedTensor(Tensor):
                     return result
         if args and isinstance(args[0], cls) and (name in _WRITES or (name[-1:] == "_" and name[-2:] != "__")):
             args[0]._before_write((args[1:], kwargs))
+            if name == "zero_" and args[0]._is_gradient and isinstance(table := args[0].ref.cell.table, KeyedTable):
+                table.is_pending = False  # its new keys go with their gradient
         return _run(func, name, args, kwargs or {})
 
     def _before_write(self, operands: Any) -> None:

@@ -11,9 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_shard.store.keyed.hashing import SortedPairs
 from lightning_shard.store.keyed.index import KeyIndex, Sightings
@@ -109,7 +111,26 @@ def take_rows(weight: Tensor, rows: Tensor) -> Tensor:
     return taken.index_copy_(0, torch.searchsorted(rows, indices[0][is_taken]), values[is_taken])
 
 
-def reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int, rows: Tensor) -> None:
+class StateResets:
+    """Keeps an evicted key's optimizer state from its successor, in every optimizer that steps one table."""
+
+    def __init__(self) -> None:
+        self._groups: WeakKeyDictionary[Optimizer, Mapping[str, Any]] = WeakKeyDictionary()
+        self._rows: Tensor | None = None  # the latest that went to new keys
+
+    def admitted(self, weight: Tensor, rows: Tensor) -> None:
+        self._rows = rows
+        for optimizer, group in self._groups.items():
+            _reset_state(optimizer.state.get(weight, {}), group, len(weight), rows)
+
+    def stepping(self, weight: Tensor, optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+        """An optimizer that is new here may be inside another, whose step has admitted the keys already."""
+        if self._rows is not None and optimizer not in self._groups:
+            _reset_state(optimizer.state.get(weight, {}), group, len(weight), self._rows)
+        self._groups[optimizer] = group
+
+
+def _reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int, rows: Tensor) -> None:
     """Make an optimizer's state for these rows what it is for a row that was never stepped."""
     starts = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr") or 0}  # Adagrad; Rprop
     for name, array in state.items():

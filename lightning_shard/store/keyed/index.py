@@ -14,6 +14,7 @@ from lightning_shard.store.keyed.hashing import initial_rows, ranks_in_buckets
 from lightning_shard.store.keyed.policy import MOST_COUNT, SOON, History, Policy
 from lightning_shard.tensors.arrays import where_true
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.waits import upload
 
 _PROTECTED = 1 << 50  # as a slot's worth
 
@@ -48,7 +49,7 @@ class KeyIndex:
         self._seeds = self._tensor([member.seed for member in members])
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
+        return upload(values, self.device)
 
     def member_at(self, slots: Tensor) -> Tensor:
         return torch.bucketize(slots, self._starts[1:], right=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.stock import write_rows
-from lightning_shard.store.keyed.admission import PendingStep
+from lightning_shard.store.keyed.admission import PendingStep, StateResets
 from lightning_shard.store.keyed.index import KeyIndex, Member
 from lightning_shard.store.keyed.policy import History, Policy
 from lightning_shard.store.keyed.resizing import Restored
@@ -33,8 +33,7 @@ class KeyedTable(Table):
         self.history.tally.clear()  # or the ranks would each report the plain module's training
         self.restored: Restored | None = None  # the latest load, while optimizer state may still follow it
         self.is_pending = False  # a backward pass has looked it up since its last step, on some rank
-        self.admitted: Tensor | None = None  # the rows that its last step gave to new keys
-        self.reset_for: set[int] = set()  # the ids of the optimizers whose state for those has been reset
+        self.resets = StateResets()
 
     @property
     def history(self) -> History:
@@ -84,7 +83,7 @@ class KeyedTable(Table):
         return {name: array[self.start : self.stop] for name, array in pending_in(self.store).index.arrays.items()}
 
     def load_bookkeeping(self, arrays: Mapping[str, Any]) -> None:
-        self.is_pending, self.admitted = False, None
+        self.is_pending, self.resets = False, StateResets()
         if self.plan is None:
             self.unplaced = dict(arrays)
             return

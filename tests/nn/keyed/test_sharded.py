@@ -89,6 +89,41 @@ def run_gradients():
         assert_same(fit(models[1], ROW_WISE, 6, keyed_batch, accumulate_grad_batches=3), reference)
 
 
+class TwoOptimizers(Keyed):
+    """They take turns, and then both step, and then neither."""
+
+    def __init__(self):
+        super().__init__(capacity=64)
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return [self.make_optimizer(self.parameters()) for _ in range(2)]
+
+    def finish(self, optimizers, step):
+        for optimizer in (optimizers[:1], optimizers[1:], optimizers, [])[step % 4]:
+            optimizer.step()
+        self.zero_grad(set_to_none=step % 4 != 3)
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.finish(self.optimizers(), batch_idx)
+
+
+def test_several_optimizers_and_a_gradient_that_is_thrown_away(ranks):
+    ranks(2).run(run_two_optimizers)
+
+
+def run_two_optimizers():
+    reference = TwoOptimizers()
+    optimizers = reference.configure_optimizers()
+    with crowded():
+        for step in range(10):
+            (sum(reference.loss(keyed_batch(other, step)) for other in range(2)) / 2).backward()
+            reference.finish(optimizers, step)
+        for plan in ("row_wise", "host"):
+            assert_same(fit(TwoOptimizers(), PLANS[plan], 10, keyed_batch), reference, 5e-5)
+
+
 def test_a_skipped_step_leaves_no_trace(ranks):
     ranks(2).run(run_skipping)
 

@@ -1,0 +1,106 @@
+"""The numba and fbgemm kernels against the torch kernel, on seeded gradients that have not been summed."""
+
+import multiprocessing
+import random
+import sys
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from lightning_shard.optim.rules import AdagradRule, AdamRule, RowWiseAdagradRule, SgdRule
+from lightning_shard.store.kernels import KERNELS, compiled
+from lightning_shard.store.kernels.gradients import RowGradients
+from tests.models import Zoo, assert_same, fit, train_plainly
+from tests.ranks import CPU, Ranks
+
+ADAM = partial(AdamRule, betas=(0.8, 0.9), step=3, weight_decay=0.1)
+RULES = [SgdRule, AdagradRule, RowWiseAdagradRule, ADAM, partial(ADAM, decoupled=True, amsgrad=True)]
+
+
+def work(kernel, seed, widths=(1, 5, 16, 37, 64), dtypes=(torch.float32, torch.float64)):
+    draw, kernel = random.Random(seed), KERNELS[kernel]()
+    torch.manual_seed(seed)
+    width, dtype, count, bags = (
+        draw.choice(widths),
+        draw.choice(dtypes),
+        draw.choice([1, 30, 9000]),
+        draw.choice([1, 50]),
+    )
+    rule, origin = RULES[seed % len(RULES)](lr=0.1, eps=1e-2, maximize=seed % 3 == 0), draw.choice([0, 5_000_000])
+    arrays = [torch.rand((3000, width)[:dims], dtype=dtype) for dims in (2, *rule.state_layout.values())]
+    slots, sources = (torch.rand(count) ** 4 * 3000).long(), torch.randint(bags, (count,)).sort().values
+    weights, rows = torch.rand(count, dtype=dtype) if seed % 2 else None, torch.randn(bags, width, dtype=dtype) / 30
+    kernel.sum_and_update(rule, arrays, origin, RowGradients(slots + origin, rows, sources, weights), 0.5)
+    groups = kernel.group(kernel.sort(slots + origin, 3000 + origin))
+    reads = [kernel.read(arrays[0], slots), kernel.read(arrays[0], slots, torch.tensor([0, 0, count // 2]), weights)]
+    sums = kernel.sum(groups, rows, sources, weights, 0.25)
+    return [*arrays, *reads, sums, groups.keys, groups.order, groups.offsets, groups.inverse]
+
+
+def agree(kernel, seeds, threads=1, **options):
+    torch.set_num_threads(threads)
+    with mock.patch.object(compiled, "_VALUES_A_THREAD", 8):
+        for seed in seeds:
+            torch.testing.assert_close(
+                work(kernel, seed, **options), work("torch", seed, **options), rtol=2e-4, atol=2e-5
+            )
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_numba_agrees_with_torch(ranks, threads):
+    ranks(1, CPU).run(agree, "numba", range(60), threads)
+
+
+@pytest.mark.fbgemm
+def test_fbgemm_agrees_with_torch(ranks):
+    ranks(1).run(agree, "fbgemm", range(30), widths=(4, 64), dtypes=(torch.float32,))
+
+
+def in_threads():
+    out = torch.zeros(64)
+    with mock.patch.object(torch, "get_num_threads", lambda: 2):
+        compiled.run(lambda first, stop: out.numpy()[first:stop].fill(1), 64, 1 << 20)
+    assert out.all()
+
+
+def after_a_fork():
+    in_threads()
+    child = multiprocessing.get_context("fork").Process(target=in_threads)
+    child.start()
+    child.join(20)
+    child.kill()
+    return child.exitcode
+
+
+def test_its_threads_work_after_a_fork(ranks):
+    assert ranks(1, CPU).run(after_a_fork) == [0]
+
+
+def test_it_compiles_where_no_cache_can_be_written():
+    def without_a_file(value):
+        return value + 1
+
+    without_a_file.__code__ = without_a_file.__code__.replace(co_filename="/nowhere/loops.py")
+    assert compiled.loops().compiled(without_a_file)(1) == 2
+
+
+def without_numba():
+    sys.modules["numba"] = None
+    trainer = fit(Zoo())
+    assert_same(trainer, train_plainly(Zoo()))
+    with pytest.raises(RuntimeError, match=r"kernel='numba' cannot be used.*pip install numba"):
+        fit(Zoo(), strategy={"kernel": "numba"})
+    return {table.kernel for table in trainer.strategy.plan.tables.values()}
+
+
+def kernels_chosen():
+    return {table.kernel for table in fit(Zoo(), steps=1).strategy.plan.tables.values()}
+
+
+def test_auto_takes_numba_if_it_is_installed(ranks):
+    assert ranks(1, CPU).run(kernels_chosen) == [{"numba"}]
+    with Ranks(1, CPU) as fresh:
+        assert fresh.run(without_numba) == [{"torch"}]

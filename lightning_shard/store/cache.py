@@ -58,7 +58,7 @@ class RowCache:
             yield stretch, slots
 
     def stage(self, rows: Tensor) -> Reading[bool]:
-        """Bring `rows` in, which may repeat, if all fit. On an accelerator this waits twice, together with other caches."""
+        """Bring `rows` in, which may repeat, if all fit. It waits twice for an accelerator."""
         self._clock += 1
         rows = rows.sort().values
         slots, is_first = self._slot_of.index_select(0, rows).long(), rows.diff(prepend=rows[:1] - 1).bool()

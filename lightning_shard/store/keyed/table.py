@@ -59,7 +59,7 @@ class KeyedTable(Table):
     def mark(self) -> None:
         super().mark()
         self.module._buffers.update(dict.fromkeys(self.policy.layout))  # so that DDP and `to` leave them alone
-        self.admitted = None  # or a new run's optimizers would reset the state of those keys again
+        self.resets = StateResets()  # or a new run's optimizers would reset the state of those keys again
 
     def unmark(self) -> None:
         super().unmark()
@@ -69,7 +69,7 @@ class KeyedTable(Table):
 
     def bind(self, plan: TablePlan, stores: Sequence[RowStore], rank: int, device: torch.device) -> None:
         super().bind(plan, stores, rank, device)
-        self._as_found = self.admitted = None  # `admitted` counts from the start of the earlier shard
+        self._as_found, self.resets = None, StateResets()  # its rows count from the start of the earlier shard
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         super().unbind(wholes)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
@@ -19,6 +19,7 @@ from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.view.copies import sharded_copy
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.combined import CombinedOptimizer, has_stock_form
 from lightning_shard.store.table import table_of
 
 IN_BACKWARD = "in_backward_optimizer_states"  # a key of the checkpoint: by table, a list of state dicts
@@ -57,6 +58,19 @@ def state_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> dict
     if _parameters_by_key(optimizer, saved) is not None:  # an optimizer without state has no entries of its own making
         saved = {**saved, "state": {key: state for key, state in saved["state"].items() if state}}
     return saved
+
+
+def in_saved_order(
+    model: nn.Module,
+    wrapper: Optimizer,
+    adapters: Sequence[OptimizerAdapter],
+    saved: Mapping[str, Any],
+    names: Sequence[str],
+) -> Mapping[str, Any]:
+    """A CombinedOptimizer's state follows the parameters' saved `names`, as that of a single optimizer does."""
+    if not isinstance(wrapper, CombinedOptimizer) or not has_stock_form(saved):
+        return saved
+    return contents.in_order(saved, names, [name for x in adapters for name in contents.parameter_names(model, x)])
 
 
 def load_wrapper(wrapper: Optimizer, adapters: Sequence[OptimizerAdapter], saved: Mapping[str, Any]) -> None:

@@ -38,11 +38,19 @@ def probe(optimizer: optim.Optimizer, group: Group, device: torch.device) -> Opt
     except Exception as error:
         return OptimizerTraits(
             obstacle=f"{name} could not be tried out on a small tensor ({type(error).__name__}: {error})"
+            + _substitute(optimizer)
         )
     arrays = tuple(key for key, value in state.items() if isinstance(value, Tensor) and value.shape == whole.shape)
     if torch.allclose(whole, torch.cat([torch.cat(pieces[:2]), pieces[2]], dim=1), rtol=1e-5, atol=1e-6):
         return OptimizerTraits(arrays)
-    return OptimizerTraits(arrays, f"{name} gives another result when a tensor is split")
+    return OptimizerTraits(arrays, f"{name} gives another result when a tensor is split{_substitute(optimizer)}")
+
+
+def _substitute(optimizer: optim.Optimizer) -> str:
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(optimizer).__mro__}
+    if ("torchrec", "RowWiseAdagrad") not in kinds:
+        return ""
+    return " (this one is TorchRec's; `lightning_shard.RowWiseAdagrad` makes the same update and can be sharded)"
 
 
 def _try_out(optimizer: optim.Optimizer, group: Group, series: list[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:

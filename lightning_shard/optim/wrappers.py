@@ -1,4 +1,4 @@
-"""Optimizers that pass their work on to others, as TorchRec's `CombinedOptimizer` does.
+"""Optimizers that pass their work on to others, as `CombinedOptimizer` does, ours or TorchRec's.
 
 Note [Only leaves are adapted]
 A wrapper often skips `Optimizer.__init__`, and builds its `state` and `param_groups` from those of the optimizers

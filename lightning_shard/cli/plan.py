@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import logging
 import pkgutil
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from lightning.pytorch import LightningModule
 
 from lightning_shard.comm.channel import Channel
@@ -20,13 +22,24 @@ from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
 from lightning_shard.phase import Phase, Phases
-from lightning_shard.plan.options import KERNELS, parse_tables
+from lightning_shard.plan import typed_yaml
+from lightning_shard.plan.options import KERNELS
 from lightning_shard.plan.picture import render_html, render_svg
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, UpdateSpec
-from lightning_shard.plan.table_list import read_tables
+from lightning_shard.plan.table_list import parse_options, read_tables
+from lightning_shard.plan.typed_values import (
+    MOST_COLS,
+    MOST_COUNT,
+    MOST_RANKS,
+    MOST_ROWS,
+    brief,
+    check_size,
+    shown,
+    whole_number,
+)
 from lightning_shard.reshard import planning
 from lightning_shard.trainer.packages import package_of
 from lightning_shard.trainer.patches import deferring_tables, recording_initializers
@@ -48,34 +61,39 @@ def add_command(commands: Any) -> None:
     source = plan.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", metavar="CLASS_PATH", help="a LightningModule, such as my_package.models.Ranker")
     source.add_argument("--tables", metavar="FILE", type=Path, help="a YAML list of tables with name, rows and cols")
-    plan.add_argument("--init-args", metavar="YAML", default="{}", help="the model's arguments, such as '{width: 64}'")
-    plan.add_argument("--options", metavar="YAML", default="{}", help="the strategy's `tables`, for --model")
-    plan.add_argument("--ranks", type=int, required=True, help="ranks over all hosts")
-    plan.add_argument("--hosts", type=int, default=1, help="hosts (default: 1)")
+    plan.add_argument("--init-args", metavar="YAML", help="the model's arguments, such as '{width: 64}'")
+    plan.add_argument("--options", metavar="YAML", help="the strategy's `tables`, for --model")
+    plan.add_argument("--ranks", required=True, help="ranks over all hosts")
+    plan.add_argument("--hosts", default=1, help="hosts (default: 1)")
     plan.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="(default: cpu)")
     plan.add_argument("--memory", help="of each rank's device, such as 8GiB (default: no limit)")
     plan.add_argument("--kernel", choices=KERNELS, default="auto", help="(default: auto)")
     plan.add_argument("--optimizer", choices=list(_UPDATES), help="(default: the model's own, or adagrad)")
-    plan.add_argument("--batch-size", type=int, default=Cluster.batch_size, help="samples a rank (default: 1024)")
+    plan.add_argument("--batch-size", default=Cluster.batch_size, help="samples a rank (default: 1024)")
     plan.add_argument("--json", metavar="FILE", type=Path, help="write the plan, for the strategy's `plan=`")
     plan.add_argument("--picture", metavar="FILE", type=Path, help="draw which rank holds what, as .svg or .html")
     plan.set_defaults(run=_plan)
 
 
 def _plan(args: argparse.Namespace) -> None:
-    if min(args.ranks, args.hosts, args.batch_size) < 1 or args.ranks % args.hosts:
-        raise ValueError("--ranks, --hosts and --batch-size must be above 0, and --ranks a multiple of --hosts.")
-    if args.picture and args.picture.suffix.lower() not in _PICTURES:
-        raise ValueError(f"--picture must end in .svg or .html, not {args.picture.name!r}.")
+    _check_files(args)
+    ranks, hosts = (
+        whole_number("--ranks", args.ranks, 1, MOST_RANKS),
+        whole_number("--hosts", args.hosts, 1, MOST_RANKS),
+    )
+    if ranks % hosts:
+        raise ValueError(f"--ranks counts the ranks of all hosts, so it must be a multiple of --hosts, not {ranks}.")
+    with _reading("--memory"):
+        memory = None if args.memory is None else parse_size(args.memory)
     cluster = Cluster(
-        world_size=args.ranks,
-        ranks_per_host=args.ranks // args.hosts,
+        world_size=ranks,
+        ranks_per_host=ranks // hosts,
         device=args.device,
-        memory=None if args.memory is None else parse_size(args.memory),
-        batch_size=args.batch_size,
+        memory=memory,
+        batch_size=whole_number("--batch-size", args.batch_size, 1, MOST_COUNT),
         kernel=args.kernel,
     )
-    if args.model:
+    if args.model is not None:
         plan = _plan_model(args, cluster)
     else:
         specs, options = read_tables(args.tables, _UPDATES[args.optimizer or "adagrad"])
@@ -87,12 +105,32 @@ def _plan(args: argparse.Namespace) -> None:
         args.picture.write_text(_PICTURES[args.picture.suffix.lower()](plan), encoding="utf-8")
 
 
+def _check_files(args: argparse.Namespace) -> None:
+    if args.picture and args.picture.suffix.lower() not in _PICTURES:
+        raise ValueError(f"--picture must end in .svg or .html, not {args.picture.name!r}.")
+    if args.tables and {args.init_args, args.options} - {None, "{}"}:
+        raise ValueError("--init-args and --options are for --model. With --tables, put the options in the file.")
+    files = [file.resolve() for file in (args.tables, args.json, args.picture) if file]
+    if len(set(files)) < len(files):
+        raise ValueError("--tables, --json and --picture must be different files, or one would overwrite another.")
+
+
+@contextmanager
+def _reading(argument: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{argument}: {brief(error)}") from None
+
+
 def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
-    model = _build_model(args.model, yaml.safe_load(args.init_args))
+    with _reading("--options"):
+        tables = parse_options(args.options or "")
+    model = _build_model(args.model, args.init_args or "")
     channel = Channel(0, 1, torch.device("cpu"), timedelta(0))
     with recording_initializers():
         sharded = ShardedModel.attach(model, channel, Phases())
-    planning.assign_options(sharded, planning.Settings(tables=parse_tables(yaml.safe_load(args.options))))
+    planning.assign_options(sharded, planning.Settings(tables=tables))
     adapters = []
     if args.optimizer is None:
         package = package_of(model)
@@ -106,20 +144,44 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
             raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
         adapters = [OptimizerAdapter(leaf, channel, False, ()) for leaf in with_leaves_of(optimizers, sharded)]
     specs = planning.table_specs(sharded, adapters)
+    for spec in specs:
+        with _reading(f"Table {spec.name!r}"):
+            check_size(whole_number("rows", spec.rows, 1, MOST_ROWS), whole_number("cols", spec.cols, 1, MOST_COLS))
     if args.optimizer is not None:
         specs = [replace(spec, update=_UPDATES[args.optimizer]) for spec in specs]
     options = {name: table.options for name, table in sharded.tables.items()}
     return make_plan(specs, planning.with_dense_model(cluster, model, adapters), options, unsharded=sharded.unsharded)
 
 
-def _build_model(class_path: str, init_args: Any) -> LightningModule:
+def _init_args(text: str, build: Callable[..., Any]) -> dict[str, Any]:
+    """An argument whose annotation or default is a str, an int or a float is read as that."""
+    given = typed_yaml.load(text)
+    if typed_yaml.is_empty(given):
+        return {}
+    if not isinstance(given, dict):
+        raise ValueError(f"Expected names and values, such as '{{width: 64}}', not {shown(text)}.")
+    kinds = {}
+    for name, parameter in inspect.signature(build).parameters.items():
+        hint = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
+        spelled = hint.__name__ if isinstance(hint, type) else str(hint)  # annotations may be text
+        kinds[name] = {"str": str, "int": int, "float": float}.get(spelled.removesuffix(" | None"))
+        if kinds[name] is int and parameter.annotation is parameter.empty:
+            kinds[name] = None  # a default such as `dropout=0` may stand for a float
+    return {str(name): typed_yaml.python_value(name, value, kinds.get(name)) for name, value in given.items()}
+
+
+def _build_model(class_path: str, init_args: str) -> LightningModule:
     sys.path.insert(0, str(Path.cwd()))
     try:
         with deferring_tables():
-            model = pkgutil.resolve_name(class_path)(**init_args)
+            build = pkgutil.resolve_name(class_path)
+            with _reading("--init-args"):
+                arguments = _init_args(init_args, build)
+            model = build(**arguments)
             if not isinstance(model, package_of(model).get("LightningModule")):
                 raise TypeError("it is not a LightningModule")
             model.configure_model()
-    except (ImportError, AttributeError, TypeError) as error:
-        raise ValueError(f"Cannot build {class_path}: {error}. Check --model and --init-args.") from error
+    except Exception as error:  # the user's code can raise anything for a wrong argument
+        why = brief(error).removesuffix(".") or type(error).__name__
+        raise ValueError(f"Cannot build {class_path}: {why}. Check --model and --init-args.") from error
     return model

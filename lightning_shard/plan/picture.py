@@ -5,8 +5,9 @@ from __future__ import annotations
 from html import escape
 
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.plan.report import TABLE_COLUMNS, headline, table_row, weight_bytes
+from lightning_shard.plan.report import TABLE_COLUMNS, headline, share_of_limit, table_row, weight_bytes
 from lightning_shard.plan.sizes import format_size
+from lightning_shard.plan.typed_values import printable
 
 _COLOURS = (
     *("#8ab8e6", "#f5b971", "#94d19a", "#ee9a9a", "#bfa8e0", "#e6d870"),
@@ -23,9 +24,11 @@ def render_svg(plan: ShardingPlan) -> str:
     names = sorted(plan.tables, key=lambda name: -weight_bytes(plan, name))
     colours = dict(zip(names, _COLOURS, strict=False))
     usages = {name: plan.usage(name) for name in colours}
+    shards = {name: {shard.rank: shard for shard in plan.tables[name].shards} for name in colours}
     fullest, busiest = max(plan.memory(rank).total for rank in ranks) or 1, max(map(plan.load, ranks)) or 1
     height = 34 if len(ranks) <= 16 else 15
-    limit = f", of {format_size(cluster.memory)}" if cluster.memory else ""
+    # The bars are scaled to the fullest rank, so that small shards show. The heading says how full that is.
+    limit = f". Longest bar: {share_of_limit(fullest, cluster.memory)}" if cluster.memory else ""
     parts = [
         _text(16, 24, headline(plan), 'font-size="16" font-weight="bold"'),
         _text(_LEFT, 54, f"Memory: weights, optimizer state, caches and buffers{limit}"),
@@ -38,7 +41,7 @@ def render_svg(plan: ShardingPlan) -> str:
         parts.append(_text(16, middle, f"rank {rank}"))
         parts.append(_box(x, y, _MEMORY * total / fullest, height, _SHARED, "everything else"))
         for name, usage in usages.items():
-            if shard := plan.tables[name].shard_on(rank):
+            if shard := shards[name].get(rank):
                 size = usage.shards[rank][1].total
                 width = _MEMORY * size / fullest
                 span = f"[{shard.rows.start}:{shard.rows.stop}, {shard.cols.start}:{shard.cols.stop}]"
@@ -107,4 +110,4 @@ def _text(x: float, middle: float, text: str, attributes: str = "") -> str:
 
 def _safe(text: str) -> str:
     """Escaped and in ASCII, so that the file reads the same in any encoding."""
-    return escape(text).encode("ascii", "xmlcharrefreplace").decode()
+    return escape(printable(text)).encode("ascii", "xmlcharrefreplace").decode()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_shard.plan import plan_file
+from lightning_shard.plan import plan_file, typed_values
 from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.report import render_text
 
@@ -26,15 +26,17 @@ class ShardingPlan(EstimatedPlan):
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the plan as JSON that `read` and the strategy's `plan=` accept."""
-        Path(path).write_text(plan_file.dumps(self.to_dict()) + "\n", encoding="utf-8")
+        # A lone surrogate in a name has no UTF-8, and its backslash escape is also JSON's.
+        Path(path).write_text(plan_file.dumps(self.to_dict()) + "\n", encoding="utf-8", errors="backslashreplace")
 
     @classmethod
     def read(cls, path: str | os.PathLike) -> ShardingPlan:
         """Read and check a saved or hand-written plan."""
         try:
-            return cls.from_dict(plan_file.loads(Path(path).read_bytes()))
+            content = typed_values.read_limited(path, typed_values.MOST_JSON_BYTES, "a plan")
+            return cls.from_dict(plan_file.loads(content))
         except ValueError as error:
-            raise ValueError(f"{os.fspath(path)}: {error}") from None
+            raise ValueError(f"{typed_values.printable(os.fspath(path))}: {typed_values.brief(error)}") from None
 
     def __str__(self) -> str:
         return render_text(self)

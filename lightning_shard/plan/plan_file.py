@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, fields
 from typing import Any
 
+from lightning_shard.plan import typed_values
 from lightning_shard.plan.demand import ELEMENT_SIZES
 from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.layout import check_table, even_shards, sharding_of
-from lightning_shard.plan.options import KERNELS, TableOptions, choice
+from lightning_shard.plan.options import KERNELS, choice
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic, UpdateSpec
+from lightning_shard.plan.typed_values import brief, flag, rank_number, shown, table_options, whole_number
 
 FORMAT = 1
 _RULES = ("none", "dense", "sgd", "adagrad", "row_wise_adagrad", "adam", "rows")
@@ -28,6 +32,9 @@ _OPTIONS = (
     "queries_per_sample",
 )
 _TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update", "bookkeeping")
+_MOST = {"rows": typed_values.MOST_ROWS, "cols": typed_values.MOST_COLS, "batch_size": typed_values.MOST_COUNT}
+_MOST |= dict.fromkeys(("world_size", "ranks_per_host"), typed_values.MOST_RANKS)
+_MOST_A_ROW = 1024  # optimizer arrays, or bytes of bookkeeping
 
 
 def encode(plan: EstimatedPlan) -> dict[str, Any]:
@@ -62,10 +69,13 @@ def decode(data: Mapping[str, Any]) -> dict[str, Any]:
                 f"It has format {version}, and this release reads up to {FORMAT}. Upgrade lightning-shard."
             )
         entries = _mapping(_mapping(data, ("format", "cluster", "tables", "unsharded", "traffic"))["tables"])
+        typed_values.check_table_count(len(entries))
         unsharded = dict(_mapping(data.get("unsharded") or {}))
+        if not all(isinstance(reason, str) for reason in unsharded.values()):
+            raise ValueError("'unsharded' must give each table's reason as text.")
     tables, specs, hints = {}, {}, {}
     for name, entry in entries.items():
-        with _reading(f"The plan for table {name!r}"):
+        with _reading(f"The plan for table {name!r:.200}"):
             tables[name], specs[name], hints[name] = _table(name, _mapping(entry, _TABLE_KEYS))
     with _reading("The plan's cluster"):
         highest = max((shard.rank for table in tables.values() for shard in table.shards), default=0)
@@ -91,34 +101,38 @@ def dumps(value: Any, indent: str = "") -> str:
 
 
 def loads(content: bytes) -> Any:
+    too_deep = f"It is nested deeper than the limit of {typed_values.MOST_NESTING} levels."
     try:
-        return json.loads(content, object_pairs_hook=_without_repeats)  # detects UTF-8, -16 and a byte-order mark
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        # This detects UTF-8, -16 and a byte-order mark.
+        data = json.loads(content, object_pairs_hook=_without_repeats, parse_float=_real)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    except UnicodeDecodeError as error:
         raise ValueError(f"This is not JSON in UTF-8: {error}.") from None
+    except json.JSONDecodeError as error:
+        is_split = re.search(r"\d,\d{3}", error.doc[max(0, error.pos - 3) : error.pos + 3])
+        advice = " A number may have no comma in it." if is_split else ""
+        raise ValueError(f"This is not JSON in UTF-8: {error}.{advice}") from None
+    level = [data]
+    for _ in range(typed_values.MOST_NESTING + 1):
+        containers = [x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)]
+        level = [item for container in containers for item in container]
+    if containers:
+        raise ValueError(too_deep)
+    return data
 
 
-def whole_number(what: str, value: Any, least: int | None = 1) -> int:
-    """An integer, however it was typed: 1000000, 1e6, "1_000_000"."""
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = 0.5
-    if isinstance(value, bool) or not number.is_integer() or (least is not None and number < least):
-        limit = "" if least is None else f" of at least {least}"
-        raise ValueError(f"{what} must be a whole number{limit}, not {value!r}.")
-    return value if isinstance(value, int) else int(number)
-
-
-def flag(what: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{what} must be true or false, not {value!r}.")
-    return value
+def _real(text: str) -> float | str:
+    """40.000 stays text, which is refused where a whole number is needed and is a decimal anywhere else."""
+    return text if typed_values.POINT_OR_THOUSANDS.fullmatch(text) else float(text)
 
 
 def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, float | None]:
     entry = {key: value for key, value in entry.items() if value is not None}
-    options = TableOptions(**{key: entry[key] for key in _OPTIONS if key in entry})
-    size: dict[str, int] = {axis: whole_number(axis, entry[axis]) for axis in ("rows", "cols") if axis in entry}
+    options = table_options({key: entry[key] for key in _OPTIONS if key in entry})
+    size: dict[str, int] = {
+        axis: whole_number(axis, entry[axis], 1, _MOST[axis]) for axis in ("rows", "cols") if axis in entry
+    }
     if ("shards" in entry) == bool(options.ranks):
         raise ValueError("Give either 'shards', or 'ranks' for an even split.")
     if options.ranks:
@@ -130,6 +144,7 @@ def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, f
         raise ValueError("'shards' must be a list of at least one shard.")
     rows = size.get("rows") or max(shard.rows.stop for shard in shards)
     cols = size.get("cols") or max(shard.cols.stop for shard in shards)
+    typed_values.check_size(rows, cols)
 
     # The shards are the truth. The name stays if it can describe them: a small table may fill only part of its layout.
     shape = sharding_of(shards)
@@ -153,9 +168,11 @@ def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, f
         cols=cols,
         dtype=choice("dtype", entry.get("dtype", "float32"), list(ELEMENT_SIZES)),
         poolable=flag("poolable", entry.get("poolable", False)),
-        update=UpdateSpec(rule=rule, **{key: whole_number(key, count, 0) for key, count in update.items()}),
+        update=UpdateSpec(
+            rule=rule, **{key: whole_number(key, count, 0, _MOST_A_ROW) for key, count in update.items()}
+        ),
         queries_per_sample=options.queries_per_sample or 0.0,
-        bookkeeping=whole_number("bookkeeping", entry.get("bookkeeping", 0), 0),
+        bookkeeping=whole_number("bookkeeping", entry.get("bookkeeping", 0), 0, _MOST_A_ROW),
     )
     return table, spec, options.ids_per_sample
 
@@ -165,9 +182,11 @@ def _shard(entry: Mapping[str, Any], size: Mapping[str, int]) -> Shard:
     for axis in ("rows", "cols"):
         span = entry[axis] if axis in entry else [0, size[axis]]
         if not isinstance(span, list | tuple) or len(span) != 2:
-            raise ValueError(f"A shard's {axis} are [start, stop], with stop excluded; got {span!r}.")
-        spans.append(range(*(whole_number(f"A boundary of {axis}", edge, None) for edge in span)))
-    return Shard(whole_number("rank", entry["rank"], None), *spans)
+            raise ValueError(
+                f"A shard's {axis} are [start, stop], with stop excluded and no comma in a number; got {shown(span)}."
+            )
+        spans.append(range(*(whole_number(f"A boundary of {axis}", edge, None, _MOST[axis]) for edge in span)))
+    return Shard(rank_number(entry["rank"], None), *spans)
 
 
 def _cluster(entry: Mapping[str, Any], ranks_used: int) -> Cluster:
@@ -178,25 +197,34 @@ def _cluster(entry: Mapping[str, Any], ranks_used: int) -> Cluster:
         if key in ("device", "kernel"):
             values[key] = choice(key, value, KERNELS if key == "kernel" else ("cpu", "cuda"))
         elif key in ("world_size", "ranks_per_host", "batch_size"):
-            values[key] = whole_number(key, value)
+            values[key] = whole_number(key, value, 1, _MOST[key])
         else:
             values[key] = 0 if value in (0, "0") else parse_size(value)
     return Cluster(**{"ranks_per_host": values["world_size"]} | values)
 
 
-def _traffic(entry: Mapping[str, Any], rows: int) -> Traffic:
-    edges, counts = tuple(map(int, entry["edges"])), tuple(map(float, entry["rows"]))
-    if edges[:1] + edges[-1:] != (0, rows) or len(edges) != len(counts) + 1:
+def _traffic(entry: Any, rows: int) -> Traffic:
+    entry = _mapping(entry, [field.name for field in fields(Traffic)])
+    edges = tuple(whole_number("An edge", edge, 0) for edge in entry["edges"])
+    counts = tuple(map(_amount, entry["rows"]))
+    if edges[:1] + edges[-1:] != (0, rows) or len(edges) != len(counts) + 1 or list(edges) != sorted(edges):
         raise ValueError("It does not match the table's rows. Delete 'traffic'.")
-    queries = float(entry.get("queries", 0))
-    return Traffic(ids=float(entry["ids"]), bags=float(entry["bags"]), edges=edges, rows=counts, queries=queries)
+    ids, bags, queries = map(_amount, (entry["ids"], entry["bags"], entry.get("queries", 0)))
+    return Traffic(ids=ids, bags=bags, edges=edges, rows=counts, queries=queries)
+
+
+def _amount(value: Any) -> float:
+    most = typed_values.MOST_COUNT**2
+    if not 0 <= (number := math.nan if isinstance(value, bool) else float(value)) <= most:
+        raise ValueError(f"A count must be from 0 to {most:.0e}, not {shown(value)}. Delete 'traffic'.")
+    return number
 
 
 def _mapping(value: Any, keys: Collection[str] | None = None) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise ValueError(f"Expected an object in braces, not {value!r:.60}.")
+        raise ValueError(f"Expected an object in braces, not {shown(value)}.")
     if keys is not None and (unknown := [key for key in value if key not in keys]):
-        raise ValueError(f"Unknown key {unknown[0]!r}. Choose from: {', '.join(keys)}.")
+        raise ValueError(f"Unknown key {shown(unknown[0])}. Choose from: {', '.join(keys)}.")
     return value
 
 
@@ -204,7 +232,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for key, value in pairs:
         if key in merged:
-            raise ValueError(f"The key {key!r} appears twice in one object.")
+            raise ValueError(f"The key {shown(key)} appears twice in one object.")
         merged[key] = value
     return merged
 
@@ -215,5 +243,5 @@ def _reading(what: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"{what} lacks the key {error}.") from None
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{what}: {error}") from None
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ValueError(f"{what}: {brief(error)}") from None

@@ -10,6 +10,7 @@ from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.layout import bands
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.plan.sizes import format_size
+from lightning_shard.plan.typed_values import printable
 
 _MOST_TABLES = 40
 _MOST_RANKS = 16
@@ -19,8 +20,13 @@ _BAR = 16
 def render_text(plan: EstimatedPlan) -> str:
     """The report. Of many tables it lists the largest, and of many ranks the busiest, fullest and idlest."""
     sections = [[headline(plan)], _tables(plan), _ranks(plan), _unsharded(plan)]
-    text = "\n\n".join("\n".join(lines) for lines in sections if lines)
-    return text.encode("ascii", "backslashreplace").decode()
+    return "\n\n".join("\n".join(map(_ascii, lines)) for lines in sections if lines)
+
+
+def share_of_limit(size: int, limit: int) -> str:
+    """Such as "1.0 GiB of 8.0 GiB (12%)"."""
+    share = "under 1%" if 0 < 100 * size < limit else f"{size / limit:.0%}"
+    return f"{format_size(size)} of {format_size(limit)} ({share})"
 
 
 def headline(plan: EstimatedPlan) -> str:
@@ -73,13 +79,13 @@ def _ranks(plan: EstimatedPlan) -> list[str]:
         memory = memories[rank]
         sizes = [format_size(getattr(memory, part)) for part in parts]
         load = [_bar(loads[rank], max(loads)), f"{loads[rank] * 1e3:.2f} ms"]
-        rows.append([str(rank), _bar(memory.total, fullest), format_size(memory.total), *sizes, *load])
+        rows.append([str(rank), _bar(memory.total, max(fullest, limit or 0)), format_size(memory.total), *sizes, *load])
     lines = _aligned(rows, right=(0, *range(2, 3 + len(parts)), 4 + len(parts)))
     if len(shown) < len(ranks):
         lines.append(f"and {len(ranks) - len(shown)} ranks between these in memory and load")
     imbalance = max(loads) * len(loads) / sum(loads) if any(loads) else 1
-    share = f" of {format_size(limit)} ({fullest / limit:.0%})" if limit else ""
-    return [*lines, f"Fullest rank: {format_size(fullest)}{share}. Busiest rank: {imbalance:.2f} x the mean load."]
+    share = share_of_limit(fullest, limit) if limit else format_size(fullest)
+    return [*lines, f"Fullest rank: {share}. Busiest rank: {imbalance:.2f} x the mean load."]
 
 
 def _unsharded(plan: EstimatedPlan) -> list[str]:
@@ -115,7 +121,12 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _ascii(text: str) -> str:
+    return printable(text).encode("ascii", "backslashreplace").decode()
+
+
 def _aligned(rows: Sequence[Sequence[str]], right: Sequence[int]) -> list[str]:
+    rows = [list(map(_ascii, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(f"{cell:{'>' if at in right else '<'}{widths[at]}}" for at, cell in enumerate(row)).rstrip()

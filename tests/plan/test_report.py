@@ -1,5 +1,7 @@
 from xml.etree import ElementTree
 
+import pytest
+
 from benchmarks.planner import random_model
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.picture import render_html, render_svg
@@ -49,3 +51,11 @@ def test_a_plan_without_tables_can_be_shown():
     plan = make_plan([], Cluster(world_size=1, ranks_per_host=1), {})
     assert "0 tables" in str(plan)
     assert "0 tables" in render_html(plan)
+
+
+@pytest.mark.parametrize(("limit", "bar", "share"), [(2**40, "." * 16, "under 1%"), (2**31, "#" * 8 + "." * 8, "50%")])
+def test_the_memory_bar_is_the_share_of_the_limit(limit, bar, share):
+    cluster = Cluster(world_size=1, ranks_per_host=1, memory=limit)
+    plan = make_plan([TableSpec(name="a", rows=2**22, cols=64)], cluster, {})
+    assert f"0  [{bar}]  1.0 GiB" in str(plan)
+    assert f"({share})" in str(plan) and f"({share})" in render_svg(plan)

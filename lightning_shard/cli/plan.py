@@ -33,7 +33,7 @@ from lightning_shard.plan.table_list import parse_options, read_tables
 from lightning_shard.plan.typed_values import (
     MOST_COLS,
     MOST_COUNT,
-    MOST_RANKS,
+    MOST_PLANNED_RANKS,
     MOST_ROWS,
     brief,
     check_size,
@@ -77,10 +77,8 @@ def add_command(commands: Any) -> None:
 
 def _plan(args: argparse.Namespace) -> None:
     _check_files(args)
-    ranks, hosts = (
-        whole_number("--ranks", args.ranks, 1, MOST_RANKS),
-        whole_number("--hosts", args.hosts, 1, MOST_RANKS),
-    )
+    ranks = whole_number("--ranks", args.ranks, 1, MOST_PLANNED_RANKS)
+    hosts = whole_number("--hosts", args.hosts, 1, MOST_PLANNED_RANKS)
     if ranks % hosts:
         raise ValueError(f"--ranks counts the ranks of all hosts, so it must be a multiple of --hosts, not {ranks}.")
     with _reading("--memory"):

@@ -17,6 +17,7 @@ MOST_JSON_BYTES = 256 << 20
 MOST_NESTING = 32
 MOST_TABLES = 100_000
 MOST_RANKS = 65_536
+MOST_PLANNED_RANKS = 16_384  # the planner's time and memory grow with their square
 MOST_ROWS = 10**13
 MOST_COLS = 10**8
 MOST_VALUES = 10**15  # of one table
@@ -28,7 +29,7 @@ _MOST_CHARACTERS = 200  # of a number or an option
 POINT_OR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([,.'’\s])\d{3}(\1\d{3})*")
 FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_HINTS = ("ids_per_sample", "queries_per_sample")
+_MOST_OF_OPTION = {"ids_per_sample": MOST_COUNT, "queries_per_sample": MOST_COUNT, "max_l1_cache_size": 10**30}
 
 
 def read_limited(path: str | os.PathLike, most: int, what: str) -> bytes:
@@ -104,9 +105,9 @@ def table_options(given: Mapping[str, Any]) -> TableOptions:
     if "sparse_updates" in values:
         values["sparse_updates"] = flag("sparse_updates", values["sparse_updates"])
     options = TableOptions(**values)
-    for key in (*_HINTS, "max_l1_cache_size"):
-        if (getattr(options, key) or 0) > MOST_COUNT:
-            raise ValueError(f"{key} is {shown(given[key])}, and the limit is {MOST_COUNT:,}.")
+    for key, most in _MOST_OF_OPTION.items():
+        if (getattr(options, key) or 0) > most:
+            raise ValueError(f"{key} is {shown(given[key])}, and the limit is {most:,}.")
     return options
 
 

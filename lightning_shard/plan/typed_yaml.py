@@ -79,7 +79,8 @@ def _check_events(content: bytes | str) -> None:
     """Before anything is built: a few lines of aliases can stand for billions of values."""
     stack, anchors, size = [_Extent()], dict[str, _Extent](), 0
     previous: Any = None
-    for event in yaml.parse(content, _Base):
+    events: Any = yaml.parse(content, _Base)
+    for event in events:
         ended, line = None, event.start_mark.line + 1
         if isinstance(event, yaml.CollectionStartEvent):
             in_braces = isinstance(event, yaml.MappingStartEvent) and bool(event.flow_style)
@@ -115,7 +116,8 @@ def _refuse_split_number(before: Any, event: Any, in_braces: bool) -> None:
     """In braces and brackets a comma ends a value, so `40,000` is two. But `[0,100]` may well be meant as two."""
     if not isinstance(before, yaml.ScalarEvent) or before.style or event.style:
         return
-    left, right = before.end_mark, event.start_mark
+    left: Any = before.end_mark
+    right = event.start_mark
     is_adjacent = (left.line, left.column + 1) == (right.line, right.column) and before.value[-1:].isdigit()
     if is_adjacent and re.fullmatch(r"\d+ ?\w{0,3}" if in_braces else r"0\d\d", event.value):
         raise ValueError(

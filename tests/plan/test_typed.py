@@ -236,7 +236,7 @@ def test_a_keyed_table_in_a_list_is_planned_as_its_module_is(command, tmp_path):
         (("--init-args", "rows=5"), "Expected names and values"),
         (("--options", "{no: {shardng: }}"), "--options.*Unknown key 'shardng'"),
         (("--options", BOMB), "--options.*limit"),
-        (("--ranks", "1e9"), "--ranks.*limit is 65,536"),
+        (("--ranks", "1e9"), "--ranks.*limit is 16,384"),
         (("--batch-size", "1.024"), "--batch-size.*point"),
         (("--memory", "1,5GB"), "--memory.*comma"),
     ],

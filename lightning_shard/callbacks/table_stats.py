@@ -1,0 +1,329 @@
+"""Norms, row use and non-finite values of each whole table. Every rank measures its shards, and the sums travel."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+from typing_extensions import override
+
+from lightning_shard import compat
+from lightning_shard.callbacks.base import Base, strategy_of
+from lightning_shard.checkpoint.writer import TensorPart
+from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.gradients import touched_rows
+from lightning_shard.optim.in_backward import tables_and_optimizers
+from lightning_shard.optim.wrappers import parameters_of
+from lightning_shard.plan.placement import Shard
+from lightning_shard.plan.plan_file import whole_number
+from lightning_shard.reshard.planning import log
+from lightning_shard.reshard.transfer import Move, transfer
+from lightning_shard.runtime import Runtime
+from lightning_shard.store.table import Table, read_shard, table_of
+from lightning_shard.trainer.metrics import log_values
+
+_WHAT = "the tables' statistics"
+_EARLIER, _RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0 is never
+_CPU_TILE, _DEVICE_TILE = 1 << 20, 1 << 25  # values that are summed at a time
+# In the order in which a table is blamed: one bad weight spoils every gradient, and they spoil every weight.
+_NON_FINITE = {
+    "non_finite_before": "its weight, before the update",
+    "non_finite_gradients": "its gradient",
+    "non_finite_weights": "its weight",
+}
+
+Sums = dict[str, float]  # of one table, by quantity
+
+
+def rows_with_gradient(table: Table) -> Tensor | None:
+    """The rows of this rank's shard that a sparse gradient lists, or in which a dense one is not all zero.
+
+    Call it under `Runtime.on_shards`. It runs for every table in every step, so it reads no sparse gradient's values.
+    """
+    gradient = None if table.shard is None else table.weight.grad
+    if gradient is None:
+        return None
+    if gradient.is_sparse:
+        return gradient._indices().select(0, 0)  # torch's way to read them without coalescing
+    return gradient.amax(1).logical_or(gradient.amin(1)).nonzero().squeeze(1)  # `any` is five times slower on CPU
+
+
+def _measure(values: Tensor) -> tuple[float, int]:
+    """The sum of squares and the count of non-finite values, in one pass unless that sum is not finite."""
+    tiles = values.flatten().split(_CPU_TILE if values.is_cpu else _DEVICE_TILE)
+    wide = (tile.to(torch.promote_types(tile.dtype, torch.float32)) for tile in tiles)
+    squares = float(torch.stack([tile.dot(tile) for tile in wide]).sum(dtype=torch.float64))
+    if math.isfinite(squares):
+        return squares, 0
+    squares = sum(float(tile.double().square().sum()) for tile in tiles)  # float32 may merely have overflowed
+    return squares, sum(tile.numel() - int(tile.isfinite().count_nonzero()) for tile in tiles)
+
+
+class _Marks:
+    """One byte for each row of a rank's shard. They keep their own layout, and follow the table at the next step."""
+
+    def __init__(self, table: Table) -> None:
+        assert table.plan is not None
+        self.plan, self.shard = table.plan, table.shard
+        self.values = torch.zeros(table.local_shape[0], dtype=torch.uint8, device=table.weight.device)
+        # The shards of each column band, each of which sees only its own columns' gradients. Of copies, one counts.
+        bands: dict[int, list[Shard]] = {}
+        for shard in self.plan.shards[:1] if self.plan.replicated else self.plan.shards:
+            bands.setdefault(shard.cols.start, []).append(shard)
+        self.bands = list(bands.values())
+        self.band = next((index for index, band in enumerate(self.bands) if self.shard in band), None)  # this rank's
+
+    def counts(self) -> tuple[int, int]:
+        """Of the rows that were ever touched, and of those that were since the last log."""
+        values = self.values.cpu().numpy()  # which counts bytes several times faster than torch
+        return int(np.count_nonzero(values)), int(np.count_nonzero(values == _RECENT))
+
+    def saved(self) -> TensorPart:
+        """[rows, column bands], which each rank writes its part of. Saving thus needs no collective of its own."""
+        pieces: Any = []
+        if self.shard is not None and self.band is not None:
+            pieces = [((self.shard.rows.start, self.band), self.values[:, None])]
+        return TensorPart(torch.Size((self.plan.rows, len(self.bands))), torch.uint8, pieces)
+
+    def load(self, saved: Any) -> None:
+        if self.shard is not None:
+            bands = self.values.new_empty(len(self.values), saved.shape[1])
+            read_shard(saved, bands, replace(self.shard, cols=range(saved.shape[1])))
+            self.values.copy_(bands.amax(1))
+
+
+def _merge_columns(channel: Channel, everyone: Sequence[_Marks]) -> None:
+    """A collective. Afterwards the first column band of each table has the marks of whole rows."""
+    for index in range(1, max((len(marks.bands) for marks in everyone), default=0)):
+        split = [marks for marks in everyone if index < len(marks.bands)]
+        moves = [Move(x.bands[index], x.values, x.bands[0], torch.zeros_like(x.values)) for x in split]
+        transfer(channel, _WHAT, moves)
+        for move in moves:
+            torch.maximum(move.source, move.target, out=move.source)
+
+
+class TableStatsMixin(Base):
+    """Logs each whole table's weight norm, gradient norm, shares of touched rows, and non-finite values.
+
+    The names are `sharding/QUANTITY/TABLE`, for the quantities weight_norm, grad_norm, rows_touched (since the last
+    log), rows_never_touched, non_finite_weights and non_finite_gradients. A warning names the first table that has
+    non-finite values. No table is gathered.
+
+    Args:
+        every_n_steps: Optimizer steps between logs.
+    """
+
+    def __init__(self, every_n_steps: int = 100) -> None:
+        self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
+        self._marks: dict[str, _Marks] = {}
+        self._saved: dict[str, Any] = {}  # from a checkpoint, until the tables have their places
+        self._gradients: dict[str, Sums] = {}  # of this batch, if it may be logged
+        # Under a gradient scaler, a step's scale, rows and sums, until it is known whether the step was skipped.
+        self._unconfirmed: tuple[float, dict[str, Tensor], dict[str, Sums]] | None = None
+        self._hooks: list[RemovableHandle] = []
+        self._due, self._has_warned = self.every_n_steps, False
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy_of(trainer, self)
+        if trainer.global_step == 0:  # a checkpoint's state is loaded after this
+            self._marks, self._saved = {}, {}
+
+    @override
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        runtime, saved, self._saved = strategy_of(trainer, self).runtime, self._saved, {}
+        tables = runtime.sharded.tables
+        self._marks = {n: x for n, x in self._marks.items() if n in tables and x.plan.rows == tables[n].rows}
+        with runtime.on_shards():
+            for name in tables.keys() & saved.keys():
+                table = tables[name]
+                marks = self._marks[name] = _Marks(table)
+                if saved[name].shape[0] == table.rows:
+                    marks.load(saved[name])
+                elif table.bookkeeping_bytes:  # another capacity has moved the keys, and each key was touched once
+                    marks.values.copy_((table.bookkeeping()["last_used"] > 0) * _EARLIER)
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        runtime = strategy_of(trainer, self).runtime
+        new = {name: table for name, table in runtime.sharded.tables.items() if name not in self._marks}
+        if new and trainer.global_step and trainer.is_global_zero:
+            log.warning(f"TableStats has no record of earlier steps, and counts rows from step {trainer.global_step}.")
+        with runtime.on_shards():
+            self._marks |= {name: _Marks(table) for name, table in new.items()}
+        self._gradients, self._unconfirmed, self._has_warned = {}, None, False
+        self._schedule(trainer)
+        # Lightning has no hook for the optimizers that step inside the backward pass.
+        self._unhook()
+        for _, optimizer in tables_and_optimizers(runtime.sharded):
+            self._hooks.append(optimizer.register_step_pre_hook(partial(self._before_step, trainer)))
+        for adapter in runtime.adapters:
+            adapter.order_hooks()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._unhook()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._unhook()
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _schedule(self, trainer: Trainer) -> None:
+        self._due = (trainer.global_step // self.every_n_steps + 1) * self.every_n_steps
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._before_step(trainer, optimizer)
+
+    # It asks nothing of the other ranks, so the optimizer's step need not exchange a header on its account.
+    on_before_optimizer_step.reads_only_shards = True  # type: ignore[attr-defined]
+
+    @torch.compiler.disable
+    def _before_step(self, trainer: Any, optimizer: Optimizer, *_: Any) -> None:
+        runtime, scale = trainer.strategy.runtime, _scale(trainer)
+        self._confirm(scale)
+        tables = [table for table in map(table_of, parameters_of(optimizer)) if table is not None]
+        # Each optimizer's step counts in `global_step`, and the one that reaches the interval may have no table.
+        is_due = tables and trainer.global_step + len(trainer.optimizers) >= self._due
+        if is_due:
+            runtime.exchange_headers(_WHAT)  # which completes a write to a gradient that one rank has asked for
+        with runtime.on_shards():
+            self._follow(runtime, tables)
+            rows = {table.name: own for table in tables if (own := rows_with_gradient(table)) is not None}
+            # Lightning has unscaled the gradients, unless the optimizer does that itself.
+            divisor = scale if scale and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
+            trained = [table for table in tables if table.weight.requires_grad] if is_due else []
+            sums = {table.name: self._gradient_sums(table, divisor) for table in trained}
+        if scale is None:
+            self._count(rows, sums)
+        else:
+            self._unconfirmed = scale, {name: own.clone() for name, own in rows.items()}, sums
+
+    def _confirm(self, scale: float | None) -> None:
+        """A scaler lowers its scale when it skips a step. Such a step touches no row, and its overflow is routine."""
+        step, self._unconfirmed = self._unconfirmed, None
+        if step is not None and scale is not None and scale >= step[0]:
+            self._count(*step[1:])
+
+    def _count(self, rows: dict[str, Tensor], sums: dict[str, Sums]) -> None:
+        for name, own in rows.items():
+            self._marks[name].values.index_fill_(0, own, _RECENT)
+        self._gradients |= sums
+
+    def _gradient_sums(self, table: Table, divisor: float) -> Sums:
+        gradient, squares, non_finite = table.weight.grad, 0.0, 0
+        with torch.no_grad(), compat.without_autocast():
+            if gradient is not None and self._marks[table.name].band is not None:
+                squares, non_finite = _measure(touched_rows(gradient)[1] if gradient.is_sparse else gradient)
+            before = _measure(table.give_block())[1] if non_finite else 0
+        return {"grad_squares": squares / divisor**2, "non_finite_gradients": non_finite, "non_finite_before": before}
+
+    def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
+        """A collective, if any of the tables has been resharded."""
+        moved = [x for x in tables if (plan := self._marks[x.name].plan) is not x.plan and plan != x.plan]
+        if moved:
+            pairs = [(self._marks[table.name], _Marks(table)) for table in moved]
+            _merge_columns(runtime.channel, [old for old, _ in pairs])
+            moves = [Move(old.bands[0], old.values, new.plan.shards, new.values) for old, new in pairs]
+            transfer(runtime.channel, _WHAT, moves)
+            self._marks.update({table.name: new for table, (_, new) in zip(moved, pairs, strict=True)})
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if self._unconfirmed is not None:
+            self._confirm(_scale(trainer))
+        gradients, self._gradients = self._gradients, {}
+        if trainer.global_step >= self._due:
+            self._schedule(trainer)
+            totals = self._add_up(strategy_of(trainer, self).runtime, gradients)
+            self._log(trainer, totals)
+            self._warn(trainer, totals)
+
+    def _add_up(self, runtime: Runtime, gradients: dict[str, Sums]) -> dict[str, Counter[str]]:
+        """A collective. Each table's sums over all ranks."""
+        tables, own = runtime.sharded.tables, {name: dict(sums) for name, sums in gradients.items()}
+        runtime.exchange_headers(_WHAT)  # which completes a write to a weight that one rank has asked for
+        with runtime.on_shards(), torch.no_grad():
+            self._follow(runtime, list(tables.values()))
+            _merge_columns(runtime.channel, [self._marks[name] for name in tables])
+            for name, table in tables.items():
+                marks = self._marks[name]
+                if marks.band is not None:
+                    sums = own.setdefault(name, {})
+                    sums["weight_squares"], sums["non_finite_weights"] = _measure(table.give_block())
+                if marks.band == 0:
+                    sums["ever"], sums["recent"] = marks.counts()
+                marks.values.clamp_(max=_EARLIER)
+        totals: dict[str, Counter[str]] = {name: Counter() for name in tables}
+        for theirs in runtime.channel.all_gather_object(_WHAT, own):
+            for name, sums in theirs.items():
+                totals[name].update(sums)
+        return totals
+
+    def _log(self, trainer: Trainer, totals: dict[str, Counter[str]]) -> None:
+        values: dict[str, float] = {}
+        for name, sums in totals.items():
+            rows = self._marks[name].plan.rows
+            own = {
+                "weight_norm": math.sqrt(sums["weight_squares"]),
+                "rows_touched": sums["recent"] / rows,
+                "rows_never_touched": (rows - sums["ever"]) / rows,
+                "non_finite_weights": sums["non_finite_weights"],
+            }
+            if "grad_squares" in sums:
+                own |= {
+                    "grad_norm": math.sqrt(sums["grad_squares"]),
+                    "non_finite_gradients": sums["non_finite_gradients"],
+                }
+            values |= {f"{quantity}/{name}": float(value) for quantity, value in own.items()}
+        log_values(trainer, values)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            logger.save()
+
+    def _warn(self, trainer: Trainer, totals: dict[str, Counter[str]]) -> None:
+        found = [(name, kind) for kind in _NON_FINITE for name, sums in totals.items() if sums[kind]]
+        if found and trainer.is_global_zero and not self._has_warned:
+            self._has_warned, (name, kind), others = True, found[0], len({name for name, _ in found}) - 1
+            warnings.warn(
+                f"Table {name!r} has non-finite values in {_NON_FINITE[kind]} at step {trainer.global_step}."
+                + (f" So {'does 1 other table' if others == 1 else f'do {others} other tables'}." if others else "")
+                + (" `TableStats(every_n_steps=1)` finds where they begin." if self.every_n_steps > 1 else ""),
+                stacklevel=2,
+            )
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"marks": {name: marks.saved() for name, marks in sorted(self._marks.items())}}
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if not strategy_of(trainer, self).runtime.attached:  # one ordinary file cannot hold the ranks' parts
+            checkpoint["callbacks"].pop(self.state_key, None)
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._marks, self._saved = {}, state_dict["marks"]
+
+
+def _scale(trainer: Trainer) -> float | None:
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return None if scaler is None else scaler.get_scale()
+
+
+class TableStats(TableStatsMixin, Callback):
+    __doc__ = TableStatsMixin.__doc__

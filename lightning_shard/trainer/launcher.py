@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import signal
 import sys
 import warnings
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -41,6 +43,8 @@ class WholeTablesLauncher(Base):
             raise
 
     def _wrapping_function(self, *args: Any, **kwargs: Any) -> None:
+        if self._start_method == "fork":
+            torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads, which a fork lacks
         try:
             super()._wrapping_function(*args, **kwargs)
         except KeyboardInterrupt:  # torch would exit with 0, and the parent would wait for results for ever
@@ -66,6 +70,30 @@ class WholeTablesLauncher(Base):
                     stacklevel=2,
                 )
         super()._recover_results_in_main_process(worker_output, trainer)
+
+
+def is_notebook(strategy: Any) -> bool:
+    """Or any other interactive session, as Lightning sees it."""
+    return package_of(strategy).get("trainer.connectors.accelerator_connector._IS_INTERACTIVE")
+
+
+def start_method_in_notebook(strategy: Any) -> str:
+    """Fork, or "popen" if there is nothing to launch. Lightning would suggest `ddp_notebook`, which does not shard."""
+    asked, environment = strategy._start_method, strategy.cluster_environment
+    if asked == "fork" or (asked == "popen" and strategy.num_processes * strategy.num_nodes == 1):
+        return asked
+    if "fork" not in multiprocessing.get_all_start_methods():
+        problem = "and this platform cannot fork. Use `devices=1`"
+    elif asked != "popen":
+        problem = f"not {asked!r}. Pass that to ShardedEmbeddingStrategy"
+    elif environment.creates_processes_externally:
+        problem = (
+            f"but {type(environment).__name__} expects another program to start them. Pass that to "
+            "ShardedEmbeddingStrategy and `plugins=LightningEnvironment()` to the Trainer"
+        )
+    else:
+        return "fork"
+    raise ValueError(f'In a notebook, ranks can only be started with start_method="fork", {problem}, or run a script.')
 
 
 @cache

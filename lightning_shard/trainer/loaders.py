@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -128,11 +129,29 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
     return (ExactEvenLoader if is_exact else SizedEvenLoader)(loader, channel, min(lengths), said)
 
 
+def resolve_sampler(trainer: Any, resolve: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Around Lightning's choice of a loader's sampler. It warns of repeated samples, and here none is repeated."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
+            sampler = resolve(*args, **kwargs)
+    except AssertionError:  # the sampler for predictions insists on a sample for every rank
+        if not trainer.predicting:
+            raise
+        return []
+    if trainer.validating or trainer.testing:  # now, since a batch sampler of the user's may hide it
+        _stop_repeating(sampler, package_of(trainer))
+    return sampler
+
+
 def count_each_sample_once(loader: Any, package: Package) -> None:
+    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
+        _stop_repeating(sampler, package)
+
+
+def _stop_repeating(sampler: Any, package: Package) -> None:
     """A DistributedSampler evens the ranks out by repeating samples, which evaluation would count twice."""
     wrapper = package.get_from_fabric("utilities.distributed.DistributedSamplerWrapper")
-    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        if type(sampler) in (DistributedSampler, wrapper) and not sampler.drop_last:  # type: ignore[union-attr]
-            assert sampler is not None
-            sampler.total_size = len(sampler.dataset)
-            sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+    if type(sampler) in (DistributedSampler, wrapper) and not sampler.drop_last:
+        sampler.total_size = len(sampler.dataset)
+        sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))

@@ -7,6 +7,10 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+from tests.models import make_trainer
 from tests.ranks import free_port
 
 SCRIPT = Path(__file__).with_name("script.py")
@@ -53,3 +57,40 @@ def test_fork_and_spawn_give_the_parent_the_trained_tables_even_from_the_meta_de
     with started(tmp_path, SCRIPT, "from_a_notebook") as process:
         output = output_of(process)
     assert "matches after fork" in output and "matches after spawn" in output and process.returncode == 0, output
+
+
+NOTEBOOK = """
+import sys
+sys.ps1 = ">>> "  # as in any interactive session
+import torch
+from tests.models import assert_same, make_trainer, train_plainly, Zoo
+from tests.trainer.script import Launched
+
+class Threaded(Launched):
+    def on_train_start(self):
+        torch.ones(1 << 20).exp()
+
+torch.set_num_threads(2)
+torch.ones(1 << 20).exp()  # starts OpenMP's threads, which a fork does not copy
+trainer = make_trainer(devices=2)
+trainer.fit(Threaded())
+assert trainer.strategy.plan.cluster.world_size == 2
+assert_same(trainer, train_plainly(Zoo(), sizes=[2] * 4))
+print("the notebook matches")
+"""
+
+
+def test_a_notebook_needs_no_argument_even_after_it_has_used_threads(tmp_path):
+    with started(tmp_path, "-c", NOTEBOOK) as process:
+        output = output_of(process)
+    assert "the notebook matches" in output and process.returncode == 0, output
+
+
+def test_in_a_notebook_a_launch_that_cannot_work_names_fork(monkeypatch):
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.accelerator_connector._IS_INTERACTIVE", True)
+    for options in ({"strategy": {"start_method": "spawn"}}, {"plugins": [TorchElasticEnvironment()]}):
+        for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"}.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(ValueError, match='start_method="fork"'):
+            make_trainer(devices=2, accelerator="cpu", **options)
+    assert make_trainer(devices=1).strategy.launcher is None

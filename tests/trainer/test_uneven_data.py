@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from contextlib import ExitStack
 from unittest import mock
 
@@ -268,6 +269,43 @@ def splits_a_dataset(samples):
 @pytest.mark.parametrize("samples", [7, 2])
 def test_lightnings_own_samplers_neither_repeat_nor_drop_samples(ranks, samples):
     ranks(3).run(splits_a_dataset, samples)
+
+
+class Pairs(torch.utils.data.BatchSampler):
+    """It keeps its sampler under a name of its own."""
+
+    def __init__(self, sampler, batch_size=2, drop_last=False):
+        self.source, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __iter__(self):
+        return iter(torch.utils.data.BatchSampler(self.source, 2, False))
+
+    def __len__(self):
+        return -(-len(self.source) // 2)
+
+
+class Counted(Zoo):
+    def validation_step(self, batch, batch_idx):
+        self.log("samples", float(len(batch)), sync_dist=True, reduce_fx="sum")
+
+    test_step = validation_step
+
+    def val_dataloader(self):
+        return DataLoader(range(7), batch_size=2)
+
+    def test_dataloader(self):
+        return DataLoader(range(7), batch_sampler=Pairs(range(7)))
+
+
+def evaluates_quietly():
+    for stage in ("validate", "test"):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert getattr(make_trainer(), stage)(Counted(), verbose=False) == [{"samples": 7}]
+        assert not [warning for warning in caught if "DistributedSampler" in str(warning.message)]
+
+
+def test_evaluation_does_not_warn_of_repeated_samples_since_there_are_none(ranks):
+    ranks(2).run(evaluates_quietly)
 
 
 def predicts(counts):

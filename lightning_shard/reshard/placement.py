@@ -21,13 +21,14 @@ from lightning_shard.nn import deferred
 from lightning_shard.nn.deferred import initializer
 from lightning_shard.nn.model import MOVING, ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.plan import progress
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
 from lightning_shard.store.keyed.table import KeyedTable, keyed
-from lightning_shard.store.table import Table
+from lightning_shard.store.table import Table, read_shard
 from lightning_shard.tensors.arrays import cut
 
 
@@ -62,25 +63,29 @@ def _place_first(
     recipes = _rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
         stores = build_stores(targets, channel, directory)
-    for table, target in targets.items():
-        whole, state = table.weight.data, [(adapter, adapter.state.arrays(table)) for adapter in adapters]
-        table.source = recipes.get(table) if table.source is None else table.source
-        table.bind(target, stores, channel.rank, channel.device)
-        if table.source is None:  # rank 0's values win, as in DDP
-            move = Move([_whole(table, 0)], whole, target.shards, table.take_block())
-            transfer(channel, f"the initial values of table '{table.name}'", [move])
-        rows, cols = (table.shard.rows, table.shard.cols) if table.shard else (range(0), range(table.cols))
-        for adapter, arrays in state:
-            for name, array in arrays.items():
-                adapter.state.of(table)[name] = cut(array, rows, cols)
-    with channel.raising_on_all("the tables to be filled"):
-        for table in targets:
-            if table.source is not None:
-                table.load(table.source)
-            table.source = None
-        for table in keyed(targets):
-            if table not in unloaded:
-                table.load_bookkeeping(table.unplaced)
+    label = "Filling tables" if unloaded else "Loading tables"
+    with progress.filling(label, [(plan, 2, x.dtype.itemsize) for x, plan in targets.items()], channel.rank) as bar:
+        for table, target in targets.items():
+            whole, state = table.weight.data, [(adapter, adapter.state.arrays(table)) for adapter in adapters]
+            table.source = recipes.get(table) if table.source is None else table.source
+            table.bind(target, stores, channel.rank, channel.device)
+            if table.source is None:  # rank 0's values win, as in DDP
+                move = Move([_whole(table, 0)], whole, target.shards, table.take_block())
+                transfer(channel, f"the initial values of table '{table.name}'", [move])
+                bar.add(move.target.nbytes)
+            rows, cols = (table.shard.rows, table.shard.cols) if table.shard else (range(0), range(table.cols))
+            for adapter, arrays in state:
+                for name, array in arrays.items():
+                    adapter.state.of(table)[name] = cut(array, rows, cols)
+        with channel.raising_on_all("the tables to be filled"):
+            for table in targets:
+                if table.source is not None:
+                    for part, rectangle in bar.stretches(table.take_block(), table.shard):
+                        read_shard(table.source, part, rectangle)
+                table.source = None
+            for table in keyed(targets):
+                if table not in unloaded:
+                    table.load_bookkeeping(table.unplaced)
     for table in keyed(unloaded):
         _take_rank_zeros_keys(table, channel)
     sharded.recipes.clear()

@@ -19,6 +19,7 @@ NAMES = [
     "whole_table",
     "scoring",
     "keyed",
+    "table_stats",
 ]
 
 if __name__ == "__main__":

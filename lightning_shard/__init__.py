@@ -2,13 +2,14 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_shard.callbacks import Rebalance, Reshard
+from lightning_shard.callbacks import Rebalance, Reshard, TableStats
 from lightning_shard.checkpoint.export import consolidate
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.comm.channel import RankError
 from lightning_shard.nn.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
 from lightning_shard.nn.scores.functions import cross_entropy, top_k
 from lightning_shard.optim.clipping import clip_grad_norm_
+from lightning_shard.optim.combined import CombinedOptimizer, dense_parameters, table_parameters
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
@@ -17,6 +18,7 @@ from lightning_shard.strategy import ShardedEmbeddingStrategy
 
 __all__ = [
     "CheckpointError",
+    "CombinedOptimizer",
     "KeyedEmbedding",
     "KeyedEmbeddingBag",
     "RankError",
@@ -27,9 +29,12 @@ __all__ = [
     "ShardedEmbeddingStrategy",
     "ShardingPlan",
     "TableOptions",
+    "TableStats",
     "clip_grad_norm_",
     "consolidate",
     "cross_entropy",
+    "dense_parameters",
+    "table_parameters",
     "top_k",
 ]
 

@@ -6,11 +6,9 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -20,21 +18,17 @@ from typing_extensions import override
 
 from lightning_shard import compat
 from lightning_shard.callbacks.base import Base, strategy_of
-from lightning_shard.checkpoint.writer import TensorPart
-from lightning_shard.comm.channel import Channel
+from lightning_shard.callbacks.marks import EARLIER, RECENT, WHAT, Marks, StoreMarks, merge_columns, rows_with_gradient
 from lightning_shard.lookup.gradients import touched_rows
 from lightning_shard.optim.in_backward import tables_and_optimizers
 from lightning_shard.optim.wrappers import parameters_of
-from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.reshard.planning import log
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.runtime import Runtime
-from lightning_shard.store.table import Table, read_shard, table_of
+from lightning_shard.store.table import Table, table_of
 from lightning_shard.trainer.metrics import log_values
 
-_WHAT = "the tables' statistics"
-_EARLIER, _RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0 is never
 _CPU_TILE, _DEVICE_TILE = 1 << 20, 1 << 25  # values that are summed at a time
 # In the order in which a table is blamed: one bad weight spoils every gradient, and they spoil every weight.
 _NON_FINITE = {
@@ -46,19 +40,6 @@ _NON_FINITE = {
 Sums = dict[str, float]  # of one table, by quantity
 
 
-def rows_with_gradient(table: Table) -> Tensor | None:
-    """The rows of this rank's shard that a sparse gradient lists, or in which a dense one is not all zero.
-
-    Call it under `Runtime.on_shards`. It runs for every table in every step, so it reads no sparse gradient's values.
-    """
-    gradient = None if table.shard is None else table.weight.grad
-    if gradient is None:
-        return None
-    if gradient.is_sparse:
-        return gradient._indices().select(0, 0)  # torch's way to read them without coalescing
-    return gradient.amax(1).logical_or(gradient.amin(1)).nonzero().squeeze(1)  # `any` is five times slower on CPU
-
-
 def _measure(values: Tensor) -> tuple[float, int]:
     """The sum of squares and the count of non-finite values, in one pass unless that sum is not finite."""
     tiles = values.flatten().split(_CPU_TILE if values.is_cpu else _DEVICE_TILE)
@@ -68,49 +49,6 @@ def _measure(values: Tensor) -> tuple[float, int]:
         return squares, 0
     squares = sum(float(tile.double().square().sum()) for tile in tiles)  # float32 may merely have overflowed
     return squares, sum(tile.numel() - int(tile.isfinite().count_nonzero()) for tile in tiles)
-
-
-class _Marks:
-    """One byte for each row of a rank's shard. They keep their own layout, and follow the table at the next step."""
-
-    def __init__(self, table: Table) -> None:
-        assert table.plan is not None
-        self.plan, self.shard = table.plan, table.shard
-        self.values = torch.zeros(table.local_shape[0], dtype=torch.uint8, device=table.weight.device)
-        # The shards of each column band, each of which sees only its own columns' gradients. Of copies, one counts.
-        bands: dict[int, list[Shard]] = {}
-        for shard in self.plan.shards[:1] if self.plan.replicated else self.plan.shards:
-            bands.setdefault(shard.cols.start, []).append(shard)
-        self.bands = list(bands.values())
-        self.band = next((index for index, band in enumerate(self.bands) if self.shard in band), None)  # this rank's
-
-    def counts(self) -> tuple[int, int]:
-        """Of the rows that were ever touched, and of those that were since the last log."""
-        values = self.values.cpu().numpy()  # which counts bytes several times faster than torch
-        return int(np.count_nonzero(values)), int(np.count_nonzero(values == _RECENT))
-
-    def saved(self) -> TensorPart:
-        """[rows, column bands], which each rank writes its part of. Saving thus needs no collective of its own."""
-        pieces: Any = []
-        if self.shard is not None and self.band is not None:
-            pieces = [((self.shard.rows.start, self.band), self.values[:, None])]
-        return TensorPart(torch.Size((self.plan.rows, len(self.bands))), torch.uint8, pieces)
-
-    def load(self, saved: Any) -> None:
-        if self.shard is not None:
-            bands = self.values.new_empty(len(self.values), saved.shape[1])
-            read_shard(saved, bands, replace(self.shard, cols=range(saved.shape[1])))
-            self.values.copy_(bands.amax(1))
-
-
-def _merge_columns(channel: Channel, everyone: Sequence[_Marks]) -> None:
-    """A collective. Afterwards the first column band of each table has the marks of whole rows."""
-    for index in range(1, max((len(marks.bands) for marks in everyone), default=0)):
-        split = [marks for marks in everyone if index < len(marks.bands)]
-        moves = [Move(x.bands[index], x.values, x.bands[0], torch.zeros_like(x.values)) for x in split]
-        transfer(channel, _WHAT, moves)
-        for move in moves:
-            torch.maximum(move.source, move.target, out=move.source)
 
 
 class TableStatsMixin(Base):
@@ -126,7 +64,8 @@ class TableStatsMixin(Base):
 
     def __init__(self, every_n_steps: int = 100) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
-        self._marks: dict[str, _Marks] = {}
+        self._marks: dict[str, Marks] = {}
+        self._by_store = StoreMarks()
         self._saved: dict[str, Any] = {}  # from a checkpoint, until the tables have their places
         self._gradients: dict[str, Sums] = {}  # of this batch, if it may be logged
         # Under a gradient scaler, a step's scale, rows and sums, until it is known whether the step was skipped.
@@ -148,11 +87,11 @@ class TableStatsMixin(Base):
         with runtime.on_shards():
             for name in tables.keys() & saved.keys():
                 table = tables[name]
-                marks = self._marks[name] = _Marks(table)
+                marks = self._marks[name] = Marks(table)
                 if saved[name].shape[0] == table.rows:
                     marks.load(saved[name])
                 elif table.bookkeeping_bytes:  # another capacity has moved the keys, and each key was touched once
-                    marks.values.copy_((table.bookkeeping()["last_used"] > 0) * _EARLIER)
+                    marks.values.copy_((table.bookkeeping()["last_used"] > 0) * EARLIER)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -161,7 +100,7 @@ class TableStatsMixin(Base):
         if new and trainer.global_step and trainer.is_global_zero:
             log.warning(f"TableStats has no record of earlier steps, and counts rows from step {trainer.global_step}.")
         with runtime.on_shards():
-            self._marks |= {name: _Marks(table) for name, table in new.items()}
+            self._marks |= {name: Marks(table) for name, table in new.items()}
         self._gradients, self._unconfirmed, self._has_warned = {}, None, False
         self._schedule(trainer)
         # Lightning has no hook for the optimizers that step inside the backward pass.
@@ -180,6 +119,7 @@ class TableStatsMixin(Base):
         self._unhook()
 
     def _unhook(self) -> None:
+        self._by_store.share_out(self._marks)
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -200,8 +140,16 @@ class TableStatsMixin(Base):
         tables = [table for table in map(table_of, parameters_of(optimizer)) if table is not None]
         # Each optimizer's step counts in `global_step`, and the one that reaches the interval may have no table.
         is_due = tables and trainer.global_step + len(trainer.optimizers) >= self._due
+        deferred, stepped = runtime.sharded.engine.deferred, set(tables)
+        is_deferred = all([table.is_deferred and self._marks[table.name].plan is table.plan for table in tables])
+        if (
+            is_deferred
+            and not (is_due or scale)
+            and all(stepped.issuperset(x.tables) for x in deferred.stores.values())
+        ):
+            return self._by_store.mark(deferred)
         if is_due:
-            runtime.exchange_headers(_WHAT)  # which completes a write to a gradient that one rank has asked for
+            runtime.exchange_headers(WHAT)  # which completes a write to a gradient that one rank has asked for
         with runtime.on_shards():
             self._follow(runtime, tables)
             rows = {table.name: own for table in tables if (own := rows_with_gradient(table)) is not None}
@@ -222,7 +170,7 @@ class TableStatsMixin(Base):
 
     def _count(self, rows: dict[str, Tensor], sums: dict[str, Sums]) -> None:
         for name, own in rows.items():
-            self._marks[name].values.index_fill_(0, own, _RECENT)
+            self._marks[name].values.index_fill_(0, own, RECENT)
         self._gradients |= sums
 
     def _gradient_sums(self, table: Table, divisor: float) -> Sums:
@@ -235,12 +183,13 @@ class TableStatsMixin(Base):
 
     def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
         """A collective, if any of the tables has been resharded."""
+        self._by_store.share_out(self._marks)
         moved = [x for x in tables if (plan := self._marks[x.name].plan) is not x.plan and plan != x.plan]
         if moved:
-            pairs = [(self._marks[table.name], _Marks(table)) for table in moved]
-            _merge_columns(runtime.channel, [old for old, _ in pairs])
+            pairs = [(self._marks[table.name], Marks(table)) for table in moved]
+            merge_columns(runtime.channel, [old for old, _ in pairs])
             moves = [Move(old.bands[0], old.values, new.plan.shards, new.values) for old, new in pairs]
-            transfer(runtime.channel, _WHAT, moves)
+            transfer(runtime.channel, WHAT, moves)
             self._marks.update({table.name: new for table, (_, new) in zip(moved, pairs, strict=True)})
 
     @override
@@ -257,10 +206,10 @@ class TableStatsMixin(Base):
     def _add_up(self, runtime: Runtime, gradients: dict[str, Sums]) -> dict[str, Counter[str]]:
         """A collective. Each table's sums over all ranks."""
         tables, own = runtime.sharded.tables, {name: dict(sums) for name, sums in gradients.items()}
-        runtime.exchange_headers(_WHAT)  # which completes a write to a weight that one rank has asked for
+        runtime.exchange_headers(WHAT)  # which completes a write to a weight that one rank has asked for
         with runtime.on_shards(), torch.no_grad():
             self._follow(runtime, list(tables.values()))
-            _merge_columns(runtime.channel, [self._marks[name] for name in tables])
+            merge_columns(runtime.channel, [self._marks[name] for name in tables])
             for name, table in tables.items():
                 marks = self._marks[name]
                 if marks.band is not None:
@@ -268,9 +217,9 @@ class TableStatsMixin(Base):
                     sums["weight_squares"], sums["non_finite_weights"] = _measure(table.give_block())
                 if marks.band == 0:
                     sums["ever"], sums["recent"] = marks.counts()
-                marks.values.clamp_(max=_EARLIER)
+                marks.values.clamp_(max=EARLIER)
         totals: dict[str, Counter[str]] = {name: Counter() for name in tables}
-        for theirs in runtime.channel.all_gather_object(_WHAT, own):
+        for theirs in runtime.channel.all_gather_object(WHAT, own):
             for name, sums in theirs.items():
                 totals[name].update(sums)
         return totals
@@ -308,6 +257,7 @@ class TableStatsMixin(Base):
 
     @override
     def state_dict(self) -> dict[str, Any]:
+        self._by_store.share_out(self._marks)
         return {"marks": {name: marks.saved() for name, marks in sorted(self._marks.items())}}
 
     @override
@@ -317,7 +267,7 @@ class TableStatsMixin(Base):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._marks, self._saved = {}, state_dict["marks"]
+        self._marks, self._by_store, self._saved = {}, StoreMarks(), state_dict["marks"]
 
 
 def _scale(trainer: Trainer) -> float | None:

@@ -27,6 +27,7 @@ from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.view import copies
 from lightning_shard.nn.view.tensors import VIEW_CLASSES
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.combined import CombinedOptimizer
 from lightning_shard.optim.table_state import arrays_in
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.store.table import Table, table_of
@@ -117,6 +118,9 @@ def save(
     """A collective. `optimizers` are the Trainer's, of which a wrapper has no adapter of its own."""
     assert sharded.plan is not None
     channel, named = sharded.engine.channel, {x.optimizer: parameter_names(sharded.model, x) for x in adapters}
+    for combined in (optimizer for optimizer in optimizers if isinstance(optimizer, CombinedOptimizer)):
+        if all(inner in named for inner in combined.optimizers):
+            named[combined] = [name for inner in combined.optimizers for name in named[inner]]
     names = [named.get(optimizer, []) for optimizer in optimizers] if adapters else []
     shards = _shards_by_address(sharded.tables.values(), adapters)
     tensors: dict[str, TensorPart] = {}

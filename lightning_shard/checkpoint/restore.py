@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.optimizers import adapters_of, load_in_backward, load_wrapper
+from lightning_shard.checkpoint.optimizers import adapters_of, in_saved_order, load_in_backward, load_wrapper
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
@@ -83,7 +83,8 @@ class Restore:
         for index, (optimizer, saved) in enumerate(zip(optimizers, checkpoint["optimizer_states"], strict=False)):
             adapter, *_ = own = adapters_of(optimizer, adapters)
             if adapter.optimizer is not optimizer:
-                load_wrapper(optimizer, own, saved)
+                names = self._names[index] if index < len(self._names) else ()
+                load_wrapper(optimizer, own, in_saved_order(sharded.model, optimizer, own, saved, names))
                 continue
             if index < len(self._names):
                 saved = contents.in_order(saved, self._names[index], contents.parameter_names(sharded.model, adapter))

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_shard.lookup.engine import engine_of
 from lightning_shard.nn.view.tensors import ShardedTensor
+from lightning_shard.plan import progress
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.table import Table, read_shard
 
@@ -90,11 +92,15 @@ class TableState:
         """Fill the arrays from those of whole tables, in memory or on disk, reusing the blocks that fit."""
         layouts = {table: layout_of(arrays, table.dtype) for table, arrays in saved.items()}
         self.allocate({t: x for t, x in layouts.items() if t not in self.blocks or layout_of(self.blocks[t][1]) != x})
-        for table, arrays in saved.items():
-            table.take_block()
-            for name, source in arrays.items():
-                self.of(table)[name] = view = self.blocks[table][1][name]
-                read_shard(source, view, table.shard)
+        sizes = [(t.plan, dims, x.itemsize) for t, own in layouts.items() if t.plan for dims, x in own.values()]
+        rank = next((engine_of(table).channel.rank for table in saved), 0)
+        with progress.filling("Loading optimizer state", sizes, rank) as bar:
+            for table, arrays in saved.items():
+                table.take_block()
+                for name, source in arrays.items():
+                    self.of(table)[name] = view = self.blocks[table][1][name]
+                    for part, rectangle in bar.stretches(view, table.shard):
+                        read_shard(source, part, rectangle)
 
 
 def layout_of(arrays: Mapping[str, Any], dtype: torch.dtype | None = None) -> StateLayout:

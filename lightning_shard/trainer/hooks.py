@@ -31,10 +31,11 @@ from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
 from lightning_shard.nn.scores.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.phase import Phase
+from lightning_shard.plan import progress
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
 from lightning_shard.trainer.ddp import DenseReplicas
-from lightning_shard.trainer.launcher import launcher_class
+from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
 from lightning_shard.trainer.packages import is_stock, package_of
 from lightning_shard.trainer.stage import Stage, has_step_hooks
 
@@ -67,9 +68,11 @@ class StrategyHooks(Base):
     @override
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
-        if self._start_method != "popen":
-            self._launcher = launcher_class(package_of(self))(self, start_method=self._start_method)
-        elif self.num_processes * self.num_nodes > 1 or self.cluster_environment.creates_processes_externally:
+        method = start_method_in_notebook(self) if is_notebook(self) else self._start_method
+        is_external = self.cluster_environment.creates_processes_externally and not is_notebook(self)
+        if method != "popen":
+            self._launcher = launcher_class(package_of(self))(self, start_method=method)
+        elif self.num_processes * self.num_nodes > 1 or is_external:
             super()._configure_launcher()  # with nothing to launch, it would still start a thread and set LOCAL_RANK
 
     @override
@@ -89,7 +92,7 @@ class StrategyHooks(Base):
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        with self.runtime.on_shards():
+        with self.runtime.on_shards(), progress.hidden(trainer.progress_bar_callback is None):
             self._setup(trainer)
         self.runtime.has_step_hooks = has_step_hooks(trainer)
         averaging.shard_averages(trainer, self.runtime.sharded)
@@ -387,5 +390,6 @@ class StrategyHooks(Base):
         with (
             self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"),
             self.runtime.on_shards(),
+            progress.hidden(self.lightning_module.trainer.progress_bar_callback is None),
         ):
             self._restore.load_optimizers(self.runtime.sharded, self.optimizers, self.runtime.adapters, checkpoint)

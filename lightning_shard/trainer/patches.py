@@ -27,7 +27,7 @@ from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
-from lightning_shard.trainer import loops, precision
+from lightning_shard.trainer import loaders, loops, precision
 from lightning_shard.trainer.packages import is_stock, package_of
 
 Handler = Callable[[int, Any], None]
@@ -216,14 +216,6 @@ def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties) -> It
     """For more than one rank. Lightning assumes that all have the same batches, clocks and signals."""
     epoch_loop = trainer.fit_loop.epoch_loop
 
-    def sampler_or_nothing(resolve: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return resolve(*args, **kwargs)
-        except AssertionError:  # the sampler for predictions insists on a sample for every rank
-            if not trainer.predicting:
-                raise
-            return []
-
     def validate_together(is_due: Any, *args: Any) -> bool:
         return any(channel.all_gather_int("the decision to validate", is_due(*args)))
 
@@ -233,7 +225,7 @@ def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties) -> It
             stack.callback(setattr, loop, "__class__", type(loop))
             loop.__class__ = loops.uneven(loop.__class__, is_prediction=loop is trainer.predict_loop)
             stack.enter_context(_replacing(loop, "duties", lambda _: duties))
-        patch = partial(partial, sampler_or_nothing)
+        patch = partial(partial, loaders.resolve_sampler, trainer)
         stack.enter_context(_replacing(trainer._data_connector, "_resolve_sampler", patch))
         allowance = "allow_zero_length_dataloader_with_multiple_devices"
         stack.enter_context(_replacing(trainer.lightning_module, allowance, lambda _: True))

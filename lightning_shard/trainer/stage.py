@@ -86,6 +86,7 @@ def has_step_hooks(trainer: Any) -> bool:
     own = (*shared, "configure_gradient_clipping", "clip_gradients", "optimizer_step")
     hooks = [(module, f"LightningModule.{name}") for name in own]
     hooks += [(callback, f"Callback.{name}") for callback in trainer.callbacks for name in shared]
+    hooks = [(x, hook) for x, hook in hooks if not hasattr(getattr(x, hook.partition(".")[2]), "reads_only_shards")]
     is_plain = all(is_stock(owner, hook) and hook.partition(".")[2] not in vars(owner) for owner, hook in hooks)
     is_ours = type(trainer.strategy).__module__.startswith("lightning_shard.")
     is_stock_plugin = type(trainer.precision_plugin).__module__.startswith(("lightning.", "pytorch_lightning."))

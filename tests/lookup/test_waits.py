@@ -54,7 +54,7 @@ def varied_batch(rank, step):
 
 
 class InStep(L.Callback):
-    def __init__(self, context, step=3):
+    def __init__(self, context, step=5):
         self.context, self.step = context, step
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
@@ -123,11 +123,11 @@ def run_waits():
         for copies in (1, 3):
             trainer_options, watch = dict(options), InStep(counting_waits())
             model = copies, trainer_options.pop("optimizer", "adagrad")
-            trainer = fit(Varied(*model), tables, 5, varied_batch, callbacks=[watch], **trainer_options)
+            trainer = fit(Varied(*model), tables, 6, varied_batch, callbacks=[watch], **trainer_options)
             with named((name, copies, watch.result)):
                 assert watch.result.total() == most
                 if not trainer_options:
-                    assert_same(trainer, train_plainly(Varied(*model), 5, varied_batch), 1e-4)
+                    assert_same(trainer, train_plainly(Varied(*model), 6, varied_batch), 1e-4)
 
 
 def test_the_count_sees_each_kind_of_wait():
@@ -143,7 +143,7 @@ def test_a_steady_step_takes_two_headers(ranks, tables):
 
 
 def headers_in_a_step(tables):
-    watch = InStep(mock.patch.object(Headers, "start", autospec=True, side_effect=Headers.start), step=5)
+    watch = InStep(mock.patch.object(Headers, "start", autospec=True, side_effect=Headers.start))
     assert_same(fit(Varied(1), tables, 6, varied_batch, callbacks=[watch]), train_plainly(Varied(1), 6, varied_batch))
     return watch.result.call_count
 

@@ -30,15 +30,20 @@ def compiled(function: Callable[..., Any]) -> Any:
 
 
 @numba.njit(inline="always")
+def _row_bytes(matrix: Array) -> int:
+    return matrix.shape[1] * matrix.itemsize  # not its stride, which is arbitrary below two rows
+
+
+@numba.njit(inline="always")
 def address(matrix: Array, row: int) -> int:
-    return np.intp(matrix.ctypes.data) + row * matrix.strides[0]
+    return np.intp(matrix.ctypes.data) + row * _row_bytes(matrix)
 
 
 @numba.njit(inline="always")
 def prefetch(matrix: Array, row: int) -> None:
     start = address(matrix, row)
     line = start & -LINE
-    while line < start + matrix.strides[0]:
+    while line < start + _row_bytes(matrix):
         prefetch_line(line)
         line += LINE
 
@@ -88,7 +93,7 @@ def gather(first: int, stop: int, out: Array, rows: Array, indices: Array, sourc
     kind = (rows.dtype.type(0),)
     for place in range(first, stop):
         prefetch(rows, _through(sources, indices[min(place + _AHEAD, stop - 1)]))
-        copy((address(out, place), address(rows, _through(sources, indices[place]))), kind, rows.strides[0])
+        copy((address(out, place), address(rows, _through(sources, indices[place]))), kind, _row_bytes(rows))
 
 
 @compiled
@@ -104,7 +109,7 @@ def sum_bags(
     scale: Any,
 ) -> None:
     """Each bag's sum of `rows[sources[indices[i]]] * weights[i] * scale`."""
-    total, size = len(indices), rows.strides[0]
+    total, size = len(indices), _row_bytes(rows)
     for bag in range(first, stop):
         target = address(out, bag)
         fill((target,), (rows.dtype.type(0),), size)
@@ -146,7 +151,7 @@ def sum_and_update(
     `settings` is what `UpdateRule.loop_settings` gives. State with one value a row is a matrix of one column.
     `gradients` is a row of working memory that is this thread's alone.
     """
-    width, size, mask = table.shape[1], table.strides[0], (1 << shift) - 1
+    width, size, mask = table.shape[1], _row_bytes(table), (1 << shift) - 1
     gradient, total, lr, eps = gradients[0], address(gradients, 0), settings[0], settings[1]
     while 0 < first < stop and packed[first] >> shift == packed[first - 1] >> shift:  # the thread before has this row
         first += 1

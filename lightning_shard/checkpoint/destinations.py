@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from fsspec.core import split_protocol
 
@@ -92,7 +92,7 @@ def local_path(path: str | os.PathLike[str]) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(rest))) if protocol in (None, "file", "local") else None
 
 
-def destination_for(path: str | os.PathLike[str]) -> Destination:
+def destination_for(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Destination:
     if (directory := local_path(path)) is None:
         raise ValueError(
             f"Cannot save a sharded checkpoint to {os.fspath(path)}: an atomic save needs a local or mounted file "

@@ -9,7 +9,7 @@ import os
 import pickle
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -40,14 +40,20 @@ def files_to_check(files: Sequence[str], rank: int, ranks: int) -> Sequence[str]
 class Reader:
     """Keeps a checkpoint's files open, if they are few, so that it stays readable when another job replaces it."""
 
-    def __init__(self, directory: str | os.PathLike[str], channel: Channel | None = None) -> None:
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        channel: Channel | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """With a `channel` it is a collective, in which rank 0 alone reads `.metadata`."""
         channel = channel or Channel(0, 1, torch.device("cpu"), timedelta(0))
         self._buffer = bytearray()
         self._held: dict[str, BinaryIO] = {}
         weakref.finalize(self, _close_all, self._held)
         for _ in range(_ATTEMPTS):
-            if all(channel.all_gather_int("the checkpoint's files", self._open(destination_for(directory), channel))):
+            is_current = self._open(destination_for(directory, storage_options), channel)
+            if all(channel.all_gather_int("the checkpoint's files", is_current)):
                 return
         raise Replaced(f"{directory} was replaced {_ATTEMPTS} times while it was opened. Another job is saving there.")
 
@@ -128,12 +134,14 @@ class Reader:
             raise CheckpointError(f"'{key}' in {self.directory} has dtype {entry['dtype']}, which this torch lacks.")
         return StoredTensor(self, key, torch.Size(entry["shape"]), dtype)
 
-    def verify(self) -> int:
-        """Read every item, and return their count."""
+    def verify(self, on_item: Callable[[int], Any] | None = None) -> int:
+        """Read every item, and return their count. `on_item` gets each one's bytes, which add up to the files'."""
         items = list(self.manifest["objects"].items())
         items += [(key, chunk) for key, entry in self.manifest["tensors"].items() for chunk in entry["chunks"]]
         for key, item in items:
             self.read(key, item)
+            if on_item is not None:
+                on_item(item["length"])
         return len(items)
 
 

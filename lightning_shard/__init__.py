@@ -2,9 +2,11 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_shard.callbacks import Rebalance, Reshard
+from lightning_shard.callbacks import Rebalance, Reshard, WarmStart
 from lightning_shard.checkpoint.export import consolidate
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.serving import load_from_checkpoint, load_quantized
+from lightning_shard.checkpoint.tables import read_table
 from lightning_shard.comm.channel import RankError
 from lightning_shard.nn.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
 from lightning_shard.nn.scores.functions import cross_entropy, top_k
@@ -27,9 +29,13 @@ __all__ = [
     "ShardedEmbeddingStrategy",
     "ShardingPlan",
     "TableOptions",
+    "WarmStart",
     "clip_grad_norm_",
     "consolidate",
     "cross_entropy",
+    "load_from_checkpoint",
+    "load_quantized",
+    "read_table",
     "top_k",
 ]
 

@@ -7,6 +7,7 @@ from lightning_utilities import compare_version
 
 from lightning_shard import strategy
 from lightning_shard.callbacks.resharding import RebalanceMixin, ReshardMixin
+from lightning_shard.callbacks.warm_start import WarmStartMixin
 
 if compare_version("pytorch_lightning", operator.lt, "2.5.2"):  # `lightning` installs it, but accepts any version
     raise ImportError(f"lightning_shard needs pytorch-lightning 2.5.2 or later, not {pl.__version__}. Upgrade it.")
@@ -22,6 +23,10 @@ class Reshard(ReshardMixin, pl.Callback):  # type: ignore[misc]
 
 class Rebalance(RebalanceMixin, pl.Callback):  # type: ignore[misc]
     __doc__ = RebalanceMixin.__doc__
+
+
+class WarmStart(WarmStartMixin, pl.Callback):  # type: ignore[misc]
+    __doc__ = WarmStartMixin.__doc__
 
 
 ShardedEmbeddingStrategy.register_strategies(pl.strategies.StrategyRegistry)

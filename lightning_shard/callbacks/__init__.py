@@ -1,5 +1,6 @@
 """The callbacks, for `lightning.pytorch`."""
 
 from lightning_shard.callbacks.resharding import Rebalance, Reshard
+from lightning_shard.callbacks.warm_start import WarmStart
 
-__all__ = ["Rebalance", "Reshard"]
+__all__ = ["Rebalance", "Reshard", "WarmStart"]

@@ -20,5 +20,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     try:
         args.run(args)
-    except (ValueError, OSError, CheckpointError, yaml.YAMLError) as error:
-        sys.exit(f"lightning-shard {args.command}: {str(error).replace('pass weights_only=False', 'pass --trust')}")
+    except (ValueError, OSError, ImportError, CheckpointError, yaml.YAMLError) as error:
+        message = str(error).replace("pass weights_only=False", "pass --trust")
+        sys.exit(f"lightning-shard {args.command}: {message.replace('pass tables=[...]', 'pass --table for each')}")

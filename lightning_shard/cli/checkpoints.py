@@ -1,27 +1,69 @@
-"""The commands that read checkpoints."""
+"""The commands that read checkpoints. Their paths stay text, since `Path` would spoil a URL."""
 
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+import json
 from typing import Any
 
-from lightning_shard.checkpoint import export
+from lightning_shard.checkpoint import export, tables
+from lightning_shard.nn.quantized.rows import BITS
+
+_SOURCE = "a checkpoint directory or file, at a path or an fsspec URL"
 
 
 def add_commands(commands: Any) -> None:
     inspect = commands.add_parser("inspect", help="show a checkpoint's tables, plan, step and size")
-    inspect.add_argument("directory", type=Path)
+    inspect.add_argument("directory", help="a path or an fsspec URL")
     inspect.add_argument("--verify", action="store_true", help="read all the data and check its checksums")
-    inspect.set_defaults(run=lambda args: print(export.describe(args.directory, args.verify)))
+    inspect.set_defaults(run=lambda args: print(export.describe(args.directory, args.verify, args.storage_options)))
 
-    consolidate = commands.add_parser("consolidate", help="write a checkpoint directory as one ordinary file")
-    consolidate.add_argument("directory", type=Path)
-    consolidate.add_argument("file", type=Path, help="a .ckpt, or a .safetensors for the weights alone")
-    consolidate.add_argument("--trust", action="store_true", help="allow objects whose loading can run code")
+    consolidate = commands.add_parser("consolidate", help="write a checkpoint as one ordinary or quantized file")
+    consolidate.add_argument("directory", help=_SOURCE)
+    consolidate.add_argument("file", help="a .ckpt, or a .safetensors for the weights alone")
+    consolidate.add_argument("--quantize", choices=list(BITS), help="write the weights alone, for load_quantized")
+    consolidate.add_argument("--table", action="append", metavar="NAME", help="a table to quantize (default: all)")
     consolidate.set_defaults(run=_consolidate)
+
+    one_table = commands.add_parser("export", help="write one table as a NumPy file")
+    one_table.add_argument("checkpoint", help=_SOURCE)
+    one_table.add_argument("file", help="NAME.npy. A keyed table's keys go to NAME.keys.npy")
+    one_table.add_argument("--table", required=True, metavar="NAME", help="its name in the module")
+    one_table.add_argument("--max-idle-steps", type=int, metavar="N", help="a keyed table's, to leave out idle keys")
+    one_table.set_defaults(run=_export)
+
+    as_json: dict[str, Any] = {"type": _options, "metavar": "JSON"}
+    for command in (inspect, consolidate, one_table):
+        command.add_argument("--storage-options", **as_json, help='for fsspec, such as \'{"profile": "training"}\'')
+    for command in (consolidate, one_table):
+        command.add_argument("--target-options", **as_json, help="the same for the file, if it needs others")
+        command.add_argument("--trust", action="store_true", help="allow objects whose loading can run code")
+
+
+def _options(text: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):  # the text is not repeated, as it may hold a secret
+        raise argparse.ArgumentTypeError('needs a JSON object, such as \'{"profile": "training"}\'')
+    return options
+
+
+def _access(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "weights_only": not args.trust,
+        "storage_options": args.storage_options,
+        "target_options": args.target_options,
+    }
 
 
 def _consolidate(args: argparse.Namespace) -> None:
-    export.consolidate(args.directory, args.file, weights_only=not args.trust)
+    export.consolidate(args.directory, args.file, args.quantize, tables=args.table, **_access(args))
     print(f"Wrote {args.file}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    idle = args.max_idle_steps
+    for file in tables.export_table(args.checkpoint, args.table, args.file, max_idle_steps=idle, **_access(args)):
+        print(f"Wrote {file}")

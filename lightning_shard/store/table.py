@@ -237,7 +237,8 @@ class Table:
         if saved != (self.rows, self.cols):
             raise ValueError(
                 f"Table '{self.name}' has shape {(self.rows, self.cols)} in the model and {tuple(saved)} in the "
-                "checkpoint. Build the model with the sizes that it was saved with."
+                "checkpoint. Build the model with the sizes that it was saved with or, to begin a new run with more "
+                "rows, use the callback `WarmStart(path)` instead of `ckpt_path`."
             )
 
     def check_ids(self, ids: Tensor) -> None:

@@ -1,0 +1,169 @@
+"""For warm starts and exports: opening any kind of checkpoint at any URL, and publishing a finished file."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from fsspec.callbacks import TqdmCallback
+from fsspec.core import url_to_fs
+from torch import Tensor
+from tqdm import tqdm
+
+from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint.format import METADATA, CheckpointError
+from lightning_shard.checkpoint.local import staging_for
+from lightning_shard.checkpoint.reader import Reader, StoredTensor
+from lightning_shard.comm.channel import Channel
+
+Location = str | os.PathLike[str]  # a path or an fsspec URL
+StorageOptions = Mapping[str, Any] | None
+NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
+QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
+_BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
+
+
+@dataclass
+class Saved:
+    """An open checkpoint. Its tensors are `StoredTensor`s or mapped from a file, so they take no memory yet."""
+
+    contents: dict[str, Any]
+    tables: list[str] | None = None  # their keys in the state dict. None if the checkpoint does not say
+    parameters: list[list[str]] = field(default_factory=list)  # each optimizer's, where the checkpoint says
+    reader: Reader | None = None
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.contents["state_dict"]
+
+
+def progress(total: int, description: str) -> tqdm:
+    """A bar that counts bytes."""
+    return tqdm(total=total, desc=description, **_BAR)  # type: ignore[call-overload]
+
+
+def identity(value: Any) -> Any:
+    """Equal for the entries of a state dict that are one tensor, as tied weights are."""
+    if isinstance(value, StoredTensor):
+        return value.key
+    has_memory = isinstance(value, Tensor) and value.layout == torch.strided and value.numel()
+    return (value.data_ptr(), value.shape, value.stride()) if has_memory else id(value)
+
+
+@contextmanager
+def naming_errors(action: str) -> Iterator[None]:
+    """A store's client has error classes of its own, and its messages seldom say which file was meant."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"Cannot {action}: {type(error).__name__}: {error}") from error
+
+
+def is_directory(path: Location, storage_options: StorageOptions) -> bool:
+    if (local := local_path(path)) is not None:
+        return local.is_dir()
+    with naming_errors(f"read {path}"):
+        store, name = url_to_fs(os.fspath(path), **(storage_options or {}))
+        store.invalidate_cache()  # another process may have written it since this one listed the folder
+        return store.isfile(f"{name.rstrip('/')}/{METADATA}") or (not store.isfile(name) and store.isdir(name))
+
+
+@contextmanager
+def opened(
+    path: Location, weights_only: bool, storage_options: StorageOptions, channel: Channel | None = None
+) -> Iterator[Saved]:
+    """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
+    with channel.raising_on_all("the checkpoint to be found") if channel else nullcontext():
+        found = (os.fspath(path), is_directory(path, storage_options)) if not channel or channel.rank == 0 else None
+    path, is_sharded = channel.broadcast_object("the checkpoint's path", found) if channel else found
+    reader = Reader(path, channel, storage_options) if is_sharded else None
+    try:
+        with channel.raising_on_all("the other ranks to read the checkpoint") if channel else nullcontext():
+            saved = from_reader(reader, weights_only) if reader else _from_file(path, weights_only, storage_options)
+        yield saved
+    finally:
+        if reader is not None:
+            reader.close()
+
+
+def from_reader(reader: Reader, weights_only: bool) -> Saved:
+    loaded, keys = contents.load(reader, weights_only), set(reader.manifest["tables"])
+    tables = [name for name, x in loaded.get("state_dict", {}).items() if isinstance(x, StoredTensor) and x.key in keys]
+    return Saved(loaded, tables, reader.manifest["parameters"], reader)
+
+
+def _from_file(path: Location, weights_only: bool, storage_options: StorageOptions) -> Saved:
+    loaded = load_file(path, weights_only, storage_options)
+    if QUANTIZED in loaded:
+        raise ValueError(f"{path} is quantized, and only `load_quantized` reads it. Use the checkpoint it was made of.")
+    return Saved(loaded, **loaded.pop(NAMES, {}))
+
+
+def load_file(path: Location, weights_only: bool, storage_options: StorageOptions) -> dict[str, Any]:
+    """A checkpoint dict whose tensors are mapped. A remote file is downloaded first, for that."""
+    with naming_errors(f"load {path}"), _downloaded(path, storage_options) as file:
+        if file.suffix == ".safetensors":
+            with safetensors.safe_open(file, "pt") as stream:
+                state = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
+                index = {key: text for key, text in (stream.metadata() or {}).items() if key == QUANTIZED}
+            return {"state_dict": state} | index
+        try:
+            loaded = torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
+                f"weights_only=False. {error}"
+            ) from error
+    if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
+        raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
+    return loaded
+
+
+@contextmanager
+def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Path]:
+    if (local := local_path(path)) is not None:
+        yield local
+        return
+    store, name = url_to_fs(os.fspath(path), **(storage_options or {}))
+    with tempfile.TemporaryDirectory() as folder, TqdmCallback(_BAR | {"desc": "Downloading"}) as bar:
+        file = Path(folder, "checkpoint").with_suffix(Path(name).suffix)
+        store.get_file(name, str(file), callback=bar)
+        yield file  # a mapping outlives the file's name
+
+
+def check_target(file: Location, storage_options: StorageOptions, example: str) -> None:
+    if is_directory(file, storage_options):
+        raise IsADirectoryError(f"{file} is a directory. Name a file to write, such as {example}.")
+
+
+@contextmanager
+def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path]:
+    """Gives a local name to write to. If all goes well, that file then replaces `file`."""
+    if (local := local_path(file)) is None:
+        with tempfile.TemporaryDirectory() as folder:
+            yield (staged := Path(folder, "export"))
+            with naming_errors(f"write {file}"), TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
+                store, name = url_to_fs(os.fspath(file), **(storage_options or {}))
+                store.put_file(str(staged), name, callback=bar)
+        return
+    local.parent.mkdir(parents=True, exist_ok=True)
+    staged = staging_for(local)
+    try:
+        yield staged
+        with staged.open("rb") as stream:
+            os.fsync(stream.fileno())
+        staged.replace(local)
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Tables for serving, whose rows are kept as 8-bit or 4-bit codes."""

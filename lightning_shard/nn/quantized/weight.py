@@ -1,0 +1,232 @@
+"""The tensor that takes the place of a table's weight.
+
+Note [Only the weight is quantized]
+Modules keep their classes, so a subclass's `forward`, a tied output layer and a keyed table all run their own code. The
+weight has the float table's shape and dtype, and holds only packed rows. Lookups unpack the rows that they ask for,
+and products a tile at a time. Any other operator gets the whole table unpacked, for that call alone.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_shard import compat
+from lightning_shard.nn.quantized.rows import sum_bags, unpack
+from lightning_shard.plan.sizes import format_size
+from lightning_shard.tensors.devices import takes_cpu_path
+
+_TILE_VALUES = 1 << 20
+_MOST_UNANNOUNCED = 16 << 20  # bytes that an operator may unpack without a warning
+_IDS = (torch.int64, torch.int32)
+
+
+class QuantizedWeight(Tensor):
+    """A read-only matrix. See Note [Only the weight is quantized]."""
+
+    packed: Tensor  # [rows, bytes a row]
+    bits: int
+    width: int
+    table_name: str
+    is_transposed: bool
+
+    @staticmethod
+    def of(
+        packed: Tensor, bits: int, width: int, dtype: torch.dtype, name: str, is_transposed: bool = False
+    ) -> QuantizedWeight:
+        shape = (width, len(packed)) if is_transposed else (len(packed), width)
+        weight = compat.wrapper_tensor(QuantizedWeight, shape, dtype, packed.device)
+        weight.packed, weight.bits, weight.width = packed, bits, width
+        weight.table_name, weight.is_transposed = name, is_transposed
+        return weight
+
+    def like(self, packed: Tensor, dtype: torch.dtype | None = None, transpose: bool = False) -> QuantizedWeight:
+        is_transposed = self.is_transposed != transpose
+        return QuantizedWeight.of(packed, self.bits, self.width, dtype or self.dtype, self.table_name, is_transposed)
+
+    def rows(self, index: Any) -> Tensor:
+        """`table[index]`, for an index into the rows alone."""
+        packed = self.packed[index]
+        values = unpack(packed.reshape(-1, packed.shape[-1]), self.bits, self.width)
+        return values.to(self.dtype).view(*packed.shape[:-1], self.width)
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        """Unlike an index, it refuses negative ids."""
+        values = unpack(self.packed.index_select(0, ids.flatten()), self.bits, self.width)
+        return values.to(self.dtype).view(*ids.shape, self.width)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"QuantizedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    # With these two, `Module.to` replaces the packed rows too.
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["packed"], (self.bits, self.width, self.dtype, self.table_name, self.is_transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(tensors: dict[str, Tensor], settings: tuple[Any, ...], *_: Any) -> QuantizedWeight:
+        return QuantizedWeight.of(tensors["packed"], *settings)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with compat.plain_torch_functions():
+            handler, kwargs = _HANDLERS.get(func), kwargs or {}
+            result = NotImplemented if handler is None or "out" in kwargs else handler(*args, **kwargs)
+            return func(*args, **kwargs) if result is NotImplemented else result
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, first, name = kwargs or {}, args[0], func.overloadpacket.__name__
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves this undone
+            return result
+        if func.is_view and first.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(first.is_inference()):  # a view must be of its base's kind
+                return cls.__torch_dispatch__(func, types, args, kwargs)
+        if isinstance(first, cls) and (result := first._without_unpacking(name, args[1:], kwargs)) is not None:
+            return result
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        for target in compat.tree_leaves([first if is_in_place else None, kwargs.get("out")]):
+            if isinstance(target, cls):
+                _refuse_write(target)
+        args, kwargs = compat.tree_map_only(cls, lambda weight: weight._whole(name), (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _without_unpacking(self, name: str, args: Any, kwargs: Any) -> Tensor | None:
+        """The operators that need no row, or only some."""
+        if name in ("detach", "alias", "clone"):
+            return self.like(self.packed.clone() if name == "clone" else self.packed)
+        if name == "_to_copy" and (dtype := kwargs.get("dtype") or self.dtype).is_floating_point:
+            return self.like(self.packed.to(kwargs.get("device") or self.device), dtype)
+        if name == "copy_" and isinstance(source := args[0], QuantizedWeight):
+            if (source.bits, source.shape, source.is_transposed) == (self.bits, self.shape, self.is_transposed):
+                self.packed.copy_(source.packed)
+                return self
+        elif self.is_transposed:
+            return None
+        elif name == "index" and len(args[0]) == 1 and (args[0][0].dtype in _IDS or args[0][0].dim() == 1):
+            return self.rows(args[0][0])
+        elif name == "index_select" and args[0] == 0:
+            return self.look_up(args[1].flatten())
+        elif name == "select" and args[0] == 0:
+            return self.rows(args[1])
+        elif name == "slice" and len(args) > 2 and args[0] == 0:
+            return self.like(self.packed[slice(*args[1:])])._whole(name)
+        return None
+
+    def _whole(self, operator: str) -> Tensor:
+        if (size := self.numel() * self.dtype.itemsize) > _MOST_UNANNOUNCED:
+            warnings.warn(
+                f"`{operator}` unpacks {format_size(size)} of the quantized table '{self.table_name}' at every call. "
+                "Lookups, indexing by ids, and products with queries do not.",
+                stacklevel=2,
+            )
+        values = self.rows(slice(None))
+        return values.T if self.is_transposed else values
+
+
+def _refuse_write(weight: Any, *_: Any) -> Any:
+    if isinstance(weight, QuantizedWeight):
+        raise RuntimeError(
+            f"Table '{weight.table_name}' is quantized and cannot be changed. Train or edit the float model, and "
+            "quantize it again."
+        )
+    return NotImplemented
+
+
+def _is_table(weight: Any, is_transposed: bool = False) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.is_transposed == is_transposed
+
+
+def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, norm_type: float = 2.0, **_: Any) -> Any:
+    if not _is_table(weight):
+        return NotImplemented
+    if input.is_nested:
+        rows = _embedding(input.values(), weight, max_norm, norm_type)
+        return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
+    rows = weight.look_up(input)
+    return rows if max_norm is None else rows.view(-1, weight.width).renorm(norm_type, 0, max_norm).view_as(rows)
+
+
+def _embedding_bag(input: Tensor, weight: Any, **options: Any) -> Any:
+    """`F.embedding_bag` passes all but its first two arguments on by name."""
+    if not _is_table(weight):
+        return NotImplemented
+    if input.is_nested:
+        weights = options["per_sample_weights"]
+        options.update(offsets=input.offsets(), include_last_offset=True)  # type: ignore[attr-defined]
+        input, options["per_sample_weights"] = input.values(), None if weights is None else weights.values()
+    if (edges := _edges_for_fused_sum(input, weight, **options)) is not None:
+        weights = None if options["per_sample_weights"] is None else options["per_sample_weights"].flatten()
+        sums = sum_bags(weight.packed, weight.bits, weight.width, input.flatten(), edges, weights)
+        return (sums if options["mode"] == "sum" else sums.div_(edges.diff().clamp_(min=1)[:, None])).to(weight.dtype)
+    # Otherwise the stock function runs on a table of the distinct rows, followed by one for padding.
+    distinct, places = input.unique(return_inverse=True)
+    rows = F.pad(weight.look_up(distinct), (0, 0, 0, 1))
+    if options["padding_idx"] is not None:
+        places[input == options["padding_idx"] % len(weight)] = options["padding_idx"] = len(distinct)
+    return F.embedding_bag(places.to(input.dtype), rows, **options)
+
+
+def _edges_for_fused_sum(ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+    """None if the fused operator cannot make these bags, or if an argument is one for torch to refuse."""
+    offsets, weights, mode = options["offsets"], options["per_sample_weights"], options["mode"]
+    is_plain = mode in ("sum", "mean") and options["padding_idx"] is None and options["max_norm"] is None
+    if not (is_plain and takes_cpu_path(weight) and ids.dtype in _IDS and ids.numel() and weight.itemsize <= 4):
+        return None
+    if weights is not None and (mode != "sum" or weights.shape != ids.shape or weights.requires_grad):
+        return None
+    least, most = ids.aminmax()
+    if least < 0 or most >= len(weight):
+        return None
+    if ids.dim() == 2 and offsets is None:
+        return torch.arange(0, ids.numel() + 1, ids.shape[1], dtype=ids.dtype, device=ids.device)
+    if ids.dim() != 1 or offsets is None or offsets.dim() != 1 or offsets.dtype not in _IDS or not len(offsets):
+        return None
+    edges = offsets if options["include_last_offset"] else F.pad(offsets, (0, 1), value=len(ids))
+    return edges.to(ids.dtype) if edges[0] == 0 and edges[-1] == len(ids) and (edges.diff() >= 0).all() else None
+
+
+def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    if not _is_table(weight) or not len(weight) or (bias is not None and bias.shape != weight.shape[:1]):
+        return NotImplemented
+    height, scores = max(1, _TILE_VALUES // weight.width), None
+    for start in range(0, len(weight), height):
+        tile = slice(start, start + height)
+        part = F.linear(input, weight.rows(tile), None if bias is None else bias[tile])
+        scores = part.new_empty(*part.shape[:-1], len(weight)) if scores is None else scores
+        scores[..., tile] = part
+    return scores
+
+
+def _matmul(input: Any, other: Any) -> Any:
+    if _is_table(other, is_transposed=True):
+        return _linear(input, _transpose(other))
+    if _is_table(input) and len(input) and isinstance(other, Tensor) and other.dim():
+        return _linear(other, input) if other.dim() == 1 else _linear(other.mT, input).mT
+    return NotImplemented
+
+
+def _transpose(input: QuantizedWeight, dim0: int = 0, dim1: int = 1) -> Any:
+    return input.like(input.packed, transpose=True) if {dim0, dim1} in ({0, 1}, {-1, -2}) else NotImplemented
+
+
+def _slice_of_rows(weight: Any, index: Any) -> Any:
+    return weight.like(weight.packed[index]) if _is_table(weight) and isinstance(index, slice) else NotImplemented
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    F.embedding: _embedding,
+    F.embedding_bag: _embedding_bag,
+    F.linear: _linear,
+    Tensor.__getitem__: _slice_of_rows,
+    Tensor.__setitem__: _refuse_write,
+    **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
+    **dict.fromkeys([torch.t, Tensor.t, torch.transpose, Tensor.transpose], _transpose),
+    **dict.fromkeys([Tensor.T.__get__, Tensor.mT.__get__], _transpose),  # type: ignore[attr-defined]
+}

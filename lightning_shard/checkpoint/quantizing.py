@@ -75,10 +75,10 @@ def read_file(file: files.Location, weights_only: bool, storage_options: files.S
 
 
 def _checksum(state: Mapping[str, Any], tables: Mapping[str, Any]) -> str:
-    digest = xxhash.xxh3_64(json.dumps(tables))
+    digest = xxhash.xxh3_64(json.dumps(tables).encode())
     for key in sorted(state):
         if isinstance(value := state[key], Tensor) and value.layout == torch.strided and not value.is_quantized:
-            digest.update(f"{key} {value.dtype} {tuple(value.shape)}")
+            digest.update(f"{key} {value.dtype} {tuple(value.shape)}".encode())
             if value.numel():
                 digest.update(value.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -149,7 +149,7 @@ def _own(adapter: OptimizerAdapter, group: Group, parameter: Tensor, name: str, 
         value = torch.cat(
             [value, value.new_full((len(parameter) - len(value), *value.shape[1:]), _first_value(name, group))]
         )
-    if parameter in partition.parts and value.shape == parameter.shape:
+    if is_split or (parameter in partition.parts and parameter.dim() and value.shape == parameter.shape):
         return partition.cut(parameter, value)
     # A fused optimizer needs its state to have the parameter's order in memory.
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value) if value.shape == parameter.shape else value

@@ -60,6 +60,14 @@ class QuantizedWeight(Tensor):
         values = unpack(self.packed.index_select(0, ids.flatten()), self.bits, self.width)
         return values.to(self.dtype).view(*ids.shape, self.width)
 
+    def distinct_rows(self, ids: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor, int | None]:
+        """For a stock operator: a float table of just these rows, each id's place in it, and the place of padding."""
+        distinct, places = ids.unique(return_inverse=True)
+        if padding_idx is not None:
+            places[ids == padding_idx % len(self)] = len(distinct)
+        rows = F.pad(self.look_up(distinct), (0, 0, 0, 1))
+        return rows, places.to(ids.dtype), None if padding_idx is None else len(distinct)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"QuantizedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
@@ -83,6 +91,8 @@ class QuantizedWeight(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first, name = kwargs or {}, args[0], func.overloadpacket.__name__
+        if any(getattr(arg, "is_nested", False) for arg in args):
+            return NotImplemented  # the nested tensor calls again with its values
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves this undone
             return result
         if func.is_view and first.is_inference() != torch.is_inference_mode_enabled():
@@ -113,6 +123,13 @@ class QuantizedWeight(Tensor):
             return self.rows(args[0][0])
         elif name == "index_select" and args[0] == 0:
             return self.look_up(args[1].flatten())
+        elif name == "embedding":  # nested ids get past `__torch_function__`, here and below
+            return self.look_up(args[0])
+        elif name.startswith("_embedding_bag") and "backward" not in name:
+            rows, places, padding = self.distinct_rows(args[0], args[7] if len(args) > 7 and args[7] >= 0 else None)
+            return getattr(torch.ops.aten, name)(
+                rows, places, *args[1:7], padding_idx=-1 if padding is None else padding
+            )
         elif name == "select" and args[0] == 0:
             return self.rows(args[1])
         elif name == "slice" and len(args) > 2 and args[0] == 0:
@@ -146,9 +163,6 @@ def _is_table(weight: Any, is_transposed: bool = False) -> bool:
 def _embedding(input: Tensor, weight: Any, max_norm: float | None = None, norm_type: float = 2.0, **_: Any) -> Any:
     if not _is_table(weight):
         return NotImplemented
-    if input.is_nested:
-        rows = _embedding(input.values(), weight, max_norm, norm_type)
-        return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
     rows = weight.look_up(input)
     return rows if max_norm is None else rows.view(-1, weight.width).renorm(norm_type, 0, max_norm).view_as(rows)
 
@@ -157,20 +171,12 @@ def _embedding_bag(input: Tensor, weight: Any, **options: Any) -> Any:
     """`F.embedding_bag` passes all but its first two arguments on by name."""
     if not _is_table(weight):
         return NotImplemented
-    if input.is_nested:
-        weights = options["per_sample_weights"]
-        options.update(offsets=input.offsets(), include_last_offset=True)  # type: ignore[attr-defined]
-        input, options["per_sample_weights"] = input.values(), None if weights is None else weights.values()
     if (edges := _edges_for_fused_sum(input, weight, **options)) is not None:
         weights = None if options["per_sample_weights"] is None else options["per_sample_weights"].flatten()
         sums = sum_bags(weight.packed, weight.bits, weight.width, input.flatten(), edges, weights)
         return (sums if options["mode"] == "sum" else sums.div_(edges.diff().clamp_(min=1)[:, None])).to(weight.dtype)
-    # Otherwise the stock function runs on a table of the distinct rows, followed by one for padding.
-    distinct, places = input.unique(return_inverse=True)
-    rows = F.pad(weight.look_up(distinct), (0, 0, 0, 1))
-    if options["padding_idx"] is not None:
-        places[input == options["padding_idx"] % len(weight)] = options["padding_idx"] = len(distinct)
-    return F.embedding_bag(places.to(input.dtype), rows, **options)
+    rows, places, options["padding_idx"] = weight.distinct_rows(input, options["padding_idx"])
+    return F.embedding_bag(places, rows, **options)
 
 
 def _edges_for_fused_sum(ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:

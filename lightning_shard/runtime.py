@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lightning_shard import compat, tuning
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.optimizers import in_backward_states
+from lightning_shard.checkpoint.saver import Saver
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.engine import LookupEngine
@@ -42,6 +44,9 @@ class Options:
     wire_dtype: torch.dtype | None = None
     lazy_lookups: bool = True
     tune_process: bool = True
+    async_checkpoints: bool = False
+    incremental_checkpoints: bool = False
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # which may hold credentials
 
 
 class Runtime:
@@ -49,6 +54,7 @@ class Runtime:
         self.settings, self.options = settings, options
         self.model: nn.Module | None = None
         self.phases = Phases()
+        self.saver = Saver(options.async_checkpoints, options.incremental_checkpoints)
         self.adapters: tuple[OptimizerAdapter, ...] = ()  # see Note [Only leaves are adapted]
         self._optimizers: Sequence[Optimizer] = ()  # the Trainer's
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
@@ -57,7 +63,7 @@ class Runtime:
         self._channel: Channel | None = None
         self._directory = Path()  # for tables on disk
         self._deferred_plan: ShardingPlan | None = None
-        self._cleanup = ExitStack()  # undoes `start`
+        self._cleanup = ExitStack()  # undoes `connect` and `start`
         self._optimizer_hooks: ExitStack | None = None  # while optimizers are followed
 
     @property
@@ -103,10 +109,14 @@ class Runtime:
         """A collective, once the default process group exists."""
         self._channel = Channel(rank, size, device, timeout, polls=self.options.tune_process)
         self._cleanup.close()  # of a run that was never stopped
+        self._cleanup.callback(self.saver.close)
         self.phases.move_to(Phase.IDLE)
         self.phases.move_to(Phase.CONNECTED)
         if self.phases.torn_in is Phase.RESTORING:  # it may only have been a mistyped path
             self.phases.torn_in = None
+
+    def keep_until_stop(self, context: AbstractContextManager[Any]) -> None:
+        self._cleanup.enter_context(context)
 
     def attach(self) -> ShardedModel:
         """A collective."""
@@ -159,7 +169,7 @@ class Runtime:
         earlier = (kept or saved) if self._optimizer_hooks is None else (saved or kept)
         plan, fingerprint = planning.choose_plan(sharded, self.settings, cluster, self.adapters, earlier)
         if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
-            print(plan, flush=True)
+            print(plan, *self.saver.memory_notes(plan), sep="\n", flush=True)
             planning.advise_on_dense_updates(plan)
         # The tables whose dtype the precision plugin has changed. Their optimizer state is cast too.
         recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}
@@ -187,6 +197,7 @@ class Runtime:
         if self._channel is not None:
             self._channel.explain_or_report(error)
         if self.phases.state not in (Phase.IDLE, Phase.FAILED):
+            self.saver.note_failure()
             self.phases.move_to(Phase.FAILED)
             for adapter in self.adapters:
                 adapter.restore_parameters()
@@ -253,6 +264,7 @@ class Runtime:
     # A batch
 
     def begin_batch(self) -> None:
+        self.saver.raise_if_failed()
         self.finish_deferred_reshard()
         self.phases.move_to(Phase.IN_BATCH)
         if not self.is_accumulating and (sharded := self.attached) and sharded.service.cells:
@@ -399,4 +411,5 @@ class Runtime:
         with self._reading():
             if "optimizer_states" in checkpoint:
                 checkpoint = checkpoint | in_backward_states(self.sharded, self.adapters)
-            contents.save(checkpoint, destination, self.sharded, self.adapters, self._optimizers)
+            write = partial(self.saver.write, destination, step, self.plan)
+            contents.save(checkpoint, write, self.sharded, self.adapters, self._optimizers)

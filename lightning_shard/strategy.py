@@ -20,6 +20,7 @@ from lightning_shard.plan.sizes import parse_size
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.reshard.planning import Settings
 from lightning_shard.runtime import Options, Runtime
+from lightning_shard.trainer import patches
 from lightning_shard.trainer.hooks import StrategyHooks
 from lightning_shard.trainer.packages import PACKAGES, package_of
 
@@ -49,6 +50,9 @@ class ShardedEmbeddingMixin(StrategyHooks):
         log_traffic: Log lookups, unique ids, bytes and rounds a step.
         tune_process: Set gloo's thread policy, poll its collectives and keep freed heap memory. These speed up CPU
             steps and affect the whole process.
+        async_checkpoints: During training, copy a checkpoint to host memory and write it in the background.
+        incremental_checkpoints: After a run's first checkpoint, write only the rows that have changed.
+        storage_options: For the fsspec back end of checkpoints at a URL, such as an `endpoint_url` for S3.
         **ddp_options: DDPStrategy's own, such as `timeout` and `start_method`.
     """
 
@@ -67,12 +71,20 @@ class ShardedEmbeddingMixin(StrategyHooks):
         lazy_lookups: bool = True,
         log_traffic: bool = False,
         tune_process: bool = True,
+        async_checkpoints: bool = False,
+        incremental_checkpoints: bool = False,
+        storage_options: dict[str, Any] | None = None,
         **ddp_options: Any,
     ) -> None:
         _check_ddp_options(ddp_options, package_of(self).get("strategies.DDPStrategy"))
         super().__init__(**ddp_options)
         if not isinstance(batch_size, int) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
+        for name, flag in {"async": async_checkpoints, "incremental": incremental_checkpoints}.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name}_checkpoints must be True or False, not {flag!r}.")
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict for fsspec, not a {type(storage_options).__name__}.")
         settings = Settings(
             tables=parse_tables(tables),
             plan=plan if plan is None or isinstance(plan, ShardingPlan) else ShardingPlan.read(plan),
@@ -82,14 +94,17 @@ class ShardedEmbeddingMixin(StrategyHooks):
             batch_size=batch_size,
         )
         wire = (wire_dtype and _WIRE_DTYPES[choice("wire_dtype", wire_dtype, list(_WIRE_DTYPES))]) or None
-        self.runtime = Runtime(settings, Options(wire, lazy_lookups, tune_process))
+        options = Options(wire, lazy_lookups, tune_process, async_checkpoints, incremental_checkpoints, storage_options)
+        self.runtime = Runtime(settings, options)
         self._storage_dir, self._log_traffic, self._restore, self._said = storage_dir, log_traffic, Restore(), set()
+        patches.find_only_whole_checkpoints(package_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "runtime" not in state:  # pickled by 0.1.0
             runtime = Runtime(state["_settings"], Options(state["_wire_dtype"], state["_lazy"]))
             state = state | {"runtime": runtime, "_restore": Restore()}
         vars(self).update(state)
+        patches.find_only_whole_checkpoints(package_of(self))  # in a spawned rank
 
     def __copy__(self) -> Self:
         """Copies, as for several Trainers, must not share a runtime."""
@@ -124,6 +139,10 @@ class ShardedEmbeddingMixin(StrategyHooks):
         They may be read and written. `plan.tables[name].shard_on(rank)` says which rows and columns they are.
         """
         return self.runtime.local_shards()
+
+    def wait_for_checkpoints(self) -> None:
+        """A collective. Returns once every background save has been committed, or raises its error on all ranks."""
+        self.runtime.saver.wait(self.runtime.channel)
 
     def unshard(self) -> None:
         """A collective, for after training. Turns the model back into the plain one, with whole tables on CPU."""

@@ -73,6 +73,12 @@ OWNERS = {
         "_strategy _collect_rank_zero_results _recover_results_in_main_process _wrapping_function",
     ),
     "callback": (L.Callback, "_generate_state_key"),
+    "model checkpoint": (
+        L.pytorch.callbacks.ModelCheckpoint,
+        "_fs _find_last_checkpoints _link_checkpoint _ModelCheckpoint__resolve_ckpt_dir",
+    ),
+    "checkpoint connector": (lambda: trainer()._checkpoint_connector, "_parse_ckpt_path"),
+    "connector classes": (lambda: L.pytorch.trainer.connectors.checkpoint_connector, "_CheckpointConnector"),
     "weight averaging": (lambda: L.pytorch.callbacks.StochasticWeightAveraging(0.1), "_average_model"),
     "trainer": (trainer, "_data_connector _signal_connector _logger_connector _teardown"),
     "logger connector": (lambda: trainer()._logger_connector, "on_batch_end"),

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint import mismatches
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
-from lightning_shard.checkpoint.writer import TensorPart, write_directory
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.view import copies
 from lightning_shard.nn.view.tensors import VIEW_CLASSES
@@ -109,12 +109,15 @@ def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:
 
 def save(
     checkpoint: dict[str, Any],
-    place: Destination,
+    write: Callable[..., None],
     sharded: ShardedModel,
     adapters: Sequence[OptimizerAdapter],
     optimizers: Sequence[Optimizer],
 ) -> None:
-    """A collective. `optimizers` are the Trainer's, of which a wrapper has no adapter of its own."""
+    """A collective. `optimizers` are the Trainer's, of which a wrapper has no adapter of its own.
+
+    `write` is `write_directory` with its place given, or something that takes the same arguments.
+    """
     assert sharded.plan is not None
     channel, named = sharded.engine.channel, {x.optimizer: parameter_names(sharded.model, x) for x in adapters}
     names = [named.get(optimizer, []) for optimizer in optimizers] if adapters else []
@@ -159,7 +162,7 @@ def save(
     }
     if bookkeeping := [keys[part] for part in parts if len(part.shape) == 1]:
         summary["bookkeeping"] = bookkeeping
-    write_directory(place, channel, tensors, objects, summary)
+    write(channel, tensors, objects, summary)
 
 
 def _shards_by_address(tables: Iterable[Table], adapters: Sequence[OptimizerAdapter]) -> dict[int, Table]:
@@ -213,25 +216,22 @@ def load_tensors(value: Any, read: Callable[[StoredTensor], Any] = StoredTensor.
     return rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
 
 
-def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> None:
-    """Load the state of an unsharded optimizer, from a directory or from an ordinary checkpoint."""
+def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], names: Sequence[str] = ()) -> None:
+    """Load the state of an unsharded optimizer, from a directory or from an ordinary checkpoint.
+
+    `names` are those of its parameters, for errors.
+    """
     ordinary, tables, partition = {index: dict(state) for index, state in saved["state"].items()}, {}, adapter.partition
     states = {parameter: ordinary.get(index, {}) for index, parameter in _parameters(adapter, saved).items()}
     split = partition.whole_arrays(states)
-    groups = adapter.groups()
+    name_of = dict(zip(states, names, strict=False))
     for parameter, state in states.items():
         if table := table_of(parameter):
             state.update(table.fit_state(state))
             tables[table] = arrays_in(state, (table.rows, table.cols))
             for name in tables[table]:
                 del state[name]
-            matrices = [value for value in state.values() if len(getattr(value, "shape", ())) == 2]
-            # An optimizer that is not element-wise, such as Adafactor, may keep state of any shape.
-            if matrices and not (table.replicated and adapter.traits(groups[table]).obstacle):
-                raise ValueError(
-                    f"The saved optimizer has state of shape {tuple(matrices[0].shape)} in the place of table "
-                    f"'{table.name}'. Give the optimizer its parameters in the order that it was saved with."
-                )
+        mismatches.check_state(adapter, parameter, state, name_of.get(parameter))
         for name, value in state.items():
             if name not in split.get(parameter, ()):  # a copy, so that training does not lean on a mapped file
                 state[name] = value.clone() if isinstance(value, Tensor) else load_tensors(value)
@@ -262,7 +262,7 @@ def _parameters(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> dict[int
     if list(map(len, ours)) != list(map(len, theirs)):
         raise ValueError(
             f"The saved optimizer has groups of {list(map(len, theirs))} parameters, "
-            f"and this one of {list(map(len, ours))}."
+            f"and this one of {list(map(len, ours))}. {mismatches.ADVICE}"
         )
     return {
         i: parameter

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
@@ -11,12 +11,18 @@ from typing import Any, BinaryIO, Protocol
 from fsspec.core import split_protocol
 
 from lightning_shard.checkpoint import local
+from lightning_shard.checkpoint.remote import RemoteDirectory
 
 
 class Destination(Protocol):
     """One checkpoint's place. Rank 0's is pickled to the others, and `str` of it names it in errors."""
 
     token: str  # new for every instance, and part of the names of the data files that it writes
+    options: Mapping[str, Any] | None  # fsspec's `storage_options`
+    request_bytes: int  # how many bytes could be read in the time that it takes to begin a read
+
+    def with_options(self, options: Mapping[str, Any] | None) -> Destination:
+        """The same place and token."""
 
     def prepare(self) -> None:
         """On rank 0, before any rank writes."""
@@ -24,7 +30,14 @@ class Destination(Protocol):
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         """A new file, which is durable when the context ends and invisible to readers until `commit`."""
 
-    def was_created(self, name: str) -> bool: ...
+    def share(self, source: Destination, old: str, new: str, size: int) -> None:
+        """`create` a file from another checkpoint's without sending its bytes. Raises OSError if that cannot be done.
+
+        The error is FileNotFoundError if the file has gone, has another size or is in another store.
+        """
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        """Those of the ranks' new files that this rank cannot see."""
 
     def commit(self) -> None:
         """On rank 0. Replaces what was there by the created files, in one step."""
@@ -33,6 +46,12 @@ class Destination(Protocol):
         """On rank 0, whether or not the save succeeded."""
 
     def remove(self) -> None: ...
+
+    def is_directory(self) -> bool:
+        """As opposed to an ordinary checkpoint file, or nothing."""
+
+    def saved_at(self) -> float | None:
+        """When it was committed. None if there is nothing but what an unfinished save left; 0 for other files."""
 
     def resolved(self) -> Destination:
         """The checkpoint that a link such as last.ckpt names now."""
@@ -46,6 +65,9 @@ class Destination(Protocol):
 class LocalDirectory:
     """On a local or mounted file system. See Note [Atomic saves]."""
 
+    options: Mapping[str, Any] | None = None
+    request_bytes = 128 << 10  # 0.1 ms at 1.3 GB/s
+
     def __init__(self, path: Path) -> None:
         self._path, self._staging = path, local.staging_for(path)
         self.token = local.token_of(self._staging)
@@ -53,19 +75,27 @@ class LocalDirectory:
     def __str__(self) -> str:
         return str(self._path)
 
+    def with_options(self, options: Mapping[str, Any] | None) -> Destination:
+        return self
+
     def prepare(self) -> None:
         local.prepare(self._staging, self._path)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        self._staging.mkdir(parents=True, exist_ok=True)  # on a host that does not share it, which `was_created` finds
+        self._staging.mkdir(parents=True, exist_ok=True)  # on a host that does not share it, which `missing` finds
         with (self._staging / name).open("wb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
 
-    def was_created(self, name: str) -> bool:
-        return (self._staging / name).exists()
+    def share(self, source: Destination, old: str, new: str, size: int) -> None:
+        if not isinstance(source, LocalDirectory) or (source._path / old).stat().st_size != size:
+            raise FileNotFoundError(f"{source}/{old}")
+        os.link(source._path / old, self._staging / new)
+
+    def missing(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not (self._staging / name).exists()]
 
     def commit(self) -> None:
         local.commit(self._staging, self._path)
@@ -75,6 +105,12 @@ class LocalDirectory:
 
     def remove(self) -> None:
         local.remove(self._path)
+
+    def is_directory(self) -> bool:
+        return self._path.is_dir()
+
+    def saved_at(self) -> float | None:
+        return local.saved_at(self._path)
 
     def resolved(self) -> Destination:
         return LocalDirectory(self._path.resolve())
@@ -93,9 +129,6 @@ def local_path(path: str | os.PathLike[str]) -> Path | None:
 
 
 def destination_for(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Destination:
-    if (directory := local_path(path)) is None:
-        raise ValueError(
-            f"Cannot save a sharded checkpoint to {os.fspath(path)}: an atomic save needs a local or mounted file "
-            "system. Save to one that all hosts share, and upload the directory afterwards."
-        )
-    return LocalDirectory(directory)
+    """`storage_options` go to the fsspec back end of a URL. A local path has no use for them."""
+    directory = local_path(path)
+    return RemoteDirectory(os.fspath(path), storage_options) if directory is None else LocalDirectory(directory)

@@ -8,20 +8,43 @@ the JSON is read here: a pickle can run code, and names classes that a later tor
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import xxhash
 from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2  # the newest. See `format_of`
 METADATA = ".metadata"
+ROW_NUMBER = np.dtype("<u4")  # in a patch
+_DATA_FILE = re.compile(r"__[\w.]+_(?P<token>[0-9a-f]{12})\.distcp")
 
 Piece = tuple[tuple[int, ...], Tensor]  # a box of a larger tensor: where it starts, and its values
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be written or read."""
+
+
+def format_of(manifest: Mapping[str, Any]) -> int:
+    """The oldest format that can say it. A reader of format 1 would ignore patches, and return stale rows."""
+    return 2 if any("patches" in chunk for entry in manifest["tensors"].values() for chunk in entry["chunks"]) else 1
+
+
+def with_patches(item: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """An item, and then its patches from the oldest to the newest."""
+    return [item, *item.get("patches", ())]
+
+
+def data_file(label: str, token: str) -> str:
+    return f"__{label}_{token}.distcp"
+
+
+def token_in(name: str) -> str | None:
+    """That of the save which a data file belongs to. None for any other file."""
+    return match["token"] if (match := _DATA_FILE.fullmatch(name)) else None
 
 
 def seal(index: bytes, manifest: Mapping[str, Any]) -> bytes:

@@ -42,6 +42,28 @@ def token_of(staging: Path) -> str:
     return staging.stem.rpartition("-")[2]
 
 
+def is_staging(name: str) -> bool:
+    return _STAGING.fullmatch(name) is not None
+
+
+def has_lost_its_process(staging_name: str) -> bool:
+    """Known only on the host that ran it."""
+    name = _STAGING.fullmatch(staging_name)
+    assert name is not None
+    return name["host"] == _host() and not psutil.pid_exists(int(name["process"]))
+
+
+def saved_at(path: Path) -> float | None:
+    try:
+        if not path.is_dir():
+            return path.stat().st_mtime
+        if (path / METADATA).exists():
+            return (path / METADATA).stat().st_mtime
+        return None if all(file.suffix == _DATA for file in path.iterdir()) else 0.0
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def manifest_text(path: Path) -> bytes:
     file = path / METADATA
     try:
@@ -111,14 +133,12 @@ def _host() -> str:
 
 
 def _stagings(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if _STAGING.fullmatch(path.name)]
+    return [path for path in folder.iterdir() if is_staging(path.name)]
 
 
 def _is_abandoned(staging: Path) -> bool:
     """A wrong yes would fail that save with an error, and harm no checkpoint."""
-    name = _STAGING.fullmatch(staging.name)
-    assert name is not None
-    if name["host"] == _host() and not psutil.pid_exists(int(name["process"])):
+    if has_lost_its_process(staging.name):
         return True
     written = max(path.lstat().st_mtime for path in (staging, *staging.glob("*")))
     return time.time() - written > _LONGEST_IDLE

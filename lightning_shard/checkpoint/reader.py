@@ -10,17 +10,18 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
 from lightning_shard.checkpoint.destinations import Destination, destination_for
-from lightning_shard.checkpoint.format import FORMAT, METADATA, CheckpointError, Piece
+from lightning_shard.checkpoint.format import FORMAT, METADATA, ROW_NUMBER, CheckpointError, Piece, with_patches
 from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.placement import overlap
 
@@ -38,7 +39,7 @@ def files_to_check(files: Sequence[str], rank: int, ranks: int) -> Sequence[str]
 
 
 class Reader:
-    """Keeps a checkpoint's files open, if they are few, so that it stays readable when another job replaces it."""
+    """Keeps a checkpoint's files open, if they are few and local, so that it stays readable when it is replaced."""
 
     def __init__(
         self,
@@ -46,7 +47,10 @@ class Reader:
         channel: Channel | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """With a `channel` it is a collective, in which rank 0 alone reads `.metadata`."""
+        """With a `channel` it is a collective, in which rank 0 alone reads `.metadata`.
+
+        `directory` is a path or a URL, and `storage_options` go to the URL's fsspec back end.
+        """
         channel = channel or Channel(0, 1, torch.device("cpu"), timedelta(0))
         self._buffer = bytearray()
         self._held: dict[str, BinaryIO] = {}
@@ -66,8 +70,9 @@ class Reader:
         self.close()
         with channel.raising_on_all("the checkpoint's index"):
             directory = directory.resolved()  # a link may move on while this reads
-            own = (directory, zlib.compress(directory.manifest_text(), 1)) if channel.rank == 0 else None
-        self.directory, packed = channel.broadcast_object("the checkpoint's index", own)
+            packed = zlib.compress(directory.manifest_text(), 1) if channel.rank == 0 else b""
+        found, packed = channel.broadcast_object("the checkpoint's index", (directory.with_options(None), packed))
+        self.directory: Destination = found.with_options(directory.options)  # each rank keeps its own credentials
         self.manifest = json.loads(zlib.decompress(packed))
         if self.manifest["format"] > FORMAT:
             raise CheckpointError(
@@ -84,21 +89,26 @@ class Reader:
         return is_current
 
     def _check_file(self, name: str, expected: int, hold: bool) -> None:
-        with ExitStack() as stack:
-            stream = stack.enter_context(self._open_file(name))
+        with self._explaining(name) as file, ExitStack() as stack:
+            stream = stack.enter_context(self.directory.open(name))
             if (size := stream.seek(0, os.SEEK_END)) != expected:
-                raise CheckpointError(f"The checkpoint file {stream.name} has {size} bytes instead of {expected}.")
+                raise CheckpointError(f"The checkpoint file {file} has {size} bytes instead of {expected}.")
             if hold:
                 self._held[name] = stream
                 stack.pop_all()
 
-    def _open_file(self, name: str) -> BinaryIO:
+    @contextmanager
+    def _explaining(self, name: str) -> Iterator[str]:
+        """Around any use of a data file. Gives its full name."""
+        file = f"{self.directory}/{name}"
         try:
-            return self.directory.open(name)
+            yield file
         except (FileNotFoundError, IsADirectoryError):
             if name not in json.loads(self.directory.manifest_text())["files"]:
                 raise Replaced(f"Another job saved over {self.directory} while it was read. Try again.") from None
-            raise CheckpointError(f"The checkpoint file {self.directory}/{name} is missing.") from None
+            raise CheckpointError(f"The checkpoint file {file} is missing.") from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot read the checkpoint file {file}: {error}") from error
 
     def close(self) -> None:
         """Let go of the files. Later reads open them again."""
@@ -108,13 +118,28 @@ class Reader:
         """An item's bytes, which last until the next call."""
         if len(self._buffer) < item["length"]:
             self._buffer = bytearray(item["length"])
-        name, data = item["file"], memoryview(self._buffer)[: item["length"]]
-        with nullcontext(self._held[name]) if name in self._held else self._open_file(name) as stream:
-            stream.seek(item["start"])
-            count = stream.readinto(data)  # type: ignore[attr-defined]
-        if count != len(data) or xxhash.xxh3_64_hexdigest(data) != item["checksum"]:
-            raise CheckpointError(f"The checkpoint file {stream.name} is damaged: the checksum of '{key}' is wrong.")
+        return self._read_into(memoryview(self._buffer)[: item["length"]], key, item)
+
+    def _read_into(self, data: memoryview, key: str, item: Mapping[str, Any]) -> memoryview:
+        name = item["file"]
+        with self._explaining(name) as file:
+            with nullcontext(self._held[name]) if name in self._held else self.directory.open(name) as stream:
+                stream.seek(item["start"])
+                count = stream.readinto(data)  # type: ignore[attr-defined]
+            if count != len(data) or xxhash.xxh3_64_hexdigest(data) != item["checksum"]:
+                raise CheckpointError(f"The checkpoint file {file} is damaged: the checksum of '{key}' is wrong.")
         return data
+
+    def read_chunk(self, key: str, chunk: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
+        """A chunk's values with its patches applied, which last until the next read."""
+        size = math.prod(chunk["shape"]) * dtype.itemsize
+        data = self.read(key, chunk)[chunk["values"] :][:size]
+        for patch in chunk.get("patches", ()):
+            row = np.dtype((np.void, size // chunk["shape"][0]))
+            changed = self._read_into(memoryview(bytearray(patch["length"])), key, patch)
+            numbers = np.frombuffer(changed, ROW_NUMBER, patch["rows"])
+            np.frombuffer(data, row)[numbers] = np.frombuffer(changed, row, offset=numbers.nbytes)
+        return torch.frombuffer(data, dtype=dtype).view(chunk["shape"])
 
     def load_object(self, key: str, weights_only: bool | None) -> Any:
         """None is torch's default: True, unless the environment says otherwise."""
@@ -134,10 +159,18 @@ class Reader:
             raise CheckpointError(f"'{key}' in {self.directory} has dtype {entry['dtype']}, which this torch lacks.")
         return StoredTensor(self, key, torch.Size(entry["shape"]), dtype)
 
+    def _items(self) -> list[tuple[str, Mapping[str, Any]]]:
+        chunks = [(key, chunk) for key, entry in self.manifest["tensors"].items() for chunk in entry["chunks"]]
+        return [*self.manifest["objects"].items(), *((key, x) for key, chunk in chunks for x in with_patches(chunk))]
+
+    @property
+    def item_bytes(self) -> int:
+        """What `verify` reads. An incremental checkpoint's files also hold bytes that only earlier ones use."""
+        return sum(item["length"] for _, item in self._items())
+
     def verify(self, on_item: Callable[[int], Any] | None = None) -> int:
-        """Read every item, and return their count. `on_item` gets each one's bytes, which add up to the files'."""
-        items = list(self.manifest["objects"].items())
-        items += [(key, chunk) for key, entry in self.manifest["tensors"].items() for chunk in entry["chunks"]]
+        """Read every item, and return their count. `on_item` gets each one's bytes, which add up to `item_bytes`."""
+        items = self._items()
         for key, item in items:
             self.read(key, item)
             if on_item is not None:
@@ -182,8 +215,7 @@ class StoredTensor:
             held = _spans(chunk["offset"], chunk["shape"])
             common = [overlap(*spans) for spans in zip(held, wanted, strict=True)]
             if all(common):
-                data = self.reader.read(self.key, chunk)[chunk["values"] :]
-                values = torch.frombuffer(data, dtype=self.dtype, count=math.prod(chunk["shape"])).view(chunk["shape"])
+                values = self.reader.read_chunk(self.key, chunk, self.dtype)
                 filled += target[_within(wanted, common)].copy_(values[_within(held, common)]).numel()
         if filled != target.numel():
             raise CheckpointError(f"{self.reader.directory} holds only part of '{self.key}'.")

@@ -9,13 +9,12 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import fsspec
 import torch
 from fsspec.core import split_protocol, url_to_fs
 from torch.optim import Optimizer
 
-from lightning_shard.checkpoint import contents
-from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint import contents, mismatches
+from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.optimizers import adapters_of, load_in_backward, load_wrapper
 from lightning_shard.checkpoint.reader import Reader
@@ -33,14 +32,22 @@ class Restore:
         self._names: Sequence[Sequence[str]] = ()  # of each optimizer's parameters
         self._reader: Reader | None = None
 
-    def open(self, path: Any, channel: Channel, weights_only: bool | None, with_loaders: bool) -> dict[str, Any]:
+    def open(
+        self,
+        path: Any,
+        channel: Channel,
+        weights_only: bool | None,
+        with_loaders: bool,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
         """A collective. Rank 0's path counts, since a name with a metric in it can differ by rank."""
-        is_directory = channel.rank == 0 and (own := local_path(path)) is not None and own.is_dir()
+        with channel.raising_on_all("the checkpoint to be found"):
+            is_directory = channel.rank == 0 and _is_directory(os.fspath(path), storage_options)
         path, is_directory = channel.broadcast_object("the checkpoint's path", (os.fspath(path), is_directory))
-        self._reader = Reader(path, channel) if is_directory else None
+        self._reader = Reader(path, channel, storage_options) if is_directory else None
         with channel.raising_on_all("the other ranks to read the checkpoint"):
             if self._reader is None:
-                return _load_ordinary(path, weights_only)
+                return _load_ordinary(path, weights_only, storage_options)
             checkpoint, manifest = contents.load(self._reader, weights_only), self._reader.manifest
             fits = not with_loaders or contents.add_loaders(
                 checkpoint, self._reader, channel.rank, channel.size, weights_only
@@ -69,7 +76,8 @@ class Restore:
                 table.check_shape(value.shape)
             elif key not in lazy:
                 state[key] = contents.load_tensors(value)
-        sharded.model.load_state_dict(state, strict=strict)
+        with mismatches.advising_on_weights():
+            sharded.model.load_state_dict(state, strict=strict)
         sharded.forget_updates()
 
     def load_optimizers(
@@ -85,9 +93,10 @@ class Restore:
             if adapter.optimizer is not optimizer:
                 load_wrapper(optimizer, own, saved)
                 continue
-            if index < len(self._names):
-                saved = contents.in_order(saved, self._names[index], contents.parameter_names(sharded.model, adapter))
-            contents.load_optimizer_state(adapter, saved)
+            names = contents.parameter_names(sharded.model, adapter)
+            saved_names = self._names[index] if index < len(self._names) else ()
+            mismatches.check_parameter_list(adapter, saved, saved_names, names, dict(sharded.model.named_parameters()))
+            contents.load_optimizer_state(adapter, contents.in_order(saved, saved_names, names), names)
 
     def close(self) -> None:
         if self._reader is not None:
@@ -95,16 +104,28 @@ class Restore:
         self.plan, self._names, self._reader = None, (), None
 
 
-def _load_ordinary(path: str, weights_only: bool | None) -> dict[str, Any]:
+def _is_web_address(path: str) -> bool:
+    return split_protocol(path)[0] in ("http", "https")
+
+
+def _is_directory(path: str, storage_options: Mapping[str, Any] | None) -> bool:
+    try:
+        return not _is_web_address(path) and destination_for(path, storage_options).is_directory()
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}") from error
+
+
+def _load_ordinary(
+    path: str, weights_only: bool | None, storage_options: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     if (file := local_path(path)) is not None and file.is_file():
         try:  # mapped rather than read, so that each rank touches only its shards
             return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
         except Exception as error:  # a damaged pickle can raise anything
             raise CheckpointError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
-    if split_protocol(path)[0] in ("http", "https"):  # downloaded, as not every server lets a reader seek
+    if _is_web_address(path):  # downloaded, as not every server lets a reader seek
         with tempfile.TemporaryDirectory() as folder:  # not torch's cache, which knows files by their names alone
             return torch.hub.load_state_dict_from_url(path, folder, "cpu", weights_only=weights_only is not False)
-    if file is None and url_to_fs(path)[0].isdir(path):
-        raise ValueError(f"Cannot read the checkpoint directory {path} remotely. Copy it to a local file system.")
-    with fsspec.open(path) as stream:
+    store, inner = url_to_fs(path, **(storage_options or {} if file is None else {}))
+    with store.open(inner) as stream:  # `fsspec.open` would take the name for a glob
         return torch.load(stream, map_location="cpu", weights_only=weights_only)

@@ -2,138 +2,126 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 import torch
-import xxhash
 from torch.distributed.checkpoint import metadata as dcp
 
 from lightning_shard import compat
 from lightning_shard.checkpoint.destinations import Destination
-from lightning_shard.checkpoint.format import FORMAT, METADATA, CheckpointError, Piece, seal
-from lightning_shard.comm.channel import Channel
-from lightning_shard.tensors.arrays import own_storage
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, data_file, format_of, seal, with_patches
+from lightning_shard.checkpoint.incremental import Changes, History
+from lightning_shard.checkpoint.items import Chunk, DataFile, Item, TensorPart
 
 CHUNK_BYTES = 16 << 20  # a reader takes a whole chunk for any part of it
-_VALUES = b"archive/data/0"  # the member of a `torch.save` archive that holds one tensor's values
-_HEAD_BYTES = 4096  # of an archive, which reach past that member's header
-
-Item = dict[str, Any]  # where something lies in a data file, as the manifest says it
 
 
-@dataclass(frozen=True, eq=False)
-class TensorPart:
-    """What this rank writes of a tensor, which may be nothing. `shape` is the whole tensor's."""
+class Writers(Protocol):
+    """The ranks that save together: a `Channel`, or their background threads."""
 
-    shape: torch.Size
-    dtype: torch.dtype
-    pieces: Sequence[Piece]
-    dim_order: tuple[int, ...] = ()  # as `Tensor.dim_order` gives it; nothing for the usual one
+    rank: int
 
+    def broadcast_object(self, point: str, value: Any) -> Any: ...
 
-class _Sink(io.RawIOBase):
-    """Hashes what `torch.save` writes, and keeps a write error, which torch would report without its cause."""
+    def gather_unannounced(self, point: str, value: Any) -> list[Any]: ...
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.hash, self.head = file, xxhash.xxh3_64(), bytearray()
-        self.error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        self.hash.update(data)
-        self.head += data[: _HEAD_BYTES - len(self.head)]
-        try:
-            self._file.write(data)
-        except OSError as error:
-            self.error = self.error or error
-        return len(data)
-
-    def start_of_values(self) -> int:
-        name = self.head.index(_VALUES)  # a zip header ends with: the padding's length, the name, the padding
-        return name + len(_VALUES) + int.from_bytes(self.head[name - 2 : name], "little")
+    def raising_on_all(self, point: str) -> AbstractContextManager[None]: ...
 
 
 def write_directory(
     place: Destination,
-    channel: Channel,
+    channel: Writers,
     tensors: Mapping[str, TensorPart],
     objects: Mapping[str, Any],
     summary: dict[str, Any],
+    history: History | None = None,
 ) -> None:
-    """A collective. Every rank names the same tensors; `objects` are its own; rank 0's `place` and `summary` count."""
-    place = channel.broadcast_object("a checkpoint, which all ranks must save", place)
+    """A collective. Every rank names the same tensors; `objects` are its own; rank 0's `place` and `summary` count.
+
+    With a `history`, only what has changed is written. See Note [Every directory stands alone].
+    """
+    point, options = "a checkpoint, which all ranks must save", place.options  # each rank keeps its own credentials
+    place = channel.broadcast_object(point, place.with_options(None)).with_options(options)
     try:
-        with channel.raising_on_all("the checkpoint's directory"), _naming(place):
+        with channel.raising_on_all("the checkpoint's directory"), naming(place):
             if channel.rank == 0:
                 place.prepare()
-        with channel.raising_on_all("the other ranks to write their shards"), _naming(place):
-            written = _write_items(place, f"__{channel.rank}_{place.token}.distcp", tensors, objects)
-        items = [item for own in channel.gather_unannounced("the checkpoint's contents", written) for item in own]
-        with channel.raising_on_all("the checkpoint to be committed"), _naming(place):
+        with channel.raising_on_all("the other ranks to write their shards"), naming(place):
+            chunks = list(chunks_of(tensors))
+            changes = history.changes(chunks, place, channel.rank) if history else Changes()
+            written, placed, sizes = _write_items(place, channel.rank, objects, chunks, changes)
+        written += [(chunk.key, placed[chunk]) for chunk in chunks]
+        gathered = channel.gather_unannounced("the checkpoint's contents", (written, sizes))
+        with channel.raising_on_all("the checkpoint to be committed"), naming(place):
             if channel.rank == 0:
-                _write_metadata(place, tensors, {"format": FORMAT} | summary | _contents(place, tensors, items))
+                contents = _contents(place, tensors, gathered)
+                _write_metadata(place, tensors, {"format": format_of(contents)} | summary | contents)
                 place.commit()
+        if history:
+            history.record(place, tensors.keys(), changes, placed, sizes)
     finally:
         if channel.rank == 0:
             place.clean_up()
 
 
 @contextmanager
-def _naming(place: Destination) -> Iterator[None]:
+def naming(place: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise CheckpointError(f"Cannot write {place}: {error}. Any earlier checkpoint there is unchanged.") from error
 
 
-def _chunks(part: TensorPart) -> Iterator[Piece]:
-    for offset, values in part.pieces:
-        if not values.dim():
-            yield (), values.detach().to("cpu", copy=True)
-        elif values.numel():
-            height = max(1, CHUNK_BYTES // values[0].nbytes)
-            for index, rows in enumerate(values.detach().split(height)):
-                # `torch.save` would write a view's whole storage.
-                chunk = own_storage(rows.cpu().resolve_conj().contiguous())
-                yield (offset[0] + index * height, *offset[1:]), chunk
+def chunks_of(tensors: Mapping[str, TensorPart]) -> Iterator[Chunk]:
+    for key, part in tensors.items():
+        for offset, values in part.pieces:
+            if not values.dim():
+                yield Chunk(key, (), values.detach())
+            elif values.numel():
+                height = max(1, CHUNK_BYTES // values[0].nbytes)
+                for index, rows in enumerate(values.detach().split(height)):
+                    yield Chunk(key, (offset[0] + index * height, *offset[1:]), rows)
 
 
 def _write_items(
-    place: Destination, name: str, tensors: Mapping[str, TensorPart], objects: Mapping[str, Any]
-) -> list[tuple[str, Item]]:
-    items: list[tuple[str, Item]] = []
+    place: Destination, rank: int, objects: Mapping[str, Any], chunks: Sequence[Chunk], changes: Changes
+) -> tuple[list[tuple[str, Item]], dict[Chunk, Item], dict[str, int]]:
+    """Returns where the objects are, where the chunks are, and the sizes of this rank's files."""
+    written, placed, sizes = [], dict(changes.kept), dict(changes.sizes)
 
-    def write(key: str, value: Any, offset: tuple[int, ...] | None = None) -> None:
-        start, sink = stream.tell(), _Sink(stream)
-        torch.save(value, sink)  # type: ignore[arg-type]
-        if sink.error is not None:
-            raise sink.error
-        item = {"file": name, "start": start, "length": stream.tell() - start, "checksum": sink.hash.hexdigest()}
-        if offset is not None:
-            item |= {"offset": list(offset), "shape": list(value.shape), "values": sink.start_of_values()}
-        items.append((key, item))
+    @contextmanager
+    def new_file(label: str) -> Iterator[DataFile]:
+        with place.create(name := data_file(label, place.token)) as stream:
+            yield (file := DataFile(name, stream))
+        sizes[name] = file.size
 
-    if not objects and not any(values.numel() for part in tensors.values() for _, values in part.pieces):
-        return items
-    with place.create(name) as stream:
-        for key, value in objects.items():
-            write(key, value)
-        for key, part in tensors.items():
-            for offset, chunk in _chunks(part):
-                write(key, chunk, offset)
-    return items
+    whole = [chunk for chunk in chunks if chunk not in placed]
+    if objects or whole:
+        with new_file(str(rank)) as file:
+            written = [(key, file.add_object(value)) for key, value in objects.items()]
+            placed |= {chunk: file.add_chunk(chunk) for chunk in whole}
+    if changes.rows:  # in a file of their own, so that later checkpoints do not inherit this one's dense weights
+        with new_file(f"{rank}.rows") as file:
+            for chunk, rows in changes.rows.items():
+                patches = [*placed[chunk].get("patches", ()), file.add_patch(chunk, rows)]
+                placed[chunk] = placed[chunk] | {"patches": patches}
+    return written, placed, sizes
 
 
-def _contents(place: Destination, tensors: Mapping[str, TensorPart], items: list[tuple[str, Item]]) -> dict[str, Any]:
+def _contents(
+    place: Destination,
+    tensors: Mapping[str, TensorPart],
+    gathered: Sequence[tuple[list[tuple[str, Item]], dict[str, int]]],
+) -> dict[str, Any]:
     """The manifest's index, once it is certain that the files add up to a whole checkpoint."""
-    files = {item["file"]: item["start"] + item["length"] for _, item in items}
-    for name in files:
-        if not place.was_created(name):
-            raise CheckpointError(f"Rank 0 cannot see {name} of {place}. Save to a file system that all hosts share.")
+    items = [item for own, _ in gathered for item in own]
+    sizes = {name: size for _, own in gathered for name, size in own.items()}
+    files = {part["file"]: sizes[part["file"]] for _, item in items for part in with_patches(item)}
+    if unseen := place.missing(files):
+        raise CheckpointError(f"Rank 0 cannot see {unseen[0]} of {place}. Save to a file system that all hosts share.")
     objects: dict[str, Item] = {}
     chunks: dict[str, list[Item]] = {key: [] for key in tensors}
     for key, item in items:
@@ -160,6 +148,8 @@ def _write_metadata(place: Destination, tensors: Mapping[str, TensorPart], manif
     items = {dcp.MetadataIndex(key): item for key, item in manifest["objects"].items()}
     for key, part in tensors.items():
         chunks = manifest["tensors"][key]["chunks"]
+        if any("patches" in chunk for chunk in chunks):  # torch would load the old rows; now it finds the key missing
+            continue
         places = [dcp.ChunkStorageMetadata(torch.Size(chunk["offset"]), torch.Size(chunk["shape"])) for chunk in chunks]
         entries[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(dtype=part.dtype), part.shape, places)
         items.update({dcp.MetadataIndex(key, chunk["offset"]): chunk for chunk in chunks})

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from lightning_shard.plan.cost import replica_seconds, request_seconds, serve_seconds
 from lightning_shard.plan.demand import Demand
 from lightning_shard.plan.layout import bands
-from lightning_shard.plan.memory import Memory, dense_memory, request_bytes, shard_memory
-from lightning_shard.plan.placement import TablePlan
+from lightning_shard.plan.memory import Memory, dense_memory, hash_bytes, request_bytes, saved_bytes, shard_memory
+from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic
 
 
@@ -55,6 +57,27 @@ class EstimatedPlan:
     def load(self, rank: int) -> float:
         """The modelled seconds a step that `rank` spends on the tables."""
         return self._figures[self._checked(rank)][0]
+
+    def snapshot_bytes(self, rank: int) -> int:
+        """The host memory that a background save takes on `rank`: at most this, since dense state may be rank 0's."""
+        dense = self.cluster.dense_optimizer_state + (self.cluster.dense_weights if rank == 0 else 0)
+        return dense + sum(saved_bytes(demand, shard) for demand, shard in self._saved_shards(rank))
+
+    def row_hash_bytes(self, rank: int) -> int:
+        """The host memory that incremental saves take on `rank`, which holds old and new hashes during one."""
+        return 2 * sum(hash_bytes(demand, shard) for demand, shard in self._saved_shards(rank))
+
+    def spare_host_memory(self, rank: int) -> float:
+        """The bytes of the host's budget that the plan leaves on `rank`. On CPU that is the device's budget too."""
+        memory, on_cpu = self.memory(rank), self.cluster.device == "cpu"
+        limits = [self.cluster.host_memory, self.cluster.memory if on_cpu else None]
+        limit = min((size for size in limits if size is not None), default=math.inf)
+        return max(0, limit - memory.host - (memory.total if on_cpu else 0))
+
+    def _saved_shards(self, rank: int) -> Iterator[tuple[Demand, Shard]]:
+        for name, table in self.tables.items():
+            if (shard := table.shard_on(rank)) and not (table.replicated and rank > 0):
+                yield self.demand(name), shard
 
     def demand(self, name: str) -> Demand:
         return Demand(self.specs[name], self.cluster, self.ids_per_sample.get(name), self.traffic.get(name))

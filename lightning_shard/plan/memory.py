@@ -56,6 +56,20 @@ def dense_memory(cluster: Cluster) -> Memory:
     return Memory(cluster.dense_weights, cluster.dense_optimizer_state, buffers=cluster.dense_buffers)
 
 
+def saved_bytes(demand: Demand, shard: Shard) -> int:
+    """A shard's weights, optimizer state and bookkeeping, wherever they are stored."""
+    update = demand.spec.update
+    elements = len(shard.cols) * (1 + update.state_per_element) + update.state_per_row
+    return len(shard.rows) * (elements * demand.element_size + demand.spec.bookkeeping)
+
+
+def hash_bytes(demand: Demand, shard: Shard) -> int:
+    """Incremental checkpoints keep 8 bytes a row of each array, or the row itself if that is less."""
+    update = demand.spec.update
+    per_row = 8 * (1 + update.state_per_element) + update.state_per_row * demand.element_size
+    return len(shard.rows) * (per_row + demand.spec.bookkeeping)
+
+
 def request_bytes(demand: Demand, row_bands: int) -> int:
     """Every rank's buffers for the rows that it receives and the gradients that it returns."""
     return int(2 * demand.received(row_bands) * demand.spec.cols * demand.element_size) + _scoring_bytes(demand)

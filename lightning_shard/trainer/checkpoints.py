@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import io
+import os
 import sys
 import warnings
 from typing import Any
 
+import torch
+from fsspec.core import url_to_fs
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.remote import RemoteDirectory
 from lightning_shard.checkpoint.whole_step import PartwayError
+from lightning_shard.checkpoint.writer import naming
 from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer.packages import package_of
 
 
-def check_setup(trainer: Any) -> None:
+def check_setup(trainer: Any, runtime: Runtime) -> None:
     """Refuse now what would otherwise fail at the first save."""
-    for callback in trainer.callbacks:
-        if hasattr(callback, "FILE_EXTENSION") and (folder := getattr(callback, "dirpath", None)):
-            destination_for(f"{folder}/checkpoint")
+    for callback in trainer.callbacks if trainer.is_global_zero else ():
+        saves = getattr(callback, "save_top_k", 1) != 0 or getattr(callback, "save_last", False)
+        if saves and hasattr(callback, "FILE_EXTENSION") and (folder := getattr(callback, "dirpath", None)):
+            place = destination_for(os.path.join(folder, "checkpoint"), runtime.options.storage_options)
+            if isinstance(place, RemoteDirectory):
+                with naming(folder):
+                    place.probe()
     for logger in trainer.loggers if trainer.checkpoint_callbacks else ():
         if getattr(logger, "_log_model", False) or getattr(logger, "_log_model_checkpoints", False):
             rank_zero_warn(
@@ -38,20 +48,42 @@ def check_setup(trainer: Any) -> None:
 def save_sharded(trainer: Any, runtime: Runtime, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
     """A collective."""
     failure = sys.exception() if runtime.phases.state is Phase.FAILED else None
-    if storage_options is not None:
-        raise TypeError("ShardedEmbeddingStrategy takes no `storage_options`.")
     if runtime.phases.torn_in is Phase.RESTORING or (runtime.attached and runtime.attached.plan is None):
         skip_save(f"Not saving {path}: the model's set-up or restore did not finish.")
     else:
         is_manual = not trainer.lightning_module.automatic_optimization
+        place = destination_for(path, _options(runtime, storage_options))
         try:
-            return runtime.save(checkpoint, destination_for(path), trainer.global_step, may_follow_update=is_manual)
+            return runtime.save(checkpoint, place, trainer.global_step, may_follow_update=is_manual)
         except PartwayError as error:
             if failure is None:
                 raise
             skip_save(str(error))
     if failure is not None and trainer.global_step:
         raise failure  # ModelCheckpoint would take a return for a save, and remove or relink the earlier checkpoint
+
+
+def _options(runtime: Runtime, given: Any) -> dict[str, Any]:
+    """Those of one `save_checkpoint` call, over the strategy's."""
+    return {**(runtime.options.storage_options or {}), **(given or {})}
+
+
+def remove(runtime: Runtime, path: Any) -> None:
+    place = destination_for(path, runtime.options.storage_options)
+    runtime.saver.after_saves(place.remove, place, leaves_it=False)
+
+
+def upload_file(runtime: Runtime, checkpoint: dict[str, Any], url: Any, storage_options: Any, is_writer: bool) -> None:
+    """An ordinary checkpoint, of a model that is not sharded. Lightning's own upload takes no `storage_options`."""
+    options = _options(runtime, storage_options)
+    with naming(url):
+        if destination_for(url, options).is_directory():
+            raise _not_a_file(url)
+        if is_writer:
+            torch.save(checkpoint, buffer := io.BytesIO())
+            store, path = url_to_fs(url, **options)
+            store.makedirs(os.path.dirname(path), exist_ok=True)
+            store.pipe_file(path, buffer.getvalue())
 
 
 def skip_save(message: str) -> None:
@@ -62,6 +94,10 @@ def skip_save(message: str) -> None:
 
 def check_file_path(path: Any) -> None:
     if (local := local_path(path)) is not None and local.is_dir():
-        raise CheckpointError(
-            f"{local} is a directory, and a model that is not sharded is saved as one file. Choose another path."
-        )
+        raise _not_a_file(local)
+
+
+def _not_a_file(path: Any) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a directory, and a model that is not sharded is saved as one file. Choose another path."
+    )

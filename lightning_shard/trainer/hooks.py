@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
@@ -80,6 +80,7 @@ class StrategyHooks(Base):
         self.runtime.connect(
             self.global_rank, self.world_size, self.root_device, self._timeout or timedelta(minutes=30)
         )
+        self.runtime.keep_until_stop(patches.checkpoint_callbacks(self))  # before the callbacks' `setup`
 
     @override
     @contextmanager
@@ -98,7 +99,7 @@ class StrategyHooks(Base):
         model, runtime, fitting = self.lightning_module, self.runtime, trainer.state.fn == TrainerFn.FITTING
         assert self.accelerator is not None
         if fitting:
-            checkpoints.check_setup(trainer)
+            checkpoints.check_setup(trainer, runtime)
         self.accelerator.setup(trainer)
         stage = self._stage = Stage(trainer, runtime, self._log_traffic)
         stage.open()
@@ -225,6 +226,7 @@ class StrategyHooks(Base):
     def on_train_start(self) -> None:
         resuming.skip_finished_epoch(self.lightning_module.trainer)
         self._stage.signals.on_train_start()
+        self.runtime.saver.begin_training()
         self._stage.positions.note()
 
     @override
@@ -354,6 +356,8 @@ class StrategyHooks(Base):
             if hasattr(self, "_stage"):
                 self._stage.rewind_after_failure(checkpoint)
             checkpoints.save_sharded(self.lightning_module.trainer, self.runtime, checkpoint, filepath, storage_options)
+        elif local_path(filepath) is None:
+            checkpoints.upload_file(self.runtime, checkpoint, filepath, storage_options, self.is_global_zero)
         else:
             checkpoints.check_file_path(filepath)
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -361,14 +365,16 @@ class StrategyHooks(Base):
     @override
     def remove_checkpoint(self, filepath: Any) -> None:
         if self.is_global_zero:
-            destination_for(filepath).remove()
+            checkpoints.remove(self.runtime, filepath)
 
     @override
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
+        channel, options = self.runtime.channel, self.runtime.options.storage_options
+        self.runtime.saver.wait(channel)
         self.runtime.begin_restore()
         self._restore.close()
-        return self._restore.open(checkpoint_path, self.runtime.channel, weights_only, with_loaders=fitting)
+        return self._restore.open(checkpoint_path, channel, weights_only, fitting, options)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

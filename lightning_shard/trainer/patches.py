@@ -1,15 +1,18 @@
 """Everything that is patched in Lightning, torch or torchmetrics. Each patch lasts only as long as its context.
 
+The one exception is `find_only_whole_checkpoints`, which must be in place before Lightning first calls the strategy.
 `tests/trainer/test_patches.py` fails when a target moves or changes its arguments.
 """
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,16 +24,20 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_shard import compat
+from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, file_system
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
+from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import loops, precision
-from lightning_shard.trainer.packages import is_stock, package_of
+from lightning_shard.trainer.packages import Package, is_stock, package_of
 
 Handler = Callable[[int, Any], None]
+_CONNECTOR = "trainer.connectors.checkpoint_connector"
 
 
 @contextmanager
@@ -293,6 +300,90 @@ def after_last_hooks(trainer: Trainer, then: Callable[[], None]) -> AbstractCont
             then()
 
     return _replacing(package_of(trainer).get("trainer.call"), "_call_teardown_hook", partial(partial, tear_down))
+
+
+def before_train_end(trainer: Trainer, first: Callable[[], None]) -> AbstractContextManager[None]:
+    """The strategy's `on_train_end` comes after the user's, which may read a checkpoint."""
+
+    def end_run(hooks: Any) -> None:
+        first()
+        hooks()
+
+    return _replacing(trainer.fit_loop, "on_run_end", partial(partial, end_run))
+
+
+@cache
+def find_only_whole_checkpoints(package: Package) -> None:
+    """Make `ckpt_path="last"` and "hpc" work at a URL, and pass over partial directories.
+
+    Lightning resolves them before it calls any hook of the strategy's, so this patch stays for good. It changes nothing
+    for a Trainer with another strategy.
+    """
+    module, callback_class = package.get(_CONNECTOR), package.get("callbacks.ModelCheckpoint")
+    parse = module._CheckpointConnector._parse_ckpt_path
+
+    @wraps(parse)
+    def parse_for_directories(connector: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(runtime := getattr(connector.trainer.strategy, "runtime", None), Runtime):
+            return parse(connector, *args, **kwargs)
+        options = runtime.options.storage_options
+
+        def find_urls(find: Any, callback: Any, trainer: Trainer) -> set[str]:
+            """Lightning drops the protocol from what it lists, and then looks for those names on the local disk."""
+            folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
+            if local_path(folder) is not None:
+                return find(callback, trainer)
+            with _replacing(callback, "_fs", lambda _: file_system(folder, options)[0]):
+                return {os.path.join(folder, os.path.basename(path)) for path in find(callback, trainer)}
+
+        def whole_entries(folder: str) -> tuple[WholeEntries, str]:
+            return (entries := WholeEntries(folder, options)), entries.path
+
+        with (
+            _replacing(callback_class, "_find_last_checkpoints", lambda find: lambda *own: find_urls(find, *own)),
+            _replacing(module, "get_filesystem", lambda _: lambda path: WholeCheckpoints(options)),
+            _replacing(module, "url_to_fs", lambda _: whole_entries),
+        ):
+            return parse(connector, *args, **kwargs)
+
+    module._CheckpointConnector._parse_ckpt_path = parse_for_directories
+
+
+@contextmanager
+def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
+    """ModelCheckpoint and SLURM's requeue look at the files themselves, and know of no options or background saves."""
+    package, saver, options = package_of(strategy), strategy.runtime.saver, strategy.runtime.options.storage_options
+
+    def counting_pending_saves(exists: Any) -> Any:
+        def file_exists(callback: Any, filepath: Any, trainer: Trainer) -> bool:
+            if trainer.strategy is not strategy:
+                return exists(callback, filepath, trainer)
+            is_taken = trainer.is_global_zero and saver.will_exist(destination_for(filepath, options))
+            return strategy.reduce_boolean_decision(is_taken, all=False)
+
+        return file_exists
+
+    def after_the_commit(link: Any) -> Any:
+        """A link to a checkpoint that is still being written would leave no `last.ckpt` after a kill."""
+
+        def link_checkpoint(trainer: Trainer, filepath: str, linkpath: str) -> None:
+            if trainer.strategy is not strategy:
+                return link(trainer, filepath, linkpath)
+            if trainer.is_global_zero:
+                alone = SimpleNamespace(is_global_zero=True, strategy=SimpleNamespace(barrier=lambda: None))
+                saver.after_saves(partial(link, alone, filepath, linkpath), destination_for(linkpath), leaves_it=True)
+            return strategy.barrier()
+
+        return staticmethod(link_checkpoint)
+
+    module = package.get("callbacks.model_checkpoint")
+    with (
+        _replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
+        _replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
+        _replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
+        _replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
+    ):
+        yield
 
 
 def skipping_saves(trainer: Trainer) -> AbstractContextManager[None]:

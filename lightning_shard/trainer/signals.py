@@ -98,7 +98,9 @@ class DeferredSignals:
         if self._is_shared(_REQUEUE):
             self._requeued_at = time.monotonic()
             self._clear(_REQUEUE)
-            self._save_and_requeue(self._trainer.strategy.cluster_environment.requeue_signal, None)
+            strategy = self._trainer.strategy
+            with strategy.runtime.saver.in_foreground():  # SLURM kills the job as soon as it is requeued
+                self._save_and_requeue(strategy.cluster_environment.requeue_signal, None)
 
     def requeue_during_validation(self) -> None:
         """Serve the others until each has ended its own batch, or its loader, and come here."""

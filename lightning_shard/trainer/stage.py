@@ -39,6 +39,7 @@ class Stage(ExitStack):
         self.enter_context(self.signals.installed())
         self.enter_context(patches.reporting_batch_ends(trainer, self._on_batch_counted, self._on_batch_end))
         self.enter_context(patches.surviving_exception_hooks(trainer))
+        self.enter_context(patches.before_train_end(trainer, lambda: self._runtime.saver.end_training(channel)))
         if channel.size > 1:
             duties = {
                 REDUCTION: lambda: channel.all_gather_unannounced(REDUCTION, None),

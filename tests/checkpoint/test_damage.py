@@ -296,8 +296,8 @@ def rewrite_metadata(saved, index=b"", **changes):
 
 
 def test_a_newer_format_is_refused(ranks, saved):
-    rewrite_metadata(saved, format=2)
-    assert all(f"{saved}/.metadata has format version 2" in error for error in ranks(2).run(resume_error, saved))
+    rewrite_metadata(saved, format=3)
+    assert all(f"{saved}/.metadata has format version 3" in error for error in ranks(2).run(resume_error, saved))
 
 
 def resume(path, weights_only=None, model=Zoo):
@@ -365,21 +365,6 @@ def test_the_pickle_in_metadata_is_never_loaded(ranks, saved):
 class Untouched(Zoo):
     def training_step(self, batch, batch_idx):
         raise AssertionError("Training began.")
-
-
-def remote_errors(saved):
-    fsspec.filesystem("memory").put(str(saved), "/runs/last.ckpt", recursive=True)
-    return [
-        error_of(leg, Untouched(), callbacks=[ModelCheckpoint("memory://runs")]),
-        error_of(leg, Untouched(), callbacks=[ModelCheckpoint()], default_root_dir="memory://runs"),
-        error_of(leg, Untouched(), None, "memory://runs/last.ckpt"),
-        error_of(leg(Zoo()).save_checkpoint, "memory://runs/other.ckpt"),
-    ]
-
-
-def test_remote_directories_are_refused_before_the_first_step(ranks, saved):
-    for errors in ranks(2).run(remote_errors, saved):
-        assert all(error.startswith("ValueError: Cannot") and "memory://runs" in error for error in errors), errors
 
 
 def resume_remotely(file):

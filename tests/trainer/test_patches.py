@@ -9,8 +9,9 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, model_checkpoint
 from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.trainer.connectors import checkpoint_connector
 from torch._dynamo import config
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torchmetrics import Metric
@@ -37,6 +38,13 @@ TARGETS = {
     "_interrupt": (lambda _: L.pytorch.trainer.call, "trainer exception"),
     "_call_teardown_hook": (lambda _: L.pytorch.trainer.call, "trainer"),
     "save_checkpoint": (lambda t: t, "filepath"),
+    "on_run_end": (lambda t: t.fit_loop, ""),
+    "_parse_ckpt_path": (lambda t: t._checkpoint_connector, "state_fn ckpt_path"),
+    "_find_last_checkpoints": (lambda _: ModelCheckpoint(), "trainer"),
+    "file_exists": (lambda _: ModelCheckpoint(), "filepath trainer"),
+    "_link_checkpoint": (lambda _: ModelCheckpoint, "trainer filepath linkpath"),
+    "get_filesystem": (lambda _: model_checkpoint, "path"),
+    "url_to_fs": (lambda _: checkpoint_connector, "url"),
     "cpu": (lambda _: L.LightningModule(), ""),
 }
 
@@ -56,7 +64,7 @@ def test_a_table_can_be_given_its_weight(kind):
 
 def patched_things(trainer, model):
     loop, plugin = trainer.fit_loop.epoch_loop, trainer.precision_plugin
-    owners = [trainer, model, loop, plugin, plugin.scaler, loop.val_loop, trainer.predict_loop]
+    owners = [trainer, model, loop, plugin, plugin.scaler, loop.val_loop, trainer.predict_loop, trainer.fit_loop]
     owners += [trainer._logger_connector, trainer._data_connector, trainer._signal_connector]
     return (
         [(type(owner), sorted(set(vars(owner)) & {*TARGETS, "duties"})) for owner in owners],
@@ -70,6 +78,8 @@ def patched_things(trainer, model):
         TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
         (torch.nn.Embedding.__init__, torch.nn.EmbeddingBag.__init__, torch.nn.init._no_grad_trunc_normal_),
         [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        [vars(ModelCheckpoint)[name] for name in ("file_exists", "_link_checkpoint")],
+        (model_checkpoint.get_filesystem, checkpoint_connector.url_to_fs),
     )
 
 
@@ -86,7 +96,7 @@ def patches_and_restores(fails):
         trainer.fit(model, loader(1))
     except ValueError:
         assert fails
-    expected = [False] * 3 + [True] + [False] * 5 + [True, False]  # two are patched only at the end or the start
+    expected = [False] * 3 + [True] + [False] * 5 + [True] + [False] * 3  # two are patched only at the end or the start
     assert [now == then for now, then in zip(during[0], before, strict=True)] == expected
     assert patched_things(trainer, model) == before
 

@@ -29,7 +29,7 @@ class WarmStartMixin(Base):
         rename: Old names of modules or tensors, with their new names. None as a new name skips the old one.
         optimizer_state: Whether to keep the optimizers' state. Their settings are always the new run's.
         weights_only: As in `torch.load`. Pass False if the checkpoint holds your own classes and you trust it.
-        storage_options: For the URL's file system.
+        storage_options: For the URL's file system. Unset, the strategy's.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class WarmStartMixin(Base):
         rename: Mapping[str, str | None] | None = None,
         optimizer_state: bool = True,
         weights_only: bool = True,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ValueError(f"WarmStart needs a checkpoint's path or URL, not {path!r}.")
@@ -67,8 +67,9 @@ class WarmStartMixin(Base):
         runtime.follow_optimizers(trainer.optimizers)
         runtime.begin_restore()  # if this fails partway, nothing saves the half-loaded model
         adapters = runtime.adapters if self.optimizer_state else ()
+        options = runtime.options.storage_options if self.storage_options is None else self.storage_options
         with (
-            files.opened(self.path, self.weights_only, self.storage_options, runtime.channel) as saved,
+            files.opened(self.path, self.weights_only, options, runtime.channel) as saved,
             runtime.channel.raising_on_all("the other ranks to finish the warm start"),
             runtime.on_shards(),
         ):

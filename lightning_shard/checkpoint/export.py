@@ -12,7 +12,6 @@ import psutil
 import safetensors.torch
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from lightning_shard.checkpoint import contents as checkpoint
 from lightning_shard.checkpoint import files, quantizing
@@ -100,7 +99,7 @@ def _all_contents(saved: Saved, weights_only: bool) -> dict[str, Any]:
     return saved.contents | {files.NAMES: {"tables": saved.tables, "parameters": saved.parameters}}
 
 
-def _read(contents: Any, saved: Saved, to_pack: set[Any], bits: int | None, folder: Path, bar: tqdm) -> Any:
+def _read(contents: Any, saved: Saved, to_pack: set[Any], bits: int | None, folder: Path, bar: files.Bar) -> Any:
     """`contents` with its tensors read or packed. Tied tables stay one tensor."""
     wanted: dict[Any, tuple[str, Any]] = {}
 
@@ -145,17 +144,17 @@ def describe(directory: Location, verify: bool = False, storage_options: Storage
     with closing(Reader(directory, storage_options=storage_options)) as reader:
         manifest, plan = reader.manifest, checkpoint.saved_plan(reader)
         tables = [reader.tensor(key) for key in dict.fromkeys(manifest["tables"])]
-        width, size = max((len(table.key) for table in tables), default=0), sum(manifest["files"].values())
+        width = max((len(table.key) for table in tables), default=0)
         lines = [
             f"Checkpoint {reader.directory}, format {manifest['format']}",
             f"Step {manifest['global_step']}, epoch {manifest['epoch']}, world size {manifest['world_size']}",
-            f"Size {format_size(size)}",
+            f"Size {format_size(sum(manifest['files'].values()))}",
             "",
             *(f"{table.key:<{width}}  {table.shape[0]:,} × {table.shape[1]:,}  {table.dtype}" for table in tables),
             "",
             "This release cannot read the saved plan. A resumed run makes a new one." if plan is None else str(plan),
         ]
         if verify:
-            with files.progress(size, "Verifying") as bar:
+            with files.progress(reader.item_bytes, "Verifying") as bar:
                 lines += ["", f"Verified: all {reader.verify(bar.update)} items match their checksums."]
     return "\n".join(lines)

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import os
 import pickle
+import posixpath
 import tempfile
+import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
+from fsspec import AbstractFileSystem
 from fsspec.callbacks import TqdmCallback
-from fsspec.core import url_to_fs
+from fsspec.core import split_protocol, url_to_fs
 from torch import Tensor
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from lightning_shard.checkpoint import contents
-from lightning_shard.checkpoint.destinations import local_path
-from lightning_shard.checkpoint.format import METADATA, CheckpointError
+from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.local import staging_for
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.comm.channel import Channel
 
 Location = str | os.PathLike[str]  # a path or an fsspec URL
+Bar = tqdm
 StorageOptions = Mapping[str, Any] | None
 NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
 QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
@@ -47,9 +51,9 @@ class Saved:
         return self.contents["state_dict"]
 
 
-def progress(total: int, description: str) -> tqdm:
+def progress(total: int, description: str) -> Bar:
     """A bar that counts bytes."""
-    return tqdm(total=total, desc=description, **_BAR)  # type: ignore[call-overload]
+    return tqdm(total=total, desc=description, **_BAR)
 
 
 def identity(value: Any) -> Any:
@@ -72,12 +76,10 @@ def naming_errors(action: str) -> Iterator[None]:
 
 
 def is_directory(path: Location, storage_options: StorageOptions) -> bool:
-    if (local := local_path(path)) is not None:
-        return local.is_dir()
+    if split_protocol(os.fspath(path))[0] in ("http", "https"):  # where any page with links passes for a directory
+        return False
     with naming_errors(f"read {path}"):
-        store, name = url_to_fs(os.fspath(path), **(storage_options or {}))
-        store.invalidate_cache()  # another process may have written it since this one listed the folder
-        return store.isfile(f"{name.rstrip('/')}/{METADATA}") or (not store.isfile(name) and store.isdir(name))
+        return destination_for(path, storage_options).is_directory()
 
 
 @contextmanager
@@ -86,7 +88,7 @@ def opened(
 ) -> Iterator[Saved]:
     """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
     with channel.raising_on_all("the checkpoint to be found") if channel else nullcontext():
-        found = (os.fspath(path), is_directory(path, storage_options)) if not channel or channel.rank == 0 else None
+        found = (os.fspath(path), (not channel or channel.rank == 0) and is_directory(path, storage_options))
     path, is_sharded = channel.broadcast_object("the checkpoint's path", found) if channel else found
     reader = Reader(path, channel, storage_options) if is_sharded else None
     try:
@@ -139,6 +141,7 @@ def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Pat
     store, name = url_to_fs(os.fspath(path), **(storage_options or {}))
     with tempfile.TemporaryDirectory() as folder, TqdmCallback(_BAR | {"desc": "Downloading"}) as bar:
         file = Path(folder, "checkpoint").with_suffix(Path(name).suffix)
+        store.invalidate_cache()  # another process may have replaced it
         store.get_file(name, str(file), callback=bar)
         yield file  # a mapping outlives the file's name
 
@@ -154,9 +157,8 @@ def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path
     if (local := local_path(file)) is None:
         with tempfile.TemporaryDirectory() as folder:
             yield (staged := Path(folder, "export"))
-            with naming_errors(f"write {file}"), TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
-                store, name = url_to_fs(os.fspath(file), **(storage_options or {}))
-                store.put_file(str(staged), name, callback=bar)
+            with naming_errors(f"write {file}"):
+                _upload(staged, file, storage_options)
         return
     local.parent.mkdir(parents=True, exist_ok=True)
     staged = staging_for(local)
@@ -167,3 +169,19 @@ def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path
         staged.replace(local)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def _upload(staged: Path, file: Location, storage_options: StorageOptions) -> None:
+    store, name = url_to_fs(os.fspath(file), **(storage_options or {}))
+    with TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
+        if type(store).mv is AbstractFileSystem.mv:  # it cannot rename, so it is an object store, whose puts are atomic
+            store.put_file(str(staged), name, callback=bar)
+            return
+        store.makedirs(posixpath.dirname(name), exist_ok=True)
+        try:
+            store.put_file(str(staged), partial := f"{name}.{uuid.uuid4().hex[:12]}.partial", callback=bar)
+            store.mv(partial, name)
+        except BaseException:
+            with suppress(Exception):
+                store.rm_file(partial)
+            raise

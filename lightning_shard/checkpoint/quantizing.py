@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 from torch import Tensor
-from tqdm import tqdm
 
 from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.format import CheckpointError
@@ -31,7 +30,7 @@ class Packed(NamedTuple):
 
 
 def pack_table(
-    key: str, table: Any, bits: int, allocate: Callable[[torch.Size, torch.dtype], Tensor], bar: tqdm
+    key: str, table: Any, bits: int, allocate: Callable[[torch.Size, torch.dtype], Tensor], bar: files.Bar
 ) -> Packed:
     packed = allocate(torch.Size((table.shape[0], packed_width(table.shape[1], bits))), torch.uint8)
     for span in blocks(table, bar):

@@ -57,7 +57,8 @@ def load_from_checkpoint(
     if not isinstance(module_class, type) or not hasattr(module_class, "on_load_checkpoint"):
         raise TypeError(f"load_from_checkpoint needs a LightningModule's class first, not {module_class!r}.")
     device = None if map_location is None else torch.device(map_location)
-    build, filled = module_class.load_from_checkpoint, []  # type: ignore[attr-defined]
+    build = module_class.load_from_checkpoint  # type: ignore[attr-defined]
+    filled: list[nn.Module] = []
 
     def with_weights(hook: Callable[..., None]) -> Callable[..., None]:
         """The hook is the first call that has the module, which by then has run its `configure_model`."""

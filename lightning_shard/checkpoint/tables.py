@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.files import Location, StorageOptions
@@ -31,7 +30,7 @@ def size_of(tensor: Any) -> int:
     return tensor.shape.numel() * tensor.dtype.itemsize
 
 
-def blocks(matrix: Any, bar: tqdm | None = None) -> Iterator[range]:
+def blocks(matrix: Any, bar: files.Bar | None = None) -> Iterator[range]:
     """Stretches of rows that are small enough to hold. Each moves the bar on once it has been dealt with."""
     count, row_bytes = matrix.shape[0], matrix.shape[1:].numel() * matrix.dtype.itemsize
     height = max(1, _BLOCK_BYTES // max(1, row_bytes))
@@ -41,7 +40,7 @@ def blocks(matrix: Any, bar: tqdm | None = None) -> Iterator[range]:
             bar.update(len(rows) * row_bytes)
 
 
-def fill(target: Tensor, matrix: Any, bar: tqdm) -> Tensor:
+def fill(target: Tensor, matrix: Any, bar: files.Bar) -> Tensor:
     """Read a whole matrix into `target`."""
     for rows in blocks(matrix, bar):
         read_shard(matrix, target[rows.start : rows.stop], Shard(0, rows, range(matrix.shape[1])))
@@ -68,7 +67,7 @@ class _Table:
     def shape(self) -> tuple[int, int]:
         return self.weight.shape[0] if self.keys is None else len(self.keys), self.weight.shape[1]
 
-    def rows(self, bar: tqdm) -> Iterator[Tensor]:
+    def rows(self, bar: files.Bar) -> Iterator[Tensor]:
         for span in blocks(self.weight, bar):
             values = read_rows(self.weight, span)
             yield values if self.is_held is None else values[self.is_held[span.start : span.stop]]

@@ -28,6 +28,7 @@ from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.store.keyed.resizing import CANDIDATES, SCALARS, read_rows
 from lightning_shard.store.keyed.table import KeyedTable
+from lightning_shard.store.table import table_of
 
 Renames = Mapping[str, str | None]  # old name -> new name, of a module or a tensor. None leaves it out
 _BOOKKEEPING = ("slot_keys", "last_used", "uses", *CANDIDATES, *SCALARS)
@@ -55,12 +56,11 @@ def warm_start(
     keyed = [table for table in sharded.tables.values() if isinstance(table, KeyedTable)]
     bookkeeping = {key for table in keyed for name in _BOOKKEEPING for key in table.keys_of(name)}
     entries, sources = _entries(sharded, own, bookkeeping), _sources(saved.state, {*own, *bookkeeping}, rename)
-    tables = {table.weight: table for table in sharded.tables.values()}
     state, used = OrderedDict[str, Any](), set()
     for entry in entries:
         if not (found := [sources[key] for key in entry.keys if key in sources]):
             continue
-        entry.source, table = found[0], tables.get(entry.present) if isinstance(entry.present, Tensor) else None
+        entry.source, table = found[0], table_of(entry.present) if isinstance(entry.present, Tensor) else None
         _check(entry, found, saved.state, isinstance(table, KeyedTable))
         used.update(found)
         value = saved.state[entry.source]
@@ -82,11 +82,12 @@ def warm_start(
     sharded.model.load_state_dict(state, strict=False)
     sharded.forget_updates()
 
-    old_keys = {x.present: x.source for x in entries if x.source and isinstance(x.present, torch.nn.Parameter)}
+    old_keys: dict[Tensor, str] = {
+        x.present: x.source for x in entries if x.source and isinstance(x.present, torch.nn.Parameter)
+    }
     notes: dict[Tensor, str] = {}
     if adapters:
-        is_buffer = {key: not isinstance(own.get(key), torch.nn.Parameter) for key in sources}
-        buffers = {old for key, old in sources.items() if key in own and is_buffer[key]}
+        buffers = {old for key, old in sources.items() if not isinstance(own.get(key), torch.nn.Parameter)}
         states = saved_states(saved, sharded, optimizers, adapters, old_keys, buffers)
         notes = load_states(adapters, states, {p: tuple(saved.state[key].shape) for p, key in old_keys.items()})
     skipped = [key for key in saved.state if key not in used and not _is_bookkeeping(key, saved.state)]
@@ -120,7 +121,8 @@ def _sources(saved: Iterable[str], own: set[str], rename: Renames) -> dict[str, 
                     f"`rename` maps old names to new ones, and the {place} has no {name!r}. The nearest names there "
                     f"are {_some(difflib.get_close_matches(name, modules, cutoff=0))}."
                 )
-    kept, renamed = {}, {}
+    kept: dict[str, str] = {}
+    renamed: dict[str, str] = {}
     for key in saved:
         if not (names := [old for old in rename if _is_inside(key, old)]):
             kept[key] = key

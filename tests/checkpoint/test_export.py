@@ -1,5 +1,6 @@
 """Checkpoint directories open without the strategy: consolidated, inspected, or read by stock torch."""
 
+import io
 import json
 import subprocess
 import sys
@@ -7,19 +8,28 @@ from pathlib import Path
 from unittest import mock
 
 import lightning as L
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from lightning_shard import cli, consolidate
+from lightning_shard import (
+    CheckpointError,
+    WarmStart,
+    cli,
+    consolidate,
+    load_from_checkpoint,
+    load_quantized,
+    read_table,
+)
 from lightning_shard.checkpoint import export, writer
 from lightning_shard.checkpoint.contents import saved_plan
 from lightning_shard.checkpoint.format import seal
 from lightning_shard.checkpoint.reader import Reader, boxes
 from tests.legs import assert_holds, assert_identical, contents, leg
-from tests.models import Zoo, assert_same, everywhere, train_plainly
+from tests.models import Zoo, assert_same, everywhere, train_plainly, zoo_batch
 
 TABLES = everywhere("row_wise") | {"item": {"sharding": "column_wise"}, "bias": {"sharding": "data_parallel"}}
 FIXTURE = Path(__file__).with_name("format_1")
@@ -134,6 +144,67 @@ def test_only_verifying_reads_the_data_and_errors_are_one_line(ranks, tmp_path, 
         cli.main(["inspect", str(tmp_path)])
     with pytest.raises(SystemExit, match="is a directory"):
         cli.main(["consolidate", str(path), str(tmp_path)])
+
+
+def save_increments(s3, url):
+    strategy = {"storage_options": s3.options, "incremental_checkpoints": True}
+    callback = L.pytorch.callbacks.ModelCheckpoint(url, "run", every_n_train_steps=1, enable_version_counter=False)
+    leg(Described("adamw"), TABLES, strategy=strategy, callbacks=[callback])
+
+
+def start_warm(s3, sources):
+    for source, own, strategys in zip(sources, (None, s3.options), (s3.options, None), strict=True):
+        callbacks, strategy = [WarmStart(source, storage_options=own)], {"storage_options": strategys}
+        trainer = leg(Zoo("adamw", seed=1), everywhere("row_wise"), callbacks=callbacks, strategy=strategy)
+        assert_same(trainer, train_plainly(Zoo("adamw"), 6, lambda rank, step: zoo_batch(rank, step % 3)))
+
+
+def test_every_way_out_works_in_a_bucket(ranks, s3, tmp_path, capsys):
+    folder, options = s3.new_folder(), {"storage_options": s3.options}
+    ranks(2).run(s3.call, save_increments, folder)
+    source, flag = f"{folder}/run.ckpt", f"--storage-options={json.dumps(s3.options)}"
+    expected = train_plainly(Zoo("adamw"), 3, sizes=[2] * 3)
+    cli.main(["inspect", source, "--verify", flag])
+    assert "Verified" in capsys.readouterr().out
+
+    cli.main(["consolidate", source, f"{folder}/whole.ckpt", flag])
+    for path in (source, f"{folder}/whole.ckpt"):
+        model = load_from_checkpoint(Described, path, **options)
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-5, rtol=0)
+    ranks(2).run(s3.call, start_warm, [source, f"{folder}/whole.ckpt"])
+
+    s3.requests()
+    assert torch.equal(read_table(source, "user", **options), model.user.weight)
+    ranges = [asked.removeprefix("bytes=").split("-") for _, _, asked in s3.requests() if asked]
+    assert 0 < sum(int(last) - int(first) for first, last in ranges) < model.item.weight.nbytes
+    cli.main(["export", source, "--table=item", f"{folder}/item.npy", flag])
+    assert np.array_equal(np.load(io.BytesIO(s3.store.cat_file(f"{folder}/item.npy"))), model.item.weight.detach())
+
+    consolidate(source, tmp_path / "whole.ckpt", **options)
+    consolidate(tmp_path / "whole.ckpt", f"{folder}/int8.safetensors", "int8", target_options=s3.options)
+    served = load_quantized(Zoo(), f"{folder}/int8.safetensors", **options)
+    torch.testing.assert_close(served(zoo_batch(0, 0)), model(zoo_batch(0, 0)), atol=0.02, rtol=0)
+
+
+def test_a_refused_request_is_named_and_keeps_the_earlier_export(s3, saved):
+    s3.store.pipe_file(target := f"{s3.new_folder()}/model.ckpt", b"earlier")
+    s3.refuse("PUT ")
+    with pytest.raises(CheckpointError, match=f"Cannot write {target}.*Refused by the test"):
+        consolidate(saved, target, storage_options=s3.options)
+    assert s3.store.cat_file(target) == b"earlier"
+    with pytest.raises(SystemExit, match=f"Cannot read {target}"):  # without the options
+        cli.main(["export", target, "--table=item", "item.npy"])
+    with pytest.raises(CheckpointError, match="FileNotFoundError"):
+        read_table(f"{target}.typo", "item", storage_options=s3.options)
+
+
+def test_a_store_that_can_rename_gets_only_whole_files(saved, tmp_path):
+    target = f"dir://exports/model.ckpt::file://{tmp_path}"
+    consolidate(saved, target)
+    with mock.patch("shutil.move", side_effect=OSError("gone")), pytest.raises(CheckpointError, match="gone"):
+        consolidate(saved, target, "int4")
+    assert [file.name for file in (tmp_path / "exports").iterdir()] == ["model.ckpt"]
+    assert torch.equal(read_table(target, "item"), read_table(saved, "item"))
 
 
 # The committed checkpoint. Two ranks trained `Pair` for three steps, with `rows` row-wise, `columns` column-wise and

@@ -68,7 +68,7 @@ class QuantizedWeight(Tensor):
         rows = F.pad(self.look_up(distinct), (0, 0, 0, 1))
         return rows, places.to(ids.dtype), None if padding_idx is None else len(distinct)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     # With these two, `Module.to` replaces the packed rows too.
@@ -89,7 +89,7 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first, name = kwargs or {}, args[0], func.overloadpacket.__name__
         if any(getattr(arg, "is_nested", False) for arg in args):
             return NotImplemented  # the nested tensor calls again with its values

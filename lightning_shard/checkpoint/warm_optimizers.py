@@ -109,9 +109,8 @@ def _is_like(saved: State, sample: State | None, shape: Shape, is_resized: bool)
     sizes = dict(zip(_sample_shape(len(shape)), shape, strict=True))
     for name, value in sample.items():
         expected = tuple(sizes.get(size, size) for size in getattr(value, "shape", ()))
-        if tuple(getattr(saved[name], "shape", ())) != expected or (
-            is_resized and expected not in ((), shape, shape[:1])
-        ):
+        can_grow = expected in ((), shape, shape[:1])
+        if tuple(getattr(saved[name], "shape", ())) != expected or (is_resized and not can_grow):
             return False
     return True
 
@@ -142,13 +141,11 @@ def _own(adapter: OptimizerAdapter, group: Group, parameter: Tensor, name: str, 
         return type(like)(value) if isinstance(like, int | float) else value
     if not like.dim() and (name == "step" or parameter.dim()):  # a count, which stays float32, and mostly on CPU
         return torch.as_tensor(value).to(like, copy=True)
-    value = value.to_dense().to(
-        parameter.device, parameter.dtype if like.is_floating_point() else like.dtype, copy=True
-    )
-    if like.shape[:1] == (2,) and table_of(parameter) is None and len(value) < len(parameter):  # it has new rows
-        value = torch.cat(
-            [value, value.new_full((len(parameter) - len(value), *value.shape[1:]), _first_value(name, group))]
-        )
+    dtype = parameter.dtype if like.is_floating_point() else like.dtype
+    value = value.to_dense().to(parameter.device, dtype, copy=True)
+    has_rows = like.dim() and like.shape[:1] == _sample_shape(1) and table_of(parameter) is None
+    if has_rows and (added := len(parameter) - len(value)):
+        value = torch.cat([value, value.new_full((added, *value.shape[1:]), _first_value(name, group))])
     if is_split or (parameter in partition.parts and parameter.dim() and value.shape == parameter.shape):
         return partition.cut(parameter, value)
     # A fused optimizer needs its state to have the parameter's order in memory.

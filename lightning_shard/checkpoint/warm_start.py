@@ -65,14 +65,13 @@ def warm_start(
         used.update(found)
         value = saved.state[entry.source]
         if isinstance(table, KeyedTable):  # which fits the saved keys to its capacity itself
-            olds = {name: entry.source.removesuffix("weight") + name for name in ("weight", *_BOOKKEEPING)}
-            for name in filter(lambda name: olds[name] in saved.state, olds):
-                value = saved.state[olds[name]]
-                state[table.keys_of(name)[0]] = contents.load_tensors(value) if name in SCALARS else value
+            for name in ("weight", *_BOOKKEEPING):
+                if (array := saved.state.get(entry.source.removesuffix("weight") + name)) is not None:
+                    state[table.keys_of(name)[0]] = contents.load_tensors(array) if name in SCALARS else array
+        elif table is not None:
+            state[entry.keys[0]] = Grown(value, torch.Size((table.rows, table.cols)))
         else:
-            state[entry.keys[0]] = (
-                _fitted(entry, value) if table is None else Grown(value, torch.Size(entry.shape or ()))
-            )
+            state[entry.keys[0]] = _fitted(entry, value)
     if not used:
         raise ValueError(
             f"No name in the checkpoint is in the model: it has {_some(saved.state)}, and the model {_some(own)}. "
@@ -192,14 +191,11 @@ def _report(
     for entry in entries:
         key, text = entry.keys[0], "new, starts fresh"
         if entry.source is not None:
-            old, module = entry.source.rpartition("."), key.rpartition(".")
-            text = (
-                "loaded"
-                if entry.source in entry.keys
-                else f"loaded from {old[0] if old[2] == module[2] and old[0] else entry.source}"
-            )
+            module, _, name = entry.source.rpartition(".")
+            old_name = module if module and key.endswith(f".{name}") else entry.source
+            text = "loaded" if entry.source in entry.keys else f"loaded from {old_name}"
             if entry.shape and (rows := state[entry.source].shape[0]) != entry.shape[0]:
-                unit = "slots" if f"{old[0]}.slot_keys" in state else "rows"
+                unit = "slots" if f"{module}.slot_keys" in state else "rows"
                 text += f", {'grown' if rows < entry.shape[0] else 'shrunk'} from {rows:,} to {entry.shape[0]:,} {unit}"
         outcomes[key] = text, notes.get(entry.present) if entry.source and isinstance(entry.present, Tensor) else None
     lines = [*_by_module(outcomes), *_by_module(dict.fromkeys(skipped, ("only in the checkpoint, skipped", None)))]

@@ -176,6 +176,35 @@ def test_state_inside_a_wrapper_is_kept_unless_it_is_ambiguous(ranks, tmp_path):
     ranks(2).run(through_wrappers, tmp_path)
 
 
+class ByName(Both):
+    """It saves state under names of its own, as TorchRec's optimizers do."""
+
+    def state_dict(self):
+        return {"state": {name: dict(self.state[parameter]) for name, parameter in self.params.items()}}
+
+
+class Sparse(Shop):
+    def configure_optimizers(self):
+        for table in self.tables.values():
+            table.sparse = True
+        dense = [x for name, x in self.named_parameters() if not name.startswith("tables")]
+        wrapper = ByName(torch.optim.SparseAdam(self.tables.parameters(), 0.02, eps=1e-3), MAKERS["adamw"](dense))
+        wrapper.params = {name.removeprefix("tables."): x for name, x in self.named_parameters()}
+        return wrapper
+
+
+def through_names(path):
+    old_rows, rows = {"user": 20, "shop": 20}, {"city": 20, "user": 22}
+    save_monday(Sparse(old_rows), path, ROWS)
+    old = train_plainly(Sparse(old_rows), 3, shop_batch)
+    trainer, _ = warm_fit(Sparse(rows, seed=1), [WarmStart(path)], everywhere("row_wise", storage="host"))
+    assert_trains_like(trainer, by_hand(Sparse(rows, seed=1), old))
+
+
+def test_sparse_adams_state_is_kept_in_a_wrapper_that_saves_by_name(ranks, tmp_path):
+    ranks(2).run(through_names, tmp_path / "a")
+
+
 class Early(Shop):
     def __init__(self, *args, **kwargs):
         from torch.distributed.optim import _apply_optimizer_in_backward

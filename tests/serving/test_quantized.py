@@ -117,6 +117,7 @@ WITHOUT_UNPACKING = [
 OTHERS = [
     lambda w: w.norm(dim=1),
     lambda w: w[:, 1],
+    lambda w: w.detach().numpy(),
     lambda w: w.T * 2,
     lambda w: top_k(QUERIES, w, 3),
     lambda w: w[2:4] + 1,
@@ -145,6 +146,7 @@ def test_bad_ids_and_writes_are_errors():
     for write in (
         weight.zero_,
         weight.data.normal_,
+        lambda: setattr(weight, "data", torch.ones(9, 4)),
         lambda: weight.__setitem__(0, 1),
         lambda: weight.copy_(torch.ones(9, 4)),
     ):

@@ -68,6 +68,14 @@ class QuantizedWeight(Tensor):
         rows = F.pad(self.look_up(distinct), (0, 0, 0, 1))
         return rows, places.to(ids.dtype), None if padding_idx is None else len(distinct)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _refuse_write(self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
@@ -231,6 +239,8 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     F.embedding_bag: _embedding_bag,
     F.linear: _linear,
     Tensor.__getitem__: _slice_of_rows,
+    Tensor.numpy: lambda weight, **options: weight._whole("numpy").numpy(**options),
+    Tensor.tolist: lambda weight: weight._whole("tolist").tolist(),
     Tensor.__setitem__: _refuse_write,
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
     **dict.fromkeys([torch.t, Tensor.t, torch.transpose, Tensor.transpose], _transpose),

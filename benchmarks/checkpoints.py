@@ -168,8 +168,8 @@ def background():
 
 
 def _chain(server, folder, size, share):
-    """Each step trains on a new random share of the rows and saves, until a save is a full one again."""
-    options, written, seconds = server and server.options, [], []
+    """Each step trains on a new random share of the rows and saves, until some rank compacts its chain."""
+    options, written, seconds, files = server and server.options, [], [], []
 
     def save(trainer, module, outputs, batch, step):
         path = f"{folder}/{step}.ckpt"
@@ -180,8 +180,9 @@ def _chain(server, folder, size, share):
             written.append(sum(sent for _, sent, _ in server.requests()))
         elif rank() == 0:
             written.append(sum(x.st_size for x in map(Path.stat, Path(path).iterdir()) if x.st_nlink == 1))
-        trainer.should_stop = step > 0 and Reader(path, storage_options=options).manifest["format"] == 1
-        if step > 1:
+        files.append(len(Reader(path, storage_options=options).manifest["files"]))
+        trainer.should_stop = step > 0 and files[-1] <= files[-2]
+        if step > 2:
             trainer.strategy.remove_checkpoint(f"{folder}/{step - 2}.ckpt")
 
     rows, generator = size // (2 * TABLES * WIDTH * 4), torch.Generator().manual_seed(0)
@@ -189,7 +190,7 @@ def _chain(server, folder, size, share):
     strategy = {"incremental_checkpoints": True, "storage_options": options}
     trainer = _fit(size, "row_wise", None, batches, strategy, callbacks=[LambdaCallback(on_train_batch_end=save)])
     assert trainer.should_stop
-    loads = {f"{folder}/{len(seconds) - back}.ckpt": [] for back in (1, 2)}  # the full one, and the longest chain
+    loads = {f"{folder}/{step}.ckpt": [] for step in (0, len(seconds) - 2)}  # the full one, and the longest chain
     for _ in range(3):
         for path, taken in loads.items():
             taken.append(_measure(lambda path=path: _load(trainer.strategy, path))[0])
@@ -201,13 +202,13 @@ def incremental():
     print("the full one. Loads leave out the Trainer's set-up, which would flatter the ratio.")
     print(f"Targets: at most {MOST_BYTES:.0%} with {TOUCHED:.1%} of the rows touched, and {MOST_RESUME}× the load.\n")
     print("Where       Size  Touched  Chain   Most   Mean  Save: full  changes  Load: full  longest  Ratio  Targets")
-    for where, size, share in (("disk", 1024 * MIB, TOUCHED), ("disk", 1024 * MIB, 0.05), ("S3", 128 * MIB, TOUCHED)):
+    for where, size, share in (("disk", 1024 * MIB, TOUCHED), ("disk", 256 * MIB, 0.05), ("S3", 128 * MIB, TOUCHED)):
         (written, seconds, (full, longest)), _ = _on_two_ranks(where, _chain, size, share)
-        most, mean = max(written[1:-1]) / written[0], statistics.mean(written[1:]) / written[0]
+        most, mean = max(written[1:-1]) / written[0], statistics.mean(written[:-1]) / written[0]
         met = longest / full <= MOST_RESUME and (share > TOUCHED or most <= MOST_BYTES)
         print(
             f"{where:5}  {size // MIB:5} MiB  {share:7.1%}  {len(written) - 2:5}  {most:5.2%}  {mean:5.1%}  "
-            f"{seconds[-1]:10.2f}  {statistics.median(seconds[1:-1]):7.2f}  {full:10.2f}  {longest:7.2f}  "
+            f"{seconds[0]:10.2f}  {statistics.median(seconds[1:-1]):7.2f}  {full:10.2f}  {longest:7.2f}  "
             f"{longest / full:5.2f}  {'met' if met else 'MISSED'}"
         )
 

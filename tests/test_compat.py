@@ -63,7 +63,10 @@ OWNERS = {
         lambda: torch.optim.SGD([torch.zeros(1)]),
         "_optimizer_state_dict_pre_hooks _optimizer_step_pre_hooks",
     ),
-    "ddp": (lambda: DistributedDataParallel, "_remove_autograd_hooks _sync_buffers will_sync_module_buffers"),
+    "ddp": (
+        lambda: DistributedDataParallel,
+        "_remove_autograd_hooks _sync_buffers will_sync_module_buffers _get_active_ddp_module",
+    ),
     "process group": (lambda: torch.distributed.ProcessGroup, "_get_sequence_number_for_group abort"),
     "metric": (BinaryAUROC, "_reductions _computed"),
     "lightning module": (L.LightningModule, "_trainer allow_zero_length_dataloader_with_multiple_devices"),

@@ -66,7 +66,7 @@ class LocalDirectory:
     """On a local or mounted file system. See Note [Atomic saves]."""
 
     options: Mapping[str, Any] | None = None
-    request_bytes = 128 << 10  # 0.1 ms at 1.3 GB/s
+    request_bytes = 384 << 10  # 0.15 ms at 2.5 GB/s, as from the page cache
 
     def __init__(self, path: Path) -> None:
         self._path, self._staging = path, local.staging_for(path)

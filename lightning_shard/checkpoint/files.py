@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import safetensors
 import torch
@@ -30,7 +30,7 @@ from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.comm.channel import Channel
 
 Location = str | os.PathLike[str]  # a path or an fsspec URL
-Bar = tqdm
+Bar: TypeAlias = tqdm
 StorageOptions = Mapping[str, Any] | None
 NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
 QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index

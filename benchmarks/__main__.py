@@ -14,6 +14,7 @@ NAMES = [
     "plans",
     "planner",
     "checkpoints",
+    "warm_start",
     "resharding",
     "ranks",
     "whole_table",

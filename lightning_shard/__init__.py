@@ -2,9 +2,11 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
-from lightning_shard.callbacks import Rebalance, Reshard, TableStats
+from lightning_shard.callbacks import Rebalance, Reshard, TableStats, WarmStart
 from lightning_shard.checkpoint.export import consolidate
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.serving import load_from_checkpoint, load_quantized
+from lightning_shard.checkpoint.tables import read_table
 from lightning_shard.comm.channel import RankError
 from lightning_shard.nn.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
 from lightning_shard.nn.scores.functions import cross_entropy, top_k
@@ -35,6 +37,10 @@ __all__ = [
     "cross_entropy",
     "dense_parameters",
     "table_parameters",
+    "WarmStart",
+    "load_from_checkpoint",
+    "load_quantized",
+    "read_table",
     "top_k",
 ]
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 import inspect
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -301,10 +301,13 @@ def recipe_from(init: Callable[[Tensor], Any], shape: tuple[int, int], padding_i
     return recipe
 
 
-def materialize(model: nn.Module) -> None:
-    """Build whatever is still meta or deferred, on CPU."""
+def materialize(model: nn.Module, tables: Collection[Any] = ()) -> None:
+    """Build whatever is still meta or deferred, on CPU, apart from the modules in `tables`."""
+    weights = {id(table.weight) for table in tables}
     for name, module in reversed(list(model.named_modules())):  # a parent may reset its children's parameters
-        if isinstance(weight := module._parameters.get("weight"), Deferred):
+        if module in tables:
+            continue
+        if isinstance(weight := module._parameters.get("weight"), Deferred) and id(weight) not in weights:
             swap_data(weight, weight.recipe.whole(weight.dtype).to(weight.dtype))
             for key, buffer in module.named_buffers(recurse=False):  # a keyed table's
                 if buffer.is_meta:
@@ -323,7 +326,12 @@ def materialize(model: nn.Module) -> None:
             swap_data(parameter, torch.empty_like(parameter, device="cpu"))
         for key in buffers:
             setattr(module, key, torch.zeros_like(getattr(module, key), device="cpu"))
-        reset()
+        tied = {key: x for key, x in module._parameters.items() if x is not None and id(x) in weights}
+        module._parameters.update({key: nn.Parameter(torch.empty(x.shape, device="meta")) for key, x in tied.items()})
+        try:
+            reset()  # a tied layer takes the table's values, and not the table its
+        finally:
+            module._parameters.update(tied)
 
 
 def restore(parameter: Tensor, recipe: Recipe) -> None:

@@ -68,6 +68,10 @@ class ShardedModel:
         make_real(model)
         table_configs.record_initializers(model)
         found, unsharded = find_tables(model)
+        new = [module for modules, _ in found for module in modules.values() if table_of(module.weight) is None]
+        for module in new:  # from here on it records what a parent's `reset_parameters` does to it
+            deferred.recipe_of(module)
+        deferred.materialize(model, {module for modules, _ in found for module in modules.values()})
         tables = {}
         for modules, tied in found:
             first = next(iter(modules.values()))
@@ -90,7 +94,6 @@ class ShardedModel:
             table.mark()
         self.connect(channel, phases)
         convert(model)
-        deferred.materialize(model)
         keys = [key for table in tables.values() for key in table.keys]
         users = [key for key in getattr(model, compat.DDP_IGNORE, ()) if key not in keys]
         setattr(model, compat.DDP_IGNORE, _IgnoredByDdp(users, keys))

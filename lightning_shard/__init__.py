@@ -32,15 +32,15 @@ __all__ = [
     "ShardingPlan",
     "TableOptions",
     "TableStats",
+    "WarmStart",
     "clip_grad_norm_",
     "consolidate",
     "cross_entropy",
     "dense_parameters",
-    "table_parameters",
-    "WarmStart",
     "load_from_checkpoint",
     "load_quantized",
     "read_table",
+    "table_parameters",
     "top_k",
 ]
 

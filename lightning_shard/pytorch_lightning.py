@@ -28,6 +28,8 @@ class Rebalance(RebalanceMixin, pl.Callback):  # type: ignore[misc]
 
 class TableStats(TableStatsMixin, pl.Callback):  # type: ignore[misc]
     __doc__ = TableStatsMixin.__doc__
+
+
 class WarmStart(WarmStartMixin, pl.Callback):  # type: ignore[misc]
     __doc__ = WarmStartMixin.__doc__
 

@@ -88,7 +88,7 @@ class WarmStart(WarmStartMixin, Callback):  # see Note [Two Lightning packages]
 @torch.no_grad()
 def _update_averages(trainer: Trainer, module: LightningModule) -> None:
     """Weight averaging has copied the initial weights, and validates with that copy until its first update."""
-    for average in averaging._averages(trainer):
+    for average in averaging.averages(trainer):
         copies, own = (chain(model.parameters(), model.buffers()) for model in (average, module))
         for copy, tensor in zip(copies, own, strict=True):
             copy.copy_(tensor)

@@ -98,7 +98,7 @@ def _sample_state(adapter: OptimizerAdapter, group: Group, dimensions: int) -> d
         return {"step": 0, "exp_avg": series[0], "exp_avg_sq": series[1]}
     try:
         with torch.random.fork_rng(devices=[]):
-            return dict(probe._try_out(adapter.optimizer, group, [series])[1])
+            return dict(probe.try_out(adapter.optimizer, group, [series])[1])
     except Exception:  # an optimizer of the user's can raise anything
         return None
 

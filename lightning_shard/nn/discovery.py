@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.modules import Sharded
+from lightning_shard.nn.quantized.weight import QuantizedWeight
 from lightning_shard.store.table import TableModule, table_of
 
 
@@ -27,6 +28,8 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
             users[_memory(buffer)][key] = None
         for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
             users[_memory(parameter)][key] = parameter
+            if isinstance(parameter, QuantizedWeight):
+                raise ValueError(f"Table '{name}' is quantized, which is for one process. Use another strategy.")
         if isinstance(module, TableModule | KeyedModule):
             sharers[id(dict(module.named_parameters(recurse=False)).get("weight", module))][name] = module
 

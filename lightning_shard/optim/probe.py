@@ -33,8 +33,8 @@ def probe(optimizer: optim.Optimizer, group: Group, device: torch.device) -> Opt
     )
     try:
         with torch.random.fork_rng(devices=[]):
-            (whole,), state = _try_out(optimizer, group, [values])
-            pieces, _ = _try_out(optimizer, group, [values[:, :2, :3], values[:, 2:, :3], values[:, :, 3:]])
+            (whole,), state = try_out(optimizer, group, [values])
+            pieces, _ = try_out(optimizer, group, [values[:, :2, :3], values[:, 2:, :3], values[:, :, 3:]])
     except Exception as error:
         return OptimizerTraits(
             obstacle=f"{name} could not be tried out on a small tensor ({type(error).__name__}: {error})"
@@ -53,7 +53,7 @@ def _substitute(optimizer: optim.Optimizer) -> str:
     return " (this one is TorchRec's; `lightning_shard.RowWiseAdagrad` makes the same update and can be sharded)"
 
 
-def _try_out(optimizer: optim.Optimizer, group: Group, series: list[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
+def try_out(optimizer: optim.Optimizer, group: Group, series: list[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
     """Each of `series` is a starting value followed by gradients."""
     parameters = [torch.nn.Parameter(values[0].contiguous().clone()) for values in series]
     settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}

@@ -20,7 +20,7 @@ from lightning_shard.trainer.packages import package_of
 _LOADED = "_loaded_tables"  # on the copy: by table name, the values that wait for the tables to be placed
 
 
-def _averages(trainer: Any) -> Iterator[nn.Module]:
+def averages(trainer: Any) -> Iterator[nn.Module]:
     callbacks = package_of(trainer).get("callbacks")
     kinds = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))  # new in 2.6
     for callback in trainer.callbacks:
@@ -30,7 +30,7 @@ def _averages(trainer: Any) -> Iterator[nn.Module]:
 
 def defer_loading(trainer: Any, sharded: ShardedModel) -> None:
     """Keep the tables that a checkpoint has for the copy, unread, for `shard_averages`."""
-    for average in _averages(trainer):
+    for average in averages(trainer):
         loaded = vars(average)[_LOADED] = {}
         handle = average.register_load_state_dict_pre_hook(partial(_take_tables, sharded, loaded))
         loaded[None] = handle
@@ -47,7 +47,7 @@ def _take_tables(
 
 def shard_averages(trainer: Any, sharded: ShardedModel) -> None:
     """Every rank calls it, once the tables have a place."""
-    for average in _averages(trainer):
+    for average in averages(trainer):
         if keyed := sharded.engine.keyed_tables:
             raise ValueError(f"Keyed table '{keyed[0].name}' cannot be averaged over time: its rows change their keys.")
         loaded = vars(average).pop(_LOADED, {})

@@ -32,8 +32,8 @@ from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
-from lightning_shard.trainer import loaders, loops, precision
 from lightning_shard.runtime import Runtime
+from lightning_shard.trainer import loaders, loops, precision
 from lightning_shard.trainer.packages import Package, is_stock, package_of
 
 Handler = Callable[[int, Any], None]

@@ -123,3 +123,18 @@ def configured(late):
 @pytest.mark.parametrize("late", [False, True])
 def test_a_collections_meta_tables_start_from_their_init_fn(ranks, late):
     ranks(2).run(configured, late)
+
+
+def tied_on_meta():
+    with torch.device("meta"):
+        parts = nn.ModuleDict({"table": nn.Embedding(400, 8), "head": nn.Linear(8, 400)})
+    parts["head"].weight = parts["table"].weight
+    trainer = make_trainer(limit_train_batches=0)
+    trainer.fit(Built(lambda: parts, late=False), [])
+    state = trainer.strategy.full_state_dict()
+    return state["parts.head.weight"].std().item(), state["parts.head.bias"].abs().max().item()
+
+
+def test_a_meta_layer_that_is_tied_to_a_table_takes_the_tables_values(ranks):
+    for spread, largest_bias in ranks(2).run(tied_on_meta):
+        assert spread == pytest.approx(1, abs=0.1) and 0.3 < largest_bias <= 8**-0.5

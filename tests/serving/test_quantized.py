@@ -18,6 +18,7 @@ from lightning_shard.nn.quantized.weight import QuantizedWeight
 from lightning_shard.tensors import devices
 from tests.keyed import as_dict
 from tests.memory import start_peak
+from tests.models import Batches, make_trainer
 from tests.serving.catalog import TABLES, Catalog, catalog_batch
 from tests.serving.damage import RunsCode, flip_at
 
@@ -258,3 +259,16 @@ def peak_of_serving(folder):
 
 def test_serving_never_takes_the_memory_of_the_float_table(ranks, tmp_path):
     assert ranks(1).run(peak_of_serving, tmp_path)[0] < 100_000 * 256 * 4 * 0.6
+
+
+def meets_the_strategy(file):
+    served, ids = load_quantized(Catalog(), file), catalog_batch(0, 5)
+    expected = served(ids)
+    with pytest.raises(ValueError, match="Table 'item' is quantized"):
+        make_trainer().predict(served, Batches([ids]))
+    assert torch.equal(served(ids), expected)
+
+
+def test_the_sharded_strategy_refuses_a_quantized_module_and_leaves_it_whole(ranks, saved, tmp_path):
+    consolidate(saved, tmp_path / "a.ckpt", "int8")
+    ranks(1).run(meets_the_strategy, tmp_path / "a.ckpt")

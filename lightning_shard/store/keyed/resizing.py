@@ -19,8 +19,8 @@ from lightning_shard.tensors.arrays import constant, offsets_of, where_true
 
 SCALARS = ("clock", "bucket_counts")  # entries of the state dict that hold the `History`
 CANDIDATES = ("candidate_keys", "candidate_counts")
-_STRETCH = 1 << 20  # slots that are rearranged at a time
-_MOST_BYTES = 64 << 20  # of saved rows that are read at a time
+_STRETCH = 1 << 16  # slots that are rearranged at a time
+_MOST_BYTES = 16 << 20  # of saved rows that are read at a time
 
 
 def history_entries(history: History) -> dict[str, Tensor]:
@@ -112,7 +112,9 @@ class Rearranged:
         height = max(1, _MOST_BYTES // (self.shape[1:].numel() * self.dtype.itemsize))
         target.zero_()
         for sources, slots, _ in self.restored.moves(rows, self.is_candidates):
-            for start in (sources // height).unique().mul(height).tolist():
-                some = where_true(sources // height == start // height)
-                values = read_rows(self.saved, range(start, min(start + height, self.saved.shape[0])))
-                target[(slots[some] - rows.start).to(target.device)] = values[sources[some] - start].to(target)
+            needed = range(int(sources.min()), int(sources.max()) + 1) if len(sources) else range(0)
+            for start in needed[::height]:
+                some = where_true((sources >= start) & (sources < start + height))
+                values = read_rows(self.saved, range(start, min(start + height, needed.stop)))[sources[some] - start]
+                target[(slots[some] - rows.start).to(target.device)] = values.to(target)
+                del values  # before the next are read

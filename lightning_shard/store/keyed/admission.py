@@ -121,16 +121,16 @@ class StateResets:
     def admitted(self, weight: Tensor, rows: Tensor) -> None:
         self._rows = rows
         for optimizer, group in self._groups.items():
-            _reset_state(optimizer.state.get(weight, {}), group, len(weight), rows)
+            reset_state(optimizer.state.get(weight, {}), group, len(weight), rows)
 
     def stepping(self, weight: Tensor, optimizer: Optimizer, group: Mapping[str, Any]) -> None:
         """An optimizer that is new here may be inside another, whose step has admitted the keys already."""
         if self._rows is not None and optimizer not in self._groups:
-            _reset_state(optimizer.state.get(weight, {}), group, len(weight), self._rows)
+            reset_state(optimizer.state.get(weight, {}), group, len(weight), self._rows)
         self._groups[optimizer] = group
 
 
-def _reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int, rows: Tensor) -> None:
+def reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int, rows: Tensor) -> None:
     """Make an optimizer's state for these rows what it is for a row that was never stepped."""
     starts = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr") or 0}  # Adagrad; Rprop
     for name, array in state.items():

@@ -19,8 +19,9 @@ from lightning_shard.checkpoint.reader import Reader
 from tests.checkpoint.saves import assert_at, read, write
 from tests.legs import error_of, leg
 from tests.models import Zoo, assert_same, everywhere, loader, make_trainer, train_plainly
-from tests.ranks import Ranks, rank
+from tests.ranks import DEFAULT, Ranks, rank
 
+pytestmark = pytest.mark.skipif(DEFAULT.simulated, reason="no destination depends on the device")
 ROWS = everywhere("row_wise")
 
 

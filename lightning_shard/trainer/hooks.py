@@ -29,10 +29,10 @@ from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.pending import Pending
-from lightning_shard.nn.scores.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
 from lightning_shard.runtime import Runtime
+from lightning_shard.scores.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
@@ -96,6 +96,8 @@ class StrategyHooks(Base):
         with self.runtime.on_shards(), progress.hidden(trainer.progress_bar_callback is None):
             self._setup(trainer)
         self.runtime.has_step_hooks = has_step_hooks(trainer)
+        # Without the header after it, a failure in the backward pass closes the connections, which a save would need.
+        self.runtime.sharded.engine.promises = not self._stage.positions.is_wanted
         averaging.shard_averages(trainer, self.runtime.sharded)
 
     def _setup(self, trainer: Trainer) -> None:

@@ -30,9 +30,9 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.nn import deferred
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import Pending, plain
-from lightning_shard.nn.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.runtime import Runtime
+from lightning_shard.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.trainer import loaders, loops, precision
 from lightning_shard.trainer.packages import Package, is_stock, package_of
 

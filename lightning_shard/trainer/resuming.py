@@ -39,13 +39,13 @@ class LoaderPositions:
         self._trainer, self._epoch = trainer, -1
         self._states: list[Any] | None = None
         rescuer = package_of(trainer).get("callbacks.OnExceptionCheckpoint")
-        self._is_wanted = any(
+        self.is_wanted = any(
             getattr(callback, "save_on_exception", False) or isinstance(callback, rescuer)
             for callback in trainer.callbacks
         )
 
     def note(self) -> None:
-        if self._is_wanted:
+        if self.is_wanted:
             loaders = filter(is_stateful, self._trainer.fit_loop._combined_loader.flattened)
             self._states = [copy.deepcopy(loader.state_dict()) for loader in loaders]
             self._epoch = self._trainer.current_epoch
@@ -57,6 +57,6 @@ class LoaderPositions:
             return True
         if self._epoch == self._trainer.current_epoch:
             state[contents.LOADERS] = self._states
-        elif self._is_wanted and not self._trainer.fit_loop.epoch_loop.batch_progress.current.processed:
+        elif self.is_wanted and not self._trainer.fit_loop.epoch_loop.batch_progress.current.processed:
             del state[contents.LOADERS]  # an epoch's first batch failed, so the loaders start afresh
-        return self._is_wanted
+        return self.is_wanted

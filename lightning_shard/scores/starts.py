@@ -10,13 +10,13 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.nn.pending import plain
-from lightning_shard.nn.scores.product import Product
-from lightning_shard.nn.scores.state import State
-from lightning_shard.nn.scores.steps import with_bias
-from lightning_shard.nn.scores.tensor import Scores
 from lightning_shard.nn.view.dispatch import HANDLERS
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Call, Ref
+from lightning_shard.scores.product import Product
+from lightning_shard.scores.state import State
+from lightning_shard.scores.steps import with_bias
+from lightning_shard.scores.tensor import Scores
 
 
 def product_of(queries: Tensor | Ref, rows: Tensor | Ref, bias: Tensor | Ref | None, name: str) -> Product | None:

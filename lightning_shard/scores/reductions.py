@@ -12,7 +12,6 @@ from torch.autograd.function import once_differentiable
 from lightning_shard import compat
 from lightning_shard.compat import plainly
 from lightning_shard.nn.pending import plain
-from lightning_shard.nn.scores.product import Product, with_column
 from lightning_shard.nn.view.maps import operand
 from lightning_shard.nn.view.reads import GraphCell, read, reduce_rows
 from lightning_shard.nn.view.refs import Ref
@@ -22,6 +21,7 @@ from lightning_shard.remote.nodes import Local, Map, Node, detached
 from lightning_shard.remote.scoring import BackpropagateScores, Queries, Score, Setting
 from lightning_shard.remote.service import Cell
 from lightning_shard.remote.tiled_scores import Best, LogSumExp, Masked, TiledScores
+from lightning_shard.scores.product import Product, with_column
 
 
 def _sharded(product: Product) -> tuple[Ref, Node] | None:

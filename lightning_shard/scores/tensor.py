@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_shard import compat
-from lightning_shard.nn.scores import steps
-from lightning_shard.nn.scores.consumers import CONSUMERS, pick
-from lightning_shard.nn.scores.state import State
 from lightning_shard.nn.view import tensors
 from lightning_shard.nn.view.refs import Call, Ref
+from lightning_shard.scores import steps
+from lightning_shard.scores.consumers import CONSUMERS, pick
+from lightning_shard.scores.state import State
 
 _OF_THE_WRAPPER = {
     *("shape", "size", "numel", "nelement", "__len__", "ndim", "dim", "ndimension", "dtype", "device", "layout"),

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.nn.pending import plain
-from lightning_shard.nn.scores.product import Mask, Product
-from lightning_shard.nn.scores.state import State
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Call, Ref
 from lightning_shard.remote.service import Service
+from lightning_shard.scores.product import Mask, Product
+from lightning_shard.scores.state import State
 
 _FEW_MASKED = 8  # a mask of single scores is kept as ids if it covers at most one in this many
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.nn.scores.product import Product
+from lightning_shard.scores.product import Product
 
 
 @dataclass(frozen=True)

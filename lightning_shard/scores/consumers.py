@@ -11,12 +11,12 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.nn.pending import plain
-from lightning_shard.nn.scores import reductions
-from lightning_shard.nn.scores.product import Mask, Product
-from lightning_shard.nn.scores.state import State
-from lightning_shard.nn.scores.steps import stand_ins
 from lightning_shard.nn.view.dispatch import dispatch
 from lightning_shard.nn.view.refs import Call, Ref
+from lightning_shard.scores import reductions
+from lightning_shard.scores.product import Mask, Product
+from lightning_shard.scores.state import State
+from lightning_shard.scores.steps import stand_ins
 
 _LOSS = ("target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 REDUCTIONS = ("none", "mean", "sum")

@@ -13,15 +13,15 @@ from lightning_shard import compat
 from lightning_shard.lookup.engine import engine_of
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import plain
-from lightning_shard.nn.scores import reductions
-from lightning_shard.nn.scores.consumers import REDUCTIONS
-from lightning_shard.nn.scores.product import Product
-from lightning_shard.nn.scores.starts import product_of
-from lightning_shard.nn.scores.tensor import Scores
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.nn.view.tensors import unwrap
 from lightning_shard.phase import Phase
+from lightning_shard.scores import reductions
+from lightning_shard.scores.consumers import REDUCTIONS
+from lightning_shard.scores.product import Product
+from lightning_shard.scores.starts import product_of
+from lightning_shard.scores.tensor import Scores
 from lightning_shard.store.table import table_of
 
 _INTEGERS = (torch.int64, torch.int32)

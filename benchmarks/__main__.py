@@ -8,6 +8,7 @@ NAMES = [
     "steps",
     "variations",
     "phases",
+    "overhead",
     "kernels",
     "scaling",
     "wire",

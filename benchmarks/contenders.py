@@ -22,13 +22,13 @@ def quietly():
     return contextlib.redirect_stdout(io.StringIO())
 
 
-def train(workload, tables=None, strategy=None, callbacks=(), batches=None):
+def train(workload, tables=None, strategy=None, callbacks=(), batches=None, model=None):
     """Inside `Trainer.fit`. Returns the trainer and its clock."""
     logging.getLogger("lightning.pytorch.lightning_shard").setLevel(logging.ERROR)
     clock = Clock()
     trainer = make_trainer(tables, strategy, callbacks=[*callbacks, clock])
     with quietly():
-        trainer.fit(Model(workload), Batches(batches or workload.batches()))
+        trainer.fit(model or Model(workload), Batches(batches or workload.batches()))
     return trainer, clock
 
 
@@ -71,11 +71,15 @@ def dense_alone(workload):
     head = DistributedDataParallel(workload.head())
     features = torch.randn(workload.batch, len(workload.rows) * workload.width)
     optimizer = torch.optim.Adagrad(head.parameters(), lr=LEARNING_RATE)
-    return bare_loop(lambda _, y: loss_of(head, features.detach().requires_grad_(), y), optimizer, workload.batches())
+    keep_freed_memory()
+    with batch_policy_for_socket_threads():
+        return bare_loop(
+            lambda _, y: loss_of(head, features.detach().requires_grad_(), y), optimizer, workload.batches()
+        )
 
 
 def build_torchrec(workload, table_wise):
-    """The model, its dense optimizer and its batches. The tables have fused Adagrad."""
+    """The model and its dense optimizer. The tables have fused Adagrad."""
     logging.disable(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
         import torchrec
@@ -113,24 +117,26 @@ def build_torchrec(workload, table_wise):
         ).collective_plan(model, sharders, dist.group.WORLD)
         model = DistributedModelParallel(model, device=torch.device("cpu"), plan=plan, sharders=sharders)
     dense = [p for p in model.parameters() if not hasattr(p, "_in_backward_optimizers")]
-    batches = []
-    for ids, labels in workload.batches():
+    return model, torch.optim.Adagrad(dense, lr=LEARNING_RATE)
+
+
+def as_jagged(batches):
+    from torchrec import KeyedJaggedTensor
+
+    def convert(ids):
         lengths = torch.cat([torch.full((len(own),), own.shape[1], dtype=torch.int32) for own in ids])
         values = torch.cat([own.flatten() for own in ids])
-        batches.append((torchrec.KeyedJaggedTensor(keys=names, values=values, lengths=lengths), labels))
-    return model, torch.optim.Adagrad(dense, lr=LEARNING_RATE), batches
+        return KeyedJaggedTensor(keys=[f"t{number}" for number in range(len(ids))], values=values, lengths=lengths)
+
+    return [(convert(ids), labels) for ids, labels in batches]
 
 
-def torchrec(workload, table_wise=False):
-    return bare_loop(*build_torchrec(workload, table_wise))
-
-
-def torchrec_helped(workload):
-    """Table-wise, with what the strategy does for its whole process, to show how much of the lead that is."""
-    parts = build_torchrec(workload, table_wise=True)
+def torchrec(workload, table_wise=False, parts=None, batches=None):
+    """With the settings that the strategy makes for its whole process, since any library could have those."""
+    parts = parts or build_torchrec(workload, table_wise)
     keep_freed_memory()
     with batch_policy_for_socket_threads():
-        return bare_loop(*parts)
+        return bare_loop(*parts, as_jagged(batches or workload.batches()))
 
 
 def on_fresh_ranks(function, size=2):

@@ -43,7 +43,8 @@ def keyed(workload, room=1):
 def managed_collision(workload):
     """Its module maps keys to rows, evicting every tenth step, in front of its fused tables."""
     dist.init_process_group("gloo", rank=0, world_size=1)
-    model, optimizer, batches = contenders.build_torchrec(workload, table_wise=True)
+    model, optimizer = contenders.build_torchrec(workload, table_wise=True)
+    batches = contenders.as_jagged(workload.batches())
     from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
     from torchrec.modules import mc_modules as mc
 

@@ -1,38 +1,53 @@
-"""Step time beside TorchRec and DDP."""
+"""Step time beside TorchRec, which has the same settings for its process."""
 
-from functools import partial
+import gc
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
 
 from benchmarks import contenders
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import STEPS, WARM_UP, WORKLOADS, Model
+from tests.ranks import Ranks
 
-TARGETS = {"criteo": 1.5, "multi_hot": 1.3, "uniform": 1.1}
-
-
-def beside_torchrec(workload, rounds=3, **others):
-    """Milliseconds a step by contender. The faster of TorchRec's two plans counts."""
-    field = {
-        "ours": partial(contenders.ours, workload),
-        "own plan": partial(contenders.torchrec, workload),
-        "table-wise": partial(contenders.torchrec, workload, table_wise=True),
-        "helped": partial(contenders.torchrec_helped, workload),
-    }
-    times = contenders.compare(field | {name: partial(run, workload) for name, run in others.items()}, rounds)
-    return times | {"torchrec": min(times["own plan"], times["table-wise"])}
+TARGETS = {"criteo": 1.9, "multi_hot": 1.8, "uniform": 1.5, "small": 1.2}
+FIELD = ("ours", "own plan", "table-wise")
+_built = {}  # on a rank: its contender's model, which lasts for the rounds of one workload
 
 
-def plain_ddp(workload):
-    """Apart from the others, because gloo's reduction of sparse gradients now and then crashes a rank."""
-    try:
-        return contenders.compare({"ddp": partial(contenders.ddp, workload)})["ddp"]
-    except AssertionError as error:
-        print(f"Plain DDP failed: {str(error).splitlines()[-1]}")
-        return float("nan")
+def take_turn(contender, workload, number, steps):
+    if workload not in _built:
+        _built.clear()
+        gc.collect()
+        is_ours = contender == "ours"
+        _built[workload] = (
+            Model(workload) if is_ours else contenders.build_torchrec(workload, contender == "table-wise")
+        )
+    batches = workload.batches(WARM_UP + steps, seed=number)
+    if contender == "ours":
+        return contenders.train(workload, batches=batches, model=_built[workload])[1].milliseconds()
+    return contenders.torchrec(workload, parts=_built[workload], batches=batches)
 
 
-def run():
-    columns = ("ours", "own plan", "table-wise", "helped", "dense", "ddp")
-    print(f"{'ms a step':10}", *(f"{column:>10}" for column in columns), f"{'ratio':>7}  goal")
-    for name, workload in WORKLOADS.items():
-        times = beside_torchrec(workload, dense=contenders.dense_alone) | {"ddp": plain_ddp(workload)}
-        ratio = times["torchrec"] / times["ours"]
-        print(f"{name:10}", *(f"{times[column]:10.1f}" for column in columns), f"{ratio:6.2f}x  {TARGETS[name]}x")
+@contextmanager
+def field():
+    """Each contender has processes of its own, so that its heap and imports touch no other."""
+    with ExitStack() as stack:
+        yield {contender: stack.enter_context(Ranks(2)) for contender in FIELD}
+
+
+def beside_torchrec(pools, workload, steps=STEPS):
+    """Milliseconds a step: ours, and TorchRec's under the faster of its two plans."""
+    rounds = [
+        [ranks.run(take_turn, contender, workload, number, steps, seconds=900)[0] for contender, ranks in pools.items()]
+        for number in range(3)
+    ]
+    ours, *theirs = np.median(rounds, axis=0)
+    return ours, min(theirs)
+
+
+def run(names=tuple(WORKLOADS)):
+    print(f"{'ms a step':10} {'ours':>8} {'TorchRec':>9} {'ratio':>7}  goal")
+    for name in names:
+        with field() as pools:
+            ours, theirs = beside_torchrec(pools, WORKLOADS[name])
+        print(f"{name:10} {ours:8.1f} {theirs:9.1f} {theirs / ours:6.2f}x  {TARGETS[name]}x")

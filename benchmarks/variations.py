@@ -1,31 +1,18 @@
-"""The same comparison with one thing changed at a time. None may fall behind TorchRec."""
+"""The same comparison over a grid of shapes. The goal is 1.2x in every cell."""
 
-from dataclasses import replace
+from itertools import product
 
-from benchmarks.steps import beside_torchrec
+from benchmarks.steps import beside_torchrec, field
 from benchmarks.workloads import Workload
 
-BASE = Workload((200_000,) * 8)
-VARIATIONS = {
-    "base": {},
-    "width 16": {"width": 16},
-    "width 128": {"width": 128},
-    "batch 256": {"batch": 256},
-    "batch 8,192": {"batch": 8192},
-    "3 ids a bag": {"lengths": 3},
-    "5 ids a bag": {"lengths": 5},
-    "50 ids a bag": {"lengths": 50, "batch": 512},
-    "no skew": {"skew": 0.0},
-    "no skew, 3 ids": {"skew": 0.0, "lengths": 3},
-    "skew 1.3": {"skew": 1.3},
-    "2 tables": {"rows": (200_000,) * 2},
-    "64 tables": {"rows": (25_000,) * 64, "batch": 512},
-}
+STEPS = 15
+COLUMNS = list(product((256, 4096), (0.8, 1.3)))  # batches and Zipf exponents
 
 
 def run():
-    columns = ("ours", "torchrec", "helped")
-    print(f"{'ms a step':15}", *(f"{column:>9}" for column in columns), f"{'ratio':>7}")
-    for name, change in VARIATIONS.items():
-        times = beside_torchrec(replace(BASE, **change))
-        print(f"{name:15}", *(f"{times[x]:9.1f}" for x in columns), f"{times['torchrec'] / times['ours']:6.2f}x")
+    print("width  ids", *(f"{f'batch {batch}, Zipf {skew}':>24}" for batch, skew in COLUMNS))
+    with field() as pools:
+        for width, ids in product((16, 32, 128), (1, 4, 10)):
+            workloads = [Workload((200_000,) * 8, batch, ids, skew, width) for batch, skew in COLUMNS]
+            times = [beside_torchrec(pools, workload, STEPS) for workload in workloads]
+            print(f"{width:5} {ids:4}", *(f"{ours:8.1f} {theirs:8.1f} {theirs / ours:5.2f}x" for ours, theirs in times))

@@ -34,7 +34,8 @@ def ours(workload, **strategy):
 
 
 def torchrec(workload, table_wise):
-    model, optimizer, batches = contenders.build_torchrec(workload, table_wise)
+    model, optimizer = contenders.build_torchrec(workload, table_wise)
+    batches = contenders.as_jagged(workload.batches())
     contenders.bare_loop(model, optimizer, batches[:WARM_UP])
     start = sent_so_far()
     contenders.bare_loop(model, optimizer, batches[WARM_UP : WARM_UP + COUNTED])

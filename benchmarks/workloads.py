@@ -28,9 +28,9 @@ class Workload:
     width: int = 64
     shuffled: bool = True  # otherwise ids are sorted by frequency
 
-    def batches(self, count=WARM_UP + STEPS):
+    def batches(self, count=WARM_UP + STEPS, seed=0):
         """For each step, one [batch, length] tensor of ids a table, and the labels."""
-        generator = np.random.default_rng(rank())
+        generator = np.random.default_rng([rank(), seed])
         lengths = [self.lengths] * len(self.rows) if isinstance(self.lengths, int) else self.lengths
         ids = []
         for number, (rows, length) in enumerate(zip(self.rows, lengths, strict=True)):
@@ -55,6 +55,7 @@ WORKLOADS = {
     "criteo": Workload(tuple(min(rows, 1_000_000) for rows in CRITEO)),
     "multi_hot": Workload((500_000,) * 8, batch=1024, lengths=20),
     "uniform": Workload((500_000,) * 8, skew=0.0),
+    "small": Workload((200_000,) * 8, batch=256),
 }
 
 
@@ -95,4 +96,4 @@ class Clock(L.Callback):
         self.ticks.append(time.perf_counter())
 
     def milliseconds(self, last=STEPS):
-        return float(np.median(np.diff(self.ticks)[-last:])) * 1e3
+        return float(np.median(np.diff(self.ticks)[WARM_UP - 1 :][-last:])) * 1e3

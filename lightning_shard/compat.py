@@ -49,10 +49,13 @@ def strided_wrapper_tensor(
 
 version = attrgetter("_version")  # of a tensor: a count that rises with every in-place change
 _UNLABELLED = nullcontext()
+labeller: Callable[[str], AbstractContextManager[Any]] | None = None  # takes the profiler's place, in benchmarks
 
 
 def profiler_label(name: str) -> AbstractContextManager[Any]:
     """A label for `torch.profiler`, which costs nothing while no profiler runs."""
+    if labeller is not None:
+        return labeller(name)
     return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else _UNLABELLED
 
 
@@ -238,6 +241,10 @@ def release_ddp(wrapper: Any) -> None:
 def ddp_forward_may_wait(wrapper: Any) -> bool:
     """Whether its next forward may start with a collective: a broadcast of buffers or, once, of the buckets' order."""
     return wrapper.will_sync_module_buffers() or not (wrapper._has_rebuilt_buckets or wrapper.find_unused_parameters)
+
+
+def has_comm_hooks(wrapper: Any) -> bool:
+    return bool(wrapper._comm_hooks)
 
 
 def sync_ddp_buffers(wrapper: Any) -> None:

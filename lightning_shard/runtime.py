@@ -221,7 +221,7 @@ class Runtime:
         self.phases.move_to(Phase.IDLE)
         self.is_accumulating, self._deferred_plan = False, None
         if sharded := self.attached:
-            self.last_plan = sharded.plan or self.last_plan
+            self.last_plan, sharded.engine.sends_early = sharded.plan or self.last_plan, bool
             sharded.release()
         for adapter in self.adapters:
             adapter.mark_stepped()

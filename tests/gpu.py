@@ -20,13 +20,13 @@ import numpy as np
 import torch
 
 from benchmarks import contenders
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
 from tests.conftest import GPU_SETUPS
 from tests.ranks import NCCL, SIMULATED, Ranks
 
 ROOT = Path(__file__).parents[1]
 TEST_SECONDS, ALL_SECONDS = 320, 450
-STEPS = WORKLOADS | {"small": Workload((200_000,) * 8, batch=256)}
+STEPS = WORKLOADS
 PACKAGES = ("torch", "lightning", "torchmetrics", "numpy", "fbgemm-gpu", "fbgemm-gpu-cpu")
 
 

@@ -47,7 +47,8 @@ OWNERS = {
     "torch._C": (
         lambda: torch._C,
         "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass "
-        "_storage_Use_Count _are_functorch_transforms_active _DisableAutocast _is_alias_of _FunctionBase _autograd",
+        "_storage_Use_Count _are_functorch_transforms_active _DisableAutocast _is_alias_of _FunctionBase _autograd "
+        "_is_tracing",
     ),
     "saved tensors": (lambda: torch._C._autograd, "_top_saved_tensors_default_hooks"),
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -78,6 +79,8 @@ def all_to_all_split(
     received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
     if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
         arrived = [_exchange_bytes(channel, what, flat[0], sent_sizes[0], received_sizes[0], meanwhile)]
+    elif len(outgoing) == len(expected) == 1 and takes_cpu_path(flat[0]):
+        arrived = [_exchange_one_padded(channel, what, flat[0], sent_sizes[0], received_sizes[0], meanwhile)]
     else:
         pieces = [tensor.split_with_sizes(sizes) for tensor, sizes in zip(flat, sent_sizes, strict=True)]
         messages, sizes = (_by_rank(lists, channel.size) for lists in (pieces, received_sizes))
@@ -103,6 +106,21 @@ def _paddings(device: torch.device) -> Sequence[Tensor]:
     """One of each length."""
     with torch.inference_mode(False):
         return [torch.zeros(length, dtype=torch.uint8, device=device) for length in range(ALIGNMENT)]
+
+
+def _exchange_one_padded(
+    channel: Channel, what: str, sent: Tensor, sizes: list[int], theirs: list[int], meanwhile: Callable[[], None] | None
+) -> Tensor:
+    """`_exchange_padded` for one tensor on CPU, such as a round's ids, in NumPy's cheaper calls."""
+    padded, received, data = [aligned(size) for size in sizes], [aligned(size) for size in theirs], sent.numpy()
+    outgoing, start, place = np.zeros(sum(padded), dtype=np.uint8), 0, 0
+    for size, room in zip(sizes, padded, strict=True):
+        outgoing[place : place + size] = data[start : start + size]
+        start, place = start + size, place + room
+    with outside_inference():
+        data = _exchange_bytes(channel, what, torch.from_numpy(outgoing), padded, received, meanwhile).numpy()
+    pieces = [data[start : start + size] for start, size in zip(accumulate(received, initial=0), theirs, strict=False)]
+    return _bytes_of(torch.from_numpy(np.concatenate(pieces)))
 
 
 def _exchange_padded(

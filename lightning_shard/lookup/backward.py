@@ -8,6 +8,8 @@ In a steady step, exactly the last round's lookups get gradients, so the header 
 what the one after it would. If every rank makes that promise, the second is left out. A rank that cannot keep it sends
 a mark in the place of its gradients, and all then exchange the header and send again. Only CPU ranks promise: on an
 accelerator, looking for the mark would mean waiting for the whole backward pass, while the header travels beside it.
+
+Promised gradients leave as soon as DDP has started its last reduction, so that the two travel side by side.
 """
 
 from __future__ import annotations
@@ -60,9 +62,16 @@ def _use_flags(engine: Any, lookups: Collection[Lookup]) -> list[int]:
 
 class BackwardPass:
     def __init__(
-        self, engine: Any, is_one_pass: bool, own_flags: Callable[[], int], keyed: KeyedGradients, promises: Words
+        self,
+        engine: Any,
+        is_one_pass: bool,
+        own_flags: Callable[[], int],
+        keyed: KeyedGradients,
+        promises: Words,
+        first_flags: int,
     ) -> None:
-        """`promises` has each rank's `promise`."""
+        """`promises` has each rank's `promise`, and `first_flags` is what `own_flags` gave for this one's."""
+        self._first_flags = first_flags
         self._engine, self._channel, self._keyed, self.is_one_pass = engine, engine.channel, keyed, is_one_pass
         self._saved: SavedRouting = engine.saved_routing
         self._own_flags, self.flags = own_flags, 0  # the caller's bits, and after `send` those that any rank has set
@@ -74,6 +83,8 @@ class BackwardPass:
         self._routes: dict[int, RoutedIds] = {}
         self._rows: list[Tensor] | None = None  # each route's gradients, ready to travel
         self._words: Words | None = None
+        self._heard: Words | None = None  # what the header would have said, once promised gradients have arrived
+        self._arrived: dict[RowStore, list[RowGradients]] = {}
 
     def record(self, lookup: Lookup, gradient: Tensor) -> None:
         recorded = self._replicas.recorded if lookup.table.replicated else self._recorded
@@ -95,6 +106,9 @@ class BackwardPass:
                 route.reduce(self._recorded).to(gradient_dtype(route.store, engine.wire_dtype))
                 for route in self._routes.values()
             ]
+        if is_final and self._promises and engine.sends_early():
+            with plain_torch_functions(), torch.no_grad():
+                self._try_promise()
 
     def _describe(self) -> Words:
         """Whether the keys are the last round's, the tables with a gradient, flags, the replicas' sizes, routes."""
@@ -103,21 +117,29 @@ class BackwardPass:
         self._flags, self._sizes = slice(1, 1 + len(flags)), slice(1 + len(flags), len(common))
         return [common + describe(self._routes, rank) for rank in range(self._channel.size)]
 
-    def send(self, promised_flags: int) -> None:
-        """A collective. `promised_flags` are the caller's bits as they were before the pass."""
+    def send(self) -> None:
+        """A collective."""
         with plain_torch_functions(), torch.no_grad():
-            if self._rows is None:
+            if self._rows is None and self._heard is None:
                 self.pack(is_final=False)
-            words = self._words or self._describe()
-            is_steady = words[0][0] and words[0][self._flags][-1] == promised_flags and self._replicas.is_idle
-            self._engine.was_steady = is_steady
-            heard = self._send_as_promised(is_steady) if self._promises else None
-            if heard is None:
+            self._words = words = self._words or self._describe()
+            if self._promises:
+                self._try_promise()
+            if (heard := self._heard) is None:
                 heard = self._channel.exchange_headers(_WHAT, words)
-                self._arrived: dict[RowStore, list[RowGradients]] = {}
                 if any(any(theirs[self._flags][:-1]) for theirs in heard):
                     self._exchange(heard)
+            self._engine.was_steady = self._is_steady
             self._finish(heard)
+
+    @property
+    def _is_steady(self) -> bool:
+        assert self._words is not None
+        is_same = self._words[0][0] and self._words[0][self._flags][-1] == self._first_flags
+        return bool(is_same) and self._replicas.is_idle
+
+    def _try_promise(self) -> None:
+        self._heard, self._promises = self._send_as_promised(self._is_steady), ()
 
     def _send_as_promised(self, can_keep: bool) -> Words | None:
         """Returns what the header would have said, or None if a rank has sent the mark."""
@@ -159,7 +181,7 @@ class BackwardPass:
         self._take(message, requests.values(), with_keys)
 
     def _take(self, message: Message, requests: Collection[Any], with_keys: bool) -> None:
-        self._recorded, self._rows, self._arrived = {}, None, {}
+        self._recorded, self._rows = {}, None
         for request in requests:
             if with_keys:
                 message.take_keys(request)

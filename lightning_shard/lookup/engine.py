@@ -44,6 +44,7 @@ class LookupEngine:
         self.uses = {use: bit for bit, use in enumerate(uses)}  # (table, whether by key) -> its bit in a header
         self.deferred = DeferredGradients()
         self.promises, self.rounds_served = True, 0  # see Note [Promised gradients]
+        self.sends_early: Callable[[], bool] = bool  # whether DDP starts no collective once autograd has ended
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True  # lookups in a step wait, and share a round
         self.counts: Counter[str] = Counter()

@@ -63,6 +63,10 @@ class DenseReplicas:
             self._runtime.channel.exchange_headers("rank 0's buffers")
             compat.sync_ddp_buffers(self._wrapper)
 
+    def reduces_in_order(self) -> bool:
+        """A communication hook may start further collectives, from another thread, when its first have ended."""
+        return (wrapper := self._wrapper) is None or not compat.has_comm_hooks(wrapper)
+
     def announce_forward(self) -> None:
         if (wrapper := self._wrapper) is not None and compat.ddp_forward_may_wait(wrapper):
             self._runtime.exchange_headers("the training step")

@@ -96,8 +96,10 @@ class StrategyHooks(Base):
         with self.runtime.on_shards(), progress.hidden(trainer.progress_bar_callback is None):
             self._setup(trainer)
         self.runtime.has_step_hooks = has_step_hooks(trainer)
+        engine = self.runtime.sharded.engine
         # Without the header after it, a failure in the backward pass closes the connections, which a save would need.
-        self.runtime.sharded.engine.promises = not self._stage.positions.is_wanted
+        engine.promises = not self._stage.positions.is_wanted
+        engine.sends_early = self._dense.reduces_in_order if self._dense else bool
         averaging.shard_averages(trainer, self.runtime.sharded)
 
     def _setup(self, trainer: Trainer) -> None:

@@ -58,14 +58,14 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
             for table in hooked:  # autograd would call them with None, and before the ranks' gradients are averaged
                 stack.enter_context(compat.without_gradient_hooks(table.weight))
                 table.weight.grad = None
-        running = BackwardPass(engine, is_one_pass, flags, keyed, [words[2 + words[1] :] for words in heard])
+        running = BackwardPass(engine, is_one_pass, flags, keyed, [words[2 + words[1] :] for words in heard], promised)
         stack.enter_context(engine.phases.entering(Phase.AUTOGRAD))
         stack.callback(setattr, engine, "backward_pass", None)
         if handle := engine.begin_backward(running, loss):
             stack.enter_context(handle)
         with channel.waiting_for("the dense gradients"):
             yield
-        running.send(promised)
+        running.send()
     service.is_watched = bool(running.flags & _IS_WATCHED)
     if hooked or running.flags & _HAS_REQUESTS:
         engine.deferred.build()

@@ -135,7 +135,7 @@ def test_every_private_attribute_in_the_source_is_its_own_or_is_checked_here():
             own.add(node.name)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             own.update(ast.unparse(target) for target in getattr(node, "targets", None) or [node.target])
-    checked = {name for _, names in OWNERS.values() for name in names.split()} | {"_has_rebuilt_buckets"}
+    checked = {name for _, names in OWNERS.values() for name in names.split()} | {"_has_rebuilt_buckets", "_comm_hooks"}
     assert {name for name in used if is_private(name)} - own - checked == set()
 
 

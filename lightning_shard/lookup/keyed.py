@@ -94,7 +94,7 @@ def admit(tables: Sequence[KeyedTable]) -> None:
     for store, members in by_store(due).items():
         pending = pending_in(store)
         new = pending.commit(_flags(store, members))
-        store.write_rows(new.slots, pending.index.initial_rows(new.firsts, new.keys, store.kind.width).contiguous())
+        pending.index.write_initial_rows(store.take_rows(new.slots), new.slots, new.firsts, new.keys)
         for member, rows in _by_table(store, members, new.slots):
             member.resets.admitted(member.weight, rows)  # type: ignore[attr-defined]
     for table in due:

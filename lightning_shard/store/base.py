@@ -19,7 +19,6 @@ from torch import Tensor
 from lightning_shard.store.kernels import KERNELS
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.memory import allocate
 from lightning_shard.tensors.devices import takes_cpu_path
@@ -106,9 +105,9 @@ class RowStore:
         slots = torch.empty(0, dtype=torch.int64, device=self.device)
         return RowGradients(slots, self.read_rows(slots))
 
-    def write_rows(self, slots: Tensor, rows: Tensor) -> None:
-        """Replace rows. Their optimizer state may then be written directly, until the store's next call."""
-        write_rows(self._weights, slots.to(self.memory_device), rows.to(self.memory_device))
+    def take_rows(self, slots: Tensor) -> Tensor:
+        """All the weights, of which these rows and their optimizer state may be written until the store's next call."""
+        return self._weights
 
     def give_block(self, span: slice) -> Tensor:
         """These rows' weights, for reading. Their optimizer state is then current too."""

@@ -51,9 +51,9 @@ class CachedStore(RowStore):
         self._cache.clear()
         return self._weights[span]
 
-    def write_rows(self, slots: Tensor, rows: Tensor) -> None:
+    def take_rows(self, slots: Tensor) -> Tensor:
         self._cache.drop(slots)
-        super().write_rows(slots, rows)
+        return self._weights
 
     def allocate_state(self, span: slice, layout: StateLayout) -> StateBlock:
         self._cache.keep_only(self._weights)  # the state that this replaces need not be mirrored any more

@@ -37,6 +37,14 @@ def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
         target.index_copy_(0, slots, rows)
 
 
+def fill_rows(target: Tensor, slots: Tensor, value: float) -> None:
+    """`target[slots] = value`."""
+    if takes_cpu_path(target) and target.is_contiguous() and target.numel():
+        _records(target)[slots.numpy()] = _records(target.new_full((1, *target.shape[1:]), value))
+    else:
+        target.index_fill_(0, slots, value)
+
+
 def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     """Copies of the arrays' rows, a stretch of `slots` at a time. Each is written back when the next is asked for."""
     if not takes_cpu_path(slots):

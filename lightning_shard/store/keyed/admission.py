@@ -17,16 +17,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_shard.store.kernels.stock import TorchKernel, fill_rows
 from lightning_shard.store.keyed.hashing import SortedPairs
 from lightning_shard.store.keyed.index import KeyIndex, Sightings
 from lightning_shard.tensors.arrays import join, where_true
-from lightning_shard.tensors.grouping import SortedKeys
+from lightning_shard.tensors.grouping import stable_order
 
 
 class PendingStep:
-    def __init__(self, index: KeyIndex, like: Tensor) -> None:
+    def __init__(self, index: KeyIndex, like: Tensor, kernel: TorchKernel | None = None) -> None:
         """`like` has the width and the dtype of a gradient."""
         self.index, self._limit = index, len(index.arrays["slot_keys"])
+        self._kernel = kernel or TorchKernel()
         nothing = torch.empty(0, dtype=torch.int64, device=index.device)
         self._seen = Sightings(nothing, nothing, nothing, nothing)  # distinct, and in the order of `SortedPairs`
         self._targets = nothing  # see `KeyIndex.assign`
@@ -54,15 +56,15 @@ class PendingStep:
         is_left = self._targets < 0
         self._row_aside = torch.where(is_left, is_left.cumsum(0) - 1, -1)
         numbers = torch.where(is_left, self._limit + self._row_aside, self._targets)
-        sums = SortedKeys(numbers.index_select(0, owners), self._limit + len(numbers))
-        values, placed = sums.sum(rows, scale=scale), len(sums.keys) - int(is_left.sum())
-        self._aside, self.new_slots = values[placed:], self._targets[self._newcomers()]
+        sums = self._kernel.group(self._kernel.sort(numbers.index_select(0, owners), self._limit + len(numbers)))
+        values, placed = self._kernel.sum(sums, rows, None, None, scale), len(sums.keys) - int(is_left.sum())
+        self._aside, self.new_slots = values[placed:], self._targets.index_select(0, self._newcomers())
         return sums.keys[:placed], values[:placed]
 
     def _newcomers(self) -> Tensor:
         """The keys that are to be admitted, in the order of their slots."""
         which = where_true(self._targets != self._seen.slots)
-        return which.index_select(0, SortedKeys(self._targets.index_select(0, which), self._limit).order)
+        return which.index_select(0, stable_order(self._targets.index_select(0, which), self._limit))
 
     def reopen(self, take: Callable[[Tensor], Tensor]) -> None:
         """Before a further backward pass. `take` removes the rows at some slots from `.grad`, and returns them."""
@@ -74,15 +76,17 @@ class PendingStep:
     def remove(self, members: Sequence[bool]) -> tuple[Sightings, Tensor]:
         """Take out the keys of the index's members that are flagged. Returns them and their targets."""
         seen, targets = self._seen, self._targets
+        if not len(targets):
+            return seen, targets
         flags = torch.tensor(members, device=self.index.device)
-        goes = torch.ones_like(targets, dtype=torch.bool) if all(members) else flags[self.index.member_at(seen.firsts)]
-        kept = where_true(~goes)
+        kept = targets[:0] if all(members) else where_true(~flags[self.index.member_at(seen.firsts)])
         self._seen, self._targets, self._row_aside = seen.pick(kept), targets[kept], self._row_aside[kept]
         if not len(kept):
             self._aside, self.new_slots = self._aside.new_empty(0, self._aside.shape[1]), self.new_slots[:0]
             return seen, targets
         self.new_slots = self.new_slots[~flags[self.index.member_at(self.new_slots)]]
-        return seen.pick(where_true(goes)), targets[goes]
+        goes = where_true(flags[self.index.member_at(seen.firsts)])
+        return seen.pick(goes), targets[goes]
 
     def commit(self, members: Sequence[bool]) -> Sightings:
         """Admit those members' new keys, which it returns by ascending bucket. The caller ticks the clocks."""
@@ -138,4 +142,4 @@ def reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int,
             if array.is_sparse:  # SGD's momentum, from sparse gradients
                 array.mul_(array.new_ones(height, 1, layout=torch.strided).index_fill_(0, rows, 0))
             else:
-                array.index_fill_(0, rows.to(array.device), starts.get(name, 0))
+                fill_rows(array, rows.to(array.device), starts.get(name, 0))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.plan.placement import BUCKET
+from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.keyed.hashing import initial_rows, ranks_in_buckets
 from lightning_shard.store.keyed.policy import MOST_COUNT, SOON, History, Policy
 from lightning_shard.tensors.arrays import where_true
@@ -80,8 +81,14 @@ class KeyIndex:
         return torch.full_like(keys, -1).index_copy_(0, which.index_select(0, live), slots.index_select(0, live))
 
     def initial_rows(self, firsts: Tensor, keys: Tensor, width: int) -> Tensor:
-        seeds = self._seeds.index_select(0, self.member_at(firsts))
-        return initial_rows(self._pool, keys, seeds, width)
+        return initial_rows(self._pool, keys, self._seeds_at(firsts), width)
+
+    def write_initial_rows(self, out: Tensor, places: Tensor, firsts: Tensor, keys: Tensor) -> None:
+        rows = self.initial_rows(firsts, keys, out.shape[1]).to(out.device, out.dtype)
+        write_rows(out, places.to(out.device), rows.contiguous())
+
+    def _seeds_at(self, firsts: Tensor) -> Tensor:
+        return self._seeds.index_select(0, self.member_at(firsts))
 
     def _totals(self, absent: Sightings) -> tuple[Tensor, Tensor | None]:
         """How often each was seen, earlier steps included; and its place among the candidates, or -1."""
@@ -125,7 +132,7 @@ class KeyIndex:
         absent = absent._replace(counts=totals, slots=targets.index_select(0, new))
         admitted, left = absent.pick(where_true(absent.slots >= 0)), absent.pick(where_true(absent.slots < 0))
         clocks = [member.history.clock + 1 for member in self.members]
-        before, now = last_used[admitted.slots], self._at(admitted.slots, clocks)
+        before, now = last_used.index_select(0, admitted.slots), self._at(admitted.slots, clocks)
         evicts = before >= self._oldest(admitted.slots)
         self._count(
             lookups=(seen.firsts, seen.counts),
@@ -142,7 +149,9 @@ class KeyIndex:
         keys.index_copy_(0, admitted.slots, admitted.keys)
         for part, counts in ((held, held.counts + uses.index_select(0, held.slots)), (admitted, admitted.counts)):
             stamp = self._at(part.slots, clocks)
-            last_used[part.slots] = stamp if isinstance(stamp, int) else stamp.int()
+            last_used.index_fill_(0, part.slots, stamp) if isinstance(stamp, int) else last_used.index_copy_(
+                0, part.slots, stamp.int()
+            )
             uses.index_copy_(0, part.slots, counts.clamp(max=MOST_COUNT).to(uses.dtype))
         if places is not None:
             self.arrays["candidate_counts"][places[places >= 0]] = 0

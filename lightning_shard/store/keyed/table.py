@@ -12,8 +12,9 @@ from torch import Tensor
 
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.store.base import RowStore
-from lightning_shard.store.kernels.stock import write_rows
+from lightning_shard.store.kernels.compiled import NumbaKernel
 from lightning_shard.store.keyed.admission import PendingStep, StateResets
+from lightning_shard.store.keyed.compiled import CompiledIndex
 from lightning_shard.store.keyed.index import KeyIndex, Member
 from lightning_shard.store.keyed.policy import History, Policy
 from lightning_shard.store.keyed.resizing import Restored
@@ -116,8 +117,9 @@ def add_index(store: RowStore, tables: list[KeyedTable], rank: int) -> None:
     first, slots = tables[0], store.layout.sizes[rank]
     arrays = {name: store.allocate_resident(slots, dtype).zero_() for name, dtype in first.policy.layout.items()}
     members = [Member(store.layout.starts[table, rank], table.module.seed, table.history) for table in store.members]
-    index = KeyIndex(arrays, first.policy, members, first.module.pool(store.device, store.kind.dtype))
-    store.pending = PendingStep(index, store.read_rows(torch.empty(0, dtype=torch.int64, device=store.device)))
+    kind = CompiledIndex if isinstance(store.kernel, NumbaKernel) else KeyIndex
+    index = kind(arrays, first.policy, members, first.module.pool(store.device, store.kind.dtype))
+    store.pending = PendingStep(index, store.no_gradients().rows, store.kernel)
 
 
 def pending_in(store: RowStore) -> PendingStep:
@@ -135,6 +137,5 @@ def read_keys(store: RowStore, firsts: Tensor, keys: Tensor) -> tuple[Tensor, Te
         held = where_true(slots >= 0)
         found = store.read_rows(slots[held])
         rows = found.new_empty(len(slots), store.kind.width).index_copy_(0, held, found)
-    fresh = index.initial_rows(firsts.index_select(0, absent), keys.index_select(0, absent), store.kind.width)
-    write_rows(rows, absent, fresh.contiguous())
+    index.write_initial_rows(rows, absent, firsts.index_select(0, absent), keys.index_select(0, absent))
     return rows, slots

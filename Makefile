@@ -22,7 +22,7 @@ test-libraries: .venv-libraries/installed
 test-oldest: .venv-uv/bin/uv
 	$< venv --quiet --allow-existing --python $(OLDEST_PYTHON) .venv-oldest
 	$< pip install --quiet --python .venv-oldest --exact --upgrade --resolution lowest-direct \
-		--editable ".[examples,dev]" "fbgemm-gpu-cpu==1.6.*"
+		--editable ".[examples,dev]" "fbgemm-gpu-cpu==1.6.*" "numba==0.61.*"
 	.venv-oldest/bin/python $(PYTEST)
 
 test-newest: .venv-uv/bin/uv

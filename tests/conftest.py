@@ -16,8 +16,9 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("fbgemm") and not find_spec("fbgemm_gpu"):
-        pytest.skip("needs fbgemm")
+    for marker, package in (("fbgemm", "fbgemm_gpu"), ("numba", "numba")):
+        if item.get_closest_marker(marker) and not find_spec(package):
+            pytest.skip(f"needs {marker}")
     if item.get_closest_marker("gpu") and item.config.getoption("device") == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.optim import _apply_optimizer_in_backward
 
 from lightning_shard import Reshard, TableStats, consolidate, dense_parameters, table_parameters
@@ -246,9 +247,8 @@ def test_the_csv_logger_gets_the_values(ranks, tmp_path):
 
 
 def test_tensorboard_gets_the_values(ranks, tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     ranks(2).run(logs_to_files, tmp_path, True)
-    found = events.EventAccumulator(str(tmp_path / "tb/version_0")).Reload()
+    found = EventAccumulator(str(tmp_path / "tb/version_0")).Reload()
     for step, values in expected(Zoo(), 4, 2, size=2).items():
         own = {key: next(x.value for x in found.Scalars(f"sharding/{key}") if x.step == step) for key in values}
         assert own == pytest.approx(values, rel=1e-4)

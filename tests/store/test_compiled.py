@@ -49,6 +49,7 @@ def agree(kernel, seeds, threads=1, **options):
     torch.set_num_threads(1)
 
 
+@pytest.mark.numba
 @pytest.mark.parametrize("threads", [1, 3])
 def test_numba_agrees_with_torch(ranks, threads):
     ranks(1, CPU).run(agree, "numba", range(60), threads)
@@ -75,10 +76,12 @@ def after_a_fork():
     return child.exitcode
 
 
+@pytest.mark.numba
 def test_its_threads_work_after_a_fork(ranks):
     assert ranks(1, CPU).run(after_a_fork) == [0]
 
 
+@pytest.mark.numba
 def test_it_compiles_where_no_cache_can_be_written():
     def without_a_file(value):
         return value + 1
@@ -100,6 +103,7 @@ def kernels_chosen():
     return {table.kernel for table in fit(Zoo(), steps=1).strategy.plan.tables.values()}
 
 
+@pytest.mark.numba
 def test_auto_takes_numba_if_it_is_installed(ranks):
     assert ranks(1, CPU).run(kernels_chosen) == [{"numba"}]
     with Ranks(1, CPU) as fresh:

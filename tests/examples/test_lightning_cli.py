@@ -14,13 +14,21 @@ import yaml
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
-from lightning_shard import Rebalance, Reshard, ShardedEmbeddingStrategy, TableOptions
+from lightning_shard import (
+    Rebalance,
+    Reshard,
+    ShardedEmbeddingStrategy,
+    TableOptions,
+    TableStats,
+    WarmStart,
+    read_table,
+)
 from tests.examples import ROOT, as_a_program
 from tests.models import Batches
 from tests.ranks import world
 
 PAGE = (ROOT / "docs/cli.md").read_text(encoding="utf-8")
-(CONFIG,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+CONFIG, DAILY = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
 STRATEGY = "--trainer.strategy=lightning_shard.ShardedEmbeddingStrategy"
 QUIET = ["--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
 
@@ -94,6 +102,24 @@ def test_the_documented_settings_take_effect(source, ranks, tmp_path):
     assert result["rebalance"] == [500]
 
 
+def runs_daily(folder):
+    with as_a_program(folder):
+        arguments = ["fit", *QUIET, f"--trainer.devices={world()}", "--trainer.max_epochs=1"]
+        yesterday = LightningCLI(Model, args=[*arguments, STRATEGY]).trainer
+        yesterday.save_checkpoint("yesterday.ckpt")
+        today = LightningCLI(Model, args=[*arguments, "--config=daily.yaml"]).trainer
+    norm = today.strategy.full_state_dict()["bags.0.weight"].norm()
+    assert today.callback_metrics["sharding/weight_norm/bags.0"].item() == pytest.approx(norm.item(), rel=1e-4)
+    assert next(iter(today.optimizers[0].state.values()))["step"] == 24
+    assert today.strategy.plan.tables["user"].dtype == "bfloat16"
+    assert read_table(today.checkpoint_callback.best_model_path, "user").shape == (30, 8)
+
+
+def test_the_documented_daily_job_runs(ranks, tmp_path):
+    (tmp_path / "daily.yaml").write_text(DAILY)
+    ranks(2).run(runs_daily, tmp_path)
+
+
 def test_a_printed_config_prints_itself(tmp_path):
     (tmp_path / "given.yaml").write_text(CONFIG)
     first = output_of(tmp_path, "--config=given.yaml", "--print_config")
@@ -119,7 +145,11 @@ def help_for(folder, key, kind):
 
 
 @pytest.mark.parametrize(
-    ("key", "kind"), [("strategy", ShardedEmbeddingStrategy), ("callbacks", Reshard), ("callbacks", Rebalance)]
+    ("key", "kind"),
+    [
+        ("strategy", ShardedEmbeddingStrategy),
+        *(("callbacks", kind) for kind in (Reshard, Rebalance, TableStats, WarmStart)),
+    ],
 )
 def test_help_describes_each_option(key, kind, tmp_path):
     text = help_for(tmp_path, key, kind)
@@ -140,7 +170,7 @@ def test_help_names_each_table_option(tmp_path):
         ("user: {sharding", "user: {shardng", "Table 'user': Unknown option 'shardng'. Choose from: sharding, ranks"),
         ("column_wise", "colum_wise", "Table 'bags.0': Unknown sharding 'colum_wise'. Choose from: auto, table_wise"),
         ("bags.0: {sharding: row_wise", "bags.0: {sharding: rows", "Table 'bags.0': Unknown sharding 'rows'. Choose"),
-        ("kernel: auto", "kernel: torhc", "Unknown kernel 'torhc'. Choose from: auto, fbgemm, torch"),
+        ("kernel: auto", "kernel: torhc", "Unknown kernel 'torhc'. Choose from: auto, fbgemm, numba, torch"),
         ("kernel: auto", "kernal: auto", "Option 'kernal' is not accepted"),
         ("every_n_steps", "every_n_step", "Option 'every_n_step' is not accepted"),
         ('"0:10:00"', "600", 'Expected a string with form "h:m:s"'),

@@ -21,7 +21,8 @@ class Demand:
         self, spec: TableSpec, cluster: Cluster, ids_per_sample: float | None = None, traffic: Traffic | None = None
     ) -> None:
         self.spec, self.cluster = spec, cluster
-        self.element_size = ELEMENT_SIZES[spec.dtype]
+        self.element_size = ELEMENT_SIZES[spec.dtype]  # in lookups, gradients and optimizer state
+        self.stored_size = ELEMENT_SIZES[spec.stored_dtype or spec.dtype]  # in the table's rows
         self.measured = traffic is not None
         self.ids = traffic.ids if traffic else (ids_per_sample or 1) * cluster.batch_size
         self.bags = traffic.bags if traffic else cluster.batch_size if spec.poolable else self.ids

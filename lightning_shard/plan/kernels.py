@@ -22,6 +22,8 @@ def wants_numba(kernel: str, device: str) -> bool:
 
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
     """The one that is wanted, if it can take every shard of the table, and otherwise "torch"."""
+    if spec.stored_dtype:
+        return "torch"
     if wants_numba(cluster.kernel, cluster.device):
         return "numba" if spec.dtype in ("float32", "float64") else "torch"
     wanted = wants_fbgemm(cluster.kernel, cluster.device)

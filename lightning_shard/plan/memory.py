@@ -58,9 +58,12 @@ def dense_memory(cluster: Cluster) -> Memory:
 
 def saved_bytes(demand: Demand, shard: Shard) -> int:
     """A shard's weights, optimizer state and bookkeeping, wherever they are stored."""
-    update = demand.spec.update
-    elements = len(shard.cols) * (1 + update.state_per_element) + update.state_per_row
-    return len(shard.rows) * (elements * demand.element_size + demand.spec.bookkeeping)
+    return len(shard.rows) * saved_row_bytes(demand, len(shard.cols))
+
+
+def saved_row_bytes(demand: Demand, cols: int) -> int:
+    state = cols * demand.spec.update.state_per_element + demand.spec.update.state_per_row
+    return cols * demand.stored_size + state * demand.element_size + demand.spec.bookkeeping
 
 
 def hash_bytes(demand: Demand, shard: Shard) -> int:
@@ -88,18 +91,23 @@ def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int)
     update, rows = demand.spec.update, len(shard.rows)
     row_bytes = len(shard.cols) * demand.element_size
     state_bytes = update.state_per_element * row_bytes + update.state_per_row * demand.element_size
-    weights, state = rows * row_bytes, rows * state_bytes
-    gradient = weights if demand.is_dense else 0
+    stored_bytes = len(shard.cols) * demand.stored_size
+    weights, state = rows * stored_bytes, rows * state_bytes
+    gradient = rows * row_bytes if demand.is_dense else 0
+    if demand.spec.stored_dtype and update.rule == "dense":
+        gradient *= 2  # beside it is the float32 copy that the optimizer steps
     if table.replicated:
         return Memory(weights, state, buffers=gradient or int(2 * demand.distinct * row_bytes))
     buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes) + rows * demand.spec.bookkeeping
+    if demand.spec.stored_dtype and demand.pooled(row_bands):  # each id's row is made float32 before bags are summed
+        buffers += int(demand.cluster.world_size * demand.within(shard.rows)[0] * (stored_bytes + row_bytes))
     if table.storage == "device":
         return Memory(weights, state, buffers=buffers + gradient)
 
-    slots = cache_rows(table, shard, demand.element_size)
+    slots = cache_rows(table, shard, demand.stored_size)
     buffers += rows * _INDEX_BYTES_A_ROW + slots * _INDEX_BYTES_A_SLOT
     # An optimizer that steps the whole shard does so in host memory, and needs none of its state in the cache.
-    cache, cached_state = slots * row_bytes, 0 if update.rule == "dense" else slots * state_bytes
+    cache, cached_state = slots * stored_bytes, 0 if update.rule == "dense" else slots * state_bytes
     if table.storage == "disk":
         on_device = gradient if demand.cluster.device == "cpu" else 0
         return Memory(0, cached_state, cache, buffers + on_device, gradient - on_device, weights + state)

@@ -45,6 +45,8 @@ class TableOptions:
         sparse_updates: Whether Adam and AdamW update only the rows that a step used.
         init: How to fill a table that has no values yet: a function that fills a block of rows in place, or text
             that names a torch.nn.init function, such as "zeros" or "normal(std=0.01)".
+        dtype: "bf16" stores a float32 table's rows at half size, and rounds their updates stochastically. Lookups,
+            gradients and optimizer state stay float32. Unset, rows are stored in the model's dtype.
     """
 
     sharding: str = "auto"
@@ -56,6 +58,7 @@ class TableOptions:
     sparse_updates: bool | None = None
     init: str | Callable | None = None
     queries_per_sample: float | None = None
+    dtype: str | None = None
 
     def __post_init__(self) -> None:
         put = partial(object.__setattr__, self)
@@ -71,6 +74,8 @@ class TableOptions:
             raise ValueError(f"sparse_updates must be true or false, not {self.sparse_updates!r}.")
         if self.init is not None and not callable(self.init):
             parse_init(self.init)
+        if self.dtype is not None:
+            put("dtype", half_dtype("dtype", self.dtype))
 
         if self.sharding == "table_wise" and self.ranks and len(self.ranks) > 1:
             raise ValueError(
@@ -92,6 +97,13 @@ def choice(what: str, value: str, valid: Sequence[str]) -> str:
     if spelled is None or spelled not in valid:
         raise ValueError(f"Unknown {what} {value!r}. Choose from: {', '.join(valid)}.")
     return spelled
+
+
+def half_dtype(what: str, value: Any) -> str:
+    """The one spelling of the one dtype that rows can be stored in, apart from the model's."""
+    if str(value).strip().lower().removeprefix("torch.") not in ("bf16", "bfloat16"):
+        raise ValueError(f"{what} must be 'bf16', or unset to store rows in the model's dtype; got {value!r}.")
+    return "bf16"
 
 
 def parse_tables(tables: Mapping[str, TableOptions | Mapping] | None) -> dict[str, TableOptions]:

@@ -14,7 +14,7 @@ from lightning_shard.plan import typed_values
 from lightning_shard.plan.demand import ELEMENT_SIZES
 from lightning_shard.plan.estimate import EstimatedPlan
 from lightning_shard.plan.layout import check_table, even_shards, sharding_of
-from lightning_shard.plan.options import KERNELS, choice
+from lightning_shard.plan.options import KERNELS, choice, half_dtype
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic, UpdateSpec
@@ -31,7 +31,8 @@ _OPTIONS = (
     "ids_per_sample",
     "queries_per_sample",
 )
-_TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", "dtype", "poolable", "update", "bookkeeping")
+_SPEC_KEYS = ("dtype", "stored_dtype", "poolable", "update", "bookkeeping")
+_TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", *_SPEC_KEYS)
 _MOST = {"rows": typed_values.MOST_ROWS, "cols": typed_values.MOST_COLS, "batch_size": typed_values.MOST_COUNT}
 _MOST |= dict.fromkeys(("world_size", "ranks_per_host"), typed_values.MOST_RANKS)
 _MOST_A_ROW = 1024  # optimizer arrays, or bytes of bookkeeping
@@ -50,6 +51,7 @@ def encode(plan: EstimatedPlan) -> dict[str, Any]:
         entry["ids_per_sample"] = plan.ids_per_sample.get(name)
         entry["queries_per_sample"] = spec.queries_per_sample or None
         entry["bookkeeping"] = spec.bookkeeping or None
+        entry["stored_dtype"] = spec.stored_dtype
         tables[name] = {key: value for key, value in entry.items() if value is not None}
     traffic = {
         name: {"ids": seen.ids, "bags": seen.bags, "edges": list(seen.edges), "rows": list(seen.rows)}
@@ -173,8 +175,17 @@ def _table(name: str, entry: Mapping[str, Any]) -> tuple[TablePlan, TableSpec, f
         ),
         queries_per_sample=options.queries_per_sample or 0.0,
         bookkeeping=whole_number("bookkeeping", entry.get("bookkeeping", 0), 0, _MOST_A_ROW),
+        stored_dtype=stored_dtype(entry),
     )
     return table, spec, options.ids_per_sample
+
+
+def stored_dtype(entry: Mapping[str, Any]) -> str | None:
+    """Of a table in a file, where `dtype` is the model's."""
+    if "stored_dtype" not in entry:
+        return None
+    half_dtype("stored_dtype", entry["stored_dtype"])
+    return "bfloat16"
 
 
 def _shard(entry: Mapping[str, Any], size: Mapping[str, int]) -> Shard:

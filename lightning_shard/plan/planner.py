@@ -190,8 +190,8 @@ def _check_storage(demand: Demand, table: TablePlan) -> None:
             "without momentum or weight decay) or RowWiseAdagrad."
         )
     for shard in table.shards if table.storage != "device" else ():
-        if not cache_rows(table, shard, demand.element_size):
-            row_bytes = len(shard.cols) * demand.element_size
+        if not cache_rows(table, shard, demand.stored_size):
+            row_bytes = len(shard.cols) * demand.stored_size
             raise ValueError(
                 f"Table {spec.name!r} has max_l1_cache_size={table.max_l1_cache_size:g} MiB, which is less than one "
                 f"row of {row_bytes} bytes. Raise it, or leave it unset."

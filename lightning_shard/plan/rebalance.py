@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from lightning_shard.plan.cost import transfer_seconds
 from lightning_shard.plan.layout import bands
-from lightning_shard.plan.memory import shard_memory
+from lightning_shard.plan.memory import saved_row_bytes, shard_memory
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import TablePlan, overlap
 from lightning_shard.plan.plan import ShardingPlan
@@ -125,14 +125,12 @@ def _move(old: ShardingPlan, new: ShardingPlan) -> tuple[int, float]:
     """The bytes that change owner, and the time that the busiest sender or receiver needs."""
     sent, received = [0] * old.cluster.world_size, [0] * old.cluster.world_size
     for name, table in _changed(old, new):
-        update, element_size = old.specs[name].update, old.demand(name).element_size
-        before = old.tables[name]
+        demand, before = old.demand(name), old.tables[name]
         for target in table.shards:
             for source in [before.shard_on(target.rank) or before.shards[0]] if before.replicated else before.shards:
                 rows, cols = len(overlap(source.rows, target.rows)), len(overlap(source.cols, target.cols))
                 if source.rank != target.rank and cols:
-                    size = rows * (cols * (1 + update.state_per_element) + update.state_per_row) * element_size
-                    size += rows * old.specs[name].bookkeeping
+                    size = rows * saved_row_bytes(demand, cols)
                     sent[source.rank] += size
                     received[target.rank] += size
     return sum(sent), _MOVE_OVERHEAD + transfer_seconds(max(sent + received), old.cluster)

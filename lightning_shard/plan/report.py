@@ -39,12 +39,13 @@ def headline(plan: EstimatedPlan) -> str:
 
 def weight_bytes(plan: EstimatedPlan, name: str) -> int:
     spec = plan.specs[name]
-    return spec.rows * spec.cols * ELEMENT_SIZES[spec.dtype]
+    return spec.rows * spec.cols * ELEMENT_SIZES[spec.stored_dtype or spec.dtype]
 
 
 def table_row(plan: EstimatedPlan, name: str) -> list[str]:
     table = plan.tables[name]
     shape, size = f"{table.rows:,} x {table.cols}", format_size(weight_bytes(plan, name))
+    shape += " bf16" if plan.specs[name].stored_dtype else ""
     return [name, shape, size, table.sharding, _rank_list(table), _shard_shape(table), table.storage, table.kernel]
 
 

@@ -158,7 +158,7 @@ def _shard_count(draft: DraftPlan) -> int:
 
 
 def _size(job: Job) -> float:
-    return job.table.rows * job.table.cols * job.demand.element_size
+    return job.table.rows * job.table.cols * job.demand.stored_size
 
 
 def _lookups(job: Job) -> float:

@@ -31,6 +31,11 @@ class TableSpec:
     # Scored against all rows. Checkpoints hold a hash of the `repr`, which must stay what it was without this.
     queries_per_sample: float = field(default=0.0, repr=False)
     bookkeeping: int = field(default=0, repr=False)  # bytes a row, if the table is keyed
+    stored_dtype: str | None = field(default=None, repr=False)  # "bfloat16" for a float32 table at half size
+
+    def __post_init__(self) -> None:
+        if self.stored_dtype and self.dtype != "float32":
+            raise ValueError(f"stored_dtype is for a float32 table, and this one has dtype {self.dtype}. Drop either.")
 
 
 @dataclass(frozen=True, kw_only=True)

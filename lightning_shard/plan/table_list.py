@@ -11,11 +11,12 @@ from lightning_shard.plan import typed_values, typed_yaml
 from lightning_shard.plan.demand import ELEMENT_SIZES
 from lightning_shard.plan.options import TableOptions, choice
 from lightning_shard.plan.placement import BUCKET
+from lightning_shard.plan.plan_file import stored_dtype
 from lightning_shard.plan.specs import TableSpec, UpdateSpec
 from lightning_shard.plan.typed_values import brief, flag, shown, table_options, whole_number
 
 _REQUIRED = ("name", "rows", "cols")
-_OWN = (*_REQUIRED, "dtype", "pooled", "keyed", "min_count")
+_OWN = (*_REQUIRED, "dtype", "stored_dtype", "pooled", "keyed", "min_count")
 _OPTIONS = tuple(field.name for field in fields(TableOptions))
 _KEYS = tuple(dict.fromkeys((*_OWN, *_OPTIONS)))
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -94,6 +95,7 @@ def _table(entry: Any, update: UpdateSpec) -> tuple[TableSpec, TableOptions]:
         dtype=choice("dtype", _DTYPES.get(dtype.lower(), dtype), list(ELEMENT_SIZES)),
         poolable=flag("pooled", entry.get("pooled", False)),
         update=update,
+        stored_dtype=stored_dtype(entry),
     )
     if flag("keyed", entry.get("keyed", False)):
         spec = _keyed(spec, whole_number("min_count", entry.get("min_count", 1), 1, 255))

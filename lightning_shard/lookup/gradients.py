@@ -11,8 +11,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_shard import compat
@@ -162,6 +164,31 @@ def add_nothing(table: Table) -> None:
     """Give a gradient to a table of which this rank holds no row."""
     weight = table.weight
     if weight.grad is None:
-        nothing = weight.new_empty(table.local_shape)
+        nothing = weight.new_empty(table.local_shape, dtype=table.held_dtype)
         rows = weight.new_empty(0, dtype=torch.int64)
         weight.grad = nothing if table.rule.needs_dense_gradient else sparse_rows(rows, nothing, table.local_shape)
+
+
+def in_float32(weight: Tensor, rows: range | Tensor) -> Tensor:
+    """A span of a half-size, data-parallel weight. For ids, a tensor of its whole shape with only those rows filled.
+
+    The gradient reaches `.grad` as it is, where that of `weight.float()` would be rounded to bf16.
+    """
+    with compat.outside_function_transforms():
+        return _InFloat32.apply(weight, rows)
+
+
+class _InFloat32(torch.autograd.Function):
+    apply = compat.direct_apply
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: range | Tensor) -> Tensor:
+        if isinstance(rows, range):
+            ctx.margins = rows.start, len(weight) - rows.stop
+            return weight[rows.start : rows.stop].float()
+        ctx.margins, ids = (0, 0), rows.long()
+        return torch.empty_like(weight, dtype=torch.float32).index_copy_(0, ids, weight.index_select(0, ids).float())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return F.pad(gradient.to_dense(), (0, 0, *ctx.margins)) if any(ctx.margins) else gradient, None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from lightning_shard.nn.view.showing import WeightClasses
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.remote.service import Service
+from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
@@ -129,6 +131,8 @@ class ShardedModel:
         """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""
         self.updates = 0  # optimizer steps that this rank has applied
         self.is_half_updated = False  # a failure cut one short
+        for name, table in self.tables.items():  # the module's count of steps is one that checkpoints restore
+            table.seeds = NoiseSeeds(name, partial(getattr, self.model, "global_step", 0))
 
     def torn_ranks(self) -> list[int]:
         """A collective. The ranks that a failure left ahead of the others. Raises if a move left tables unfilled."""

@@ -23,6 +23,7 @@ from lightning_shard.lookup.engine import engine_of
 from lightning_shard.lookup.keyed import admit
 from lightning_shard.nn.view.writes import drop_gradient
 from lightning_shard.optim.checksums import checksums
+from lightning_shard.optim.half_tables import loading_state_in_float32, round_back, show_float32_copy
 from lightning_shard.optim.partition import Partition
 from lightning_shard.optim.probe import OptimizerTraits, probe
 from lightning_shard.optim.row_updates import update_rows
@@ -50,6 +51,7 @@ class OptimizerAdapter:
         self._traits: dict[int, OptimizerTraits] = {}
         self._groups: tuple[Any, dict[Table, Group]] | None = None  # kept only during a run
         self._hidden: dict[Table, Tensor | None] = {}
+        self._widened: list[Table] = []  # half-size tables, while the optimizer steps a float32 copy
         self._phases: Phases | None = None  # while its step shows the shards
         self._step_hooks: tuple[RemovableHandle, RemovableHandle] | None = None
         self._has_stepped = self._is_applying = False
@@ -124,6 +126,7 @@ class OptimizerAdapter:
                     stack.enter_context(self.optimizer.register_step_post_hook(partial(self._after_step, on_update))),
                 )
                 stack.enter_context(self.optimizer.register_state_dict_pre_hook(self._before_state_dict))
+                stack.enter_context(loading_state_in_float32(self.optimizer))
             if type(self.optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(self.optimizer):
                 stack.enter_context(replacing_method(self.optimizer, "zero_grad", self._zero_grad))
             stack.callback(self.restore_parameters)
@@ -189,7 +192,7 @@ class OptimizerAdapter:
     @torch.no_grad()
     @torch.compiler.disable
     def _prepare(self) -> None:
-        by_rows, groups = {}, self.groups()
+        by_rows, halves, groups = {}, [], self.groups()
         if groups:
             service = service_of(next(iter(groups)))
             service.engine.flush()  # a step that Lightning does not know of may find queued lookups
@@ -208,6 +211,8 @@ class OptimizerAdapter:
                 by_rows[table] = groups[table]
             elif table.weight.grad is not None:
                 self._leave_to_optimizer(table, groups[table], table.weight.grad)
+                if table.is_half and table not in self._widened:
+                    halves.append(table)
         if by_rows and not is_skipped:
             with profiler_label("update_rows"):
                 absorb_assigned_data(by_rows)
@@ -219,6 +224,9 @@ class OptimizerAdapter:
         # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
         if is_first and not (by_rows or tables):
             self._checksums = checksums(self.optimizer)
+        for table in halves:
+            show_float32_copy(table)
+            self._widened.append(table)
         self.partition.narrow()
 
     def _admit(self, tables: list[KeyedTable], groups: dict[Table, Group]) -> None:
@@ -250,8 +258,10 @@ class OptimizerAdapter:
             on_update()
 
     def restore_parameters(self) -> None:
-        """Undo what was narrowed and hidden for the optimizer's own step."""
+        """Undo what was narrowed, copied and hidden for the optimizer's own step."""
         self.partition.widen()
+        while self._widened:
+            round_back(self._widened.pop())
         with compat.plain_torch_functions():
             for table, gradient in self._hidden.items():
                 table.weight.grad = gradient

@@ -16,6 +16,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.gradients import collect, gradient_values, padding_slots
 from lightning_shard.optim.rules import Group, RowRule
 from lightning_shard.optim.table_state import TableState
+from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import constant, join
 
@@ -27,6 +28,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         kinds.setdefault((id(group), table.rule), []).append(table)
     batches: dict[tuple[Any, ...], list[Table]] = {}  # the tables that one kernel call steps
     split: list[Table] = []
+    seeds = {table: table.seeds.next() for table in groups if table.is_half}  # each of these is a batch of its own
     for (_, rule), tables in kinds.items():
         group = groups[tables[0]]
         states = _make_state(optimizer, state, tables, group, rule)
@@ -37,7 +39,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         for table, step in zip(tables, steps, strict=True):
             if table.store is not None:
                 key = state.blocks[table][0], id(group), rule, step, rule.needs_whole_rows and len(table.bands) > 1
-                batches.setdefault(key, []).append(table)
+                batches.setdefault((*key, table) if table.is_half else key, []).append(table)
 
     deferred, scale = next(iter(groups)).engine.deferred, getattr(optimizer, "grad_scale", None)
     for tables in batches.values():
@@ -45,7 +47,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
     if split or scale is not None or not all(map(deferred.suits, batches.values())):
         deferred.build()
     squares = _mean_squares(split, channel)
-    for (block, _, rule, step, is_split), tables in batches.items():
+    for (block, _, rule, step, is_split, *_), tables in batches.items():
         store, settings = tables[0].store, rule.for_step(optimizer, groups[tables[0]], step)
         assert store is not None
         if arrived := deferred.stores.get(store):
@@ -55,7 +57,14 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         slots, gradients, *_ = collect(tables, block.span.start, store.device)
         if scale is not None:  # a fused optimizer unscales for itself
             gradients = gradients / scale.to(gradients.device)
-        store.update_rows(settings, block, slots, gradients, join([squares[x] for x in tables]) if is_split else None)
+        own_squares = join([squares[x] for x in tables]) if is_split else None
+        noise = _noise(tables[0], seeds[tables[0]], slots + block.span.start) if store.kind.is_half else None
+        store.update_rows(settings, block, slots, gradients, own_squares, noise)
+
+
+def _noise(table: Table, seed: int, slots: Tensor) -> Noise:
+    assert table.shard is not None
+    return Noise.of(seed, slots + (table.shard.rows.start - table.start), table.shard.cols)
 
 
 def _make_state(
@@ -67,7 +76,7 @@ def _make_state(
     for table, own in loose:
         for name, dimensions in layout.items():
             start = group.get("initial_accumulator_value", 0)
-            own.setdefault(name, constant(start, table.local_shape[:dimensions], table.weight.dtype))
+            own.setdefault(name, constant(start, table.local_shape[:dimensions], table.held_dtype))
         if rule.counts_steps:
             own.setdefault("step", _new_step_counter(optimizer, group, table.weight.device))
     if loose:

@@ -22,9 +22,14 @@ class Array:
     shards: Sequence[Shard]
     own: Shard | None
     block: Tensor  # a gradient's may be sparse, in rows
+    is_half: bool = False  # the block is bf16, and is read as float32
 
     def window(self, rows: range, cols: range) -> Tensor:
-        """A rectangle of this rank's part: a view, unless the block is sparse."""
+        """A rectangle of this rank's part, for reading."""
+        return self.view(rows, cols).float() if self.is_half else self.view(rows, cols)
+
+    def view(self, rows: range, cols: range) -> Tensor:
+        """The same as it is stored, which can be written to unless the block is sparse."""
         assert self.own is not None
         top, left = rows.start - self.own.rows.start, cols.start - self.own.cols.start
         if not self.block.is_sparse:
@@ -39,7 +44,8 @@ class Array:
         assert self.own is not None
         ids = ids.to(self.block.device) - self.own.rows.start
         if not self.block.is_sparse:
-            return self.block.index_select(0, ids)
+            rows = self.block.index_select(0, ids)
+            return rows.float() if self.is_half else rows
         indices, values = touched_rows(self.block)
         if not len(indices):
             return values.new_zeros(len(ids), values.shape[1])
@@ -77,7 +83,9 @@ class Arrays:
             return Array(shards, whole(leaf, self.channel.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width))
         assert isinstance(leaf, TableLeaf)
         table = self.tables[leaf.table]
-        return _on(table, table.give_block() if isinstance(leaf, Weight) else _gradient(table))
+        return (
+            _on(table, table.give_block(), table.is_half) if isinstance(leaf, Weight) else _on(table, _gradient(table))
+        )
 
     def for_writing(self, leaf: TableLeaf) -> Array:
         """A gradient stays sparse if it is."""
@@ -85,14 +93,14 @@ class Arrays:
         if isinstance(leaf, Gradient):
             table.weight.grad, table.unstepped = _gradient(table), True
             return self.of(leaf)
-        return _on(table, table.take_block())
+        return _on(table, table.take_block(), table.is_half)
 
     def dense_gradient(self, name: str) -> Array:
         """For writing. The table gets a gradient if it has none."""
         table = self.tables[name]
         gradient = table.weight.grad
         if gradient is None or gradient.is_sparse:
-            dense = table.weight.new_zeros(table.local_shape)
+            dense = table.weight.new_zeros(table.local_shape, dtype=table.held_dtype)
             table.weight.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
         table.last_gradient, table.unstepped = table.weight.grad, True
         return self.of(Gradient((table.rows, table.cols), table.held_dtype, name))
@@ -125,9 +133,9 @@ class Arrays:
                 del self._leases[number], self.stored[number]
 
 
-def _on(table: Table, block: Tensor) -> Array:
+def _on(table: Table, block: Tensor, is_half: bool = False) -> Array:
     assert table.plan is not None
-    return Array(table.plan.shards, table.shard, block)
+    return Array(table.plan.shards, table.shard, block, is_half)
 
 
 def _gradient(table: Table) -> Tensor:
@@ -138,5 +146,5 @@ def _gradient(table: Table) -> Tensor:
         return table.weight.grad
     if table.last_gradient is not None:
         return table.last_gradient.coalesce() if table.last_gradient.is_sparse else table.last_gradient
-    nothing = table.weight.new_empty(0, table.local_shape[1])
+    nothing = table.weight.new_empty(0, table.local_shape[1], dtype=table.held_dtype)
     return sparse_rows(nothing.new_empty(0, dtype=torch.int64), nothing, table.local_shape)

@@ -55,11 +55,11 @@ def deliver(channel: Channel, deliveries: Sequence[Delivery], is_local: bool = F
 
 
 def copy_into(array: Array, rows: range, cols: range, values: Tensor) -> None:
-    array.window(rows, cols).copy_(values)
+    array.view(rows, cols).copy_(values)
 
 
 def add_into(array: Array, rows: range, cols: range, values: Tensor) -> None:
-    array.window(rows, cols).add_(values.to(array.block.device))
+    array.view(rows, cols).add_(values.to(array.block.device))
 
 
 def shifted(shards: Sequence[Shard], shift: int) -> list[Shard]:

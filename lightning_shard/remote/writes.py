@@ -141,7 +141,7 @@ class RowWrite(Change):
         values, changed = (x[part, cols.start : cols.stop].to(device) for x in (self.values, self.changed))
         before = array.select(self.ids[part])
         after = torch.where(changed, before + values if self.adds else values, before)
-        array.block.index_copy_(0, self.ids[part].to(device) - array.own.rows.start, after)
+        array.block.index_copy_(0, self.ids[part].to(device) - array.own.rows.start, after.to(array.block.dtype))
 
 
 @dataclass

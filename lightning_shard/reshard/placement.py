@@ -64,7 +64,8 @@ def _place_first(
     with channel.raising_on_all("the tables to be allocated"):
         stores = build_stores(targets, channel, directory)
     label = "Filling tables" if unloaded else "Loading tables"
-    with progress.filling(label, [(plan, 2, x.dtype.itemsize) for x, plan in targets.items()], channel.rank) as bar:
+    sizes = [(plan, 2, table.stored_dtype.itemsize) for table, plan in targets.items()]
+    with progress.filling(label, sizes, channel.rank) as bar:
         for table, target in targets.items():
             whole, state = table.weight.data, [(adapter, adapter.state.arrays(table)) for adapter in adapters]
             table.source = recipes.get(table) if table.source is None else table.source

@@ -60,6 +60,14 @@ def assign_options(sharded: ShardedModel, settings: Settings) -> None:
         table.options = options.get(name, TableOptions())
         if table.bookkeeping_bytes and table.options.init is not None:
             raise ValueError(f"Table '{name}' is keyed, so give `init` to its module and not in `tables`.")
+        # A strategy that asks for nothing takes an earlier Trainer's tables as they are.
+        table.wants_half = bool(table.options.dtype) or (table.is_half and settings == Settings(tables={}))
+        planned = settings.plan.specs.get(name) if settings.plan else None
+        if planned and planned.stored_dtype and not table.wants_half:
+            raise ValueError(
+                f"The plan counts on table '{name}' being stored in bf16, which changes results and so is not a plan's "
+                f"to decide. Also pass tables={{{name!r}: {{'dtype': 'bf16'}}}}, or plan again."
+            )
 
 
 def resolve(sharded: ShardedModel, tables: dict[str, TableOptions]) -> dict[str, TableOptions]:
@@ -84,9 +92,10 @@ def require_agreement(channel: Channel, own: dict[str, Any]) -> None:
 def _plain_settings(settings: Settings) -> dict[str, Any]:
     plain = {f"the option {name}": value for name, value in vars(settings).items()}
     plain["the option tables"] = {key: asdict(replace(options, init=None)) for key, options in settings.tables.items()}
-    for options in plain["the option tables"].values():  # so that a fingerprint from before this option still matches
-        if options["queries_per_sample"] is None:
-            del options["queries_per_sample"]
+    for options in plain["the option tables"].values():  # so that a fingerprint from before these options still matches
+        for name in ("queries_per_sample", "dtype"):
+            if options[name] is None:
+                del options[name]
     plain["the option plan"] = settings.plan and settings.plan.tables
     return plain
 
@@ -111,9 +120,20 @@ def table_specs(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> 
             update=updates.get(name, UpdateSpec()),
             queries_per_sample=_queries_per_sample(sharded.model, table),
             bookkeeping=table.bookkeeping_bytes,
+            stored_dtype=_stored_dtype(table),
         )
         for name, table in sharded.tables.items()
     ]
+
+
+def _stored_dtype(table: Table) -> str | None:
+    if table.options.dtype and table.dtype != torch.float32:
+        raise ValueError(
+            f"Table '{table.name}' has dtype='bf16', which stores the rows of a float32 table at half size, but the "
+            f"table is {str(table.dtype).removeprefix('torch.')}. Drop the option, or keep the table float32, with "
+            "precision='32-true' or 'bf16-mixed'."
+        )
+    return "bfloat16" if table.stored_dtype != table.dtype else None
 
 
 def _queries_per_sample(model: nn.Module, table: Table) -> float:
@@ -264,6 +284,11 @@ def retarget(
         given, now = named[spec.name], keep.pop(spec.name)
         if given.init is not None or given.sparse_updates not in (None, options[spec.name].sparse_updates):
             raise ValueError(f"Resharding moves table '{spec.name}'; it cannot change its `init` or `sparse_updates`.")
+        if given.dtype and not spec.stored_dtype:
+            raise ValueError(
+                f"Resharding moves table '{spec.name}'; it cannot change its `dtype`. Save a checkpoint, and resume it "
+                "with the new option."
+            )
         storage: dict[str, Any] = {
             "storage": given.storage or ("device" if given.sharding == "data_parallel" else now.storage),
             "cache_load_factor": given.cache_load_factor or now.cache_load_factor,

@@ -54,7 +54,7 @@ def relocate(
     undo: ExitStack,
 ) -> int:
     """A collective. The old shards are only read, so unwinding `undo` puts this rank's tables back as they were."""
-    moving = {t: target for t, target in targets.items() if target != t.plan or t.dtype != t.weight.dtype}
+    moving = {t: target for t, target in targets.items() if target != t.plan or _changes_dtype(t)}
     if not moving:
         return 0
     waste = _waste(targets, channel.size)
@@ -67,6 +67,7 @@ def relocate(
         pass  # the gaps stay until a later move has room to close them
 
     before = {table: (table.plan, stores_of([table]), table.give_block(), table.weight.grad) for table in moving}
+    cast = {table: table.dtype for table in moving if table.dtype != table.held_dtype}  # their state is cast too
     bookkeeping = {table: table.bookkeeping() for table in moving}
     states = [
         (
@@ -93,7 +94,6 @@ def relocate(
         for table, target in moving.items():
             table.bind(target, stores, channel.rank, channel.device)
         for state, _, arrays in states:
-            cast = {table: table.dtype for table in arrays if table.dtype != before[table][2].dtype}
             state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
     with channel.raising_on_all("the other ranks to receive their shards"):
         moves = []
@@ -105,6 +105,10 @@ def relocate(
                 pairs += [(old, state.of(table)[name]) for name, old in arrays.get(table, {}).items()]
             moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
         return transfer(channel, "the shards that are moving", moves)
+
+
+def _changes_dtype(table: Table) -> bool:
+    return table.dtype != table.held_dtype or table.stored_dtype != table.weight.dtype
 
 
 def _unused_rows(store: RowStore, staying: Collection[Table]) -> list[int]:
@@ -121,7 +125,7 @@ def _waste(tables: Collection[Table], ranks: int) -> list[int]:
     for store in stores_of(tables):
         if store.kind.storage == "device":
             for rank, rows in enumerate(_unused_rows(store, tables)):
-                waste[rank] += rows * store.kind.width * store.kind.dtype.itemsize
+                waste[rank] += rows * store.kind.width * store.kind.stored_dtype.itemsize
     return waste
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lightning_shard.store.kernels import KERNELS
 from lightning_shard.store.kernels.gradients import RowGradients
+from lightning_shard.store.kernels.half import HalfKernel, Noise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.store.layout import KeyLayout
@@ -32,12 +33,17 @@ class StoreKind(NamedTuple):
     """Shards can share a store if they agree in all of this."""
 
     width: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # of lookups, gradients and optimizer state
     kernel: str
     storage: str
     replicated: bool
     cached_table: str  # an offloaded shard has a cache, and so a store, of its own
     keyed: Hashable = None  # of keyed tables: what their bookkeeping and initial rows must agree in
+    is_half: bool = False  # see Note [Half-size rows]
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.is_half else self.dtype
 
 
 @dataclass(eq=False)
@@ -54,8 +60,8 @@ class RowStore:
     def __init__(self, kind: StoreKind, layout: KeyLayout, rank: int, device: torch.device, directory: Path) -> None:
         self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
         is_simulated = kind.kernel == "numba" and not takes_cpu_path(device)
-        self.kernel = KERNELS["torch" if is_simulated else kind.kernel]()
-        self._weights = self.allocate((layout.sizes[rank], kind.width), kind.dtype)
+        self.kernel = HalfKernel() if kind.is_half else KERNELS["torch" if is_simulated else kind.kernel]()
+        self._weights = self.allocate((layout.sizes[rank], kind.width), kind.stored_dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
         self.pending: Any = None  # these two are for keyed tables: see `store/keyed/table.py`
         self.members: list[Any] = []
@@ -70,11 +76,20 @@ class RowStore:
         return torch.zeros(bags, self.kind.width, dtype=self.kind.dtype, device=self.device)
 
     def update_rows(
-        self, rule: UpdateRule, state: StateBlock, slots: Tensor, gradients: Tensor, squares: Tensor | None
+        self,
+        rule: UpdateRule,
+        state: StateBlock,
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None,
+        noise: Noise | None = None,
     ) -> None:
-        """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`."""
+        """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`.
+
+        Half-size rows need `noise`, with a row for each slot.
+        """
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
-        self._update(rule, arrays, slots, gradients, squares)
+        self._update(rule, arrays, slots, gradients, squares, noise)
 
     def stage(self, slots: Sequence[Tensor]) -> Reading[None]:
         """Make ready, on an accelerator, for all that a round will read. See Note [Waiting for the device]."""
@@ -83,7 +98,7 @@ class RowStore:
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
         """Whether `sum_and_update` can now take a gradient for these slots."""
         # Replicas must stay equal to the bit, also if one rank alone has had its gradient built.
-        return self.kernel.sums_like_torch or not self.kind.replicated
+        return (self.kernel.sums_like_torch or not self.kind.replicated) and not self.kind.is_half
 
     def sum_and_update(
         self, rule: UpdateRule, state: StateBlock, gradients: RowGradients, scale: float, spared: Tensor | None
@@ -108,7 +123,7 @@ class RowStore:
 
     def write_rows(self, slots: Tensor, rows: Tensor) -> None:
         """Replace rows. Their optimizer state may then be written directly, until the store's next call."""
-        write_rows(self._weights, slots.to(self.memory_device), rows.to(self.memory_device))
+        write_rows(self._weights, slots.to(self.memory_device), rows.to(self.memory_device, self._weights.dtype))
 
     def give_block(self, span: slice) -> Tensor:
         """These rows' weights, for reading. Their optimizer state is then current too."""
@@ -125,7 +140,7 @@ class RowStore:
 
     def zeros(self, rows: int) -> Tensor:
         """For a dense gradient."""
-        return self._weights.new_zeros(rows, self.kind.width)
+        return self._weights.new_zeros(rows, self.kind.width, dtype=self.kind.dtype)
 
     def take_cache_counts(self) -> tuple[int, int]:
         """A cache's hits and reads since the last call."""
@@ -135,9 +150,20 @@ class RowStore:
         raise NotImplementedError
 
     def _update(
-        self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
+        self,
+        rule: UpdateRule,
+        arrays: list[Tensor],
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None,
+        noise: Noise | None,
     ) -> None:
-        raise NotImplementedError
+        """Step `arrays`, which are on the compute device."""
+        if isinstance(self.kernel, HalfKernel):
+            assert noise is not None
+            self.kernel.update_and_round(rule, arrays, slots, gradients, squares, noise)
+        else:
+            self.kernel.update(rule, arrays, slots, gradients, squares)
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An unfilled tensor in the same kind of memory as the weights."""
@@ -156,8 +182,3 @@ class ResidentStore(RowStore):
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         return self.kernel.read(self._weights, slots, offsets, per_sample_weights)
-
-    def _update(
-        self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
-    ) -> None:
-        self.kernel.update(rule, arrays, slots, gradients, squares)

@@ -21,14 +21,15 @@ def build_stores(plans: Mapping[Table, TablePlan], channel: Channel, directory: 
     cached: dict[StoreKind, int] = {}  # the rows of this rank's caches
     for table, plan in plans.items():
         index = table.index_kind if isinstance(table, KeyedTable) else None
+        is_half = table.stored_dtype != table.dtype
         for shard in plan.shards:
             cached_table = "" if plan.storage == "device" else table.name
             kind = StoreKind(
-                len(shard.cols), table.dtype, plan.kernel, plan.storage, plan.replicated, cached_table, index
+                len(shard.cols), table.dtype, plan.kernel, plan.storage, plan.replicated, cached_table, index, is_half
             )
             members.setdefault(kind, {}).setdefault(table, []).append(shard)
             if cached_table and shard.rank == channel.rank:
-                cached[kind] = cache_rows(plan, shard, table.dtype.itemsize)
+                cached[kind] = cache_rows(plan, shard, table.stored_dtype.itemsize)
     stores: list[RowStore] = []
     for kind, shards in members.items():
         layout = KeyLayout(shards, channel.size, kind.replicated, channel.device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_shard.store.base import RowStore, StateBlock, StateLayout
 from lightning_shard.store.cache import RowCache
 from lightning_shard.store.kernels.gradients import RowGradients
+from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.tensors.arrays import join, sum_bags
 from lightning_shard.tensors.grouping import SortedKeys
@@ -29,6 +30,9 @@ class CachedStore(RowStore):
             self._staged = slots, self._cache.version
 
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
+        return not self.kind.is_half and self._is_staged(slots)
+
+    def _is_staged(self, slots: Sequence[Tensor]) -> bool:
         staged, version = self._staged
         return version == self._cache.version and {*map(id, slots)} <= {*map(id, staged)}
 
@@ -64,7 +68,7 @@ class CachedStore(RowStore):
         return hits, hits + misses
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
-        if self.takes_unsummed([slots]):
+        if self._is_staged([slots]):
             cached = self._cache.slots_of(slots, write=False)
             return self.kernel.read(self._cache.resident(self._weights), cached, offsets, per_sample_weights)
         distinct, resident = SortedKeys(slots, self.layout.stride), self._cache.resident(self._weights)
@@ -75,8 +79,15 @@ class CachedStore(RowStore):
         return sum_bags(rows, distinct.inverse, offsets, per_sample_weights)
 
     def _update(
-        self, rule: UpdateRule, arrays: list[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None
+        self,
+        rule: UpdateRule,
+        arrays: list[Tensor],
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None,
+        noise: Noise | None,
     ) -> None:
         arrays = [self._cache.resident(array) for array in arrays]
         for part, cached in self._cache.visit(slots, write=True):
-            self.kernel.update(rule, arrays, cached, gradients[part], None if squares is None else squares[part])
+            own_squares = None if squares is None else squares[part]
+            super()._update(rule, arrays, cached, gradients[part], own_squares, noise and noise.part(part))

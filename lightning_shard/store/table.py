@@ -14,6 +14,7 @@ from lightning_shard import compat
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.tensors.arrays import cut, own_storage
 
@@ -62,6 +63,9 @@ class Table:
         self.rows, self.cols = first.weight.shape
         self.dtype = first.weight.dtype
         self.options = TableOptions()
+        self.wants_half = False  # see Note [Half-size rows]
+        self.is_half = False  # its shards are so now. After a change of options, that waits for the next set-up
+        self.seeds = NoiseSeeds(self.name, lambda: 0)  # for rounding them
         self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
         self.unstepped = False  # holds gradients that its optimizer has yet to apply
         self.last_gradient: Tensor | None = None  # what `zero_grad` took, for ranks that have not got that far
@@ -155,17 +159,32 @@ class Table:
         self.bands = sorted(bands, key=lambda band: band.cols.start)
         self.store = next((band.store for band in self.bands if (self, rank) in band.store.layout.starts), None)
         self.start = 0 if self.store is None else self.store.layout.starts[self, rank]
+        kind = self.bands[0].store.kind
         if self.store is None:
-            self._view = torch.empty(0, self.cols, dtype=self.dtype, device=device)
+            self._view = torch.empty(0, self.cols, dtype=kind.stored_dtype, device=device)
         else:
             self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
         self.weight.grad, self.weight.data, self.last_gradient = None, self._view, None
         self.address = self._view.data_ptr()
+        self._set_half(kind.is_half)
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         whole = wholes["weight"]
         self.bands, self.store, self._view, self.address = [], None, whole, whole.data_ptr()
         self.weight.grad, self.weight.data, self.last_gradient = None, whole, None
+        self._set_half(False)
+
+    def _set_half(self, is_half: bool) -> None:
+        """Torch cannot make `grad_dtype` follow the parameter again. None, which takes any dtype, is the nearest."""
+        if is_half or self.is_half:
+            self.weight.grad_dtype = torch.float32 if is_half else None  # type: ignore[attr-defined]
+        self.is_half = is_half
+
+    def show(self, copy: Tensor | None) -> None:
+        """Let the parameter hold a copy of the shard or, with None, the shard again."""
+        data = self._view if copy is None else copy
+        with compat.plain_torch_functions():
+            self.weight.data, self.address = data, data.data_ptr()
 
     def is_in(self, store: RowStore) -> bool:
         return any(band.store is store for band in self.bands)
@@ -189,8 +208,13 @@ class Table:
 
     @property
     def held_dtype(self) -> torch.dtype:
-        """Of the shard. After a conversion of the module, `dtype` is another until the next set-up."""
-        return self._view.dtype
+        """Of the shard, as it is read. After a conversion of the module, `dtype` is another until the next set-up."""
+        return torch.float32 if self.is_half else self._view.dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """Of the rows in the stores that are built for it."""
+        return torch.bfloat16 if self.wants_half and self.dtype == torch.float32 else self.dtype
 
     def _data(self) -> Tensor:
         with compat.plain_torch_functions():

@@ -80,7 +80,7 @@ def for_saving(service: Service, tensors: Mapping[Any, Tensor]) -> dict[Any, Arr
         if key in own and all(theirs.get(key) == own[key] for theirs in by_rank):
             with compat.plain_torch_functions():
                 array = service.arrays.of(leaves[key])
-            saved[key] = Array(array.shards, array.own, array.block.to_dense())
+            saved[key] = Array(array.shards, array.own, array.block.to_dense().to(leaves[key].dtype))
         else:
             saved[key] = on_cpu(tensor).clone()
     return saved

@@ -81,7 +81,10 @@ def _tied_back(result: Any, values: dict[Ref, Tensor], spans: dict[Ref, Tensor])
         if result is values[ref]:
             return ref
         if isinstance(result, np.ndarray):
-            is_own_memory = ref.service.channel.size == 1 and ref.cell.table.is_resident and ref.cell.is_alias
+            table = ref.cell.table
+            is_own_memory = (
+                ref.service.channel.size == 1 and table.is_resident and ref.cell.is_alias and not table.is_half
+            )
             if span.is_cpu and 0 <= result.ctypes.data - span.data_ptr() < span.nbytes and not is_own_memory:
                 result.flags.writeable = False
         elif type(result) is Tensor and result.layout == torch.strided and compat.is_alias(result, span):

@@ -13,6 +13,7 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.compat import plainly
 from lightning_shard.lookup.engine import call_site
+from lightning_shard.lookup.gradients import in_float32
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.plan.sizes import format_size
@@ -58,11 +59,22 @@ def read_span(ref: Ref, device: torch.device | None = None, is_all_needed: bool 
         return read_rows(ref, torch.empty(0, dtype=torch.int64, device=ref.device)).to(device)
     if ref.is_here and isinstance(leaf, Weight):
         cell.table.absorb_assigned_data()
+        if cell.table.is_half:
+            return _read_half_replica(cell, leaf, span, is_tracked, is_all_needed).to(device)
         return _cut(cell.table.weight.view(leaf.shape) if is_tracked else cell.table.give_block(), span).to(device)
     node = rows_of(ref.base, span)
     if isinstance(leaf, TableLeaf) and (whole := _whole(cell, leaf, is_most and device == ref.device)) is not None:
         return _linked(cell, node, _cut(whole, span).to(device))
     return _linked(cell, node, _gather(cell, node, device))
+
+
+def _read_half_replica(cell: Cell, leaf: Weight, span: range, is_tracked: bool, is_all_needed: bool) -> Tensor:
+    table, gathered = cell.table, cell.service.gathered
+    if not is_all_needed:
+        return in_float32(table.weight, span) if is_tracked else _cut(table.give_block(), span).float()
+    if leaf.key not in gathered:
+        gathered[leaf.key] = table.give_block().float()
+    return _cut(gathered[leaf.key], span)
 
 
 def pin(cell: Cell, device: torch.device | None = None) -> Tensor:
@@ -81,7 +93,8 @@ def _cut(whole: Tensor, rows: range) -> Tensor:
 
 def _whole(cell: Cell, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
     service = cell.service
-    if leaf.key not in service.gathered and (service.channel.size == 1 or cell.table.replicated):
+    is_usable = not (cell.table.is_half and isinstance(leaf, Weight))  # as it is stored
+    if is_usable and leaf.key not in service.gathered and (service.channel.size == 1 or cell.table.replicated):
         cell.table.absorb_assigned_data()
         block = service.arrays.of(leaf).block
         if not block.is_sparse and block.device == service.channel.device:
@@ -127,7 +140,8 @@ def read_rows(ref: Ref, ids: Tensor, is_sparse: bool = False) -> Tensor:
     if ref.is_here:
         whole = read_span(Ref.of(ref.cell).detach() if not ref.tracks else Ref.of(ref.cell))
         if is_sparse and whole.requires_grad and ref.cell.is_alias:
-            return torch.nn.functional.embedding(ids, ref.cell.table.weight, sparse=True)
+            table = ref.cell.table
+            return torch.nn.functional.embedding(ids, whole if table.is_half else table.weight, sparse=True)
         return whole.index_select(0, ids.to(whole.device))
     service, node, leaves, missing = ref.service, ref.base, {}, {}
     for key, (leaf, shift, _) in node.uses.items():

@@ -76,7 +76,8 @@ class UnplacedWeight(nn.Parameter):
             if func in (torch.zeros_like, torch.full_like) and args:
                 weight: Tensor = args[0]
                 value = args[1] if len(args) > 1 else kwargs.get("fill_value", 0)
-                return constant(value, weight.shape, kwargs.get("dtype") or weight.dtype)
+                dtype = table.held_dtype if (table := table_of(weight)) and table.is_half else weight.dtype
+                return constant(value, weight.shape, kwargs.get("dtype") or dtype)
             return func(*args, **kwargs)
 
 

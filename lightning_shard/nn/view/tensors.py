@@ -35,6 +35,7 @@ OF_THE_PARAMETER = {
     *("__hash__", "_version", "_base", "_is_view", "_cdata", "name", "grad_dtype", "backward", "__dir__"),
     *("_has_compatible_shallow_copy_type", "_use_count"),
 }
+_OF_THE_DTYPE = {"dtype", "element_size"}  # a half-size table shows the model's, and not its data's
 # These change a tensor's shape or strides, and not its values.
 _VIEWS_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
 _RESIZES = {"resize_", "resize_as_"}
@@ -80,6 +81,8 @@ class WholeWeight(nn.Parameter):
             return NotImplemented
         with compat.plain_torch_functions():
             if name in OF_THE_PARAMETER and (not args or type(args[0]) is not ShardedTensor):
+                if name in _OF_THE_DTYPE and _table(args[0]).is_half:
+                    return func(torch.empty(0, dtype=torch.float32, device="cpu"))
                 return func(*args, **kwargs or {})
             if access and name == "grad":
                 return _gradient_attribute(args[0], access, *args[1:])

@@ -2,6 +2,7 @@
 
     python examples/movielens.py
     python examples/movielens.py --data ml-32m/ratings.csv
+    python examples/movielens.py --table-dtype bf16
 
 The data is MovieLens (Harper and Konstan, 2015). The model is a plain LightningModule: only the Trainer's `strategy`
 knows about sharding.
@@ -64,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--devices", type=int, default=2, help="CPU ranks (default: 2)")
     parser.add_argument("--epochs", type=int, default=2, help="(default: 2)")
     parser.add_argument("--batch-size", type=int, default=256, help="ratings a rank a step (default: 256)")
+    parser.add_argument("--table-dtype", choices=["bf16"], help="store the tables at half size (default: float32)")
     args = parser.parse_args(argv)
     try:
         ratings = load_ratings(args.data)
@@ -74,9 +76,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of a name that torch has deprecated
     torch.manual_seed(0)
     model = Recommender(ratings.user_count, len(ratings.titles))
+    # Without `sharding` the planner chooses, and it would not split tables as small as these.
+    options = {"sharding": "row_wise", "dtype": args.table_dtype}
     trainer = L.Trainer(
-        # Without `tables` the planner chooses, and it would not split tables as small as these.
-        strategy=ShardedEmbeddingStrategy(tables={"user": {"sharding": "row_wise"}, "film": {"sharding": "row_wise"}}),
+        strategy=ShardedEmbeddingStrategy(tables={"user": options, "film": options}),
         accelerator="cpu",
         devices=args.devices,
         max_epochs=args.epochs,

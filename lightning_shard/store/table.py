@@ -177,7 +177,7 @@ class Table:
     def _set_half(self, is_half: bool) -> None:
         """Torch cannot make `grad_dtype` follow the parameter again. None, which takes any dtype, is the nearest."""
         if is_half or self.is_half:
-            self.weight.grad_dtype = torch.float32 if is_half else None  # type: ignore[attr-defined]
+            self.weight.grad_dtype = torch.float32 if is_half else None
         self.is_half = is_half
 
     def show(self, copy: Tensor | None) -> None:

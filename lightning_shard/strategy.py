@@ -36,8 +36,8 @@ class ShardedEmbeddingMixin(StrategyHooks):
             table_row_wise, grid or data_parallel), ranks (those that hold it, in shard order), storage (device, host
             or disk), cache_load_factor (the share of an offloaded shard that is cached), max_l1_cache_size (a cap on
             that cache, in MiB), ids_per_sample and queries_per_sample (hints to the planner), sparse_updates (whether
-            Adam touches only used rows) and init (the first values of a table that has none, such as
-            "normal(std=0.01)").
+            Adam touches only used rows), init (the first values of a table that has none, such as
+            "normal(std=0.01)") and dtype (bf16, for rows of half the size).
         plan: A ShardingPlan or the path of its JSON, used as it is.
         memory_per_rank: What the planner may use of each device: bytes, or text such as "8GiB". Unset, nine tenths.
         kernel: One of auto, numba, fbgemm and torch.

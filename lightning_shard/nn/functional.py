@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import LocalPooling, Lookup
 from lightning_shard.lookup.engine import LookupEngine, engine_of
+from lightning_shard.lookup.gradients import in_float32
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.phase import Phase
@@ -118,7 +119,8 @@ def _needs_torchs_gradient(weight: Tensor, engine: LookupEngine) -> bool:
 
 def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
     lookup.check_inputs()
-    twin, create_graph = lookup.table.weight.detach().requires_grad_(), torch.is_grad_enabled()
+    twin = lookup.table.weight.detach()
+    twin, create_graph = (twin.float() if lookup.table.is_half else twin).requires_grad_(), torch.is_grad_enabled()
     with torch.enable_grad():  # on a twin without the weight's hooks, which would otherwise run twice
         result = look_up_with_torch(
             lookup, twin, sparse=lookup.table.is_sparse or engine_of(lookup.table).captured is None
@@ -137,6 +139,8 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor, sparse: bool = True) -> T
     lookup.check_offsets()
     table, ids, offsets, per_sample_weights = lookup.table, lookup.ids, lookup.offsets, lookup.per_sample_weights
     table.check_ids(ids)
+    if table.is_half and weight.dtype == torch.bfloat16:
+        weight = in_float32(weight, ids)
     pooling, is_gather = lookup.pooling, offsets is None and len(ids) == lookup.bags and lookup.skip is None
     if offsets is None:
         offsets = torch.arange(lookup.bags, device=ids.device) * (len(ids) // max(lookup.bags, 1))

@@ -6,8 +6,7 @@ import inspect
 import io
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +21,7 @@ from lightning_shard.checkpoint.tables import fill, size_of
 from lightning_shard.nn import deferred
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.patching import deferring_tables, replacing
 from lightning_shard.nn.quantized.weight import QuantizedWeight
 from lightning_shard.store.keyed.resizing import CANDIDATES, SCALARS, Restored, history_entries, read_rows
 from lightning_shard.store.table import TableModule
@@ -86,7 +86,7 @@ def load_from_checkpoint(
         outline.seek(0)
         if "weights_only" in inspect.signature(build).parameters:  # since Lightning 2.6
             kwargs["weights_only"] = weights_only
-        with _replacing(module_class, "on_load_checkpoint", with_weights):
+        with _PATCHING, replacing(module_class, "on_load_checkpoint", with_weights):
             module = build(outline, **kwargs)
     if module not in filled:
         raise TypeError(f"{path} holds a {type(module).__name__}. Pass that class, not {module_class.__name__}.")
@@ -134,7 +134,7 @@ def load_quantized(
         raise ValueError("This module's tables are sharded. Build a new module to load the quantized tables into.")
     state = OrderedDict(quantizing.read_file(file, weights_only, storage_options))
     if hasattr(module, "configure_model"):
-        with _deferring_tables():
+        with _PATCHING, deferring_tables():
             module.configure_model()  # type: ignore[operator]
     own = module.state_dict(keep_vars=True)
     for name, table in module.named_modules(remove_duplicate=False):
@@ -200,26 +200,3 @@ def _check_fit(module: nn.Module, own: Mapping[str, Any], state: Mapping[str, An
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise ValueError(f"{file} does not fit this {type(module).__name__}: {'; '.join(problems[:5])}{more}.")
-
-
-@contextmanager
-def _deferring_tables() -> Iterator[None]:
-    """Tables that are built inside it take no memory."""
-    with (
-        _replacing(nn.init, "_no_grad_trunc_normal_", deferred.recording_truncated_normal),
-        _replacing(nn.Embedding, "__init__", deferred.deferring_constructor),
-        _replacing(nn.EmbeddingBag, "__init__", deferred.deferring_constructor),
-        _replacing(KeyedModule, "_allocate", deferred.deferring_keyed_memory),
-    ):
-        yield
-
-
-@contextmanager
-def _replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    with _PATCHING:
-        earlier = vars(owner).get(name)
-        setattr(owner, name, wrap(getattr(owner, name)))
-        try:
-            yield
-        finally:
-            delattr(owner, name) if earlier is None else setattr(owner, name, earlier)

@@ -1,7 +1,8 @@
 """Everything that is patched in Lightning, torch or torchmetrics. Each patch lasts only as long as its context.
 
 The one exception is `find_only_whole_checkpoints`, which must be in place before Lightning first calls the strategy.
-`tests/trainer/test_patches.py` fails when a target moves or changes its arguments.
+Those that serving needs too are in `nn/patching.py`. `tests/trainer/test_patches.py` fails when a target moves or
+changes its arguments.
 """
 
 from __future__ import annotations
@@ -27,8 +28,9 @@ from lightning_shard import compat
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, file_system
 from lightning_shard.comm.channel import Channel
-from lightning_shard.nn import deferred
-from lightning_shard.nn.keyed.base import KeyedModule
+from lightning_shard.nn.patching import deferring_tables as deferring_tables
+from lightning_shard.nn.patching import recording_initializers as recording_initializers
+from lightning_shard.nn.patching import replacing
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.runtime import Runtime
@@ -40,35 +42,7 @@ Handler = Callable[[int, Any], None]
 _CONNECTOR = "trainer.connectors.checkpoint_connector"
 
 
-@contextmanager
-def _replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Set `owner.name` to `wrap(its present value)`."""
-    earlier, was_own = vars(owner).get(name), name in vars(owner)
-    setattr(owner, name, wrap(getattr(owner, name)))
-    try:
-        yield
-    finally:
-        setattr(owner, name, earlier) if was_own else delattr(owner, name)
-
-
 # torch
-
-
-def recording_initializers() -> AbstractContextManager[None]:
-    """`trunc_normal_` reads its samples back to reject some, so a deferred table must record it as one step."""
-    return _replacing(nn.init, "_no_grad_trunc_normal_", deferred.recording_truncated_normal)
-
-
-@contextmanager
-def deferring_tables() -> Iterator[None]:
-    """A table's constructor would allocate all of it, so it is given a deferred weight."""
-    with (
-        recording_initializers(),
-        _replacing(nn.Embedding, "__init__", deferred.deferring_constructor),
-        _replacing(nn.EmbeddingBag, "__init__", deferred.deferring_constructor),
-        _replacing(KeyedModule, "_allocate", deferred.deferring_keyed_memory),
-    ):
-        yield
 
 
 @contextmanager
@@ -136,11 +110,11 @@ def passing_whole_tables() -> Iterator[None]:
         return _DataProperty(data.__get__, assign)
 
     with (
-        _replacing(torch.autograd.Function, "apply", as_classmethod),
-        _replacing(NestedTensor, "__torch_function__", as_classmethod),
-        _replacing(torch.jit.ScriptFunction, "__call__", with_real_arguments),
-        _replacing(torch.ScriptMethod, "__call__", with_real_arguments),
-        _replacing(torch.Tensor, "data", assigning_real_data),
+        replacing(torch.autograd.Function, "apply", as_classmethod),
+        replacing(NestedTensor, "__torch_function__", as_classmethod),
+        replacing(torch.jit.ScriptFunction, "__call__", with_real_arguments),
+        replacing(torch.ScriptMethod, "__call__", with_real_arguments),
+        replacing(torch.Tensor, "data", assigning_real_data),
     ):
         yield
 
@@ -172,7 +146,7 @@ def announcing_metric_syncs(announce: Callable[[str], None]) -> AbstractContextM
 
         return sync_announced
 
-    return _replacing(Metric, "_sync_dist", patch)
+    return replacing(Metric, "_sync_dist", patch)
 
 
 # Lightning
@@ -184,10 +158,10 @@ def precision_across_shards(plugin: Precision, channel: Channel) -> Iterator[Non
     with ExitStack() as stack:
         for name, clip in precision.CLIPS.items():
             if is_stock(plugin, f"plugins.Precision.{name}"):
-                stack.enter_context(_replacing(plugin, name, lambda _, clip=clip: partial(clip, plugin)))  # type: ignore[misc]
+                stack.enter_context(replacing(plugin, name, lambda _, clip=clip: partial(clip, plugin)))  # type: ignore[misc]
         if (scaler := getattr(plugin, "scaler", None)) is not None:
             agree = partial(partial, precision.unscale_and_agree, channel)
-            stack.enter_context(_replacing(scaler, "_unscale_grads_", agree))
+            stack.enter_context(replacing(scaler, "_unscale_grads_", agree))
         yield
 
 
@@ -212,8 +186,8 @@ def reporting_batch_ends(
         on_end()
 
     with (
-        _replacing(epoch_loop, "update_lr_schedulers", partial(partial, update_schedulers)),
-        _replacing(trainer._logger_connector, "on_batch_end", partial(partial, end_batch)),
+        replacing(epoch_loop, "update_lr_schedulers", partial(partial, update_schedulers)),
+        replacing(trainer._logger_connector, "on_batch_end", partial(partial, end_batch)),
     ):
         yield
 
@@ -231,15 +205,15 @@ def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties) -> It
         for loop in evaluating:
             stack.callback(setattr, loop, "__class__", type(loop))
             loop.__class__ = loops.uneven(loop.__class__, is_prediction=loop is trainer.predict_loop)
-            stack.enter_context(_replacing(loop, "duties", lambda _: duties))
+            stack.enter_context(replacing(loop, "duties", lambda _: duties))
         patch = partial(partial, loaders.resolve_sampler, trainer)
-        stack.enter_context(_replacing(trainer._data_connector, "_resolve_sampler", patch))
+        stack.enter_context(replacing(trainer._data_connector, "_resolve_sampler", patch))
         allowance = "allow_zero_length_dataloader_with_multiple_devices"
-        stack.enter_context(_replacing(trainer.lightning_module, allowance, lambda _: True))
+        stack.enter_context(replacing(trainer.lightning_module, allowance, lambda _: True))
         # A broadcast before every batch. Without it, a SIGTERM reaches the other ranks as any exception does.
-        stack.enter_context(_replacing(epoch_loop, "_broadcast_sigterm_tensor", lambda _: lambda: None))
+        stack.enter_context(replacing(epoch_loop, "_broadcast_sigterm_tensor", lambda _: lambda: None))
         if getattr(trainer, "_val_check_time_interval", None) is not None:  # each rank reads its own clock
-            stack.enter_context(_replacing(epoch_loop, "_should_check_val_fx", partial(partial, validate_together)))
+            stack.enter_context(replacing(epoch_loop, "_should_check_val_fx", partial(partial, validate_together)))
         yield
 
 
@@ -257,9 +231,9 @@ def signal_handlers(trainer: Trainer, interrupt: Handler, terminate: Handler, re
             signal.signal(signal.SIGINT, interrupt)
 
     with (
-        _replacing(trainer._signal_connector, "register_signal_handlers", partial(partial, register_with_ctrl_c)),
-        _replacing(trainer._signal_connector, "_sigterm_notifier_fn", lambda _: terminate),
-        _replacing(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda _: requeue),
+        replacing(trainer._signal_connector, "register_signal_handlers", partial(partial, register_with_ctrl_c)),
+        replacing(trainer._signal_connector, "_sigterm_notifier_fn", lambda _: terminate),
+        replacing(trainer._signal_connector, "_slurm_sigusr_handler_fn", lambda _: requeue),
     ):
         yield
 
@@ -280,7 +254,7 @@ def surviving_exception_hooks(trainer: Trainer) -> AbstractContextManager[None]:
                 trainer._teardown()
                 raise
 
-    return _replacing(package_of(trainer).get("trainer.call"), "_interrupt", partial(partial, interrupt))
+    return replacing(package_of(trainer).get("trainer.call"), "_interrupt", partial(partial, interrupt))
 
 
 def after_last_hooks(trainer: Trainer, then: Callable[[], None]) -> AbstractContextManager[None]:
@@ -291,7 +265,7 @@ def after_last_hooks(trainer: Trainer, then: Callable[[], None]) -> AbstractCont
         if ending is trainer:
             then()
 
-    return _replacing(package_of(trainer).get("trainer.call"), "_call_teardown_hook", partial(partial, tear_down))
+    return replacing(package_of(trainer).get("trainer.call"), "_call_teardown_hook", partial(partial, tear_down))
 
 
 def before_train_end(trainer: Trainer, first: Callable[[], None]) -> AbstractContextManager[None]:
@@ -301,7 +275,7 @@ def before_train_end(trainer: Trainer, first: Callable[[], None]) -> AbstractCon
         first()
         hooks()
 
-    return _replacing(trainer.fit_loop, "on_run_end", partial(partial, end_run))
+    return replacing(trainer.fit_loop, "on_run_end", partial(partial, end_run))
 
 
 @cache
@@ -325,16 +299,16 @@ def find_only_whole_checkpoints(package: Package) -> None:
             folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
             if local_path(folder) is not None:
                 return find(callback, trainer)
-            with _replacing(callback, "_fs", lambda _: file_system(folder, options)[0]):
+            with replacing(callback, "_fs", lambda _: file_system(folder, options)[0]):
                 return {os.path.join(folder, os.path.basename(path)) for path in find(callback, trainer)}
 
         def whole_entries(folder: str) -> tuple[WholeEntries, str]:
             return (entries := WholeEntries(folder, options)), entries.path
 
         with (
-            _replacing(callback_class, "_find_last_checkpoints", lambda find: lambda *own: find_urls(find, *own)),
-            _replacing(module, "get_filesystem", lambda _: lambda path: WholeCheckpoints(options)),
-            _replacing(module, "url_to_fs", lambda _: whole_entries),
+            replacing(callback_class, "_find_last_checkpoints", lambda find: lambda *own: find_urls(find, *own)),
+            replacing(module, "get_filesystem", lambda _: lambda path: WholeCheckpoints(options)),
+            replacing(module, "url_to_fs", lambda _: whole_entries),
         ):
             return parse(connector, *args, **kwargs)
 
@@ -370,19 +344,19 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
 
     module = package.get("callbacks.model_checkpoint")
     with (
-        _replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
-        _replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
-        _replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
-        _replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
+        replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
+        replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
+        replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
+        replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
     ):
         yield
 
 
 def skipping_saves(trainer: Trainer) -> AbstractContextManager[None]:
     """Lightning cannot requeue a SLURM job without saving, which in evaluation the ranks cannot do together."""
-    return _replacing(trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
+    return replacing(trainer, "save_checkpoint", lambda _: lambda *args, **kwargs: None)
 
 
 def leaving_on_its_device(model: nn.Module) -> AbstractContextManager[None]:
     """Teardown moves the model to CPU, which fails on meta tables and would hide why their set-up failed."""
-    return _replacing(model, "cpu", lambda _: lambda: model)
+    return replacing(model, "cpu", lambda _: lambda: model)

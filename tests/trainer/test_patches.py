@@ -17,7 +17,7 @@ from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torchmetrics import Metric
 
 import lightning_shard
-from lightning_shard.trainer import patches
+from lightning_shard.nn.patching import replacing
 from tests.models import Zoo, loader, make_trainer
 
 TARGETS = {
@@ -107,7 +107,7 @@ def test_a_run_undoes_its_patches(ranks, fails):
 
 
 def test_a_patch_of_a_name_that_has_gone_is_an_error():
-    with pytest.raises(AttributeError), patches._replacing(torch.nn.init, "_moved_", lambda x: x):
+    with pytest.raises(AttributeError), replacing(torch.nn.init, "_moved_", lambda x: x):
         pass
 
 

@@ -1,4 +1,4 @@
-"""For warm starts and exports: opening any kind of checkpoint at any URL, and publishing a finished file."""
+"""Opening any kind of checkpoint at any URL, and publishing a finished file."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
+from urllib.parse import urlsplit
 
 import safetensors
 import torch
@@ -75,11 +76,23 @@ def naming_errors(action: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {action}: {type(error).__name__}: {error}") from error
 
 
+def is_web_address(path: Location) -> bool:
+    return split_protocol(os.fspath(path))[0] in ("http", "https")
+
+
 def is_directory(path: Location, storage_options: StorageOptions) -> bool:
-    if split_protocol(os.fspath(path))[0] in ("http", "https"):  # where any page with links passes for a directory
+    if is_web_address(path):  # where any page with links passes for a directory
         return False
     with naming_errors(f"read {path}"):
         return destination_for(path, storage_options).is_directory()
+
+
+def find(path: Location, storage_options: StorageOptions, channel: Channel | None) -> tuple[str, Reader | None]:
+    """Rank 0's path, since a name with a metric in it can differ by rank, and a reader if it is a directory."""
+    with channel.raising_on_all("the checkpoint to be found") if channel else nullcontext():
+        found = (os.fspath(path), (not channel or channel.rank == 0) and is_directory(path, storage_options))
+    name, is_sharded = channel.broadcast_object("the checkpoint's path", found) if channel else found
+    return name, Reader(name, channel, storage_options) if is_sharded else None
 
 
 @contextmanager
@@ -87,13 +100,10 @@ def opened(
     path: Location, weights_only: bool, storage_options: StorageOptions, channel: Channel | None = None
 ) -> Iterator[Saved]:
     """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
-    with channel.raising_on_all("the checkpoint to be found") if channel else nullcontext():
-        found = (os.fspath(path), (not channel or channel.rank == 0) and is_directory(path, storage_options))
-    path, is_sharded = channel.broadcast_object("the checkpoint's path", found) if channel else found
-    reader = Reader(path, channel, storage_options) if is_sharded else None
+    path, reader = find(path, storage_options, channel)
     try:
         with channel.raising_on_all("the other ranks to read the checkpoint") if channel else nullcontext():
-            saved = from_reader(reader, weights_only) if reader else _from_file(path, weights_only, storage_options)
+            saved = from_reader(reader, weights_only) if reader else from_file(path, weights_only, storage_options)
         yield saved
     finally:
         if reader is not None:
@@ -106,14 +116,14 @@ def from_reader(reader: Reader, weights_only: bool) -> Saved:
     return Saved(loaded, tables, reader.manifest["parameters"], reader)
 
 
-def _from_file(path: Location, weights_only: bool, storage_options: StorageOptions) -> Saved:
+def from_file(path: Location, weights_only: bool | None, storage_options: StorageOptions) -> Saved:
     loaded = load_file(path, weights_only, storage_options)
     if QUANTIZED in loaded:
         raise ValueError(f"{path} is quantized, and only `load_quantized` reads it. Use the checkpoint it was made of.")
     return Saved(loaded, **loaded.pop(NAMES, {}))
 
 
-def load_file(path: Location, weights_only: bool, storage_options: StorageOptions) -> dict[str, Any]:
+def load_file(path: Location, weights_only: bool | None, storage_options: StorageOptions) -> dict[str, Any]:
     """A checkpoint dict whose tensors are mapped. A remote file is downloaded first, for that."""
     with naming_errors(f"load {path}"), _downloaded(path, storage_options) as file:
         if file.suffix == ".safetensors":
@@ -126,7 +136,7 @@ def load_file(path: Location, weights_only: bool, storage_options: StorageOption
         except pickle.UnpicklingError as error:
             raise CheckpointError(
                 f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
-                f"weights_only=False. {error}"
+                f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
             ) from error
     if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
         raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
@@ -138,9 +148,12 @@ def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Pat
     if (local := local_path(path)) is not None:
         yield local
         return
-    store, name = url_to_fs(os.fspath(path), **(storage_options or {}))
+    url, options = os.fspath(path), dict(storage_options or {})
+    if is_web := is_web_address(url):  # through the environment's proxy, and with a signed query left as it is
+        options = {"client_kwargs": {"trust_env": True}, "encoded": "%" in url} | options
+    store, name = url_to_fs(url, **options)
     with tempfile.TemporaryDirectory() as folder, TqdmCallback(_BAR | {"desc": "Downloading"}) as bar:
-        file = Path(folder, "checkpoint").with_suffix(Path(name).suffix)
+        file = Path(folder, "checkpoint").with_suffix(Path(urlsplit(url).path if is_web else name).suffix)
         store.invalidate_cache()  # another process may have replaced it
         store.get_file(name, str(file), callback=bar)
         yield file  # a mapping outlives the file's name

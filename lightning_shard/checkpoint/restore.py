@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
 import warnings
-import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from fsspec.core import split_protocol, url_to_fs
 from torch.optim import Optimizer
 
-from lightning_shard.checkpoint import contents, mismatches
-from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint import contents, files, mismatches
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.optimizers import adapters_of, in_saved_order, load_in_backward, load_wrapper
 from lightning_shard.checkpoint.reader import Reader
@@ -40,14 +34,15 @@ class Restore:
         with_loaders: bool,
         storage_options: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """A collective. Rank 0's path counts, since a name with a metric in it can differ by rank."""
-        with channel.raising_on_all("the checkpoint to be found"):
-            is_directory = channel.rank == 0 and _is_directory(os.fspath(path), storage_options)
-        path, is_directory = channel.broadcast_object("the checkpoint's path", (os.fspath(path), is_directory))
-        self._reader = Reader(path, channel, storage_options) if is_directory else None
+        """A collective. Rank 0's path counts. `storage_options` are the strategy's, which are not for a web server."""
+        path, self._reader = files.find(path, storage_options, channel)
         with channel.raising_on_all("the other ranks to read the checkpoint"):
             if self._reader is None:
-                return _load_ordinary(path, weights_only, storage_options)
+                saved = files.from_file(path, weights_only, None if files.is_web_address(path) else storage_options)
+                if "pytorch-lightning_version" not in saved.contents:
+                    raise CheckpointError(f"{path} holds only weights, so no run resumes from it. Use `WarmStart`.")
+                self._names = saved.parameters
+                return saved.contents
             checkpoint, manifest = contents.load(self._reader, weights_only), self._reader.manifest
             fits = not with_loaders or contents.add_loaders(
                 checkpoint, self._reader, channel.rank, channel.size, weights_only
@@ -103,30 +98,3 @@ class Restore:
         if self._reader is not None:
             self._reader.close()
         self.plan, self._names, self._reader = None, (), None
-
-
-def _is_web_address(path: str) -> bool:
-    return split_protocol(path)[0] in ("http", "https")
-
-
-def _is_directory(path: str, storage_options: Mapping[str, Any] | None) -> bool:
-    try:
-        return not _is_web_address(path) and destination_for(path, storage_options).is_directory()
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error}") from error
-
-
-def _load_ordinary(
-    path: str, weights_only: bool | None, storage_options: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    if (file := local_path(path)) is not None and file.is_file():
-        try:  # mapped rather than read, so that each rank touches only its shards
-            return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
-        except Exception as error:  # a damaged pickle can raise anything
-            raise CheckpointError(f"Cannot load {file}: {type(error).__name__}: {error}") from error
-    if _is_web_address(path):  # downloaded, as not every server lets a reader seek
-        with tempfile.TemporaryDirectory() as folder:  # not torch's cache, which knows files by their names alone
-            return torch.hub.load_state_dict_from_url(path, folder, "cpu", weights_only=weights_only is not False)
-    store, inner = url_to_fs(path, **(storage_options or {} if file is None else {}))
-    with store.open(inner) as stream:  # `fsspec.open` would take the name for a glob
-        return torch.load(stream, map_location="cpu", weights_only=weights_only)

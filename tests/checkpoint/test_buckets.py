@@ -5,13 +5,16 @@ import os
 import pickle
 import shutil
 import signal
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_shard import CheckpointError
+from lightning_shard import CheckpointError, consolidate, read_table
 from lightning_shard.checkpoint import remote, writer
 from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.incremental import History
@@ -237,3 +240,28 @@ def test_last_passes_over_a_directory_that_a_mounted_bucket_was_left_with(ranks,
     shutil.copytree(tmp_path / "last.ckpt", tmp_path / "last-v1.ckpt", ignore=shutil.ignore_patterns(".metadata"))
     os.utime(tmp_path / "last-v1.ckpt")
     ranks(1).run(resumes_last, tmp_path)
+
+
+def reads_a_signed_address(folder):
+    class Signed(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            super().do_GET() if self.path.endswith(query) else self.send_error(403)
+
+    query = "?credential=a%2Fb&signature=" + "0" * 300
+    saves(folder / "a")
+    for name in ("a.ckpt", "a.safetensors"):
+        consolidate(folder / "a", folder / name)
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), partial(Signed, directory=folder)) as server,
+        mock.patch.dict(os.environ, no_proxy="127.0.0.1"),
+    ):
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/a"
+        read_table(f"{address}.safetensors{query}", "user")
+        trainer = leg(Zoo(seed=1), ROWS, f"{address}.ckpt{query}", strategy={"storage_options": {"key": "for S3"}})
+        server.shutdown()
+    assert_same(trainer, train_plainly(Zoo(), 6))
+
+
+def test_a_file_is_read_from_a_signed_web_address(ranks, tmp_path):
+    ranks(1).run(reads_a_signed_address, tmp_path)

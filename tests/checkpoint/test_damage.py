@@ -291,6 +291,11 @@ def test_a_truncated_ordinary_checkpoint_and_a_wrong_path_are_named(ranks, saved
     assert all(str(file) in error for error in ranks(2).run(resume_error, file))
 
 
+def test_a_file_of_weights_alone_is_not_taken_for_a_run(ranks, saved):
+    consolidate(saved, file := saved.with_name("model.safetensors"))
+    assert "holds only weights" in ranks(1).run(resume_error, file)[0]
+
+
 def rewrite_metadata(saved, index=b"", **changes):
     (saved / ".metadata").write_bytes(seal(index, Reader(saved).manifest | changes))
 

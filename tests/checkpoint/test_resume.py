@@ -201,8 +201,10 @@ class Reversed(Zoo):
 
 def test_optimizer_state_follows_names_when_the_order_changes(ranks, tmp_path):
     ranks(2).run(run_leg, partial(Zoo, "adamw"), None, None, tmp_path / "a")
-    ranks(2).run(run_leg, partial(Reversed, "adamw"), None, tmp_path / "a", tmp_path / "b")
-    assert_holds(tmp_path / "b", train_plainly(Reversed("adamw"), 6, sizes=[2] * 6))
+    consolidate(tmp_path / "a", tmp_path / "a.ckpt")
+    for name in ("a", "a.ckpt"):
+        ranks(2).run(run_leg, partial(Reversed, "adamw"), None, tmp_path / name, tmp_path / "b")
+        assert_holds(tmp_path / "b", train_plainly(Reversed("adamw"), 6, sizes=[2] * 6))
 
 
 class TwoOptimizers(Zoo):

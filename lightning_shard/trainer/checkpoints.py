@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import os
 import sys
 import warnings
 from typing import Any
 
 import torch
-from fsspec.core import url_to_fs
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.remote import RemoteDirectory
@@ -80,10 +79,8 @@ def upload_file(runtime: Runtime, checkpoint: dict[str, Any], url: Any, storage_
         if destination_for(url, options).is_directory():
             raise _not_a_file(url)
         if is_writer:
-            torch.save(checkpoint, buffer := io.BytesIO())
-            store, path = url_to_fs(url, **options)
-            store.makedirs(os.path.dirname(path), exist_ok=True)
-            store.pipe_file(path, buffer.getvalue())
+            with files.publishing(url, options) as staged:
+                torch.save(checkpoint, staged)
 
 
 def skip_save(message: str) -> None:

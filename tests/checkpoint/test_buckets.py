@@ -56,6 +56,7 @@ def resumes_alone(s3, path):
     assert_same(trainer, train_plainly(Zoo(), 9, sizes=[2] * 6 + [1] * 3))
     trainer.strategy.unshard()
     assert "is a directory" in error_of(trainer.save_checkpoint, path, weights_only=True)
+    assert "s3://mistyped/a" in error_of(trainer.save_checkpoint, "s3://mistyped/a", weights_only=True)
     trainer.save_checkpoint(f"{path}.plain", weights_only=True)
     assert torch.load(io.BytesIO(s3.store.cat_file(f"{path}.plain")))["global_step"] == 9
 

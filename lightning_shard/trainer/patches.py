@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial, wraps
 from types import SimpleNamespace
 from typing import Any
@@ -299,8 +299,11 @@ def find_only_whole_checkpoints(package: Package) -> None:
             folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
             if local_path(folder) is not None:
                 return find(callback, trainer)
-            with replacing(callback, "_fs", lambda _: file_system(folder, options)[0]):
+            # `exists` may take a failed request for an empty folder, and the run would then start from nothing.
+            store = SimpleNamespace(exists=lambda _: True, ls=file_system(folder, options)[0].ls)
+            with replacing(callback, "_fs", lambda _: store), suppress(FileNotFoundError):
                 return {os.path.join(folder, os.path.basename(path)) for path in find(callback, trainer)}
+            return set()
 
         def whole_entries(folder: str) -> tuple[WholeEntries, str]:
             return (entries := WholeEntries(folder, options)), entries.path

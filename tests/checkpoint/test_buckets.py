@@ -266,3 +266,17 @@ def reads_a_signed_address(folder):
 
 def test_a_file_is_read_from_a_signed_web_address(ranks, tmp_path):
     ranks(1).run(reads_a_signed_address, tmp_path)
+
+
+def cannot_list(s3, folder):
+    def last():
+        callbacks = [ModelCheckpoint(folder, save_top_k=0)]
+        return leg(Zoo(), ROWS, "last", strategy={"storage_options": s3.options}, callbacks=callbacks)
+
+    assert last().ckpt_path is None
+    s3.refuse("GET|HEAD")
+    assert "Refused by the test" in error_of(last)
+
+
+def test_a_refused_listing_is_not_taken_for_a_folder_without_a_last_checkpoint(ranks, s3):
+    ranks(1).run(s3.call, cannot_list, s3.new_folder().removesuffix("/run"))

@@ -26,7 +26,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.local import staging_for
+from lightning_shard.checkpoint.local import move_file, staging_for
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.comm.channel import Channel
 
@@ -179,7 +179,7 @@ def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path
         yield staged
         with staged.open("rb") as stream:
             os.fsync(stream.fileno())
-        staged.replace(local)
+        move_file(staged, local)
     finally:
         staged.unlink(missing_ok=True)
 

@@ -21,6 +21,7 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -149,10 +150,23 @@ def _move_into(staging: Path, path: Path) -> None:
     path.mkdir(exist_ok=True)
     with _opened(path) as directory:  # by descriptor: another job may remove the path and save there anew meanwhile
         for file in files:
-            os.rename(file, file.name, dst_dir_fd=directory)
+            move_file(file, file.name, directory)
         _sync(directory)
-        os.replace(staging / METADATA, METADATA, dst_dir_fd=directory)
+        move_file(staging / METADATA, METADATA, directory)
         _sync(directory)
+
+
+def move_file(file: Path, target: str | Path, directory: int | None = None) -> None:
+    """Replace `target` in one step. Some mounted buckets rename nothing, but show a file only once it is closed."""
+    try:
+        os.replace(file, target, dst_dir_fd=directory)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
+            raise
+        opener = partial(os.open, mode=0o666, dir_fd=directory)
+        with file.open("rb") as source, open(target, "wb", opener=opener) as copy:
+            shutil.copyfileobj(source, copy)
+        file.unlink()
 
 
 def _replace_file(directory: Path, file: Path) -> None:

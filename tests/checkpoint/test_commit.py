@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from lightning_shard import CheckpointError
-from lightning_shard.checkpoint import local
+from lightning_shard.checkpoint import files, local
 from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.writer import TensorPart, write_directory
 from lightning_shard.comm.channel import Channel
+from tests.checkpoint import saves
 from tests.legs import contents, leg
 from tests.models import Zoo, everywhere
 from tests.ranks import Ranks, rank
@@ -140,3 +141,15 @@ def test_a_file_system_that_renames_and_syncs_no_directory_is_enough(tmp_path):
             assert (read(tmp_path / "a"), len(list(tmp_path.rglob("*")))) == (value, 3)
         local.remove(tmp_path / "a")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_mounted_bucket_that_renames_not_even_a_file_works(tmp_path):
+    refuse, path = mock.Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")), tmp_path / "a"
+    with mock.patch.multiple(os, rename=refuse, replace=refuse):
+        for value in (1, 2):
+            saves.write(path, {"value": torch.tensor(value)})
+            assert saves.read(path)["value"] == value and len(list(tmp_path.rglob("*"))) == 3
+        destination_for(path).remove()
+        with files.publishing(path, None) as staged:
+            staged.write_text("exported")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "exported"

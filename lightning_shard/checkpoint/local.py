@@ -123,6 +123,27 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
 
 
+def link(target: Path, path: Path) -> None:
+    """Make `path` name the checkpoint `target`. Where there are no symbolic links, it becomes a copy."""
+    if os.path.abspath(target) == os.path.abspath(path):
+        return
+    staging = staging_for(path)
+    try:
+        try:
+            os.symlink(os.path.relpath(target, path.parent), staging)
+        except OSError:
+            staging.mkdir()
+            for file in target.iterdir():
+                shutil.copyfile(file, staging / file.name)
+            commit(staging, path)
+        else:
+            if path.is_dir() and not path.is_symlink():
+                remove(path)
+            staging.replace(path)
+    finally:
+        clean_up(staging, path)
+
+
 def _delete(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):

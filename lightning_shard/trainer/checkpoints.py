@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_shard.checkpoint import files
+from lightning_shard.checkpoint import files, local
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.remote import RemoteDirectory
@@ -72,6 +73,17 @@ def remove(runtime: Runtime, path: Any) -> None:
     runtime.saver.after_saves(place.remove, place, leaves_it=False)
 
 
+def link(runtime: Runtime, target: str, path: str, only_from: str | None = None) -> None:
+    """On rank 0. With `only_from`, a link is moved only if it names that checkpoint."""
+
+    def work() -> None:
+        if only_from is None or (os.path.islink(path) and os.path.realpath(path) == os.path.realpath(only_from)):
+            with naming(path):
+                local.link(Path(target), Path(path))
+
+    runtime.saver.after_saves(work, destination_for(path), leaves_it=True)
+
+
 def upload_file(runtime: Runtime, checkpoint: dict[str, Any], url: Any, storage_options: Any, is_writer: bool) -> None:
     """An ordinary checkpoint, of a model that is not sharded. Lightning's own upload takes no `storage_options`."""
     options = _options(runtime, storage_options)
@@ -90,8 +102,8 @@ def skip_save(message: str) -> None:
 
 
 def check_file_path(path: Any) -> None:
-    if (local := local_path(path)) is not None and local.is_dir():
-        raise _not_a_file(local)
+    if (file := local_path(path)) is not None and file.is_dir():
+        raise _not_a_file(file)
 
 
 def _not_a_file(path: Any) -> CheckpointError:

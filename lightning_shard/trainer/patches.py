@@ -35,7 +35,7 @@ from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.runtime import Runtime
 from lightning_shard.scores.tensor import LAZY_CLASSES, real
-from lightning_shard.trainer import loaders, loops, precision
+from lightning_shard.trainer import checkpoints, loaders, loops, precision
 from lightning_shard.trainer.packages import Package, is_stock, package_of
 
 Handler = Callable[[int, Any], None]
@@ -339,16 +339,27 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
             if trainer.strategy is not strategy:
                 return link(trainer, filepath, linkpath)
             if trainer.is_global_zero:
-                alone = SimpleNamespace(is_global_zero=True, strategy=SimpleNamespace(barrier=lambda: None))
-                saver.after_saves(partial(link, alone, filepath, linkpath), destination_for(linkpath), leaves_it=True)
+                checkpoints.link(strategy.runtime, filepath, linkpath)
             return strategy.barrier()
 
         return staticmethod(link_checkpoint)
+
+    def after_relinking(remove: Any) -> Any:
+        """So would the removal of the link's target, which Lightning does before it moves the link."""
+
+        def remove_checkpoint(callback: Any, trainer: Trainer, filepath: str) -> None:
+            is_linked = callback.save_last == "link" and callback.last_model_path
+            if trainer.strategy is strategy and trainer.is_global_zero and is_linked:
+                checkpoints.link(strategy.runtime, callback._last_checkpoint_saved, callback.last_model_path, filepath)
+            remove(callback, trainer, filepath)
+
+        return remove_checkpoint
 
     module = package.get("callbacks.model_checkpoint")
     with (
         replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
         replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
+        replacing(module.ModelCheckpoint, "_remove_checkpoint", after_relinking),
         replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
         replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
     ):

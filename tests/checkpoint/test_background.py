@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_shard import ShardedEmbeddingStrategy
-from lightning_shard.checkpoint import writer
+from lightning_shard.checkpoint import local, writer
 from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.snapshot import NoRoom, Snapshots
@@ -257,3 +257,23 @@ def test_the_options_come_from_a_config_file_and_are_checked():
     for name in ("async_checkpoints", "incremental_checkpoints", "storage_options"):
         with pytest.raises(TypeError, match=f"{name} must be"):
             ShardedEmbeddingStrategy(**{name: "false"})
+
+
+def links(folder, strategy, has_links):
+    def remove(path):
+        real(path)
+        seen.append(load(folder / "last.ckpt")["global_step"])
+
+    real, seen = local.remove, []
+    saving = ModelCheckpoint(folder, "{step}", save_last="link", every_n_train_steps=1)
+    symlink = os.symlink if has_links else mock.Mock(side_effect=PermissionError)
+    with mock.patch.object(local, "remove", remove), mock.patch.object(os, "symlink", symlink):
+        fit(Zoo(), TABLES, 3, strategy=strategy, callbacks=[saving])
+    assert seen == ([2, 3] if has_links else [1, 2])
+    assert sorted(os.listdir(folder)) == ["last.ckpt", "step=3.ckpt"] and len(os.listdir(folder / "last.ckpt")) == 2
+    assert_at(folder / "last.ckpt", train_plainly(Zoo(), 3), 3)
+
+
+@pytest.mark.parametrize(("strategy", "has_links"), [({}, True), (ASYNC, True), (ASYNC, False)])
+def test_a_linked_last_checkpoint_stays_whole_while_top_k_removes_its_target(ranks, tmp_path, strategy, has_links):
+    ranks(1).run(links, tmp_path, strategy, has_links)

@@ -35,7 +35,7 @@ from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.runtime import Runtime
 from lightning_shard.scores.tensor import LAZY_CLASSES, real
-from lightning_shard.trainer import checkpoints, loaders, loops, precision
+from lightning_shard.trainer import checkpoints, loaders, loops, precision, resuming
 from lightning_shard.trainer.packages import Package, is_stock, package_of
 
 Handler = Callable[[int, Any], None]
@@ -320,7 +320,10 @@ def find_only_whole_checkpoints(package: Package) -> None:
 
 @contextmanager
 def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
-    """ModelCheckpoint and SLURM's requeue look at the files themselves, and know of no options or background saves."""
+    """ModelCheckpoint and SLURM's requeue look at the files themselves, and know of no options or background saves.
+
+    The epoch counts that they save must also be right.
+    """
     package, saver, options = package_of(strategy), strategy.runtime.saver, strategy.runtime.options.storage_options
 
     def counting_pending_saves(exists: Any) -> Any:
@@ -355,8 +358,13 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
 
         return remove_checkpoint
 
-    module = package.get("callbacks.model_checkpoint")
+    def run_epoch(advance: Any) -> None:
+        resuming.count_epoch_as_started(fit_loop)
+        advance()
+
+    module, fit_loop = package.get("callbacks.model_checkpoint"), strategy.lightning_module.trainer.fit_loop
     with (
+        replacing(fit_loop, "advance", partial(partial, run_epoch)),
         replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
         replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
         replacing(module.ModelCheckpoint, "_remove_checkpoint", after_relinking),

@@ -32,6 +32,17 @@ def skip_finished_epoch(trainer: Any) -> None:
         iter(loop._data_fetcher)
 
 
+def count_epoch_as_started(loop: Any) -> None:
+    """Before an epoch's batches. Lightning forgets that for the one after a save at an epoch's last batch.
+
+    A second such save would then pass for one of an epoch that is counted already, and its run would train one more.
+    """
+    progress = loop.epoch_progress
+    if loop.restarted_mid_epoch and progress.total.started == progress.total.processed:
+        progress.increment_ready()
+        progress.increment_started()
+
+
 class LoaderPositions:
     """Where the stateful loaders stood after the last finished batch, if a callback may save on a failure."""
 

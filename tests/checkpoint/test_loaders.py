@@ -108,3 +108,15 @@ def test_on_another_world_size_the_loaders_start_afresh_with_a_warning(ranks, tm
     assert [seen[0] for seen, _ in results] == [(1, [0, 1]), (1, [100, 101]), (1, [200, 201])]
     assert "saved for 2 ranks" in results[0][1]
     assert "combined_loader" not in contents(tmp_path / "step=6.ckpt")["loops"]["fit_loop"]["state_dict"]
+
+
+def resumes_again_and_again(kind, folder, steps):
+    saving = {"dirpath": folder, "every_n_train_steps": 2, "enable_version_counter": False}
+    straight = samples(kind, **saving)
+    for step in steps:  # each from a checkpoint that the run before has written
+        assert samples(kind, folder / f"step={step}.ckpt", **saving) == straight[step:]
+
+
+@pytest.mark.parametrize(("kind", "steps"), [("shuffled", [4, 8, 12]), ("unsized", [4, 6, 8, 12])])
+def test_a_run_that_is_resumed_twice_at_an_epochs_last_batch_trains_no_extra_epoch(ranks, tmp_path, kind, steps):
+    ranks(1).run(resumes_again_and_again, kind, tmp_path, steps)

@@ -38,6 +38,7 @@ TARGETS = {
     "_interrupt": (lambda _: L.pytorch.trainer.call, "trainer exception"),
     "_call_teardown_hook": (lambda _: L.pytorch.trainer.call, "trainer"),
     "save_checkpoint": (lambda t: t, "filepath"),
+    "advance": (lambda t: t.fit_loop, ""),
     "on_run_end": (lambda t: t.fit_loop, ""),
     "_parse_ckpt_path": (lambda t: t._checkpoint_connector, "state_fn ckpt_path"),
     "_find_last_checkpoints": (lambda _: ModelCheckpoint(), "trainer"),

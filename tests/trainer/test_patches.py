@@ -17,7 +17,7 @@ from torch._dynamo.variables import TorchInGraphFunctionVariable
 from torchmetrics import Metric
 
 import lightning_shard
-from lightning_shard.trainer import patches
+from lightning_shard.nn.patching import replacing
 from tests.models import Zoo, loader, make_trainer
 
 TARGETS = {
@@ -38,11 +38,13 @@ TARGETS = {
     "_interrupt": (lambda _: L.pytorch.trainer.call, "trainer exception"),
     "_call_teardown_hook": (lambda _: L.pytorch.trainer.call, "trainer"),
     "save_checkpoint": (lambda t: t, "filepath"),
+    "advance": (lambda t: t.fit_loop, ""),
     "on_run_end": (lambda t: t.fit_loop, ""),
     "_parse_ckpt_path": (lambda t: t._checkpoint_connector, "state_fn ckpt_path"),
     "_find_last_checkpoints": (lambda _: ModelCheckpoint(), "trainer"),
     "file_exists": (lambda _: ModelCheckpoint(), "filepath trainer"),
     "_link_checkpoint": (lambda _: ModelCheckpoint, "trainer filepath linkpath"),
+    "_remove_checkpoint": (lambda _: ModelCheckpoint(), "trainer filepath"),
     "get_filesystem": (lambda _: model_checkpoint, "path"),
     "url_to_fs": (lambda _: checkpoint_connector, "url"),
     "cpu": (lambda _: L.LightningModule(), ""),
@@ -78,7 +80,7 @@ def patched_things(trainer, model):
         TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
         (torch.nn.Embedding.__init__, torch.nn.EmbeddingBag.__init__, torch.nn.init._no_grad_trunc_normal_),
         [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        [vars(ModelCheckpoint)[name] for name in ("file_exists", "_link_checkpoint")],
+        [vars(ModelCheckpoint)[name] for name in ("file_exists", "_link_checkpoint", "_remove_checkpoint")],
         (model_checkpoint.get_filesystem, checkpoint_connector.url_to_fs),
     )
 
@@ -107,7 +109,7 @@ def test_a_run_undoes_its_patches(ranks, fails):
 
 
 def test_a_patch_of_a_name_that_has_gone_is_an_error():
-    with pytest.raises(AttributeError), patches._replacing(torch.nn.init, "_moved_", lambda x: x):
+    with pytest.raises(AttributeError), replacing(torch.nn.init, "_moved_", lambda x: x):
         pass
 
 

@@ -67,7 +67,9 @@ class WarmStartMixin(Base):
         runtime.follow_optimizers(trainer.optimizers)
         runtime.begin_restore()  # if this fails partway, nothing saves the half-loaded model
         adapters = runtime.adapters if self.optimizer_state else ()
-        options = runtime.options.storage_options if self.storage_options is None else self.storage_options
+        options: files.StorageOptions = self.storage_options
+        if options is None and not files.is_web_address(self.path):  # the strategy's are for its bucket
+            options = runtime.options.storage_options
         with (
             files.opened(self.path, self.weights_only, options, runtime.channel) as saved,
             runtime.channel.raising_on_all("the other ranks to finish the warm start"),

@@ -19,6 +19,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.patching import deferring_tables, recording_initializers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
 from lightning_shard.phase import Phase, Phases
@@ -42,7 +43,6 @@ from lightning_shard.plan.typed_values import (
 )
 from lightning_shard.reshard import planning
 from lightning_shard.trainer.packages import package_of
-from lightning_shard.trainer.patches import deferring_tables, recording_initializers
 
 _UPDATES = {
     "none": UpdateSpec(),

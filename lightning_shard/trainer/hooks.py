@@ -28,6 +28,7 @@ from typing_extensions import override
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.nn.patching import deferring_tables, recording_initializers
 from lightning_shard.nn.pending import Pending
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
@@ -88,7 +89,7 @@ class StrategyHooks(Base):
     @override
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        with super().tensor_init_context(empty_init), patches.deferring_tables():
+        with super().tensor_init_context(empty_init), deferring_tables():
             yield
 
     @override
@@ -112,7 +113,7 @@ class StrategyHooks(Base):
         stage.open()
         if self.world_size > 1:
             stage.enter_context(patches.announcing_metric_syncs(self._announce))
-        with patches.recording_initializers():
+        with recording_initializers():
             runtime.start(trains=fitting)
         if fitting and self._layer_sync:
             self.model = self._layer_sync.apply(model)
@@ -386,7 +387,7 @@ class StrategyHooks(Base):
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with self.runtime.channel.raising_on_all("the other ranks to load their shards"):
-            with patches.recording_initializers():
+            with recording_initializers():
                 sharded = self.runtime.attach()
             if isinstance(self.precision_plugin, package_of(self).get("plugins.DoublePrecision")):
                 # Lightning converts later, which would round.

@@ -28,8 +28,6 @@ from lightning_shard import compat
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, file_system
 from lightning_shard.comm.channel import Channel
-from lightning_shard.nn.patching import deferring_tables as deferring_tables
-from lightning_shard.nn.patching import recording_initializers as recording_initializers
 from lightning_shard.nn.patching import replacing
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.optim.checksums import checksum

@@ -20,7 +20,7 @@ from lightning_shard.plan.sizes import parse_size
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.reshard.planning import Settings
 from lightning_shard.runtime import Options, Runtime
-from lightning_shard.trainer import patches
+from lightning_shard.trainer.checkpoint_patches import find_only_whole_checkpoints
 from lightning_shard.trainer.hooks import StrategyHooks
 from lightning_shard.trainer.packages import PACKAGES, package_of
 
@@ -97,14 +97,14 @@ class ShardedEmbeddingMixin(StrategyHooks):
         options = Options(wire, lazy_lookups, tune_process, async_checkpoints, incremental_checkpoints, storage_options)
         self.runtime = Runtime(settings, options)
         self._storage_dir, self._log_traffic, self._restore, self._said = storage_dir, log_traffic, Restore(), set()
-        patches.find_only_whole_checkpoints(package_of(self))
+        find_only_whole_checkpoints(package_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "runtime" not in state:  # pickled by 0.1.0
             runtime = Runtime(state["_settings"], Options(state["_wire_dtype"], state["_lazy"]))
             state = state | {"runtime": runtime, "_restore": Restore()}
         vars(self).update(state)
-        patches.find_only_whole_checkpoints(package_of(self))  # in a spawned rank
+        find_only_whole_checkpoints(package_of(self))  # in a spawned rank
 
     def __copy__(self) -> Self:
         """Copies, as for several Trainers, must not share a runtime."""

@@ -21,7 +21,7 @@ from fsspec import AbstractFileSystem
 from fsspec.callbacks import TqdmCallback
 from fsspec.core import split_protocol, url_to_fs
 from torch import Tensor
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import destination_for, local_path

@@ -47,8 +47,18 @@ class WholeEntries:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._store, name)
 
+    def exists(self, path: str) -> bool:
+        """A back end may take a failed request for a missing folder, and the run would then start from nothing."""
+        return True
+
+    isdir = exists
+
     def listdir(self, path: str) -> list[dict[str, Any]]:
         def is_whole(name: str) -> bool:
             return not name.endswith(".ckpt") or self._checkpoints.exists(os.path.join(self._folder, name))
 
-        return [entry for entry in self._store.listdir(path) if is_whole(posixpath.basename(entry["name"].rstrip("/")))]
+        try:
+            entries = self._store.listdir(path)
+        except FileNotFoundError:
+            return []
+        return [entry for entry in entries if is_whole(posixpath.basename(entry["name"].rstrip("/")))]

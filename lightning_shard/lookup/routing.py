@@ -99,7 +99,7 @@ def _route(lookups: Sequence[Lookup], first: list[Reading[None]]) -> list[Routed
         for band in table.bands:
             pieces.setdefault((band.store, kind), []).append((lookup, band))
     kinds = {key: RouteKind(*key[1]) for key in pieces}
-    routes = [
+    routes: list[RoutedIds] = [
         (PooledIds if kind.pooled else MaxPooledIds if kind.maximum else FetchedIds)(key[0], kind, pieces[key])
         for key, kind in kinds.items()
     ]

@@ -41,11 +41,14 @@ class CachedStore(RowStore):
     ) -> None:
         arrays = [self._cache.resident(array) for array in arrays]
         gradients = gradients._replace(slots=self._cache.slots_of(gradients.slots, write=True), order=None)
-        place = None if spared is None else self._cache.slots_of(spared, write=False)  # of the table's one padding row
-        kept = [] if place is None else [(array, array[place]) for array in arrays]
+        if spared is None:
+            self.kernel.sum_and_update(rule, arrays, 0, gradients, scale)
+            return
+        place = self._cache.slots_of(spared, write=False)  # of the table's one padding row
+        kept = [array[place] for array in arrays]
         self.kernel.sum_and_update(rule, arrays, 0, gradients, scale)
-        for array, values in kept:
-            array[place] = torch.where(place >= 0, values, array[place])  # type: ignore[operator]
+        for array, values in zip(arrays, kept, strict=True):
+            array[place] = torch.where(place >= 0, values, array[place])
 
     def give_block(self, span: slice) -> Tensor:
         self._cache.write_back()

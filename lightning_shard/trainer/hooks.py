@@ -35,6 +35,7 @@ from lightning_shard.plan import progress
 from lightning_shard.runtime import Runtime
 from lightning_shard.scores.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
+from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
 from lightning_shard.trainer.packages import is_stock, package_of
@@ -84,7 +85,7 @@ class StrategyHooks(Base):
         self.runtime.connect(
             self.global_rank, self.world_size, self.root_device, self._timeout or timedelta(minutes=30)
         )
-        self.runtime.keep_until_stop(patches.checkpoint_callbacks(self))  # before the callbacks' `setup`
+        self.runtime.keep_until_stop(checkpoint_callbacks(self))  # before the callbacks' `setup`
 
     @override
     @contextmanager

@@ -55,8 +55,9 @@ def _package_of_class(own: type) -> Package:
 
 def is_stock(thing: object, method: str) -> bool:
     """Whether its class has left a method, such as "LightningModule.backward", as Lightning wrote it."""
-    name, stock = _stock(type(thing), method)
-    return getattr(type(thing), name) is stock
+    kind: Any = type(thing)
+    name, stock = _stock(kind, method)
+    return getattr(kind, name) is stock
 
 
 @lru_cache(maxsize=64)

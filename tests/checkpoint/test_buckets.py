@@ -273,8 +273,14 @@ def cannot_list(s3, folder):
         callbacks = [ModelCheckpoint(folder, save_top_k=0)]
         return leg(Zoo(), ROWS, "last", strategy={"storage_options": s3.options}, callbacks=callbacks)
 
+    def requeued():
+        trainer = make_trainer(strategy={"storage_options": s3.options}, default_root_dir=folder)
+        return trainer.fit(Zoo(), loader(1), ckpt_path="hpc")
+
     assert last().ckpt_path is None
+    assert "no HPC checkpoint was found" in error_of(requeued)
     s3.refuse("GET|HEAD")
+    assert "Refused by the test" in error_of(requeued)
     assert "Refused by the test" in error_of(last)
 
 

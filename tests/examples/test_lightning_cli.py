@@ -105,7 +105,7 @@ def test_the_documented_settings_take_effect(source, ranks, tmp_path):
 def runs_daily(folder):
     with as_a_program(folder):
         arguments = ["fit", *QUIET, f"--trainer.devices={world()}", "--trainer.max_epochs=1"]
-        yesterday = LightningCLI(Model, args=[*arguments, STRATEGY]).trainer
+        yesterday = LightningCLI(Model, args=[*arguments, "--trainer.strategy=sharded_embedding"]).trainer
         yesterday.save_checkpoint("yesterday.ckpt")
         today = LightningCLI(Model, args=[*arguments, "--config=daily.yaml"]).trainer
     norm = today.strategy.full_state_dict()["bags.0.weight"].norm()

@@ -1,5 +1,6 @@
 """The numba and fbgemm kernels against the torch kernel, on seeded gradients that have not been summed."""
 
+import errno
 import multiprocessing
 import random
 import sys
@@ -88,6 +89,55 @@ def test_it_compiles_where_no_cache_can_be_written():
 
     without_a_file.__code__ = without_a_file.__code__.replace(co_filename="/nowhere/loops.py")
     assert compiled.loops().compiled(without_a_file)(1) == 2
+
+
+def add_one(value):
+    return value + 1
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Gives `add_one` as a new process would have it, with its cache in `tmp_path`."""
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    return partial(compiled.loops().compiled, add_one)
+
+
+def is_cached(start):
+    loop = start()
+    assert (loop(1), loop(0.5)) == (2, 1.5)
+    return not loop.stats.cache_misses
+
+
+def test_it_compiles_on_a_full_disk(start):
+    with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert not is_cached(start)
+
+
+@pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
+def test_a_damaged_cache_is_replaced(start, tmp_path, files):
+    assert not is_cached(start)
+    for path in tmp_path.rglob(files):
+        path.write_bytes(b"")
+    assert [is_cached(start), is_cached(start)] == [False, True]
+
+
+def test_cached_code_for_other_types_is_not_run(start, tmp_path):
+    assert not is_cached(start)
+    for_integers, for_floats = sorted(tmp_path.rglob("*.nbc"))
+    for_floats.write_bytes(for_integers.read_bytes())  # as when two ranks take the same name
+    assert [is_cached(start), is_cached(start)] == [False, True]
+
+
+def test_cached_code_of_other_sources_is_not_run(start):
+    with mock.patch("lightning_shard.store.kernels.caching._version", lambda: "earlier"):
+        assert not is_cached(start)
+    assert [is_cached(start), is_cached(start)] == [False, True]
+
+
+def test_numba_is_not_used_with_its_compiler_off(monkeypatch):
+    assert compiled.numba_problem() is None
+    monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
+    assert "NUMBA_DISABLE_JIT" in compiled.numba_problem.__wrapped__()
 
 
 def without_numba():

@@ -37,6 +37,8 @@ def numba_problem() -> str | None:
         loops()
     except (ImportError, OSError) as error:
         return f"numba does not import ({error}). Install it: pip install numba"
+    if import_module("numba").config.DISABLE_JIT:
+        return "numba's compiler is turned off. Unset NUMBA_DISABLE_JIT."
     return None
 
 

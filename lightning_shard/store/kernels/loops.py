@@ -13,6 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from lightning_shard.store.kernels.caching import jit_with_cache
 from lightning_shard.store.kernels.vectors import LINE, adagrad, add_scaled, copy, fill, prefetch_line, set_scaled
 
 Array = np.ndarray
@@ -22,11 +23,8 @@ _DIGIT = 11  # bits that a pass of the sort takes
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    options = {"nogil": True, "error_model": "numpy", "_nrt": False}  # no counting of references, and so no allocation
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(**options)(function)
+    # No counting of references, and so no allocation.
+    return jit_with_cache(function, nogil=True, error_model="numpy", _nrt=False)
 
 
 @numba.njit(inline="always")

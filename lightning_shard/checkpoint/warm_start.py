@@ -122,6 +122,7 @@ def _sources(saved: Iterable[str], own: set[str], rename: Renames) -> dict[str, 
                 )
     kept: dict[str, str] = {}
     renamed: dict[str, str] = {}
+    targets: dict[str, list[str]] = {}  # by the old name in `rename`
     for key in saved:
         if not (names := [old for old in rename if _is_inside(key, old)]):
             kept[key] = key
@@ -129,6 +130,13 @@ def _sources(saved: Iterable[str], own: set[str], rename: Renames) -> dict[str, 
             target = ".".join(filter(None, [new, key.removeprefix(old).removeprefix(".")]))
             if renamed.setdefault(target, key) != key:
                 raise ValueError(f"`rename` gives both '{renamed[target]}' and '{key}' the name '{target}'.")
+            targets.setdefault(old, []).append(target)
+    for old, made in targets.items():
+        if own.isdisjoint(made):
+            raise ValueError(
+                f"`rename` turns {old!r} into {_some(made)}, which the model lacks. Map a module to a module with "
+                "the same tensors, or a tensor to a tensor."
+            )
     return {key: old for key, old in (kept | renamed).items() if key in own}
 
 

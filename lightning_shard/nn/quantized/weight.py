@@ -76,6 +76,14 @@ class QuantizedWeight(Tensor):
     def data(self, value: Tensor) -> None:
         _refuse_write(self)
 
+    # Torch's own would use this wrapper's storage, which has no memory.
+    def share_memory_(self) -> QuantizedWeight:
+        self.packed.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.is_shared()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype})"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,10 @@ def consolidate(
         raise ValueError(f"`tables` is a list of the tables to quantize, and needs `quantize` too. It is {tables!r}.")
     target_options = storage_options if target_options is None else target_options
     files.check_target(file, target_options, "model.ckpt")
+    if os.fspath(file).endswith(("/", os.sep)):
+        raise IsADirectoryError(f"{file} names a directory. Name a file to write, such as {file}model.ckpt.")
+    if os.fspath(file).endswith(".npy"):
+        raise ValueError(f"{file} would hold a whole checkpoint. For one table, use `lightning-shard export`.")
     if _resolved(directory) == _resolved(file):
         raise ValueError(f"{file} is the checkpoint itself. Name another file to write.")
     is_safetensors = os.fspath(file).endswith(".safetensors")
@@ -137,20 +141,25 @@ def _save_safetensors(contents: dict[str, Any], file: Path) -> None:
         tensors[key] = value.clone(memory_format=torch.contiguous_format) if is_shared else value.contiguous()
         storages.add(storage)
     index = {key: text for key, text in contents.items() if key == files.QUANTIZED}
+    file.touch()
+    mode = file.stat().st_mode  # the umask's. Safetensors puts a file in its place that only the owner can read
     safetensors.torch.save_file(tensors, file, index or None)
+    with suppress(OSError):  # a mounted bucket may have no modes
+        file.chmod(mode)
 
 
 def describe(directory: Location, verify: bool = False, storage_options: StorageOptions = None) -> str:
     with closing(Reader(directory, storage_options=storage_options)) as reader:
         manifest, plan = reader.manifest, checkpoint.saved_plan(reader)
-        tables = [reader.tensor(key) for key in dict.fromkeys(manifest["tables"])]
-        width = max((len(table.key) for table in tables), default=0)
+        # By the names that `export --table` takes.
+        tables = {x.removeprefix("state_dict.").removesuffix(".weight"): reader.tensor(x) for x in manifest["tables"]}
+        width = max(map(len, tables), default=0)
         lines = [
             f"Checkpoint {reader.directory}, format {manifest['format']}",
             f"Step {manifest['global_step']}, epoch {manifest['epoch']}, world size {manifest['world_size']}",
             f"Size {format_size(sum(manifest['files'].values()))}",
             "",
-            *(f"{table.key:<{width}}  {table.shape[0]:,} × {table.shape[1]:,}  {table.dtype}" for table in tables),
+            *(f"{name:<{width}}  {x.shape[0]:,} × {x.shape[1]:,}  {x.dtype}" for name, x in tables.items()),
             "",
             "This release cannot read the saved plan. A resumed run makes a new one." if plan is None else str(plan),
         ]

@@ -411,6 +411,8 @@ def _as_one_matrix(pieces: list[Tensor]) -> tuple[Tensor, Tensor | None]:
     """
     first, width = pieces[0], pieces[0].shape[1]
     storage, origin = first.untyped_storage(), first.storage_offset() % width
+    if first.data_ptr() <= first.storage_offset() * first.itemsize:  # no memory, as for the zeros that `sgn` gives
+        return torch.cat(pieces), None
     layout = []
     for piece in pieces:
         offset, (step, inner) = piece.storage_offset() - origin, piece.stride()

@@ -29,7 +29,8 @@ from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.lookup.messages import Message, describe, gradient_dtype, label_routes, read_requests
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.round import SavedRouting
-from lightning_shard.lookup.routing import RoutedIds, route_ids
+from lightning_shard.lookup.routed_ids import RoutedIds
+from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.table import Table, by_store

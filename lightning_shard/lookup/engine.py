@@ -25,7 +25,7 @@ from lightning_shard.lookup.backward import BackwardPass
 from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
-from lightning_shard.lookup.routing import RoutedIds
+from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.store.keyed.table import keyed
 from lightning_shard.store.table import Table, absorb_assigned_data, stores_of

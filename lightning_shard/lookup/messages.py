@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
-from lightning_shard.lookup.routing import KINDS, RoutedIds, RouteKind
+from lightning_shard.lookup.routed_ids import KINDS, RoutedIds, RouteKind
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.keyed.index import Sightings

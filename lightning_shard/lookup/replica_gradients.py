@@ -14,7 +14,8 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.gradients import add_block, places_end_to_end, touched_rows
-from lightning_shard.lookup.routing import RoutedIds, route_ids
+from lightning_shard.lookup.routed_ids import RoutedIds
+from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.table import Table, by_store

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.routing import RoutedIds
+from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.tensors.arrays import cast, join, own_storage
 
 

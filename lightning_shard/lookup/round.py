@@ -20,7 +20,8 @@ from lightning_shard.comm.headers import Words
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, Request, describe, label_routes, read_requests, row_dtype
-from lightning_shard.lookup.routing import RoutedIds, route_ids
+from lightning_shard.lookup.routed_ids import RoutedIds
+from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.waits import read_together

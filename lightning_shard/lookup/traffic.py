@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard.lookup.routing import RoutedIds
+from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.plan.specs import Traffic
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import Table

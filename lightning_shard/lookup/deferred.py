@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.lookup.gradients import add_arrived, add_nothing
+from lightning_shard.lookup.gradients import add_arrived, add_nothing, padding_slots
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients, merge
 from lightning_shard.store.table import Table
@@ -25,7 +25,7 @@ class Arrived(NamedTuple):
     tables: Sequence[Table]  # in slot order
     gradients: RowGradients
     scale: float
-    has_padding: bool  # it may have entries for padding rows, which must be left out
+    padding: Tensor | None  # slots to leave out: the padding rows when it arrived, since a hook may change them
     parts: Sequence[Tensor]  # the slots, as they came
 
 
@@ -42,9 +42,8 @@ class DeferredGradients:
         """Add to the gradients of `tables`. Each gets one, even if none of the slots is its."""
         if store in self.stores:
             self.build()
-        arrived = Arrived(
-            tables, merge(parts or [store.no_gradients()]), scale, has_padding, [part.slots for part in parts]
-        )
+        padding = padding_slots(store, tables) if has_padding else None
+        arrived = Arrived(tables, merge(parts or [store.no_gradients()]), scale, padding, [x.slots for x in parts])
         if store.takes_unsummed(arrived.parts) and not [
             x for x in tables if x.rule.needs_dense_gradient or x.weight.grad is not None
         ]:

@@ -84,10 +84,9 @@ def padding_slots(store: RowStore, tables: Sequence[Table]) -> Tensor | None:
 
 
 def add_arrived(
-    store: RowStore, tables: Sequence[Table], gradients: RowGradients, scale: float, has_padding: bool
+    store: RowStore, tables: Sequence[Table], gradients: RowGradients, scale: float, padding: Tensor | None
 ) -> None:
-    """`add_rows`, for a gradient that has not been summed."""
-    padding = padding_slots(store, tables) if has_padding else None
+    """`add_rows`, for a gradient that has not been summed. It leaves out the `padding` slots."""
     is_dense = all(
         x.rule.needs_dense_gradient if x.weight.grad is None else not x.weight.grad.is_sparse for x in tables
     )

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
-from lightning_shard.lookup.gradients import collect, gradient_values, padding_slots
+from lightning_shard.lookup.gradients import collect, gradient_values
 from lightning_shard.optim.rules import Group, RowRule
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.store.kernels.half import Noise
@@ -51,8 +51,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         store, settings = tables[0].store, rule.for_step(optimizer, groups[tables[0]], step)
         assert store is not None
         if arrived := deferred.stores.get(store):
-            padding = padding_slots(store, tables) if arrived.has_padding else None
-            store.sum_and_update(settings, block, arrived.gradients, arrived.scale, padding)
+            store.sum_and_update(settings, block, arrived.gradients, arrived.scale, arrived.padding)
             continue
         slots, gradients, *_ = collect(tables, block.span.start, store.device)
         if scale is not None:  # a fused optimizer unscales for itself

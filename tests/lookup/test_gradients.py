@@ -35,3 +35,17 @@ def through_signs():
 
 def test_a_gradient_of_zeros_may_have_no_memory(ranks):
     ranks(2).run(through_signs)
+
+
+class MovingPadding(Pair):
+    def on_before_optimizer_step(self, _):
+        self.items.padding_idx += 1
+
+
+def with_moving_padding():
+    reference = train_plainly(MovingPadding(), 3, every_row, before_step=MovingPadding.on_before_optimizer_step)
+    assert_same(fit(MovingPadding(), everywhere("row_wise"), 3, every_row), reference)
+
+
+def test_a_waiting_gradient_keeps_the_padding_row_that_it_arrived_with(ranks):
+    ranks(2).run(with_moving_padding)

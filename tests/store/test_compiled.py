@@ -11,8 +11,13 @@ import pytest
 import torch
 
 from lightning_shard.optim.rules import AdagradRule, AdamRule, RowWiseAdagradRule, SgdRule
+from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.kernels import KERNELS, compiled
 from lightning_shard.store.kernels.gradients import RowGradients
+from lightning_shard.store.keyed.compiled import CompiledIndex
+from lightning_shard.store.keyed.hashing import SortedPairs, first_slots
+from lightning_shard.store.keyed.index import KeyIndex, Member, Sightings
+from lightning_shard.store.keyed.policy import History, Policy
 from tests.models import Zoo, assert_same, fit, train_plainly
 from tests.ranks import CPU, Ranks
 
@@ -59,6 +64,38 @@ def test_numba_agrees_with_torch(ranks, threads):
 @pytest.mark.fbgemm
 def test_fbgemm_agrees_with_torch(ranks):
     ranks(1).run(agree, "fbgemm", range(30), widths=(4, 64), dtypes=(torch.float32,))
+
+
+def steps_of_an_index(kind, seed):
+    """Two crowded tables of two buckets each, whose clocks differ."""
+    draw, results = random.Random(seed), []
+    torch.manual_seed(seed)
+    policy = Policy(draw.choice([1, 3]), draw.choice(["lru", "lfu"]), draw.choice([None, 2]))
+    arrays = {name: torch.zeros(4 * BUCKET, dtype=dtype) for name, dtype in policy.layout.items()}
+    members = [Member(0, 5, History((2,))), Member(2 * BUCKET, -7, History((2,), clock=9))]
+    index, width = kind(arrays, policy, members, torch.randn(8, 4, 2)), draw.choice([1, 5, 8])
+    for _ in range(10):
+        count = draw.choice([0, 1, 60, 900])
+        keys = torch.randint(-150, 150, (count,)) * draw.choice([1, 1, 1 << 55])
+        pairs = SortedPairs(first_slots(keys, (2,)) + torch.randint(2, (count,)) * 2 * BUCKET, keys, 4 * BUCKET)
+        firsts, keys = pairs.keys, pairs.raw
+        seen = Sightings(firsts, keys, torch.randint(1, 4, keys.shape), index.find(firsts, keys))
+        targets, rows = index.assign(seen), torch.zeros(len(keys), width)
+        index.write_initial_rows(rows, torch.randperm(len(keys)), firsts, keys)
+        index.record(seen, targets)
+        for member in members:
+            member.history.clock += 1
+        results.append([seen.slots, targets, rows])
+    return results, arrays
+
+
+def indexes_agree():
+    for seed in range(30):
+        torch.testing.assert_close(*(steps_of_an_index(x, seed) for x in (CompiledIndex, KeyIndex)), rtol=0, atol=0)
+
+
+def test_the_compiled_index_agrees_with_torchs(ranks):
+    ranks(1, CPU).run(indexes_agree)
 
 
 def in_threads():

@@ -57,7 +57,7 @@ class KeyIndex:
 
     def _at(self, slots: Tensor, values: Sequence[int]) -> Tensor | int:
         """The members' values, for each slot."""
-        return values[0] if len(set(values)) == 1 else self._tensor(values).index_select(0, self.member_at(slots))
+        return values[0] if len(set(values)) == 1 else self._tensor(values).take(self.member_at(slots))
 
     def _oldest(self, slots: Tensor) -> Tensor | int:
         return self._at(slots, [self.policy.oldest(member.history.clock) for member in self.members])

@@ -63,6 +63,16 @@ def test_a_list_of_tables_is_planned(tmp_path, capsys):
     assert "row_wise" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("typed", "choice"), [("RowWiseAdagrad", "row_wise_adagrad"), ("AdamW", "adam")])
+def test_an_optimizer_may_be_given_by_the_name_of_its_class(tmp_path, capsys, typed, choice):
+    (tmp_path / "tables.yaml").write_text("- {name: user, rows: 1e6, cols: 64}")
+    reports = []
+    for optimizer in (typed, choice, "adagrad"):
+        main(["plan", "--tables", str(tmp_path / "tables.yaml"), "--ranks", "2", "--optimizer", optimizer])
+        reports.append(capsys.readouterr().out)
+    assert reports[0] == reports[1] != reports[2]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

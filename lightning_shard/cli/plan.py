@@ -68,11 +68,19 @@ def add_command(commands: Any) -> None:
     plan.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="(default: cpu)")
     plan.add_argument("--memory", help="of each rank's device, such as 8GiB (default: no limit)")
     plan.add_argument("--kernel", choices=KERNELS, default="auto", help="(default: auto)")
-    plan.add_argument("--optimizer", choices=list(_UPDATES), help="(default: the model's own, or adagrad)")
+    plan.add_argument(
+        "--optimizer", type=_optimizer, choices=list(_UPDATES), help="(default: the model's own, or adagrad)"
+    )
     plan.add_argument("--batch-size", default=Cluster.batch_size, help="samples a rank (default: 1024)")
     plan.add_argument("--json", metavar="FILE", type=Path, help="write the plan, for the strategy's `plan=`")
     plan.add_argument("--picture", metavar="FILE", type=Path, help="draw which rank holds what, as .svg or .html")
     plan.set_defaults(run=_plan)
+
+
+def _optimizer(typed: str) -> str:
+    """A class's name, such as RowWiseAdagrad or AdamW, stands for its choice."""
+    choices = {name.replace("_", ""): name for name in _UPDATES} | {"adamw": "adam"}
+    return choices.get(typed.lower().replace("_", "").replace("-", ""), typed)
 
 
 def _plan(args: argparse.Namespace) -> None:

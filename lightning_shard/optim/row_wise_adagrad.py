@@ -32,7 +32,12 @@ class RowWiseAdagrad(Optimizer):
         for name, value in defaults.items():
             if not value >= 0:
                 raise ValueError(f"RowWiseAdagrad needs {name} >= 0, not {value}.")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | {"weight_decay": 0.0})  # which `LearningRateMonitor` reads from every group
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # those that 0.1.0 saved
+            group.setdefault("weight_decay", 0.0)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -74,7 +74,8 @@ def explain(jobs: Sequence[Job], draft: DraftPlan, as_asked: DraftPlan) -> str:
         )
     if tier == 0 and (dense := dense_memory(cluster).total):
         lines.append(f"The rest of the model takes {format_size(dense)} on every rank.")
-    remedies = _remedies([job for job in jobs if job.name in largest], draft, tier, limit + short, as_asked)
+    matter = [name for name in largest if 100 * held[name] >= held[largest[0]]]  # advice on the rest would not help
+    remedies = _remedies([job for job in jobs if job.name in matter], draft, tier, limit + short, as_asked)
     return "\n".join([*lines, "What would help it fit:", *(f"  - {remedy}" for remedy in remedies)])
 
 

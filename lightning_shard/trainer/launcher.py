@@ -53,7 +53,8 @@ class WholeTablesLauncher(Base):
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
         if trainer.state.fn == TrainerFn.FITTING:
             self._strategy.runtime.unshard(range(0, self._strategy.world_size, self._strategy.num_processes))
-        return super()._collect_rank_zero_results(trainer, results)
+        with self._strategy.runtime.on_shards():  # Lightning calls `state_dict()` after every stage, used or not
+            return super()._collect_rank_zero_results(trainer, results)
 
     def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
         return super().get_extra_results(trainer) | {"sharding_plan": self._strategy.plan.to_dict()}
@@ -85,7 +86,7 @@ def start_method_in_notebook(strategy: Any) -> str:
     if "fork" not in multiprocessing.get_all_start_methods():
         problem = "and this platform cannot fork. Use `devices=1`"
     elif asked != "popen":
-        problem = f"not {asked!r}. Pass that to ShardedEmbeddingStrategy"
+        problem = f"not {asked!r}. Leave out `start_method`"
     elif environment.creates_processes_externally:
         problem = (
             f"but {type(environment).__name__} expects another program to start them. Pass that to "

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from lightning_shard import CombinedOptimizer, Reshard, consolidate, dense_parameters, table_parameters
+from lightning_shard.optim import row_wise_adagrad
 from tests.keyed import Keyed, crowded, keyed_batch
 from tests.models import (
     LAYOUTS,
@@ -174,6 +175,18 @@ def test_plain_keyed_tables_train_under_it_and_a_monitor_sees_both_rates(tmp_pat
     assert model.user.history.clock == 6
     rates = [float(trainer.callback_metrics[f"lr-CombinedOptimizer/pg{index}"]) for index in (1, 2)]
     assert rates == pytest.approx([0.1 / 6, 0.02 / 32])
+
+
+def test_a_monitor_of_weight_decay_finds_none_for_row_wise_adagrad_even_from_an_old_checkpoint(tmp_path):
+    optimizer = row_wise_adagrad.RowWiseAdagrad(Zoo().parameters())
+    saved = optimizer.state_dict()
+    del saved["param_groups"][0]["weight_decay"]
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["weight_decay"] == 0
+    monitor = LearningRateMonitor(log_weight_decay=True)
+    trainer = plain_trainer(callbacks=[monitor], logger=CSVLogger(tmp_path), log_every_n_steps=1)
+    trainer.fit(Zoo(row_wise_adagrad.RowWiseAdagrad), loader(1))
+    assert trainer.callback_metrics["lr-RowWiseAdagrad-weight_decay"] == 0
 
 
 def stepped(model, make=OPTIMIZERS["adamw"]):

@@ -54,6 +54,15 @@ def test_it_is_suggested_where_it_would_help(update, stored, helps):
     assert str(error.value).count("dtype='bf16'") == helps
 
 
+def test_it_is_not_suggested_for_a_table_too_small_to_matter():
+    sizes = {"user": ROWS, "country": 250}
+    specs = [TableSpec(name=name, rows=rows, cols=64, update=ADAGRAD) for name, rows in sizes.items()]
+    with pytest.raises(DoesNotFitError) as error:
+        make_plan(specs, Cluster(world_size=1, ranks_per_host=1, memory=2**20), {})
+    advice = str(error.value).partition("What would help")[2]
+    assert "halves the rows, for user" in advice and "country" not in advice
+
+
 def test_a_plan_file_names_it_only_where_it_is_set():
     plan = plan_for(ROW_WISE)
     assert ShardingPlan.from_dict(plan.to_dict()) == plan

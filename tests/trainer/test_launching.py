@@ -76,6 +76,7 @@ trainer = make_trainer(devices=2)
 trainer.fit(Threaded())
 assert trainer.strategy.plan.cluster.world_size == 2
 assert_same(trainer, train_plainly(Zoo(), sizes=[2] * 4))
+make_trainer(devices=2).test(Threaded(), verbose=False)
 print("the notebook matches")
 """
 
@@ -84,6 +85,7 @@ def test_a_notebook_needs_no_argument_even_after_it_has_used_threads(tmp_path):
     with started(tmp_path, "-c", NOTEBOOK) as process:
         output = output_of(process)
     assert "the notebook matches" in output and process.returncode == 0, output
+    assert "only this rank's shard" not in output, output
 
 
 def test_in_a_notebook_a_launch_that_cannot_work_names_fork(monkeypatch):

@@ -59,3 +59,10 @@ def unseal(data: bytes, name: str) -> bytes:
     if xxhash.xxh3_64_digest(data[:-8]) != data[-8:]:
         raise CheckpointError(f"{name} is damaged or was not written by lightning-shard: its checksum is wrong.")
     return data[-16 - int.from_bytes(data[-16:-8], "little") : -16]
+
+
+def not_a_checkpoint(place: object) -> CheckpointError:
+    return CheckpointError(
+        f"{place} is not a checkpoint directory: {place}/{METADATA} is missing. Check the path. If it is a run's "
+        "folder, name one checkpoint in it, such as last.ckpt."
+    )

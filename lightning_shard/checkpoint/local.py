@@ -26,7 +26,7 @@ from pathlib import Path
 
 import psutil
 
-from lightning_shard.checkpoint.format import METADATA, CheckpointError, unseal
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, not_a_checkpoint, unseal
 
 # The checkpoint's name is left out: Lightning would take `.hpc_ckpt_3.ckpt.partial` for checkpoint 3.
 _STAGING = re.compile(r"\.lightning-shard-(?P<host>\w+)-(?P<process>\d+)-(?P<token>\w+)\.partial")
@@ -70,7 +70,7 @@ def manifest_text(path: Path) -> bytes:
     try:
         return unseal(file.read_bytes(), str(file))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise CheckpointError(f"{path} is not a checkpoint directory: {file} is missing.") from None
+        raise not_a_checkpoint(path) from None
 
 
 def prepare(staging: Path, path: Path) -> None:

@@ -27,7 +27,7 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
 from lightning_shard.checkpoint import local
-from lightning_shard.checkpoint.format import METADATA, CheckpointError, token_in, unseal
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, not_a_checkpoint, token_in, unseal
 
 # Seconds after which another host's marker counts as abandoned. An upload shows no progress until it is complete.
 _LONGEST_SAVE = 24 * 3600
@@ -255,7 +255,7 @@ class RemoteDirectory:
             with _as_os_errors():
                 return unseal(self._store.cat_file(self._file(METADATA)), file)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise CheckpointError(f"{self} is not a checkpoint directory: {file} is missing.") from None
+            raise not_a_checkpoint(self) from None
         except OSError as error:
             raise CheckpointError(f"Cannot read {file}: {error}") from error
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.checkpoint import files
+from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.files import Location, StorageOptions
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.reader import Reader
@@ -90,6 +91,8 @@ def _opened_table(
         state, key = saved.state, weight_key(name, saved.state, saved.tables, path)
         prefix = key.removesuffix("weight")
         if f"{prefix}slot_keys" not in state:
+            if idle is not None:
+                raise ValueError(f"`max_idle_steps` is for keyed tables, and '{name}' is not one.")
             yield _Table(state[key])
             return
         slots, clock = range(state[key].shape[0]), state[f"{prefix}clock"]
@@ -143,12 +146,16 @@ def export_table(
     files.check_target(file, target_options, f"{name}.npy")
     if not file.endswith(".npy"):
         raise ValueError(f"A table is exported as a NumPy file, so its name must end in .npy, unlike {file}.")
-    written = [file]
+    written, keys_file = [file], f"{file.removesuffix('.npy')}.keys.npy"
     with (
         _opened_table(path, name, max_idle_steps, weights_only, storage_options) as table,
         ExitStack() as stack,  # neither file is published before both are whole
         files.progress(size_of(table.weight), f"Exporting {name}") as bar,
     ):
+        if table.keys is None and destination_for(keys_file, target_options).saved_at() is not None:
+            raise FileExistsError(
+                f"{keys_file} holds another table's keys, which would pass for this one's. Remove it."
+            )
         dtype = torch.float32 if table.weight.dtype == torch.bfloat16 else table.weight.dtype  # which NumPy lacks
         header = {"descr": torch.empty(0, dtype=dtype, device="cpu").numpy().dtype.str, "fortran_order": False}
         try:
@@ -157,8 +164,8 @@ def export_table(
                 for block in table.rows(bar):
                     stream.write(block.to(dtype).numpy().data)
             if table.keys is not None:
-                written.append(f"{file.removesuffix('.npy')}.keys.npy")
-                with stack.enter_context(files.publishing(written[-1], target_options)).open("wb") as stream:
+                written.append(keys_file)
+                with stack.enter_context(files.publishing(keys_file, target_options)).open("wb") as stream:
                     np.save(stream, table.keys.numpy())
         except OSError as error:
             raise CheckpointError(f"Cannot export table '{name}' of {path} to {file}: {error}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,11 @@ class RowWiseAdagrad(Optimizer):
             if not value >= 0:
                 raise ValueError(f"RowWiseAdagrad needs {name} >= 0, not {value}.")
         super().__init__(params, defaults | {"weight_decay": 0.0})  # which `LearningRateMonitor` reads from every group
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if decay := param_group["weight_decay"]:
+            warnings.warn(f"RowWiseAdagrad has no weight decay, and ignores weight_decay={decay}.", stacklevel=2)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -108,9 +108,8 @@ def _remedies(largest: Sequence[Job], draft: DraftPlan, tier: int, needed: int, 
         ),
         "a lower cache_load_factor or max_l1_cache_size": lambda job: tier == 0 and job.table.storage != "device",
         "RowWiseAdagrad, whose state is one value a row,": lambda job: job.demand.spec.update.state_per_element > 0,
-        # An optimizer that steps every row needs a float32 copy, which takes more than the rows save.
         "dtype='bf16' (in a table list, stored_dtype), which halves the rows,": lambda job: (
-            (spec := job.demand.spec).dtype == "float32" and not spec.stored_dtype and spec.update.rule != "dense"
+            job.demand.spec.gains_by_bf16
         ),
     }
     for text, applies in advice.items():

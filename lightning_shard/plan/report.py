@@ -19,7 +19,7 @@ _BAR = 16
 
 def render_text(plan: EstimatedPlan) -> str:
     """The report. Of many tables it lists the largest, and of many ranks the busiest, fullest and idlest."""
-    sections = [[headline(plan)], _tables(plan), _ranks(plan), _unsharded(plan)]
+    sections = [[headline(plan)], _tables(plan), _ranks(plan), _unsharded(plan), _hint(plan)]
     return "\n\n".join("\n".join(map(_ascii, lines)) for lines in sections if lines)
 
 
@@ -94,6 +94,13 @@ def _unsharded(plan: EstimatedPlan) -> list[str]:
     if len(lines) > _MOST_TABLES:
         lines[_MOST_TABLES:] = [f"  and {len(lines) - _MOST_TABLES:,} more, listed in plan.unsharded"]
     return ["Not sharded, left with DDP:", *lines] if lines else []
+
+
+def _hint(plan: EstimatedPlan) -> list[str]:
+    names = [
+        name for name, table in plan.tables.items() if table.storage != "device" and plan.specs[name].gains_by_bf16
+    ]
+    return [f"dtype='bf16' would halve the rows of {_count(len(names), 'offloaded table')}."] if names else []
 
 
 def _rank_list(table: TablePlan) -> str:

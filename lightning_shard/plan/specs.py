@@ -37,6 +37,11 @@ class TableSpec:
         if self.stored_dtype and self.dtype != "float32":
             raise ValueError(f"stored_dtype is for a float32 table, and this one has dtype {self.dtype}. Drop either.")
 
+    @property
+    def gains_by_bf16(self) -> bool:
+        """An optimizer that steps every row needs a float32 copy, which takes more than the rows save."""
+        return self.dtype == "float32" and not self.stored_dtype and self.update.rule != "dense"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Traffic:

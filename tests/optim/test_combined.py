@@ -263,3 +263,8 @@ def refuses_torchrecs():
 
 def test_refusing_torchrecs_row_wise_adagrad_names_ours(ranks):
     ranks(2).run(refuses_torchrecs)
+
+
+def test_row_wise_adagrad_says_that_it_ignores_weight_decay():
+    with pytest.warns(UserWarning, match="ignores weight_decay=0.1"):
+        row_wise_adagrad.RowWiseAdagrad([{"params": nn.Embedding(3, 2).weight, "weight_decay": 0.1}])

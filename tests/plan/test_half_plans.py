@@ -82,3 +82,8 @@ def test_in_a_table_list_dtype_stays_the_models(tmp_path):
         read("stored_dtype: fp16")
     with pytest.raises(ValueError, match="stored_dtype is for a float32 table"):
         read("stored_dtype: bf16, dtype: fp64")
+
+
+def test_the_report_suggests_it_for_an_offloaded_table():
+    assert "dtype='bf16' would halve the rows of 1 offloaded table" in str(plan_for(ADAGRAD, None, storage="disk"))
+    assert "would halve" not in f"{plan_for(ADAGRAD, storage='disk')} {plan_for(ADAGRAD, None)}"

@@ -114,6 +114,10 @@ def test_the_command_exports_rows_and_keys(source, trained, tmp_path, capsys):
     assert "user.keys.npy" in capsys.readouterr().out
     with pytest.raises(SystemExit, match=r"must end in \.npy"):
         cli.main(["export", str(source), "--table", "tags", str(tmp_path / "tags.csv")])
+    with pytest.raises(SystemExit, match="holds another table's keys"):
+        cli.main(["export", str(source), "--table", "tags", str(tmp_path / "out/user.npy")])
+    with pytest.raises(ValueError, match="is for keyed tables"):
+        read_table(source, "tags", max_idle_steps=2)
 
 
 def test_bfloat16_rows_and_a_keyed_table_without_keys_are_exported(tmp_path):

@@ -109,6 +109,21 @@ def test_the_values_are_the_whole_tables_under_any_plan_storage_accumulation_and
     ranks(size).run(follows_random_plans, seeds, tmp_path)
 
 
+def neighbour_moves():
+    def model():
+        zoo = Zoo(lambda parameters: OPTIMIZERS["adagrad"]([x for x in parameters if x.requires_grad]))
+        zoo.bags["history"].requires_grad_(False)
+        return zoo
+
+    move = Reshard({2: {"bags.history": {"sharding": "column_wise"}}})  # out of the store that it shares with `tags`
+    still, moved = (watch(model(), everywhere("row_wise"), loader(8), 8, callbacks=x) for x in ([], [move]))
+    torch.testing.assert_close(moved.callback_metrics, still.callback_metrics)
+
+
+def test_rows_are_still_counted_after_a_frozen_neighbour_is_resharded(ranks):
+    ranks(2).run(neighbour_moves)
+
+
 def resumes(folder):
     logs = expected(Masked(), 6, 2)
     trainer = watch(Masked(), everywhere("column_wise"), loader(3), 2)

@@ -84,22 +84,25 @@ class StoreMarks:
 
     def __init__(self) -> None:
         self._arrays: WeakKeyDictionary[RowStore, Tensor] = WeakKeyDictionary()
-        self._parts: dict[str, tuple[Tensor, int | None]] = {}  # each table's view of those, and its padding row
+        # Each table's view of those, and its padding row. By the array's address too: when a neighbour is resharded, a
+        # table can be copied to another store and keep its plan.
+        self._parts: dict[tuple[str, int], tuple[Tensor, int | None]] = {}
 
     def mark(self, deferred: DeferredGradients) -> None:
         for store, arrived in deferred.stores.items():
             if store not in self._arrays:
                 self._arrays[store] = torch.zeros(store.layout.stride, dtype=torch.uint8, device=store.device)
             marks = self._arrays[store].index_fill_(0, arrived.gradients.slots, RECENT)
+            address = marks.data_ptr()
             for table in arrived.tables:
-                if table.name not in self._parts and table.shard is not None:
+                if (table.name, address) not in self._parts and table.shard is not None:
                     row, rows = table.padding_idx, table.shard.rows
                     padding = row - rows.start if row is not None and row in rows else None
-                    self._parts[table.name] = marks[table.start : table.stop], padding
+                    self._parts[table.name, address] = marks[table.start : table.stop], padding
 
     def share_out(self, everyone: Mapping[str, Marks]) -> None:
         while self._parts:
-            name, (part, padding) = self._parts.popitem()
+            (name, _), (part, padding) = self._parts.popitem()
             if padding is not None:
                 part[padding] = 0
             values = everyone[name].values

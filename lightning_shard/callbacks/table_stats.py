@@ -184,7 +184,12 @@ class TableStatsMixin(Base):
     def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
         """A collective, if any of the tables has been resharded."""
         self._by_store.share_out(self._marks)
-        moved = [x for x in tables if (plan := self._marks[x.name].plan) is not x.plan and plan != x.plan]
+        moved = []
+        for table in (x for x in tables if self._marks[x.name].plan is not x.plan):
+            if table.plan is not None and self._marks[table.name].plan == table.plan:
+                self._marks[table.name].plan = table.plan  # each step compares them by identity
+            else:
+                moved.append(table)
         if moved:
             pairs = [(self._marks[table.name], Marks(table)) for table in moved]
             merge_columns(runtime.channel, [old for old, _ in pairs])

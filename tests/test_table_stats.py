@@ -148,6 +148,24 @@ def test_a_resumed_run_goes_on_counting_in_the_middle_of_an_interval(ranks, tmp_
     ranks(2).run(resumes, tmp_path)
 
 
+class Evaluated(Zoo):
+    def test_step(self, batch):
+        return self.loss(batch)
+
+
+def saves_after_a_test(path):
+    trainer = watch(Evaluated(), MIXED, loader(2), 2)
+    trainer.save_checkpoint(path)
+    trainer.test(trainer.lightning_module, loader(1), ckpt_path=path, verbose=False)
+    trainer.save_checkpoint(path)
+    resumed = watch(Evaluated(), MIXED, loader(2, first=2), 2, ckpt_path=path, max_epochs=2)
+    check(resumed, {4: expected(Evaluated(), 4, 2)[4]})
+
+
+def test_testing_a_checkpoint_keeps_the_counts(ranks, tmp_path):
+    ranks(2).run(saves_after_a_test, tmp_path / "best.ckpt")
+
+
 def watches_keyed(folder):
     with crowded():
         for optimizer in ("adagrad", "adamw"):

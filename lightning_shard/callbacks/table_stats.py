@@ -72,10 +72,12 @@ class TableStatsMixin(Base):
         self._unconfirmed: tuple[float, dict[str, Tensor], dict[str, Sums]] | None = None
         self._hooks: list[RemovableHandle] = []
         self._due, self._has_warned = self.every_n_steps, False
+        self._is_evaluating = False
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy_of(trainer, self)
+        self._is_evaluating = stage != "fit"
         if trainer.global_step == 0:  # a checkpoint's state is loaded after this
             self._marks, self._saved = {}, {}
 
@@ -272,7 +274,8 @@ class TableStatsMixin(Base):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._marks, self._by_store, self._saved = {}, StoreMarks(), state_dict["marks"]
+        if not self._is_evaluating:  # `test(ckpt_path=...)` leaves the fit's step as it is, and so its counts too
+            self._marks, self._by_store, self._saved = {}, StoreMarks(), state_dict["marks"]
 
 
 def _scale(trainer: Trainer) -> float | None:

@@ -109,6 +109,21 @@ def test_the_values_are_the_whole_tables_under_any_plan_storage_accumulation_and
     ranks(size).run(follows_random_plans, seeds, tmp_path)
 
 
+def neighbour_moves():
+    def model():
+        zoo = Zoo(lambda parameters: OPTIMIZERS["adagrad"]([x for x in parameters if x.requires_grad]))
+        zoo.bags["history"].requires_grad_(False)
+        return zoo
+
+    move = Reshard({2: {"bags.history": {"sharding": "column_wise"}}})  # out of the store that it shares with `tags`
+    still, moved = (watch(model(), everywhere("row_wise"), loader(8), 8, callbacks=x) for x in ([], [move]))
+    torch.testing.assert_close(moved.callback_metrics, still.callback_metrics)
+
+
+def test_rows_are_still_counted_after_a_frozen_neighbour_is_resharded(ranks):
+    ranks(2).run(neighbour_moves)
+
+
 def resumes(folder):
     logs = expected(Masked(), 6, 2)
     trainer = watch(Masked(), everywhere("column_wise"), loader(3), 2)
@@ -131,6 +146,24 @@ def resumes(folder):
 
 def test_a_resumed_run_goes_on_counting_in_the_middle_of_an_interval(ranks, tmp_path):
     ranks(2).run(resumes, tmp_path)
+
+
+class Evaluated(Zoo):
+    def test_step(self, batch):
+        return self.loss(batch)
+
+
+def saves_after_a_test(path):
+    trainer = watch(Evaluated(), MIXED, loader(2), 2)
+    trainer.save_checkpoint(path)
+    trainer.test(trainer.lightning_module, loader(1), ckpt_path=path, verbose=False)
+    trainer.save_checkpoint(path)
+    resumed = watch(Evaluated(), MIXED, loader(2, first=2), 2, ckpt_path=path, max_epochs=2)
+    check(resumed, {4: expected(Evaluated(), 4, 2)[4]})
+
+
+def test_testing_a_checkpoint_keeps_the_counts(ranks, tmp_path):
+    ranks(2).run(saves_after_a_test, tmp_path / "best.ckpt")
 
 
 def watches_keyed(folder):

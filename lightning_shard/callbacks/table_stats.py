@@ -72,10 +72,12 @@ class TableStatsMixin(Base):
         self._unconfirmed: tuple[float, dict[str, Tensor], dict[str, Sums]] | None = None
         self._hooks: list[RemovableHandle] = []
         self._due, self._has_warned = self.every_n_steps, False
+        self._is_evaluating = False
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategy_of(trainer, self)
+        self._is_evaluating = stage != "fit"
         if trainer.global_step == 0:  # a checkpoint's state is loaded after this
             self._marks, self._saved = {}, {}
 
@@ -184,7 +186,12 @@ class TableStatsMixin(Base):
     def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
         """A collective, if any of the tables has been resharded."""
         self._by_store.share_out(self._marks)
-        moved = [x for x in tables if (plan := self._marks[x.name].plan) is not x.plan and plan != x.plan]
+        moved = []
+        for table in (x for x in tables if self._marks[x.name].plan is not x.plan):
+            if table.plan is not None and self._marks[table.name].plan == table.plan:
+                self._marks[table.name].plan = table.plan  # each step compares them by identity
+            else:
+                moved.append(table)
         if moved:
             pairs = [(self._marks[table.name], Marks(table)) for table in moved]
             merge_columns(runtime.channel, [old for old, _ in pairs])
@@ -267,7 +274,8 @@ class TableStatsMixin(Base):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._marks, self._by_store, self._saved = {}, StoreMarks(), state_dict["marks"]
+        if not self._is_evaluating:  # `test(ckpt_path=...)` leaves the fit's step as it is, and so its counts too
+            self._marks, self._by_store, self._saved = {}, StoreMarks(), state_dict["marks"]
 
 
 def _scale(trainer: Trainer) -> float | None:

@@ -5,7 +5,7 @@ import re
 from tests.examples import ROOT, launch
 
 # None of these is on every GPU machine. The ranks and pytest, which are other processes, get the same blocks.
-ABSENT = ["fbgemm_gpu", "jsonargparse", "torchdata", "pandas"]
+ABSENT = ["fbgemm_gpu", "numba", "jsonargparse", "torchdata", "pandas"]
 
 
 def test_the_report_runs_on_cpu_without_the_optional_packages(tmp_path):

@@ -164,8 +164,8 @@ def measure_cluster(sharded: ShardedModel, settings: Settings, ranks_per_host: i
     memory = machine.gpu_memory(channel.device) if channel.device.type == "cuda" else ram
     disk = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
     disk = disk // ranks_per_host + (sharded.plan.memory(channel.rank).disk if sharded.plan else 0)
-    problem, needs_saying = None, settings.kernel != "auto" or channel.device.type != "cpu"
-    if wants_fbgemm(settings.kernel, channel.device.type):
+    problem = None
+    if is_fbgemm := wants_fbgemm(settings.kernel, channel.device.type):
         problem = fbgemm_problem(channel.device, FBGEMM_RULES)
     elif wants_numba(settings.kernel, channel.device.type):
         problem = numba_problem()
@@ -177,7 +177,7 @@ def measure_cluster(sharded: ShardedModel, settings: Settings, ranks_per_host: i
     problem = next(filter(None, problems), None)
     if problem and settings.kernel != "auto":
         raise RuntimeError(f"kernel={settings.kernel!r} cannot be used: {problem}")
-    if problem and needs_saying and channel.rank == 0:
+    if problem and is_fbgemm and channel.rank == 0:
         _say_once(f"The tables run on the torch kernel, because {problem}")
     return Cluster(
         world_size=channel.size,

@@ -102,6 +102,7 @@ def rows_and_rounds(folder):
     arguments = [*LAPTOP, "--data.batch_size=10", "--data.generated_batches=6", "--trainer.limit_val_batches=0"]
     arguments += [f"--model.rows={[100_000] + [50] * 25}", "--trainer.strategy.log_traffic=true"]
     arguments += ["--trainer.strategy.tables={tables.0: {sharding: row_wise}}", "--trainer.enable_checkpointing=false"]
+    arguments += ["--trainer.logger={class_path: CSVLogger, init_args: {save_dir: .}}"]
     with as_a_program(folder), Largest() as largest:
         trainer = main(["fit", *arguments]).trainer
     return largest.size // (16 * 4), trainer.logger.log_dir

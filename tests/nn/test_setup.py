@@ -114,7 +114,7 @@ def test_a_bad_request_fails_before_training_and_leaves_the_model_usable(ranks, 
     [
         ({"tables": {"a": {"sharding": "rows"}}}, "Choose from: auto, table_wise, row_wise"),
         ({"tables": {"a": {"shards": 2}}}, "Choose from: sharding, ranks"),
-        ({"kernel": "cuda"}, "Choose from: auto, fbgemm, torch"),
+        ({"kernel": "cuda"}, "Choose from: auto, fbgemm, numba, torch"),
         ({"wire_dtype": "int8"}, "Choose from: bf16, fp16"),
         ({"tabels": {}}, "no option 'tabels'. Choose from: tables, plan"),
     ],

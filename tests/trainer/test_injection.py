@@ -51,7 +51,7 @@ def test_a_reshard_that_fails_on_all_ranks_is_undone_and_the_step_before_it_is_s
     assert (endings, steps["last.ckpt"]) == (("ValueError: no luck",) * 2, 3)
 
 
-@pytest.mark.parametrize("phase", ["lightning_shard.store.base.RowStore.update_rows", "lr_scheduler_step"])
+@pytest.mark.parametrize("phase", ["lightning_shard.store.base.RowStore.sum_and_update", "lr_scheduler_step"])
 def test_ranks_that_all_fail_partway_through_a_step_save_nothing(pool, tmp_path, phase):
     endings, steps = run_case(pool, Case(phase, "error", (0, 1)), tmp_path)
     assert endings == ("ValueError: no luck",) * 2

@@ -8,6 +8,9 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
 SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py tests/trainer/test_injection.py
 
+# Tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-libraries test-oldest test-newest lint demo bench
 
 test: $(VENV)/installed

@@ -22,7 +22,7 @@ from lightning.pytorch.loops import utilities as loop_utilities
 from lightning_shard.tensors import devices
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.testing", "pytest"])
+CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.testing", "pytest", "tests.warm"])
 
 
 def free_port():

@@ -94,6 +94,7 @@ def indexes_agree():
         torch.testing.assert_close(*(steps_of_an_index(x, seed) for x in (CompiledIndex, KeyIndex)), rtol=0, atol=0)
 
 
+@pytest.mark.numba
 def test_the_compiled_index_agrees_with_torchs(ranks):
     ranks(1, CPU).run(indexes_agree)
 
@@ -145,12 +146,14 @@ def is_cached(start):
     return not loop.stats.cache_misses
 
 
+@pytest.mark.numba
 def test_it_compiles_on_a_full_disk(start):
     with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         assert not is_cached(start)
 
 
 @pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
+@pytest.mark.numba
 def test_a_damaged_cache_is_replaced(start, tmp_path, files):
     assert not is_cached(start)
     for path in tmp_path.rglob(files):
@@ -158,6 +161,7 @@ def test_a_damaged_cache_is_replaced(start, tmp_path, files):
     assert [is_cached(start), is_cached(start)] == [False, True]
 
 
+@pytest.mark.numba
 def test_cached_code_for_other_types_is_not_run(start, tmp_path):
     assert not is_cached(start)
     for_integers, for_floats = sorted(tmp_path.rglob("*.nbc"))
@@ -165,12 +169,14 @@ def test_cached_code_for_other_types_is_not_run(start, tmp_path):
     assert [is_cached(start), is_cached(start)] == [False, True]
 
 
+@pytest.mark.numba
 def test_cached_code_of_other_sources_is_not_run(start):
     with mock.patch("lightning_shard.store.kernels.caching._version", lambda: "earlier"):
         assert not is_cached(start)
     assert [is_cached(start), is_cached(start)] == [False, True]
 
 
+@pytest.mark.numba
 def test_numba_is_not_used_with_its_compiler_off(monkeypatch):
     assert compiled.numba_problem() is None
     monkeypatch.setattr("numba.config.DISABLE_JIT", 1)
@@ -179,6 +185,9 @@ def test_numba_is_not_used_with_its_compiler_off(monkeypatch):
 
 def without_numba():
     sys.modules["numba"] = None
+    sys.modules.pop(compiled.loops().__name__)
+    compiled.loops.cache_clear()
+    compiled.numba_problem.cache_clear()
     trainer = fit(Zoo())
     assert_same(trainer, train_plainly(Zoo()))
     with pytest.raises(RuntimeError, match=r"kernel='numba' cannot be used.*pip install numba"):

@@ -35,7 +35,7 @@ def run():
         print(f"ten times the {name:7} {times[name] / times['base']:5.2f}x the step time  (at most {limit}x)")
     for name, workload in WORKLOADS.items():
         ratio = contenders.on_fresh_ranks(partial(peak_over_share, workload))
-        print(f"peak memory, {name:10} {ratio:.2f}x the rank's weights and state  (at most 1.15x)")
+        print(f"peak memory, {name:10} {ratio:.2f}x the rank's weights and state  (at most 1.1x)")
     for name, workload in WORKLOADS.items():
         field = {"ours": partial(contenders.ours, workload), "plain": partial(contenders.plain_lightning, workload)}
         times = contenders.compare(field, size=1)

@@ -11,21 +11,19 @@ from tests.ranks import Ranks
 
 TARGETS = {"criteo": 1.9, "multi_hot": 1.8, "uniform": 1.5, "small": 1.2}
 FIELD = ("ours", "own plan", "table-wise")
-_built = {}  # on a rank: its contender's model, which lasts for the rounds of one workload
+_built = {}  # on a rank: its contender's model, which lasts while only the ids change
 
 
 def take_turn(contender, workload, number, steps):
-    if workload not in _built:
+    if (shape := (workload.rows, workload.width, workload.batch)) not in _built:
         _built.clear()
         gc.collect()
         is_ours = contender == "ours"
-        _built[workload] = (
-            Model(workload) if is_ours else contenders.build_torchrec(workload, contender == "table-wise")
-        )
+        _built[shape] = Model(workload) if is_ours else contenders.build_torchrec(workload, contender == "table-wise")
     batches = workload.batches(WARM_UP + steps, seed=number)
     if contender == "ours":
-        return contenders.train(workload, batches=batches, model=_built[workload])[1].milliseconds()
-    return contenders.torchrec(workload, parts=_built[workload], batches=batches)
+        return contenders.train(workload, batches=batches, model=_built[shape])[1].milliseconds()
+    return contenders.torchrec(workload, parts=_built[shape], batches=batches)
 
 
 @contextmanager

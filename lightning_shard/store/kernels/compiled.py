@@ -22,6 +22,7 @@ from lightning_shard.tensors.scratch import scratch
 
 _VALUES_A_THREAD = 1 << 17  # below which another thread costs more than it gains
 _FEWEST_FOR_RADIX = 1024
+_FEWEST_FOR_TORCH = 8192  # ids in long bags. Torch's sum stays in registers, and from there repays its dearer call
 _NO_INDICES = np.empty(0, dtype=np.int64)
 
 
@@ -115,6 +116,8 @@ class NumbaKernel(TorchKernel):
         return out
 
     def pool(self, purpose: str, rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+        if rows.dtype == torch.float32 and len(indices) >= max(_FEWEST_FOR_TORCH, 4 * len(offsets)):
+            return super().pool(purpose, rows, indices, offsets, weights)
         return _sum_bags(purpose, rows, indices, None, offsets, weights, 1)
 
     def sum(

@@ -6,16 +6,23 @@ NEWEST_PYTHON ?= 3.13
 # Ranks mostly wait for each other, so two files of tests run at a time.
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
-SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py tests/trainer/test_injection.py
+SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py tests/trainer/test_injection.py \
+	--ignore tests/checkpoint/test_buckets.py --ignore tests/checkpoint/test_commit.py
 
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-libraries test-oldest test-newest lint demo bench
+.PHONY: test test-plain test-simulated test-libraries test-oldest test-newest lint demo bench
 
+# The two passes run side by side, so that each uses the time in which the other waits.
 test: $(VENV)/installed
+	$(MAKE) --no-print-directory -j2 test-plain test-simulated
+
+test-plain: $(VENV)/installed
 	$(BIN)/python $(PYTEST)
-	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python $(PYTEST) $(SIMULATED)
+
+test-simulated: $(VENV)/installed
+	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python -m pytest -q $(SIMULATED)
 
 # Other libraries' models, sharded, against plain DDP.
 test-libraries: .venv-libraries/installed

@@ -79,7 +79,7 @@ OWNERS = {
     "callback": (L.Callback, "_generate_state_key"),
     "model checkpoint": (
         L.pytorch.callbacks.ModelCheckpoint,
-        "_fs _find_last_checkpoints _link_checkpoint _ModelCheckpoint__resolve_ckpt_dir",
+        "_fs _find_last_checkpoints _link_checkpoint _last_checkpoint_saved _ModelCheckpoint__resolve_ckpt_dir",
     ),
     "checkpoint connector": (lambda: trainer()._checkpoint_connector, "_parse_ckpt_path"),
     "connector classes": (lambda: L.pytorch.trainer.connectors.checkpoint_connector, "_CheckpointConnector"),

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from lightning_shard import consolidate
+from lightning_shard.checkpoint.files import NAMES
 from tests.legs import error_of, leg
 from tests.models import Zoo, everywhere
 
@@ -30,11 +31,12 @@ def changed(name, module, grows=None, is_strict=True, optimizer="adagrad"):
 
 
 def resumes_changed_models(folder):
-    path, file, by_rows = folder / "a", folder / "a.ckpt", folder / "by_rows"
+    path, file, nameless, by_rows = folder / "a", folder / "a.ckpt", folder / "b.ckpt", folder / "by_rows"
     trainer = leg(without("head.2.bias"), ROWS, save=path)
     leg(without("head.2.bias", optimizer="row_wise"), ROWS, save=by_rows)
     if trainer.is_global_zero:
         consolidate(path, file)
+        torch.save({key: value for key, value in torch.load(file).items() if key != NAMES}, nameless)
     trainer.strategy.barrier()
     cases = [
         (path, changed("head.0", nn.Linear(92, 5)), "size mismatch for head.0.weight"),
@@ -49,8 +51,9 @@ def resumes_changed_models(folder):
         ),
         (path, changed("user", nn.Embedding(38, 10), "user.weight"), "(37, 10) in the place of table 'user'"),
         (by_rows, changed("user", nn.Embedding(38, 10), "user.weight", optimizer="row_wise"), "(37,) in the place of"),
-        (file, without("head.2.weight"), "(1, 5) in the place of parameter 'head.2.bias'"),
-        (file, without(), "This one has 'user.weight'"),
+        (file, without("head.2.weight"), "Only this one has 'head.2.bias'. Only the saved one has 'head.2.weight'."),
+        (nameless, without("head.2.weight"), "(1, 5) in the place of parameter 'head.2.bias'"),
+        (nameless, without(), "This one has 'user.weight'"),
     ]
     for source, model, words in cases:
         error = error_of(leg, model, ROWS, source)

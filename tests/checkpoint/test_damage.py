@@ -84,7 +84,7 @@ def resume_last_and_save(folder):
     ("name", "victim", "target", "call", "steps"),
     [
         pytest.param("last.ckpt", 1, "torch.save", 3, 3, id="while-writing-shards"),
-        pytest.param("last.ckpt", 0, "os.rename", 2, 3, id="while-moving-files-in"),
+        pytest.param("last.ckpt", 0, "os.replace", 2, 3, id="while-moving-files-in"),
         pytest.param("last.ckpt", 0, "os.unlink", 3, 6, id="while-removing-old-files"),
         pytest.param("last-v1.ckpt", 0, "os.rename", 1, 3, id="before-a-new-one-appears"),
     ],

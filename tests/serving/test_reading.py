@@ -136,15 +136,16 @@ def test_damage_stops_only_what_reads_it_and_keeps_the_earlier_export(saved, tra
     flip_a_bit(path, "state_dict.item.weight")
     assert_equal(read_table(path, "tags"), trained.tags.weight)
     file.write_text("earlier")
+    (whole := tmp_path / "model.ckpt").write_text("earlier")
     for attempt in (
         lambda: read_table(path, "item"),
         lambda: load_from_checkpoint(Catalog, path),
         lambda: tables.export_table(path, "item", file),
-        lambda: consolidate(path, file, "int8"),
+        lambda: consolidate(path, whole, "int8"),
     ):
         with pytest.raises(CheckpointError, match="is damaged"):
             attempt()
-    assert file.read_text() == "earlier" and set(tmp_path.iterdir()) == {path, file}
+    assert file.read_text() == whole.read_text() == "earlier" and set(tmp_path.iterdir()) == {path, file, whole}
 
 
 def test_code_in_a_checkpoint_runs_only_when_it_is_trusted(trained, tmp_path):

@@ -12,17 +12,11 @@ SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py 
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-plain test-simulated test-libraries test-oldest test-newest lint demo bench
+.PHONY: test test-libraries test-oldest test-newest lint demo bench
 
-# The two passes run side by side, so that each uses the time in which the other waits.
 test: $(VENV)/installed
-	$(MAKE) --no-print-directory -j2 test-plain test-simulated
-
-test-plain: $(VENV)/installed
 	$(BIN)/python $(PYTEST)
-
-test-simulated: $(VENV)/installed
-	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python -m pytest -q $(SIMULATED)
+	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python $(PYTEST) $(SIMULATED)
 
 # Other libraries' models, sharded, against plain DDP.
 test-libraries: .venv-libraries/installed

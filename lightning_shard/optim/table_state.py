@@ -19,6 +19,7 @@ from lightning_shard.nn.view.tensors import ShardedTensor
 from lightning_shard.plan import progress
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.table import Table, read_shard
+from lightning_shard.tensors.arrays import own_storage
 
 
 def arrays_in(state: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
@@ -54,15 +55,8 @@ class TableState:
 
     def allocate(self, layouts: Mapping[Table, StateLayout]) -> None:
         """Give the tables new, unfilled arrays."""
-        runs: list[list[Table]] = []  # of neighbours in one store, with one layout
-        for table in sorted(layouts, key=lambda table: (id(table.store), table.start)):
-            last = runs[-1][-1] if runs else None
-            is_next = last and last.store and (last.store, last.stop) == (table.store, table.start)
-            if last and is_next and layouts[last] == layouts[table]:
-                runs[-1].append(table)
-            else:
-                runs.append([table])
-        for run in runs:
+        self._cut_out(layouts)
+        for run in _runs(layouts):
             first, span = run[0], slice(run[0].start, run[-1].stop)
             if first.store is None:  # this rank has none of its rows
                 block = StateBlock(span, {})
@@ -72,9 +66,22 @@ class TableState:
                 block = first.store.allocate_state(span, layouts[first])
             for table in run:
                 rows = slice(table.start - first.start, table.stop - first.start)
-                self.blocks[table] = (block, {name: array[rows] for name, array in block.arrays.items()})
+                views = {name: array[rows] for name, array in block.arrays.items()}
+                if not table.is_resident:  # see `release_after`
+                    views = {name: own_storage(view) for name, view in views.items()}
+                self.blocks[table] = (block, views)
                 if block.arrays:
                     self.of(table).update(self.blocks[table][1])
+
+    def _cut_out(self, tables: Collection[Table]) -> None:
+        """Shorten the offloaded blocks that these tables leave, or a cache would mirror old and new state."""
+        left = {(self.blocks[t][0], t.store) for t in tables if t in self.blocks and not t.is_resident}
+        staying = {t: block for t, (block, _) in self.blocks.items() if (block, t.store) in left and t not in tables}
+        for run in _runs(staying):
+            old, span = staying[run[0]], slice(run[0].start, run[-1].stop)
+            rows = slice(span.start - old.span.start, span.stop - old.span.start)
+            block = StateBlock(span, {name: array[rows] for name, array in old.arrays.items()})
+            self.blocks.update({table: (block, self.blocks[table][1]) for table in run})
 
     def pack(self, tables: Iterable[Table], recast: Collection[Table] = ()) -> None:
         """Move the tables' present arrays into blocks. Those of `recast` take their table's dtype."""
@@ -101,6 +108,19 @@ class TableState:
                     self.of(table)[name] = view = self.blocks[table][1][name]
                     for part, rectangle in bar.stretches(view, table.shard):
                         read_shard(source, part, rectangle)
+
+
+def _runs(labels: Mapping[Table, Any]) -> list[list[Table]]:
+    """Of neighbours in one store, with equal labels."""
+    runs: list[list[Table]] = []
+    for table in sorted(labels, key=lambda table: (id(table.store), table.start)):
+        last = runs[-1][-1] if runs else None
+        is_next = last and last.store and (last.store, last.stop) == (table.store, table.start)
+        if last and is_next and labels[last] == labels[table]:
+            runs[-1].append(table)
+        else:
+            runs.append([table])
+    return runs
 
 
 def layout_of(arrays: Mapping[str, Any], dtype: torch.dtype | None = None) -> StateLayout:

@@ -24,6 +24,7 @@ from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.plan import progress
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.reshard.offloaded import find_steppings, note_vacancies
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
@@ -40,11 +41,12 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
     new = {table: target for table, target in targets.items() if table.plan is None}
     placed = {table: target for table, target in targets.items() if table not in new}
     sharded.torn_ranks()  # raises if an earlier move was left half done
+    vacate = note_vacancies(placed, adapters)
     settled, sharded.layout_number, undo = sharded.layout_number, MOVING, ExitStack()
     try:
         moved = relocate(placed, sharded.plan or plan, plan, adapters, sharded.engine.channel, directory, undo)
         if new:
-            _place_first(sharded, new, adapters, directory)
+            _place_first(sharded, new, plan, adapters, directory)
     except BaseException:
         undo.close()
         sharded.layout_number = settled
@@ -52,19 +54,24 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
     sharded.plan = plan
     sharded.engine.reset()
     sharded.layout_number = settled + 1
+    vacate()
     return moved
 
 
 def _place_first(
-    sharded: ShardedModel, targets: dict[Table, TablePlan], adapters: Sequence[OptimizerAdapter], directory: Path
+    sharded: ShardedModel,
+    targets: dict[Table, TablePlan],
+    plan: ShardingPlan,
+    adapters: Sequence[OptimizerAdapter],
+    directory: Path,
 ) -> None:
     channel = sharded.engine.channel
     unloaded = [table for table in targets if table.source is None]
     recipes = _rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
-        stores = build_stores(targets, channel, directory)
+        stores = build_stores(targets, channel, directory, find_steppings(targets, plan, adapters))
     label = "Filling tables" if unloaded else "Loading tables"
-    sizes = [(plan, 2, table.stored_dtype.itemsize) for table, plan in targets.items()]
+    sizes = [(target, 2, table.stored_dtype.itemsize) for table, target in targets.items()]
     with progress.filling(label, sizes, channel.rank) as bar:
         for table, target in targets.items():
             whole, state = table.weight.data, [(adapter, adapter.state.arrays(table)) for adapter in adapters]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from lightning_shard.comm.channel import Channel
@@ -14,6 +14,7 @@ from lightning_shard.plan.fit import DoesNotFitError
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import format_size
+from lightning_shard.reshard.offloaded import find_steppings, has_room_off_device, misfits
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.build import build_stores
@@ -55,16 +56,20 @@ def relocate(
 ) -> int:
     """A collective. The old shards are only read, so unwinding `undo` puts this rank's tables back as they were."""
     moving = {t: target for t, target in targets.items() if target != t.plan or _changes_dtype(t)}
-    if not moving:
+    steppings = find_steppings(targets, plan, adapters)
+    odd = misfits({table: stepping for table, stepping in steppings.items() if table not in moving})
+    if not moving and not odd:
         return 0
     waste = _waste(targets, channel.size)
     check_room(current, plan, [table.name for table in moving], waste)
-    with_neighbours = _with_neighbours(targets, moving)
-    try:
-        check_room(current, plan, [table.name for table in with_neighbours], waste)
-        moving = {table: target for table, target in targets.items() if table in with_neighbours}
-    except DoesNotFitError:
-        pass  # the gaps stay until a later move has room to close them
+    for others in (odd, _with_neighbours(targets, moving) if moving else ()):
+        with suppress(DoesNotFitError):  # they stay as they are until a later move has room
+            names = [table.name for table in targets if table in moving or table in others]
+            check_room(current, plan, names, waste)
+            if others is not odd or has_room_off_device(current, plan, names):
+                moving = {table: target for table, target in targets.items() if table in moving or table in others}
+    if not moving:
+        return 0
 
     before = {table: (table.plan, stores_of([table]), table.give_block(), table.weight.grad) for table in moving}
     cast = {table: table.dtype for table in moving if table.dtype != table.held_dtype}  # their state is cast too
@@ -90,7 +95,7 @@ def relocate(
 
     undo.callback(roll_back)
     with channel.raising_on_all("the new shards to be allocated"):
-        stores = build_stores(moving, channel, directory)
+        stores = build_stores(moving, channel, directory, steppings)
         for table, target in moving.items():
             table.bind(target, stores, channel.rank, channel.device)
         for state, _, arrays in states:
@@ -130,9 +135,12 @@ def _waste(tables: Collection[Table], ranks: int) -> list[int]:
 
 
 def _with_neighbours(tables: Collection[Table], moving: Collection[Table]) -> set[Table]:
-    """A table that leaves a store leaves a gap. Large gaps and many stores are mended by copying the rest locally."""
+    """A table that leaves a store leaves a gap. Large gaps and many stores are mended by copying the rest locally.
+
+    That is for the device. Offloaded stores may be too large to copy, and give their gaps back: see `note_vacancies`.
+    """
     staying = {table for table in tables if table not in moving}
-    stores = stores_of(table for table in tables if table in staying)
+    stores = stores_of(table for table in tables if table in staying and table.is_resident)
     kinds = Counter(store.kind for store in stores)
     for store in stores:
         gaps = zip(_unused_rows(store, staying), store.layout.sizes, strict=True)

@@ -36,7 +36,7 @@ class StoreKind(NamedTuple):
     kernel: str
     storage: str
     replicated: bool
-    cached_table: str  # an offloaded shard has a cache, and so a store, of its own
+    stepping: Hashable = None  # of offloaded tables: see Note [Sharing a cache]
     keyed: Hashable = None  # of keyed tables: what their bookkeeping and initial rows must agree in
     is_half: bool = False  # see Note [Half-size rows]
 
@@ -141,9 +141,9 @@ class RowStore:
         """For a dense gradient."""
         return self._weights.new_zeros(rows, self.kind.width, dtype=self.kind.dtype)
 
-    def take_cache_counts(self) -> tuple[int, int]:
-        """A cache's hits and reads since the last call."""
-        return 0, 0
+    def take_cache_counts(self) -> dict[Any, tuple[int, int]]:
+        """Each table's hits and reads in a cache since the last call."""
+        return {}
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         raise NotImplementedError

@@ -1,18 +1,15 @@
-"""A bounded write-back cache of one shard's hot rows, on the compute device."""
+"""A bounded write-back cache of one store's hot rows, on the compute device."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard.store.kernels.stock import write_rows
+from lightning_shard.store.mirror import Mirror
 from lightning_shard.tensors.arrays import where_true
-from lightning_shard.tensors.waits import Reading, pinned_like, start_download
-
-_COPY_ROWS = 1 << 14  # bounds the temporaries of a load or a write-back
+from lightning_shard.tensors.waits import Reading, start_download
 
 
 class RowCache:
@@ -22,34 +19,59 @@ class RowCache:
     step and not the cache's size.
     """
 
-    def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
-        self.capacity, self.device = capacity, device
-        self.hits = self.misses = 0
-        self._arrays: dict[int, tuple[Tensor, Tensor]] = {}  # the backing's address -> (backing, resident)
+    def __init__(self, rows: int, capacity: int, device: torch.device, starts: Sequence[int] = (0,)) -> None:
+        """Hits are counted for each of the shards that begin at `starts`."""
+        self.device, self._rows = device, range(rows)
+        self._edges = torch.tensor([*starts, rows], device=device)
+        self._reads, self._misses = torch.zeros_like(self._edges), torch.zeros_like(self._edges)  # before each edge
         # Its last entry takes the writes for slots that were empty.
         self._slot_of = torch.full((rows + 1,), -1, dtype=torch.int32, device=device)
-        self._row_in = torch.full((capacity,), -1, dtype=torch.int64, device=device)
-        self._used_at = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self._dirty = torch.zeros(capacity, dtype=torch.bool, device=device)
-        self._clock = self._hand = 0
+        self._clock, self.is_empty = 0, True
+        self.resize(capacity)
 
-    def resident(self, backing: Tensor) -> Tensor:
-        """The slots that mirror `backing`, made and filled on first use."""
-        if backing.data_ptr() not in self._arrays:
-            with torch.inference_mode(False):
-                resident = torch.empty(self.capacity, *backing.shape[1:], dtype=backing.dtype, device=self.device)
-            self._arrays[backing.data_ptr()] = (backing, resident)
-            slots = (self._row_in >= 0).nonzero().squeeze(1)
-            _copy(backing, self._row_in[slots], resident, slots)
-        return self._arrays[backing.data_ptr()][1]
+    def resize(self, capacity: int) -> None:
+        """Begin again, empty and with no mirrors."""
+        self.clear()
+        self._mirrors: list[Mirror] = []
+        self._row_in = torch.full((capacity,), -1, dtype=torch.int64, device=self.device)
+        self._used_at = torch.zeros(capacity, dtype=torch.int64, device=self.device)
+        self._dirty = torch.zeros(capacity, dtype=torch.bool, device=self.device)
+        self.capacity, self._hand = capacity, 0
 
-    def keep_only(self, backing: Tensor) -> None:
-        """Stop mirroring every other array."""
+    def resident(self, backing: Tensor, start: int = 0) -> Tensor:
+        """The slots that mirror `backing`, which has the rows from `start` on. They are filled on first use."""
+        span = range(start, start + len(backing))
+        for known in self._mirrors:
+            if span in known.backings and known.backings[span].data_ptr() == backing.data_ptr():
+                return known.resident
+        mirror = next((mirror for mirror in self._mirrors if mirror.has_room_for(backing, span)), None)
+        if mirror is None:
+            self._mirrors.append(mirror := Mirror(backing, self.capacity, len(self._rows), self.device))
+        slots = self._slots_in(span)
+        mirror.add(backing, span, self._row_in[slots], slots)
+        return mirror.resident
+
+    def keep_only(self, backing: Tensor, span: range) -> None:
+        """Stop mirroring every other array that has rows in `span`."""
         self.write_back()
-        self._arrays = {key: pair for key, pair in self._arrays.items() if key == backing.data_ptr()}
+        for mirror in self._mirrors:
+            for own in mirror.overlapping(span):
+                if mirror.backings[own] is not backing:
+                    del mirror.backings[own]
+        self._mirrors = [mirror for mirror in self._mirrors if mirror.backings]
+
+    def take_counts(self) -> list[tuple[int, int]]:
+        """Each shard's hits and reads since the last call."""
+        hits, reads = torch.stack([self._reads - self._misses, self._reads]).diff().tolist()
+        self._reads.zero_()
+        self._misses.zero_()
+        return list(zip(hits, reads, strict=True))
 
     def visit(self, rows: Tensor, *, write: bool) -> Iterator[tuple[slice, Tensor]]:
-        """Bring distinct `rows` in, as many at a time as fit. Yields each stretch of `rows` with its slots."""
+        """Bring distinct `rows` in, as many at a time as fit. Yields each stretch of `rows` with its slots.
+
+        Reads are counted, which needs ascending rows.
+        """
         for start in range(0, len(rows), self.capacity):
             stretch = slice(start, start + self.capacity)
             slots = self._admit(rows[stretch], count=not write)
@@ -66,23 +88,19 @@ class RowCache:
         distinct, count = yield torch.stack([is_first.sum(), absent.sum()])
         if distinct > self.capacity:
             return False
-        self.hits, self.misses = self.hits + distinct - count, self.misses + count
         self._used_at.index_fill_(0, slots[where_true(is_first & ~absent, distinct - count)], self._clock)
+        missing = rows[where_true(absent, count)]
+        self._count(rows[where_true(is_first, distinct)], missing)
         if not count:
             return True
-        missing, victims = rows[where_true(absent, count)], self._victims(distinct, count)
+        victims = self._victims(distinct, count)
         evicted = self._row_in[victims]
         ids = start_download(torch.stack([missing, evicted.masked_fill(~self._dirty[victims], -1)]))
-        leaving = [start_download(resident.index_select(0, victims)) for _, resident in self._arrays.values()]
+        leaving = [start_download(mirror.resident.index_select(0, victims)) for mirror in self._mirrors]
         yield victims[:1]
         wanted, changed = ids.numpy()
-        places = torch.from_numpy(np.flatnonzero(changed >= 0))
-        for (backing, resident), values in zip(self._arrays.values(), leaving, strict=True):
-            backing.index_copy_(0, ids[1][places], values[places])
-            arriving = torch.index_select(
-                backing, 0, torch.from_numpy(wanted), out=pinned_like(backing, count, self.device)
-            )
-            resident.index_copy_(0, victims, arriving.to(self.device, non_blocking=True))
+        for mirror, values in zip(self._mirrors, leaving, strict=True):
+            mirror.exchange(changed, values, wanted, victims)
         self._dirty.index_fill_(0, victims, False)
         self._replace(victims, missing)
         return True
@@ -98,25 +116,37 @@ class RowCache:
     def version(self) -> int:
         return self._clock
 
-    def write_back(self) -> None:
-        """Make the backing arrays current."""
-        self._save(self._dirty.nonzero().squeeze(1))
+    def write_back(self, span: range | None = None) -> None:
+        """Make the backing arrays current: in `span`, or everywhere."""
+        if not self.is_empty:
+            self._save(where_true(self._dirty) if span is None or span == self._rows else self._slots_in(span))
 
-    def clear(self) -> None:
-        """Write back and empty the cache, before the backing arrays are changed directly."""
-        self.write_back()
-        self._clock += 1
-        self._slot_of.fill_(-1)
-        self._row_in.fill_(-1)
-        self._used_at.zero_()
+    def clear(self, span: range | None = None) -> None:
+        """Write back and evict the rows in `span`, or all, before the backing arrays are changed directly."""
+        if not self.is_empty:
+            self._evict(self._slots_in(self._rows if span is None else span))
+            self.is_empty = span in (None, self._rows)
 
     def drop(self, rows: Tensor) -> None:
         """`clear`, for some distinct rows."""
-        self._clock += 1
         slots = self._slot_of[rows].long()
-        slots = slots[slots >= 0]
-        self._save(slots[self._dirty[slots]])
-        self._slot_of[rows], self._row_in[slots], self._used_at[slots] = -1, -1, 0
+        self._evict(slots[slots >= 0])
+
+    def _slots_in(self, span: range) -> Tensor:
+        """Those that hold a row of `span`, from whichever index is shorter to search."""
+        if len(span) > self.capacity:
+            return where_true((self._row_in >= span.start) & (self._row_in < span.stop))
+        slots = self._slot_of[span.start : span.stop]
+        return slots[slots >= 0].long()
+
+    def _evict(self, slots: Tensor) -> None:
+        self._clock += 1
+        self._save(slots)
+        self._slot_of[self._row_in[slots]], self._row_in[slots], self._used_at[slots] = -1, -1, 0
+
+    def _count(self, rows: Tensor, missing: Tensor) -> None:
+        self._reads += torch.searchsorted(rows, self._edges)
+        self._misses += torch.searchsorted(missing, self._edges)
 
     def _admit(self, rows: Tensor, count: bool) -> Tensor:
         self._clock += 1
@@ -125,14 +155,13 @@ class RowCache:
         missing = rows[absent]
         self._used_at[slots[~absent]] = self._clock
         if count:
-            self.hits += len(rows) - len(missing)
-            self.misses += len(missing)
+            self._count(rows, missing)
         if not len(missing):
             return slots
         victims = self._victims(len(rows), len(missing))
-        self._save(victims[self._dirty[victims]])
-        for backing, resident in self._arrays.values():
-            _copy(backing, missing, resident, victims)
+        self._save(victims)
+        for mirror in self._mirrors:
+            mirror.load(missing, victims)
         self._replace(victims, missing)
         slots[absent] = victims
         return slots
@@ -145,19 +174,16 @@ class RowCache:
         return window[self._used_at[window].topk(missing, largest=False, sorted=False).indices]
 
     def _replace(self, victims: Tensor, rows: Tensor) -> None:
+        self.is_empty = False
         self._slot_of.index_fill_(0, self._row_in[victims] % len(self._slot_of), -1)
         self._slot_of.index_copy_(0, rows, victims.int())
         self._row_in.index_copy_(0, victims, rows)
         self._used_at.index_fill_(0, victims, self._clock)
 
     def _save(self, slots: Tensor) -> None:
-        for backing, resident in self._arrays.values():
-            _copy(resident, slots, backing, self._row_in[slots])
+        """Write back those that are dirty."""
+        slots = slots[self._dirty[slots]]
+        rows = self._row_in[slots]
+        for mirror in self._mirrors:
+            mirror.save(rows, slots)
         self._dirty[slots] = False
-
-
-def _copy(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
-    source_rows, target_rows = source_rows.to(source.device), target_rows.to(target.device)
-    for start in range(0, len(source_rows), _COPY_ROWS):
-        block = slice(start, start + _COPY_ROWS)
-        write_rows(target, target_rows[block], source.index_select(0, source_rows[block]).to(target.device))

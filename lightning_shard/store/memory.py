@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import math
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +43,23 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, dtype=np.uint8)).view(dtype).view(shape)
+
+
+def release_after(view: Tensor, whole: Tensor, storage: str) -> None:
+    """Give a part of an offloaded array back to the system, once no tensor shares `view`, its `own_storage`.
+
+    The part must never be used again through `whole`. Where the system cannot do this, it goes when `whole` does.
+    """
+    if hasattr(mmap, "MADV_REMOVE"):
+        advice = mmap.MADV_REMOVE if storage == "disk" else mmap.MADV_DONTNEED
+        arguments = whole, view.data_ptr(), view.nbytes, advice, os.getpid()
+        weakref.finalize(view.untyped_storage(), _release, *arguments).atexit = False
+
+
+def _release(keeps_mapped: Tensor, address: int, nbytes: int, advice: int, process: int) -> None:
+    start, stop = address + -address % mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < stop and os.getpid() == process:  # a forked loader shares the files, and its parent may still read them
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
 
 
 def _map_file(nbytes: int, directory: Path) -> Tensor:

@@ -186,6 +186,11 @@ class Table:
         with compat.plain_torch_functions():
             self.weight.data, self.address = data, data.data_ptr()
 
+    @property
+    def view(self) -> Tensor:
+        """The shard's memory, whatever has been assigned to `weight.data`. Its values may not be current."""
+        return self._view
+
     def is_in(self, store: RowStore) -> bool:
         return any(band.store is store for band in self.bands)
 

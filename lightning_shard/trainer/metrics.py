@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 
 from lightning_shard.runtime import Runtime
 from lightning_shard.store.keyed.table import KeyedTable
+from lightning_shard.store.table import by_store
 
 _COUNTS = ("lookups", "unique_ids", "rows_served", "bytes", "rounds")
 
@@ -61,9 +62,9 @@ class TrafficLogger:
             counts.update({(own.name, event): count for event, count in own.history.tally.items()})
             counts[own.name, "held"] = int(own.held_keys().count_nonzero())
             own.history.tally.clear()
-        for table in cached:
-            hits, reads = table.store.take_cache_counts() if table.store else (0, 0)
-            counts.update({f"hits/{table.name}": hits, f"reads/{table.name}": reads})
+        for store in by_store(cached):
+            for table, (hits, reads) in store.take_cache_counts().items():
+                counts.update({f"hits/{table.name}": hits, f"reads/{table.name}": reads})
         by_rank = self._runtime.channel.all_gather_object("the tables' metrics", counts)
         total: Counter[Any] = sum(by_rank, Counter())
         values = {

@@ -182,3 +182,19 @@ def rounded_on_the_wire(wire_dtype):
 @pytest.mark.parametrize("wire_dtype", ["bf16", "fp16"])
 def test_half_size_rows_stay_close(ranks, wire_dtype):
     ranks(2).run(rounded_on_the_wire, wire_dtype)
+
+
+def operators_of_cached_tables(steps):
+    for step in steps:
+        (length, model_options, trainer_options), counts = STEPS[step], []
+        for count in (4, 12):
+            watch = DuringLastStep(profile(activities=[ProfilerActivity.CPU]))
+            tables = everywhere("row_wise", storage="host", cache_load_factor=1.0)
+            model, strategy = Many(count, **model_options), {"kernel": "torch"}
+            fit(model, tables, 3, batches(count, length), strategy, callbacks=[watch], **trainer_options)
+            counts.append(Counter(x.name for x in watch.entered.events() if is_launch(x) and not is_inner(x)))
+        assert counts[0] == counts[1], (step, counts[1] - counts[0], counts[0] - counts[1])
+
+
+def test_nor_do_they_grow_with_offloaded_tables(ranks):
+    ranks(2).run(operators_of_cached_tables, ["fetch", "ragged means", "sparse AdamW", "dense AdamW", "accumulation"])

@@ -36,7 +36,7 @@ def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
         table = Table({str(number): nn.Embedding(rows, cols)})
         plans[table] = TablePlan(rows=rows, cols=cols, sharding="grid", shards=shards)
     routed = 0
-    for store in build_stores(plans, channel, Path()):
+    for store in build_stores(plans, channel, Path(), {}):
         seen = []
         for table in store.layout.bands:
             for band in store.layout.bands[table]:
@@ -112,4 +112,4 @@ def test_a_cache_keeps_hot_rows_while_cold_ones_pass_through():
     cache, hot = RowCache(10_000, 200, torch.device("cpu")), torch.arange(100)
     for step in range(50):
         list(cache.visit(torch.cat([hot, torch.arange(20) + 100 + 20 * step]), write=False))
-    assert (cache.hits, cache.misses) == (49 * 100, 100 + 50 * 20)
+    assert cache.take_counts() == [(49 * 100, 50 * 120)]

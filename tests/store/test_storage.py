@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_shard.store.cached import CachedStore
+from lightning_shard.store.table import by_store
 from tests.memory import Large, ids_below, private_bytes
 from tests.models import Zoo, assert_same, everywhere, fit, loader, make_trainer, train_plainly
 from tests.ranks import Ranks, rank, world
@@ -23,11 +24,8 @@ def cached(directory, sharding, optimizer, kernel="auto", **options):
     strategy = {"storage_dir": directory, "kernel": kernel}
     trainer = fit(Zoo(optimizer), everywhere(sharding, **options), 6, strategy=strategy, accumulate_grad_batches=2)
     assert_same(trainer, train_plainly(Zoo(optimizer), 6, accumulate=2))
-    held = [
-        table.store._cache.resident(table.store._weights)
-        for table in trainer.strategy.runtime.sharded.tables.values()
-        if table.store
-    ]
+    stores = by_store(trainer.strategy.runtime.sharded.tables.values())
+    held = [store._cache.resident(store._weights) for store in stores]
     assert sum(tensor.nbytes for tensor in held) == trainer.strategy.plan.memory(rank()).cache
     return trainer.strategy.plan
 

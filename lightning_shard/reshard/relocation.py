@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from lightning_shard.comm.channel import Channel
@@ -62,12 +62,20 @@ def relocate(
         return 0
     waste = _waste(targets, channel.size)
     check_room(current, plan, [table.name for table in moving], waste)
-    for others in (odd, _with_neighbours(targets, moving) if moving else ()):
-        with suppress(DoesNotFitError):  # they stay as they are until a later move has room
-            names = [table.name for table in targets if table in moving or table in others]
-            check_room(current, plan, names, waste)
-            if others is not odd or has_room_off_device(current, plan, names):
-                moving = {table: target for table, target in targets.items() if table in moving or table in others}
+
+    def joined_by(others: Collection[Table]) -> dict[Table, TablePlan]:
+        """Without room, they stay as they are until a later move has it."""
+        more = {table: target for table, target in targets.items() if table in moving or table in others}
+        try:
+            check_room(current, plan, [table.name for table in more], waste)
+        except DoesNotFitError:
+            return moving
+        return more
+
+    if moving:
+        moving = joined_by(_with_neighbours(targets, moving))
+    if odd and has_room_off_device(current, plan, [table.name for table in (*moving, *odd)]):
+        moving = joined_by(odd)
     if not moving:
         return 0
 

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.loops import utilities as loop_utilities
 
+from lightning_shard.comm import sockets
 from lightning_shard.tensors import devices
 
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -60,8 +61,10 @@ def device_of(rank):
 def _take_hardware(given, rank, size):
     global _hardware
     _hardware, devices.simulated = given, given.simulated
-    if given.simulated:  # Lightning evaluates in inference mode, unless it finds gloo
+    if given.simulated:
+        # Lightning evaluates in inference mode, unless it finds gloo.
         loop_utilities._distributed_is_initialized = lambda: False
+        sockets.MOST_RANKS = 0  # headers then travel as they do between hosts
     if given.device == "cuda":
         torch.cuda.set_device(device_of(rank))
     if given.backend == "nccl" and size > torch.cuda.device_count():

@@ -1,7 +1,7 @@
 """Header exchanges: how ranks learn what the others are doing, so that none waits in vain.
 
 Note [Headers come before collectives]
-Before a rank enters a collective, it exchanges a small header with all ranks on a gloo group of its own. The header
+Before a rank enters a collective, it exchanges a small header with all ranks, apart from the data. The header
 says where the rank is: asking for something, failed, or at a named point such as "the backward pass". A rank at a named
 point answers those who ask until nobody does. So ranks may make different lookups and have different numbers of
 evaluation batches; one rank's exception is raised on all; and ranks at different points get an error, not a hang.
@@ -67,7 +67,8 @@ class Channel:
         self._exchanging = False  # stays set if an exception cuts an exchange short
         self._connections = Connections.get(timeout) if size > 1 else None
         self._group: Any = self._connections and self._connections.control
-        self._headers = Headers(self._group, rank, size, header_length(size))
+        sockets = self._connections.sockets if self._connections else None
+        self._headers = Headers(self._group, rank, size, header_length(size), sockets)
 
     @property
     def broken(self) -> bool:

@@ -1,4 +1,4 @@
-"""This process's two process groups, and how they are closed under ranks that wait for one that has failed.
+"""This process's connections to the other ranks, and how they are closed under ranks that wait for one that has failed.
 
 Note [Freeing blocked ranks]
 A failed rank leaves a notice in the rendezvous store, with the count of collectives that it has started on the default
@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard import compat
+from lightning_shard.comm.sockets import HostSockets
 from lightning_shard.tensors import devices
 
 _POLL = 0.4  # seconds between looks at the store
@@ -52,6 +53,7 @@ class Connections:
         self._attempt = [uuid.uuid4().hex]
         with torch.inference_mode(False):
             dist.broadcast_object_list(self._attempt, 0, group=self.control)
+        self.sockets = HostSockets.connect(self.control, f"lightning_shard/{self._attempt[0]}")
         self.closed, self._cause = False, ""
         self._settled = 0  # failures that all ranks have heard of with the connections intact
         self._closing, self._stop = threading.Lock(), threading.Event()
@@ -108,6 +110,8 @@ class Connections:
                 # Let the others read the notices first. The store may end with this process, and NCCL's watchdog kills
                 # a process, without our message, if it finds a peer gone.
                 time.sleep(2 * _POLL)
+            if self.sockets is not None:
+                self.sockets.shut_down()
             _close_gloo(self.control)
             if devices.simulated or not self._is_gloo:
                 with suppress(RuntimeError):

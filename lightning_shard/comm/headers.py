@@ -1,7 +1,8 @@
-"""Headers: a few integers that every rank sends to every other, on a gloo group of their own.
+"""Headers: a few integers that every rank sends to every other.
 
-Up to 32 ranks they travel in one all-to-all. Beyond that, a message to each rank would cost more than the step, so they
-are relayed in two hops of about √ranks messages each (Bruck's algorithm, with that radix).
+Ranks that share a host use sockets of their own, and others a gloo group. There, up to 32 ranks take one all-to-all.
+Beyond that, a message to each rank would cost more than the step, so headers are relayed in two hops of about √ranks
+messages each (Bruck's algorithm, with that radix).
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_shard.comm.sockets import Exchange, HostSockets
 from lightning_shard.tuning import Poller
 
 Words = Sequence[Sequence[int]]  # one list of integers for each rank
@@ -56,10 +58,11 @@ def header_cost(ranks: int, length: int | None = None) -> tuple[int, int]:
 class Headers:
     """The memory for one exchange at a time."""
 
-    def __init__(self, group: Any, rank: int, ranks: int, length: int) -> None:
-        self._group, self._rank, self._ranks, self.length = group, rank, ranks, length
+    def __init__(self, group: Any, rank: int, ranks: int, length: int, sockets: HostSockets | None = None) -> None:
+        self._group, self._rank, self._ranks, self.length, self._sockets = group, rank, ranks, length, sockets
         self._outgoing, self._incoming = np.zeros((2, ranks, length), dtype=np.int64)
         self._tensors = _tensor(self._incoming), _tensor(self._outgoing)
+        self._rows = list(self._outgoing), list(self._incoming)
         self._options, self._hops = dist.AllToAllOptions(), relay_hops(ranks)
         self.nbytes = header_cost(ranks, length)[1]
         self._work: Any = None
@@ -76,6 +79,10 @@ class Headers:
             for rank, message in enumerate(words):
                 header = [code, signals, len(message), longest, *message[:room]]
                 self._outgoing[rank, : len(header)] = header
+        if self._sockets is not None and not self._hops:
+            self._work = Exchange(self._sockets, *self._rows, timeout)
+            self._incoming[self._rank] = self._outgoing[self._rank]
+            return
         self._options.timeout = timeout
         if self._hops:
             self._held = np.roll(self._outgoing, -self._rank, axis=0)  # by distance

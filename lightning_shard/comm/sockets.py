@@ -73,7 +73,9 @@ class HostSockets:
 class Exchange:
     """One short message to every peer, and one from each. It is waited for as the work of a collective is."""
 
-    def __init__(self, sockets: HostSockets, outgoing: Sequence[Any], incoming: Sequence[Any], timeout: timedelta):
+    def __init__(
+        self, sockets: HostSockets, outgoing: Sequence[Any], incoming: Sequence[Any], timeout: timedelta
+    ) -> None:
         """`outgoing` and `incoming` have a buffer for each rank."""
         self._missing, self._incoming, self._timeout = dict(sockets.peers), incoming, timeout
         self._lost: int | None = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,18 +74,22 @@ def all_to_all_split(
     """
     if channel.size == 1:
         return [tensor for tensor, _ in outgoing]
-    flat = [_bytes_of(tensor) for tensor, _ in outgoing]
     sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
     received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
     if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
-        arrived = [_exchange_bytes(channel, what, flat[0], sent_sizes[0], received_sizes[0], meanwhile)]
-    elif len(outgoing) == len(expected) == 1 and takes_cpu_path(flat[0]):
-        arrived = [_exchange_one_padded(channel, what, flat[0], sent_sizes[0], received_sizes[0], meanwhile)]
+        arrived = [_exchange_bytes(channel, what, _bytes_of(outgoing[0][0]), *sent_sizes, *received_sizes, meanwhile)]
+    elif takes_cpu_path(channel.device):
+        arrived = _exchange_on_cpu(channel, what, [x for x, _ in outgoing], sent_sizes, received_sizes, meanwhile)
     else:
-        pieces = [tensor.split_with_sizes(sizes) for tensor, sizes in zip(flat, sent_sizes, strict=True)]
+        pieces = [_bytes_of(x).split_with_sizes(sizes) for (x, _), sizes in zip(outgoing, sent_sizes, strict=True)]
         messages, sizes = (_by_rank(lists, channel.size) for lists in (pieces, received_sizes))
         arrived = [join(x) for x in zip(*_exchange_padded(channel, what, messages, sizes, meanwhile), strict=True)]
-    return [tensor.view(item.dtype).view(item.shape) for tensor, (item, _) in zip(arrived, expected, strict=True)]
+    return [_typed(tensor, item) for tensor, (item, _) in zip(arrived, expected, strict=True)]
+
+
+def _typed(data: Tensor, spec: TensorSpec) -> Tensor:
+    flat = data.view(spec.dtype) if data.numel() else data.new_empty(0, dtype=spec.dtype)
+    return flat if len(spec.shape) == 1 else flat.view(spec.shape)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -108,19 +112,39 @@ def _paddings(device: torch.device) -> Sequence[Tensor]:
         return [torch.zeros(length, dtype=torch.uint8, device=device) for length in range(ALIGNMENT)]
 
 
-def _exchange_one_padded(
-    channel: Channel, what: str, sent: Tensor, sizes: list[int], theirs: list[int], meanwhile: Callable[[], None] | None
-) -> Tensor:
-    """`_exchange_padded` for one tensor on CPU, such as a round's ids, in NumPy's cheaper calls."""
-    padded, received, data = [aligned(size) for size in sizes], [aligned(size) for size in theirs], sent.numpy()
-    outgoing, start, place = np.zeros(sum(padded), dtype=np.uint8), 0, 0
-    for size, room in zip(sizes, padded, strict=True):
-        outgoing[place : place + size] = data[start : start + size]
-        start, place = start + size, place + room
+def _exchange_on_cpu(
+    channel: Channel,
+    what: str,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[list[int]],
+    theirs: Sequence[list[int]],
+    meanwhile: Callable[[], None] | None,
+) -> list[Tensor]:
+    """`_exchange_padded` in NumPy's cheaper calls. Sizes are by tensor, then rank. Returns each tensor's bytes."""
+    sent_sizes, places = _padded_layout(sizes, channel.size)
+    received_sizes, their_places = _padded_layout(theirs, channel.size)
+    sent = np.empty(sum(sent_sizes), dtype=np.uint8)
+    for tensor, own in zip(tensors, places, strict=True):
+        data, start = _bytes_of(tensor).numpy(), 0
+        for place in own:
+            sent[place] = data[start : (start := start + place.stop - place.start)]
+            sent[place.stop : aligned(place.stop)] = 0
     with outside_inference():
-        data = _exchange_bytes(channel, what, torch.from_numpy(outgoing), padded, received, meanwhile).numpy()
-    pieces = [data[start : start + size] for start, size in zip(accumulate(received, initial=0), theirs, strict=False)]
-    return _bytes_of(torch.from_numpy(np.concatenate(pieces)))
+        data = _exchange_bytes(channel, what, torch.from_numpy(sent), sent_sizes, received_sizes, meanwhile).numpy()
+    return [torch.from_numpy(np.concatenate([data[place] for place in own])) for own in their_places]
+
+
+def _padded_layout(sizes: Sequence[list[int]], ranks: int) -> tuple[list[int], list[list[slice]]]:
+    """The bytes for each rank, and where each tensor's pieces lie."""
+    totals, start = [], 0
+    places: list[list[slice]] = [[] for _ in sizes]
+    for rank in range(ranks):
+        first = start
+        for own, size in zip(places, sizes, strict=True):
+            own.append(slice(start, start + size[rank]))
+            start += aligned(size[rank])
+        totals.append(start - first)
+    return totals, places
 
 
 def _exchange_padded(

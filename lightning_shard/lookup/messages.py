@@ -19,6 +19,7 @@ from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.keyed.index import Sightings
 from lightning_shard.store.keyed.table import pending_in, read_keys
 from lightning_shard.tensors.arrays import bag_of_each, offsets_of
+from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.grouping import KeyOrder
 
 _KINDS = len(KINDS)
@@ -165,7 +166,11 @@ class Message:
         return next(self._arrived)
 
     def take_keys(self, request: Request) -> None:
-        request.slots = self.take().to(torch.int64, copy=True).sub_(self._channel.rank * request.store.layout.stride)
+        keys, first = self.take(), self._channel.rank * request.store.layout.stride
+        if takes_cpu_path(keys):  # in one pass
+            request.slots = torch.from_numpy(np.subtract(keys.numpy(), first, dtype=np.int64))
+        else:
+            request.slots = keys.to(torch.int64, copy=True).sub_(first)
         if request.kind.keyed:
             request.keys = self.take()
         if request.kind.pooled:

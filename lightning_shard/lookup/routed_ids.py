@@ -74,17 +74,14 @@ class RoutedIds:
 
     def route(self) -> Reading[None]:
         store, kind, pieces, lookups = self.store, self.kind, self.pieces, self._lookups
-        ids = self._given = torch.cat([lookup.ids for lookup in lookups]).long()
+        self._given = torch.cat([lookup.ids for lookup in lookups]).long()
         skips = [lookup.skip for lookup in lookups]
         wanted = self._wanted(skips) if skips.count(None) < len(skips) else None
         self._lengths = self._bag_lengths(has_skips=wanted is not None)  # None if every bag is one unweighted id
-        kept = yield from self._check(wanted)
-        if kind.keyed:  # a key goes to the owner of its bucket's first row
-            ids = first_slots(ids, self._bucket_counts([lookup.table for lookup in lookups]))
-        if store.kind.replicated or max([len(band.shards) for _, band in pieces]) == 1:
-            keys = ids + self._per_id([band.first_keys[0] for _, band in pieces])
-        else:
-            keys = store.layout.keys(ids + self._per_id([band.base for _, band in pieces]))
+        is_cut = not store.kind.replicated and max([len(band.shards) for _, band in pieces]) > 1
+        firsts = tuple([band.base if is_cut else band.first_keys[0] for _, band in pieces])
+        keys, kept = yield from self._shift(firsts, wanted)
+        keys = store.layout.keys(keys) if is_cut else keys
         self._sample_weights = (
             torch.cat([x.per_sample_weights for x in lookups if x.per_sample_weights is not None])
             if kind.weighted
@@ -103,22 +100,27 @@ class RoutedIds:
             wanted |= self._per_id([skip is None for skip in skips]).bool()
         return wanted
 
-    def _check(self, wanted: Tensor | None) -> Reading[int | None]:
-        """Raises on a bad id or offset. Returns the count of wanted ids, if it had to be read."""
+    def _shift(self, firsts: tuple[int, ...], wanted: Tensor | None) -> Reading[tuple[Tensor, int | None]]:
+        """Each id plus its piece's number in `firsts`, and the count of wanted ids, if it had to be read.
+
+        Raises on a bad id or offset.
+        """
         ids, lookups, count = self._given, self._lookups, None
-        limits = None if self.kind.keyed else self._per_id([lookup.table.rows for lookup in lookups])
-        faults = [*([self._bad_offsets] if self.kind.ragged else [])]
-        if takes_cpu_path(ids):  # as unsigned numbers, negative ids are too large
-            is_bad = any(faults) or (limits is not None and (ids.numpy().view("u8") >= limits.numpy().view("u8")).any())
+        limits, faults = tuple([x.table.rows for x in lookups]), [self._bad_offsets] if self.kind.ragged else []
+        if self.kind.keyed:  # a key goes to the owner of its bucket's first row
+            ids = first_slots(ids, self._bucket_counts([lookup.table for lookup in lookups]))
+        if takes_cpu_path(ids):
+            keys = self.store.kernel.shift_ids(ids, (self._id_counts, limits, firsts))
         else:
-            faults += [] if limits is None else [((ids < 0) | (ids >= limits)).any()]
-            count, *flags = yield torch.stack([ids.new_zeros(()) if wanted is None else wanted.sum(), *faults])
-            is_bad = any(flags)
-        for lookup in lookups if is_bad else ():
+            keys = ids + self._per_id(firsts)
+            faults += [] if self.kind.keyed else [((ids < 0) | (ids >= self._per_id(limits))).any()]
+            count, *faults = yield torch.stack([ids.new_zeros(()) if wanted is None else wanted.sum(), *faults])
+        for lookup in lookups if keys is None or any(faults) else ():
             if not self.kind.keyed:
                 lookup.table.check_ids(lookup.ids)
             lookup.check_offsets()
-        return count
+        assert keys is not None
+        return keys, count
 
     @staticmethod
     def _arranged(pieces: list[Piece]) -> list[Piece]:

@@ -7,7 +7,7 @@ closure has run, and hide those gradients from the optimizer until it returns.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -154,12 +154,18 @@ class OptimizerAdapter:
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """The stock method would build a whole gradient for each table, only to see that there is one."""
-        with compat.plain_torch_functions() if set_to_none else nullcontext():
-            for table in self.groups() if set_to_none else ():
-                drop_gradient(table, table.engine.service)
+        if not set_to_none:
             Optimizer.zero_grad(self.optimizer, set_to_none)
-        for table in () if set_to_none else keyed(self.groups()):
-            table.is_pending = False
+            for table in keyed(self.groups()):
+                table.is_pending = False
+            return
+        with compat.plain_torch_functions():
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    if (own := table_of(parameter)) is None:
+                        parameter.grad = None
+                    else:
+                        drop_gradient(own, own.engine.service)
 
     def _before_state_dict(self, _: Optimizer) -> None:
         for table in self.groups():

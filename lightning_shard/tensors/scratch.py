@@ -7,29 +7,30 @@ filling it. CUDA's allocator already keeps it.
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard import compat
-from lightning_shard.tensors.arrays import own_storage
 from lightning_shard.tensors.devices import takes_cpu_path
 
 _SMALLEST = 1 << 18
-_buffers: dict[str, Tensor] = {}
+_buffers: dict[str, tuple[np.ndarray, weakref.ref[np.ndarray]]] = {}  # each with the part of it that was given out
 
 
 def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised tensor. It is the memory last given for `purpose`, if nothing uses that any more."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if not takes_cpu_path(device) or nbytes < _SMALLEST:
+    if nbytes < _SMALLEST or not takes_cpu_path(device):
         return torch.empty(shape, dtype=dtype, device=device)
-    buffer = _buffers.get(purpose)
-    if buffer is None or not nbytes <= buffer.numel() <= 2 * nbytes or compat.is_shared(buffer):
-        with torch.inference_mode(False):
-            buffer = _buffers[purpose] = torch.empty(nbytes + nbytes // 16, dtype=torch.uint8, device=device)
-    return own_storage(buffer[:nbytes].view(dtype).view(shape))
+    buffer, given = _buffers.get(purpose, (None, bool))
+    if buffer is None or not nbytes <= len(buffer) <= 2 * nbytes or given() is not None:
+        buffer = torch.empty(nbytes + nbytes // 16, dtype=torch.uint8, device=device).numpy()  # torch aligns it
+    part = buffer[:nbytes]
+    _buffers[purpose] = buffer, weakref.ref(part)
+    return torch.frombuffer(part, dtype=dtype).view(shape)
 
 
 def release(purpose: str | None = None) -> None:

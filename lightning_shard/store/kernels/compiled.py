@@ -16,13 +16,13 @@ from torch import Tensor
 
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.store.kernels.stock import TorchKernel
+from lightning_shard.store.kernels.stock import Spans, TorchKernel
 from lightning_shard.tensors.grouping import KeyOrder, SortedKeys
 from lightning_shard.tensors.scratch import scratch
 
 _VALUES_A_THREAD = 1 << 17  # below which another thread costs more than it gains
 _FEWEST_FOR_RADIX = 1024
-_FEWEST_FOR_TORCH = 8192  # ids in long bags. Torch's sum stays in registers, and from there repays its dearer call
+_FEWEST_FOR_TORCH = 8192  # ids in long bags, from which torch's tighter loop repays its dearer call
 _NO_INDICES = np.empty(0, dtype=np.int64)
 
 
@@ -75,7 +75,7 @@ def _values(tensor: Tensor | None, dtype: np.dtype) -> np.ndarray:
 def _sum_bags(
     purpose: str,
     rows: Tensor,
-    indices: Tensor,
+    order: Tensor | None,
     sources: Tensor | None,
     offsets: Tensor,
     weights: Tensor | None,
@@ -83,9 +83,9 @@ def _sum_bags(
 ) -> Tensor:
     matrix, (bags,) = np.ascontiguousarray(rows.numpy()), offsets.shape
     out, kind = scratch(purpose, (bags, matrix.shape[1]), rows.dtype, rows.device), matrix.dtype
-    places = _indices(indices)
-    arguments = places, _indices(sources), _indices(offsets), _values(weights, kind), kind.type(scale)
-    run(loops().sum_bags, bags, len(places) * matrix.shape[1], out.numpy(), matrix, *arguments)
+    arguments = _indices(order), _indices(sources), _indices(offsets), _values(weights, kind), kind.type(scale)
+    values = (len(arguments[0]) or len(arguments[1])) * matrix.shape[1]
+    run(loops().sum_bags, bags, values, out.numpy(), matrix, *arguments)
     return out
 
 
@@ -94,7 +94,9 @@ class _CompiledOrder(KeyOrder):
         if len(keys) < _FEWEST_FOR_RADIX or bits > 33:
             return super()._pack(keys, bits)
         packed, spare = np.empty((2, len(keys)), dtype=np.int64)
-        loops().sort(np.ascontiguousarray(keys), self.shift, bits, packed, spare, np.empty(1 << 11, dtype=np.int32))
+        loops().sort(
+            np.ascontiguousarray(keys), self.shift, bits, packed, spare, np.empty((3, 1 << 11), dtype=np.uint32)
+        )
         return packed
 
 
@@ -109,6 +111,11 @@ class _CompiledKeys(SortedKeys):
 class NumbaKernel(TorchKernel):
     sort, group = _CompiledOrder, _CompiledKeys
 
+    def shift_ids(self, ids: Tensor, spans: Spans) -> Tensor | None:
+        keys = np.empty(ids.shape, dtype=np.int64)
+        is_valid = loops().shift_ids(ids.numpy(), np.array(spans, dtype=np.int64), keys)
+        return torch.from_numpy(keys) if is_valid else None
+
     def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
         matrix, places = np.ascontiguousarray(rows.numpy()), _indices(indices)
         out = scratch(purpose, (len(places), matrix.shape[1]), rows.dtype, rows.device)
@@ -118,12 +125,11 @@ class NumbaKernel(TorchKernel):
     def pool(self, purpose: str, rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
         if rows.dtype == torch.float32 and len(indices) >= max(_FEWEST_FOR_TORCH, 4 * len(offsets)):
             return super().pool(purpose, rows, indices, offsets, weights)
-        return _sum_bags(purpose, rows, indices, None, offsets, weights, 1)
+        return _sum_bags(purpose, rows, None, indices, offsets, weights, 1)
 
     def sum(
         self, groups: SortedKeys, rows: Tensor, sources: Tensor | None, weights: Tensor | None, scale: float = 1
     ) -> Tensor:
-        weights = None if weights is None else weights.index_select(0, groups.order)
         return _sum_bags("sums", rows, groups.order, sources, groups.offsets, weights, scale)
 
     def update(
@@ -147,16 +153,16 @@ class NumbaKernel(TorchKernel):
         order = gradients.order or self.sort(gradients.slots, origin + arrays[0].shape[0])
         assert order.packed is not None  # no table that fits in memory has too many rows for that
         table, *state = (x if x.ndim == 2 else x.reshape(-1, 1) for x in map(Tensor.numpy, arrays))
-        kind, count, module = table.dtype, len(order.packed), loops()
+        kind, module, offsets = table.dtype, loops(), np.empty(len(order.packed) + 1, dtype=np.int64)
 
         def loop(*arguments: Any) -> None:
             module.sum_and_update(*arguments, np.empty((1, table.shape[1]), kind))
 
         run(
             loop,
-            count,
-            count * table.shape[1],
-            *(order.packed, order.shift, origin, _values(gradients.rows, kind), _indices(gradients.sources)),
+            module.find_groups(order.packed, order.shift, offsets),
+            len(order.packed) * table.shape[1],
+            *(order.packed, order.shift, offsets, origin, _values(gradients.rows, kind), _indices(gradients.sources)),
             *(_values(gradients.per_sample_weights, kind), kind.type(-scale if rule.maximize else scale)),
             *(getattr(module, rule.name.upper()), np.array(rule.loop_settings, kind), table),
             *(*state, *[table[:0]] * (3 - len(state))),

@@ -14,12 +14,11 @@ import numba
 import numpy as np
 
 from lightning_shard.store.kernels.caching import jit_with_cache
-from lightning_shard.store.kernels.vectors import LINE, adagrad, add_scaled, copy, fill, prefetch_line, set_scaled
+from lightning_shard.store.kernels.vectors import AHEAD, LINE, adagrad, add_scaled, copy, prefetch_line, sum_rows
 
 Array = np.ndarray
 SGD, ADAGRAD, ROW_WISE_ADAGRAD, ADAM = range(4)
-_AHEAD = 20  # rows
-_DIGIT = 11  # bits that a pass of the sort takes
+_TWO_PASSES = 18  # bits of a key. Wider digits scatter to more places than the caches hold
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -38,6 +37,11 @@ def address(matrix: Array, row: int) -> int:
 
 
 @numba.njit(inline="always")
+def _address_or_0(array: Array) -> int:
+    return np.intp(array.ctypes.data) if len(array) else 0
+
+
+@numba.njit(inline="always")
 def prefetch(matrix: Array, row: int) -> None:
     start = address(matrix, row)
     line = start & -LINE
@@ -53,24 +57,58 @@ def _through(indices: Array, index: int) -> Any:
 
 @compiled
 def sort(keys: Array, shift: int, bits: int, packed: Array, spare: Array, counts: Array) -> None:
-    """Fill the `packed` of a `KeyOrder` whose keys have `bits`, by a radix sort."""
-    passes, mask = max(1, -(-bits // _DIGIT)), (1 << _DIGIT) - 1
-    source, target = (packed, spare) if passes % 2 == 0 else (spare, packed)
-    for position in range(len(keys)):
-        source[position] = keys[position] << shift | position
-    for low in range(shift, shift + passes * _DIGIT, _DIGIT):
+    """Fill the `packed` of a `KeyOrder` whose keys have `bits`, at most 33, by a radix sort."""
+    passes = 2 if bits <= _TWO_PASSES else 3
+    width = -(-bits // passes)
+    mask, one = (1 << width) - 1, np.uint32(1)
+    for turn in range(passes):
         for digit in range(mask + 1):
-            counts[digit] = 0
-        for word in source:
-            counts[np.uint64(word >> low & mask)] += 1
+            counts[turn, digit] = 0
+    for key in keys:  # one pass counts all the digits
+        counts[0, np.uint64(key & mask)] += one
+        counts[1, np.uint64(key >> width & mask)] += one
+        if passes == 3:
+            counts[2, np.uint64(key >> 2 * width)] += one
+    for turn in range(passes):
         total = 0
         for digit in range(mask + 1):
-            counts[digit], total = total, total + counts[digit]
-        for word in source:
+            counts[turn, digit], total = total, total + counts[turn, digit]
+    target, other = (spare, packed) if passes == 2 else (packed, spare)
+    for position in range(len(keys)):
+        place = np.uint64(keys[position] & mask)
+        index = counts[0, place]
+        target[index], counts[0, place] = keys[position] << shift | position, index + one
+    for turn in range(1, passes):
+        target, other, low = other, target, shift + turn * width
+        for word in other:
             place = np.uint64(word >> low & mask)
-            target[np.uint64(counts[place])] = word
-            counts[place] += 1
-        source, target = target, source
+            index = counts[turn, place]
+            target[index], counts[turn, place] = word, index + one
+
+
+@compiled
+def shift_ids(ids: Array, spans: Array, keys: Array) -> bool:
+    """Add its span's first key to each id, and return whether all are in range. See `TorchKernel.shift_ids`."""
+    start, is_bad = 0, False
+    for span in range(spans.shape[1]):
+        stop, limit, first = start + spans[0, span], np.uint64(spans[1, span]), spans[2, span]
+        for place in range(np.uint64(start), np.uint64(stop)):
+            is_bad |= np.uint64(ids[place]) >= limit  # as unsigned numbers, negative ids are too large
+            keys[place] = ids[place] + first
+        start = stop
+    return not is_bad
+
+
+@compiled
+def find_groups(packed: Array, shift: int, offsets: Array) -> int:
+    """Fill in where each group of equal keys begins, and after those the end. Returns the count of groups."""
+    count, last = 0, -1
+    for place in range(len(packed)):
+        offsets[np.uint64(count)] = place
+        count += packed[place] >> shift != last
+        last = packed[place] >> shift
+    offsets[count] = len(packed)
+    return count
 
 
 @compiled
@@ -90,7 +128,7 @@ def gather(first: int, stop: int, out: Array, rows: Array, indices: Array, sourc
     """`out[i] = rows[sources[indices[i]]]`."""
     kind = (rows.dtype.type(0),)
     for place in range(first, stop):
-        prefetch(rows, _through(sources, indices[min(place + _AHEAD, stop - 1)]))
+        prefetch(rows, _through(sources, indices[min(place + AHEAD, stop - 1)]))
         copy((address(out, place), address(rows, _through(sources, indices[place]))), kind, _row_bytes(rows))
 
 
@@ -100,21 +138,18 @@ def sum_bags(
     stop: int,
     out: Array,
     rows: Array,
-    indices: Array,
+    order: Array,
     sources: Array,
     offsets: Array,
     weights: Array,
     scale: Any,
 ) -> None:
-    """Each bag's sum of `rows[sources[indices[i]]] * weights[i] * scale`."""
-    total, size = len(indices), _row_bytes(rows)
+    """Each bag's sum of `rows[sources[i]] * weights[i] * scale`, for `i` in its part of `order`."""
+    total = len(order) if len(order) else len(sources)
+    terms = address(rows, 0), _address_or_0(order), _address_or_0(sources), _address_or_0(weights)
     for bag in range(first, stop):
-        target = address(out, bag)
-        fill((target,), (rows.dtype.type(0),), size)
-        for place in range(offsets[bag], offsets[bag + 1] if bag + 1 < len(offsets) else total):
-            prefetch(rows, _through(sources, indices[np.uint64(min(place + _AHEAD, total - 1))]))
-            row = address(rows, _through(sources, indices[np.uint64(place)]))
-            add_scaled((target, row), (scale * weights[place] if len(weights) else scale,), size)
+        end = offsets[bag + 1] if bag + 1 < len(offsets) else total
+        sum_rows((address(out, bag), *terms), (_row_bytes(rows), offsets[bag], end, total, -1), scale)
 
 
 @numba.njit(fastmath={"reassoc"}, _nrt=False)
@@ -131,6 +166,7 @@ def sum_and_update(
     stop: int,
     packed: Array,
     shift: int,
+    offsets: Array,
     origin: int,
     rows: Array,
     sources: Array,
@@ -144,39 +180,23 @@ def sum_and_update(
     third: Array,
     gradients: Array,
 ) -> None:
-    """One pass over a `KeyOrder` of slots, which count from `origin`. `state` to `third` may be empty.
+    """One pass over the groups of a `KeyOrder` of slots, which count from `origin`. `state` to `third` may be empty.
 
     `settings` is what `UpdateRule.loop_settings` gives. State with one value a row is a matrix of one column.
     `gradients` is a row of working memory that is this thread's alone.
     """
     width, size, mask = table.shape[1], _row_bytes(table), (1 << shift) - 1
     gradient, total, lr, eps = gradients[0], address(gradients, 0), settings[0], settings[1]
-    while 0 < first < stop and packed[first] >> shift == packed[first - 1] >> shift:  # the thread before has this row
-        first += 1
-    place, ahead, last = first, first, len(packed) - 1
-    while place < stop:
-        slot, start = packed[place] >> shift, place
-        if ahead <= last:  # stay some distinct rows ahead
-            for _ in range(_AHEAD // 2 if place == first else 1):
-                soon = packed[min(ahead, last)] >> shift
-                prefetch(table, soon - origin)
-                if len(state):
-                    prefetch(state, soon - origin)
-                if len(second):
-                    prefetch(second, soon - origin)
-                while ahead <= last and packed[np.uint64(ahead)] >> shift == soon:
-                    ahead += 1
-        while place <= last and packed[np.uint64(place)] >> shift == slot:
-            prefetch(rows, _through(sources, packed[np.uint64(min(place + _AHEAD, last))] & mask))
-            position = packed[np.uint64(place)] & mask
-            terms = total, address(rows, _through(sources, position))
-            factor = scale * weights[position] if len(weights) else scale
-            if place == start:
-                set_scaled(terms, (factor,), size)
-            else:
-                add_scaled(terms, (factor,), size)
-            place += 1
-        row = slot - origin
+    terms = total, address(rows, 0), _address_or_0(packed), _address_or_0(sources), _address_or_0(weights)
+    for group in range(first, stop):
+        soon = (packed[offsets[min(group + AHEAD // 2, stop - 1)]] >> shift) - origin
+        prefetch(table, soon)
+        if len(state):
+            prefetch(state, soon)
+        if len(second):
+            prefetch(second, soon)
+        sum_rows(terms, (size, offsets[group], offsets[group + 1], len(packed), mask), scale)
+        row = (packed[offsets[group]] >> shift) - origin
         if rule == SGD:
             add_scaled((address(table, row), total), (-lr,), size)
         elif rule == ADAGRAD:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.tensors.arrays import sum_bags
+from lightning_shard.tensors.arrays import repeat_again, sum_bags
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.grouping import KeyOrder, SortedKeys
 from lightning_shard.tensors.scratch import gather_rows
@@ -20,6 +20,8 @@ from lightning_shard.tensors.scratch import gather_rows
 _BLOCK_VALUES = 1024 * 64
 # Made by NumPy, because torch would start its thread pool, which does not survive a fork.
 _EDGES = torch.from_numpy(np.arange(_BLOCK_VALUES + 1))
+
+Spans = tuple[tuple[int, ...], ...]  # for runs of ids: their counts, their tables' rows, and the keys of their id 0
 
 
 def _records(rows: Tensor) -> np.ndarray:
@@ -83,6 +85,14 @@ class TorchKernel:
         if offsets is None:
             return self.gather("answers", weights, slots)
         return self.pool("answers", weights, slots, offsets, per_sample_weights)
+
+    def shift_ids(self, ids: Tensor, spans: Spans) -> Tensor | None:
+        """On CPU, the keys of contiguous ids, or None if one of them is not in its table."""
+        counts, limits, firsts = spans
+        # As unsigned numbers, negative ids are too large.
+        if (ids.numpy().view("u8") >= repeat_again(limits, counts, ids.device).numpy().view("u8")).any():
+            return None
+        return ids + repeat_again(firsts, counts, ids.device)
 
     def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
         """`rows[sources[indices]]`."""

@@ -14,17 +14,73 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 LINE = 64  # bytes
+AHEAD = 20  # rows between a prefetch and its use
+_STRIPS = (256, 128, 64, 32, 16)  # bytes of a row that a sum holds in registers
+_INDEX = ir.IntType(64)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    word, pointer = ir.IntType(32), cgutils.voidptr_t
+    kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, pointer), word(0), word(3), word(1)])
 
 
 @intrinsic
 def prefetch_line(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, pointer = ir.IntType(32), cgutils.voidptr_t
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+        _prefetch(builder, arguments[0])
 
     return types.void(types.intp), emit
+
+
+@intrinsic
+def sum_rows(_: Any, addresses: Any, numbers: Any, scale: Any) -> Any:
+    """`target = sum(rows[sources[i]] * weights[i] * scale for i in order[start:stop] & mask)`.
+
+    `addresses` are those of target, rows, order, sources and weights, of which the last three may be 0. `numbers` are
+    the bytes in a row, start, stop, the length of order, and mask. The sum stays in registers, a strip at a time.
+    """
+    itemsize = scale.bitwidth // 8
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, rows, order, sources, weights = cgutils.unpack_tuple(builder, arguments[0])
+        size, start, stop, length, mask = cgutils.unpack_tuple(builder, arguments[1])
+        scale, last = arguments[2], builder.sub(length, _INDEX(1))
+
+        def if_given(address: Any, index: Any, otherwise: Any) -> Any:
+            value = cgutils.alloca_once(builder, otherwise.type)
+            builder.store(otherwise, value)
+            with builder.if_then(cgutils.is_not_null(builder, address)):
+                array = builder.inttoptr(address, otherwise.type.as_pointer())
+                builder.store(builder.load(builder.gep(array, [index])), value)
+            return builder.load(value)
+
+        def row_at(place: Any, offset: Any) -> tuple[Any, Any]:
+            position = builder.and_(if_given(order, place, place), mask)
+            row = builder.mul(if_given(sources, position, position), size)
+            return position, builder.add(builder.add(rows, offset), row)
+
+        done = _INDEX(0)
+        for strip in (*_STRIPS, itemsize):
+            kind, end = ir.VectorType(scale.type, strip // itemsize), builder.and_(size, _INDEX(-strip))
+            total = cgutils.alloca_once(builder, kind)
+            with cgutils.for_range_slice(builder, done, end, _INDEX(strip)) as (offset, _):
+                builder.store(kind(None), total)
+                with cgutils.for_range_slice(builder, start, stop, _INDEX(1)) as (place, _):
+                    soon = builder.add(place, _INDEX(AHEAD))
+                    _, later = row_at(builder.select(builder.icmp_signed("<", soon, last), soon, last), offset)
+                    for line in range(0, strip, LINE):
+                        _prefetch(builder, builder.add(later, _INDEX(line)))
+                    position, row = row_at(place, offset)
+                    factor = _splat(builder, kind, builder.fmul(scale, if_given(weights, position, scale.type(1))))
+                    values = builder.load(builder.inttoptr(row, kind.as_pointer()), align=itemsize)
+                    builder.store(builder.fadd(builder.load(total), builder.fmul(values, factor)), total)
+                pointer = builder.inttoptr(builder.add(target, offset), kind.as_pointer())
+                builder.store(builder.load(total), pointer, align=itemsize)
+            done = end
+
+    return types.void(addresses, numbers, scale), emit
 
 
 def _along_rows(formula: Callable[..., list[Any]]) -> Any:
@@ -63,18 +119,8 @@ def _splat(builder: Any, kind: Any, scalar: Any) -> Any:
 
 
 @_along_rows
-def fill(builder: Any, root: Any, target: Any, value: Any) -> list[Any]:
-    return [value]
-
-
-@_along_rows
 def copy(builder: Any, root: Any, target: Any, source: Any, _: Any) -> list[Any]:
     return [source]
-
-
-@_along_rows
-def set_scaled(builder: Any, root: Any, target: Any, source: Any, factor: Any) -> list[Any]:
-    return [builder.fmul(source, factor)]
 
 
 @_along_rows

@@ -132,7 +132,7 @@ class Runtime:
         self._drop_stale_adapters()
         if self.phases.state is not Phase.RESTORING:
             self.phases.move_to(Phase.BETWEEN_STEPS)
-        self.is_accumulating = False
+        self.is_accumulating, self.has_step_hooks = False, True
         self._cleanup.enter_context(self.channel.watching())
         if self.options.tune_process and self.channel.size > 1:
             self._cleanup.enter_context(tuning.batch_policy_for_socket_threads())
@@ -294,13 +294,26 @@ class Runtime:
                 engine.end_step()
                 self.channel.clock += 1
 
+    def announce_backward(self) -> None:
+        """After a forward pass that only the Trainer's own code separates from `backward`."""
+        service = self.sharded.service
+        is_nested = self.phases.state is not Phase.IN_BATCH or self.phases.activities not in ([], [Phase.STEPPING])
+        if is_nested or self.channel.size == 1 or not service.engine.promises or self._has_step_hooks():
+            return
+        if all([adapter.has_stock_zero_grad for adapter in self.adapters]):
+            service.has_step_hooks = False
+            gradients.announce_backward(service)
+
+    def _has_step_hooks(self) -> bool:
+        leaves = [adapter.optimizer for adapter in self.adapters]  # a wrapper's own code counts as a hook
+        return self.has_step_hooks or any(x not in leaves or compat.has_step_hooks(x, own=1) for x in self._optimizers)
+
     @contextmanager
     def backward(self, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
         """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
         sharded = self.sharded
-        leaves = [adapter.optimizer for adapter in self.adapters]  # a wrapper's own code counts as a hook
-        has_hooks = any(x not in leaves or compat.has_step_hooks(x, own=1) for x in self._optimizers)
-        sharded.service.has_step_hooks = self.has_step_hooks or has_hooks
+        if sharded.service.opening is None:
+            sharded.service.has_step_hooks = self._has_step_hooks()
         with in_backward.stepping(sharded), gradients.backward_pass(sharded.service, loss, is_one_pass, before):
             yield
 

@@ -65,6 +65,7 @@ class Channel:
         self.own_signals = self.shared_signals = 0
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
         self._exchanging = False  # stays set if an exception cuts an exchange short
+        self._announced = ""  # the point of the last header that was sent ahead
         self._connections = Connections.get(timeout) if size > 1 else None
         self._group: Any = self._connections and self._connections.control
         sockets = self._connections.sockets if self._connections else None
@@ -152,6 +153,7 @@ class Channel:
     def start_header_exchange(self, point: str, words: Words) -> None:
         """Start the `exchange_headers` that is sure to be this rank's next, so that work can hide its latency."""
         if self.size > 1 and not self.broken:
+            self._announced = point
             self._headers.start(_code(point), self._signals, words, self.timeout)
 
     def are_all_at(self, point: str, others: Iterable[str]) -> bool:
@@ -325,6 +327,8 @@ class Channel:
         headers = headers or self._headers
         if not headers.under_way:
             headers.start(_code(point), self._signals, words, timeout)
+        elif point != self._announced:
+            raise RuntimeError(f"Cannot wait for {point}: the other ranks have been told to expect {self._announced}.")
         self.bytes_sent += headers.nbytes
         with profiler_label("wait_for_headers"):
             return headers.finish(self.poller)

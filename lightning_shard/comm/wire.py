@@ -77,7 +77,8 @@ def all_to_all_split(
     sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
     received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
     if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
-        arrived = [_exchange_bytes(channel, what, _bytes_of(outgoing[0][0]), *sent_sizes, *received_sizes, meanwhile)]
+        sent = _bytes_of(outgoing[0][0])
+        arrived = [_exchange_bytes(channel, what, sent, sent_sizes[0], received_sizes[0], meanwhile)]
     elif takes_cpu_path(channel.device):
         arrived = _exchange_on_cpu(channel, what, [x for x, _ in outgoing], sent_sizes, received_sizes, meanwhile)
     else:

@@ -106,7 +106,8 @@ class RoutedIds:
         Raises on a bad id or offset.
         """
         ids, lookups, count = self._given, self._lookups, None
-        limits, faults = tuple([x.table.rows for x in lookups]), [self._bad_offsets] if self.kind.ragged else []
+        limits = tuple([lookup.table.rows for lookup in lookups])
+        faults: list[Any] = [self._bad_offsets] if self.kind.ragged else []
         if self.kind.keyed:  # a key goes to the owner of its bucket's first row
             ids = first_slots(ids, self._bucket_counts([lookup.table for lookup in lookups]))
         if takes_cpu_path(ids):

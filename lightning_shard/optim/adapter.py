@@ -63,6 +63,11 @@ class OptimizerAdapter:
         """Whether a step has begun to write and not ended. See Note [A checkpoint holds one whole step]."""
         return self._is_applying and (self._checksums is None or self._checksums != checksums(self.optimizer))
 
+    @property
+    def has_stock_zero_grad(self) -> bool:
+        """During a run."""
+        return self.optimizer.zero_grad == self._zero_grad
+
     def groups(self) -> dict[Table, Group]:
         """The optimizer's tables. Read anew each time, since groups can be added or replaced during a fit."""
         members = [(id(group), *map(id, group["params"])) for group in self.optimizer.param_groups]

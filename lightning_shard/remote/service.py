@@ -82,6 +82,7 @@ class Service:
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
         # Whether code of the user's runs between a backward pass and the step: on this rank, and on any.
         self.has_step_hooks = self.is_watched = True
+        self.opening: Any = None  # the next backward pass's header, if it has been sent ahead
         self.queries: Counter[str] = Counter()  # that this rank has scored against each table
         self.is_quiet = False  # about gathers
         self._said: set[Any] = set()
@@ -93,6 +94,7 @@ class Service:
     def connect(self, channel: Channel) -> None:
         self.arrays.channel, channel.serve_requests = channel, self._serve
         self._missed.clear()
+        self.opening = None
         self.engine.service = self
 
     @property

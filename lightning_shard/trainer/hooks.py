@@ -39,7 +39,7 @@ from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
 from lightning_shard.trainer.packages import is_stock, package_of
-from lightning_shard.trainer.stage import Stage, has_step_hooks
+from lightning_shard.trainer.stage import Stage
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as Base
@@ -97,7 +97,6 @@ class StrategyHooks(Base):
     def setup(self, trainer: Trainer) -> None:
         with self.runtime.on_shards(), progress.hidden(trainer.progress_bar_callback is None):
             self._setup(trainer)
-        self.runtime.has_step_hooks = has_step_hooks(trainer)
         engine = self.runtime.sharded.engine
         # Without the header after it, a failure in the backward pass closes the connections, which a save would need.
         engine.promises = not self._stage.positions.is_wanted
@@ -179,8 +178,13 @@ class StrategyHooks(Base):
             self._dense.announce_forward()
         with self.runtime.forward():
             output = super().training_step(*args, **kwargs)
+        hooks = self._stage.user_hooks
+        hooks.refresh()
+        self.runtime.has_step_hooks = hooks.before_step
         if not self.lightning_module.automatic_optimization:
             self.runtime.channel.exchange_headers("the end of the training step")
+        elif not hooks.before_backward and type(output.get("loss") if type(output) is dict else output) is Tensor:
+            self.runtime.announce_backward()  # its header then travels while Lightning drops the gradients
         return output
 
     @override

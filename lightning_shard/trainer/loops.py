@@ -35,6 +35,11 @@ def reduce(channel: Channel, on_all_ranks: Callable[..., Tensor], tensor: Tensor
     return _REDUCTIONS[name](torch.stack([value for value in values if value is not None]), 0).to(tensor)
 
 
+def joining_reductions(channel: Channel) -> dict[str, Callable[[], Any]]:
+    """The duty, in `reduce`, of a rank that has no value."""
+    return {REDUCTION: lambda: channel.all_gather_unannounced(REDUCTION, None)}
+
+
 class _Uneven:
     trainer: Any
     duties: Duties = {}  # noqa: RUF012

@@ -20,7 +20,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_shard.comm.channel import Channel
 from lightning_shard.reshard.planning import log
 from lightning_shard.trainer import patches
-from lightning_shard.trainer.loops import END_OF_LOADER, REDUCTION, REQUEUE
+from lightning_shard.trainer.loops import END_OF_LOADER, REQUEUE, joining_reductions
 
 _INTERRUPT, _REQUEUE = 1, 2
 LONGEST_HOLD = 4.0  # seconds that Ctrl-C waits for the batch to end
@@ -104,9 +104,8 @@ class DeferredSignals:
 
     def requeue_during_validation(self) -> None:
         """Serve the others until each has ended its own batch, or its loader, and come here."""
-        channel = self._channel
-        duties = {REDUCTION: lambda: channel.all_gather_unannounced(REDUCTION, None), END_OF_LOADER: lambda: None}
-        channel.exchange_headers(REQUEUE, join_meanwhile=duties)
+        duties = joining_reductions(self._channel) | {END_OF_LOADER: lambda: None}
+        self._channel.exchange_headers(REQUEUE, join_meanwhile=duties)
         self.requeue_if_asked()
 
     def on_train_start(self) -> None:

@@ -13,11 +13,11 @@ from lightning_shard.phase import Phase
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import patches
 from lightning_shard.trainer.drift import DriftCheck
-from lightning_shard.trainer.loops import REDUCTION, REQUEUE
+from lightning_shard.trainer.loops import REQUEUE, joining_reductions
 from lightning_shard.trainer.metrics import TrafficLogger
-from lightning_shard.trainer.packages import is_stock
 from lightning_shard.trainer.resuming import LoaderPositions
 from lightning_shard.trainer.signals import DeferredSignals
+from lightning_shard.trainer.user_hooks import UserHooks
 
 
 class Stage(ExitStack):
@@ -31,6 +31,7 @@ class Stage(ExitStack):
         self.positions = LoaderPositions(trainer)
         self.traffic = TrafficLogger(runtime, log_traffic)
         self.drift = DriftCheck(runtime)
+        self.user_hooks = UserHooks(trainer)
 
     def open(self) -> None:
         trainer, channel = self._trainer, self._runtime.channel
@@ -41,10 +42,7 @@ class Stage(ExitStack):
         self.enter_context(patches.surviving_exception_hooks(trainer))
         self.enter_context(patches.before_train_end(trainer, lambda: self._runtime.saver.end_training(channel)))
         if channel.size > 1:
-            duties = {
-                REDUCTION: lambda: channel.all_gather_unannounced(REDUCTION, None),
-                REQUEUE: self.signals.requeue_during_validation,
-            }
+            duties = joining_reductions(channel) | {REQUEUE: self.signals.requeue_during_validation}
             self.enter_context(patches.uneven_loops(trainer, channel, duties))
 
     def end_after_last_hooks(self, stop: Callable[[], None]) -> None:
@@ -79,16 +77,3 @@ class Stage(ExitStack):
             self.signals.on_train_batch_end(self._runtime.is_accumulating)
         else:
             self.signals.on_evaluation_batch_end()
-
-
-def has_step_hooks(trainer: Any) -> bool:
-    """Whether code of the user's runs between a backward pass and the optimizer's step."""
-    module, shared = trainer.lightning_module, ("on_after_backward", "on_before_optimizer_step")
-    own = (*shared, "configure_gradient_clipping", "clip_gradients", "optimizer_step")
-    hooks = [(module, f"LightningModule.{name}") for name in own]
-    hooks += [(callback, f"Callback.{name}") for callback in trainer.callbacks for name in shared]
-    hooks = [(x, hook) for x, hook in hooks if not hasattr(getattr(x, hook.partition(".")[2]), "reads_only_shards")]
-    is_plain = all(is_stock(owner, hook) and hook.partition(".")[2] not in vars(owner) for owner, hook in hooks)
-    is_ours = type(trainer.strategy).__module__.startswith("lightning_shard.")
-    is_stock_plugin = type(trainer.precision_plugin).__module__.startswith(("lightning.", "pytorch_lightning."))
-    return not (module.automatic_optimization and is_plain and is_ours and is_stock_plugin)

@@ -7,6 +7,7 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.loops.optimization import _AutomaticOptimization
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -138,14 +139,67 @@ def test_the_count_sees_each_kind_of_wait():
 
 
 @pytest.mark.parametrize("tables", [None, everywhere("row_wise"), everywhere("table_wise", ranks=[1])])
-def test_a_steady_step_takes_two_headers(ranks, tables):
-    assert ranks(2, CPU).run(headers_in_a_step, tables) == [2, 2]
+def test_a_steady_step_takes_two_headers_and_sends_the_second_ahead(ranks, tables):
+    assert ranks(2, CPU).run(headers_in_a_step, tables) == [["start", "finish", "start", "zero_grad", "finish"]] * 2
+
+
+@contextmanager
+def noting_headers():
+    calls = []
+
+    def noting(owner, name):
+        real = getattr(owner, name)
+        return mock.patch.object(
+            owner, name, lambda *args: calls.append(name.rpartition("optimizer_")[2]) or real(*args)
+        )
+
+    with noting(Headers, "start"), noting(Headers, "finish"), noting(_AutomaticOptimization, "_optimizer_zero_grad"):
+        yield calls
 
 
 def headers_in_a_step(tables):
-    watch = InStep(mock.patch.object(Headers, "start", autospec=True, side_effect=Headers.start))
+    watch = InStep(noting_headers())
     assert_same(fit(Varied(1), tables, 6, varied_batch, callbacks=[watch]), train_plainly(Varied(1), 6, varied_batch))
-    return watch.result.call_count
+    return watch.result
+
+
+class Reading(L.Callback):
+    def on_before_backward(self, trainer, module, loss):
+        module.read()
+
+
+class GainsHooks(Varied):
+    """From its third step on, rank 0 reads a table between forward and backward."""
+
+    def __init__(self, way):
+        super().__init__(1)
+        self.way, self.reads = way, []
+
+    def read(self, *_):
+        if rank() == 0:
+            self.reads.append(self.tables[0].weight[:3].tolist())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2 and self.way == "callback":
+            self.trainer.callbacks.append(Reading())
+        elif batch_idx == 2 and self.way == "zero_grad":
+            optimizer = self.trainer.optimizers[0]
+            stock = optimizer.zero_grad
+            optimizer.zero_grad = lambda: self.read() or stock()
+        elif batch_idx == 2:
+            setattr(self, self.way, self.read)
+
+
+def gain_hooks():
+    for way in ("callback", "zero_grad", "on_before_zero_grad", "on_before_backward", "on_before_optimizer_step"):
+        with named(way):
+            trainer = fit(model := GainsHooks(way), everywhere("row_wise"), 5, varied_batch)
+            assert_same(trainer, train_plainly(Varied(1), 5, varied_batch))
+            assert len(model.reads) == (0 if rank() else 3)
+
+
+def test_hooks_that_are_added_during_a_fit_may_use_the_tables(ranks):
+    ranks(2).run(gain_hooks)
 
 
 class Unsteady(Zoo):

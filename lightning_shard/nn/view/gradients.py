@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
+from lightning_shard.comm.headers import Words
 from lightning_shard.compat import plainly
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass, promise
@@ -25,25 +27,45 @@ from lightning_shard.remote.service import Cell, Service, service_of
 from lightning_shard.store.table import Table, table_of
 
 _HAS_REQUESTS, _IS_WATCHED = 1, 2
+_POINT = "the backward pass"
+
+
+class _Opening(NamedTuple):
+    """What a rank says in the header before a backward pass."""
+
+    words: Words
+    hooked: list[int]  # the tables that have gradient hooks on this rank
+    flags: int
+
+
+def _flags(service: Service, hooked: list[int]) -> int:
+    is_watched = service.has_step_hooks or hooked or service.readers(Weight)
+    return _HAS_REQUESTS * bool(service.gradients) | _IS_WATCHED * bool(is_watched)
+
+
+def _opening(service: Service) -> _Opening:
+    with compat.plain_torch_functions():
+        hooked = compat.with_gradient_hooks(service.engine.weights)
+    service.gradients = {}
+    flags = _flags(service, hooked)
+    words = [service.has_to_settle(Gradient), len(hooked), *hooked, *promise(service.engine, flags)]
+    return _Opening([words] * service.channel.size, hooked, flags)
+
+
+def announce_backward(service: Service) -> None:
+    """Send the header of `backward_pass` ahead of it. No code of the user's may run between the two."""
+    if not service.cells:  # which dropping the last step's gradients could change
+        service.opening = _opening(service)
+        service.channel.start_header_exchange(_POINT, service.opening.words)
 
 
 @contextmanager
 def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
     """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
     engine, channel = service.engine, service.channel
-
-    def flags() -> int:
-        is_watched = service.has_step_hooks or own or service.readers(Weight)
-        return _HAS_REQUESTS * bool(service.gradients) | _IS_WATCHED * bool(is_watched)
-
-    with compat.plain_torch_functions():
-        own = compat.with_gradient_hooks(engine.weights)
-    service.gradients = {}
-    promised = flags()
-    heard = channel.exchange_headers(
-        "the backward pass",
-        [[service.has_to_settle(Gradient), len(own), *own, *promise(engine, promised)]] * channel.size,
-    )
+    opening, service.opening = service.opening or _opening(service), None
+    flags, promised = partial(_flags, service, opening.hooked), opening.flags
+    heard = channel.exchange_headers(_POINT, opening.words)
     if any(words[0] for words in heard):
         service.settle(service.leaves(Gradient))
     hooked = [engine.tables[index] for index in sorted({index for words in heard for index in words[2 : 2 + words[1]]})]

@@ -37,7 +37,7 @@ def address(matrix: Array, row: int) -> int:
 
 
 @numba.njit(inline="always")
-def _address_or_0(array: Array) -> int:
+def _address_or_0(array: Array) -> Any:
     return np.intp(array.ctypes.data) if len(array) else 0
 
 
@@ -89,7 +89,7 @@ def sort(keys: Array, shift: int, bits: int, packed: Array, spare: Array, counts
 @compiled
 def shift_ids(ids: Array, spans: Array, keys: Array) -> bool:
     """Add its span's first key to each id, and return whether all are in range. See `TorchKernel.shift_ids`."""
-    start, is_bad = 0, False
+    start, is_bad = 0, np.False_
     for span in range(spans.shape[1]):
         stop, limit, first = start + spans[0, span], np.uint64(spans[1, span]), spans[2, span]
         for place in range(np.uint64(start), np.uint64(stop)):

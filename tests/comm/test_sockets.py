@@ -1,0 +1,69 @@
+"""Headers travel over Unix sockets if every rank can reach every other, and a wait there always ends."""
+
+import sys
+import threading
+import time
+import uuid
+from contextlib import nullcontext
+from datetime import timedelta
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+
+from lightning_shard.comm import sockets
+from lightning_shard.comm.sockets import Exchange, HostSockets
+from tests.ranks import rank, world
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="abstract socket addresses are Linux's")
+
+
+def connect(name):
+    with mock.patch.object(sockets, "MOST_RANKS", 32):
+        return HostSockets.connect(dist.group.WORLD, name)
+
+
+def exchange(own, turn=0, seconds=60):
+    outgoing, incoming = np.arange(world())[:, None] + [10 * rank(), turn], np.zeros((world(), 2), dtype=np.int64)
+    Exchange(own, outgoing, incoming, timedelta(seconds=seconds)).wait()
+    return incoming
+
+
+def exchanges(name):
+    own, others = connect(name), [other for other in range(world()) if other != rank()]
+    for turn in range(200):
+        if turn % 50 == rank():
+            time.sleep(0.01)
+        assert exchange(own, turn)[others].tolist() == [[10 * other + rank(), turn + rank()] for other in others]
+
+
+def test_messages_arrive_in_order_at_their_own_receivers(ranks):
+    ranks(3).run(exchanges, uuid.uuid4().hex)
+
+
+def obstacles(name):
+    elsewhere = connect(f"{name}/elsewhere" if rank() == 2 else name)  # as if it were on another host
+    with mock.patch.object(sockets, "_new_socket", side_effect=PermissionError) if rank() == 1 else nullcontext():
+        return elsewhere, connect(f"{name}/forbidden")
+
+
+def test_one_rank_out_of_reach_sends_all_back_to_gloo(ranks):
+    assert ranks(3).run(obstacles, uuid.uuid4().hex) == [(None, None)] * 3
+
+
+def endings(name):
+    late, stopped, lost = (connect(f"{name}/{case}") for case in range(3))
+    if rank() == 0:
+        with pytest.raises(dist.DistError, match=r"Timed out .* ranks \[1\]"):
+            exchange(late, seconds=0.05)
+        threading.Timer(0.05, stopped.shut_down).start()
+        for own in (stopped, lost):
+            with pytest.raises(dist.DistError, match="connection to rank 1 was closed"):
+                exchange(own)
+    del lost
+    dist.barrier()
+
+
+def test_a_wait_ends_at_its_timeout_when_shut_down_and_when_the_peer_is_gone(ranks):
+    ranks(2).run(endings, uuid.uuid4().hex)

@@ -18,7 +18,6 @@ from lightning_shard.plan.placement import Shard
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import Table, read_shard
-from lightning_shard.tensors.devices import takes_cpu_path
 
 WHAT = "the tables' statistics"
 EARLIER, RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0 is never
@@ -93,11 +92,7 @@ class StoreMarks:
         for store, arrived in deferred.stores.items():
             if store not in self._arrays:
                 self._arrays[store] = torch.zeros(store.layout.stride, dtype=torch.uint8, device=store.device)
-            marks, slots = self._arrays[store], arrived.gradients.slots
-            if takes_cpu_path(marks):
-                marks.numpy()[slots.numpy()] = RECENT  # twice as fast as torch
-            else:
-                marks.index_fill_(0, slots, RECENT)
+            store.kernel.mark(marks := self._arrays[store], arrived.gradients, RECENT)
             address = marks.data_ptr()
             for table in arrived.tables:
                 if (table.name, address) not in self._parts and table.shard is not None:

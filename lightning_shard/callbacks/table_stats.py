@@ -26,10 +26,10 @@ from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.reshard.planning import log
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.runtime import Runtime
+from lightning_shard.store.kernels.stock import tiles_of
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.trainer.metrics import log_values
 
-_CPU_TILE, _DEVICE_TILE = 1 << 20, 1 << 25  # values that are summed at a time
 # In the order in which a table is blamed: one bad weight spoils every gradient, and they spoil every weight.
 _NON_FINITE = {
     "non_finite_before": "its weight, before the update",
@@ -40,13 +40,12 @@ _NON_FINITE = {
 Sums = dict[str, float]  # of one table, by quantity
 
 
-def _measure(values: Tensor) -> tuple[float, int]:
+def _measure(table: Table, values: Tensor) -> tuple[float, int]:
     """The sum of squares and the count of non-finite values, in one pass unless that sum is not finite."""
-    tiles = values.flatten().split(_CPU_TILE if values.is_cpu else _DEVICE_TILE)
-    wide = (tile.to(torch.promote_types(tile.dtype, torch.float32)) for tile in tiles)
-    squares = float(torch.stack([tile.dot(tile) for tile in wide]).sum(dtype=torch.float64))
-    if math.isfinite(squares):
+    assert table.store is not None
+    if math.isfinite(squares := table.store.kernel.sum_squares(values.detach())):
         return squares, 0
+    tiles = tiles_of(values)
     squares = sum(float(tile.double().square().sum()) for tile in tiles)  # float32 may merely have overflowed
     return squares, sum(tile.numel() - int(tile.isfinite().count_nonzero()) for tile in tiles)
 
@@ -179,8 +178,8 @@ class TableStatsMixin(Base):
         gradient, squares, non_finite = table.weight.grad, 0.0, 0
         with torch.no_grad(), compat.without_autocast():
             if gradient is not None and self._marks[table.name].band is not None:
-                squares, non_finite = _measure(touched_rows(gradient)[1] if gradient.is_sparse else gradient)
-            before = _measure(table.give_block())[1] if non_finite else 0
+                squares, non_finite = _measure(table, touched_rows(gradient)[1] if gradient.is_sparse else gradient)
+            before = _measure(table, table.give_block())[1] if non_finite else 0
         return {"grad_squares": squares / divisor**2, "non_finite_gradients": non_finite, "non_finite_before": before}
 
     def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
@@ -221,7 +220,7 @@ class TableStatsMixin(Base):
                 marks = self._marks[name]
                 if marks.band is not None:
                     sums = own.setdefault(name, {})
-                    sums["weight_squares"], sums["non_finite_weights"] = _measure(table.give_block())
+                    sums["weight_squares"], sums["non_finite_weights"] = _measure(table, table.give_block())
                 if marks.band == 0:
                     sums["ever"], sums["recent"] = marks.counts()
                 marks.values.clamp_(max=EARLIER)

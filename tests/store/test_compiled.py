@@ -25,7 +25,7 @@ ADAM = partial(AdamRule, betas=(0.8, 0.9), step=3, weight_decay=0.1)
 RULES = [SgdRule, AdagradRule, RowWiseAdagradRule, ADAM, partial(ADAM, decoupled=True, amsgrad=True)]
 
 
-def work(kernel, seed, widths=(1, 5, 16, 37, 64), dtypes=(torch.float32, torch.float64)):
+def work(kernel, seed, widths=(1, 5, 16, 37, 64, 127), dtypes=(torch.float32, torch.float64)):
     draw, kernel = random.Random(seed), KERNELS[kernel]()
     torch.manual_seed(seed)
     width, dtype, count, bags = (
@@ -42,7 +42,13 @@ def work(kernel, seed, widths=(1, 5, 16, 37, 64), dtypes=(torch.float32, torch.f
     groups = kernel.group(kernel.sort(slots + origin, 3000 + origin))
     reads = [kernel.read(arrays[0], slots), kernel.read(arrays[0], slots, torch.tensor([0, 0, count // 2]), weights)]
     sums = kernel.sum(groups, rows, sources, weights, 0.25)
-    return [*arrays, *reads, sums, groups.keys, groups.order, groups.offsets, groups.inverse]
+    marks, order = torch.zeros(3000, dtype=torch.uint8), kernel.sort(slots, 3000)
+    kernel.mark(marks, RowGradients(slots, rows, sources, None, order if seed % 4 else None), 2)
+    ids = torch.tensor([0, 4, draw.choice([0, 6, 7, -1, -(2**63), 2**63 - 1]), 6])
+    keys = kernel.shift_ids(ids, ((2, 0, 2), (5, 1, 7), (origin, 0, 20)))
+    assert (keys.tolist() == [origin, origin + 4, ids[2] + 20, 26]) if 0 <= ids[2] < 7 else keys is None
+    squares = kernel.sum_squares(arrays[0])
+    return [*arrays, *reads, marks, squares, sums, groups.keys, groups.order, groups.offsets, groups.inverse]
 
 
 def agree(kernel, seeds, threads=1, **options):

@@ -23,6 +23,7 @@ from lightning_shard.tensors.scratch import scratch
 _VALUES_A_THREAD = 1 << 17  # below which another thread costs more than it gains
 _FEWEST_FOR_RADIX = 1024
 _FEWEST_FOR_TORCH = 8192  # ids in long bags, from which torch's tighter loop repays its dearer call
+_TILE = 1 << 18  # values whose squares are summed in their own dtype
 _NO_INDICES = np.empty(0, dtype=np.int64)
 
 
@@ -131,6 +132,19 @@ class NumbaKernel(TorchKernel):
         self, groups: SortedKeys, rows: Tensor, sources: Tensor | None, weights: Tensor | None, scale: float = 1
     ) -> Tensor:
         return _sum_bags("sums", rows, groups.order, sources, groups.offsets, weights, scale)
+
+    def mark(self, marks: Tensor, gradients: RowGradients, value: int) -> None:
+        if gradients.order is None or gradients.order.packed is None:
+            return super().mark(marks, gradients, value)
+        loops().mark(marks.numpy(), gradients.order.packed, gradients.order.shift, value)
+
+    def sum_squares(self, values: Tensor) -> float:
+        count = values.numel() // _TILE
+        if not count or values.itemsize < 4:
+            return super().sum_squares(values)
+        whole, rest = values.flatten().tensor_split([count * _TILE])
+        run(loops().sum_squares, count, whole.numel(), sums := np.empty(count), whole.numpy().reshape(count, 4, -1))
+        return float(sums.sum()) + super().sum_squares(rest)
 
     def update(
         self,

@@ -161,6 +161,28 @@ def _sum_of_squares(values: Array) -> Any:
 
 
 @compiled
+def mark(marks: Array, packed: Array, shift: int, value: int) -> None:
+    """At the keys of a `KeyOrder`. In ascending order, the writes miss the caches far less."""
+    for word in packed:
+        marks[np.uint64(word >> shift)] = value
+
+
+@compiled
+def sum_squares(first: int, stop: int, out: Array, tiles: Array) -> None:
+    """Of each tile, which is given in four parts: one core reads four streams of memory faster than one."""
+    for tile in range(first, stop):
+        out[tile] = _four_sums_of_squares(tiles[tile, 0], tiles[tile, 1], tiles[tile, 2], tiles[tile, 3])
+
+
+@numba.njit(fastmath={"reassoc"}, _nrt=False)
+def _four_sums_of_squares(a: Array, b: Array, c: Array, d: Array) -> Any:
+    total = a.dtype.type(0)
+    for i in range(len(a)):
+        total += (a[i] * a[i] + b[i] * b[i]) + (c[i] * c[i] + d[i] * d[i])
+    return total
+
+
+@compiled
 def sum_and_update(
     first: int,
     stop: int,

@@ -20,6 +20,7 @@ from lightning_shard.tensors.scratch import gather_rows
 _BLOCK_VALUES = 1024 * 64
 # Made by NumPy, because torch would start its thread pool, which does not survive a fork.
 _EDGES = torch.from_numpy(np.arange(_BLOCK_VALUES + 1))
+_CPU_TILE, _DEVICE_TILE = 1 << 20, 1 << 25  # values that are summed at a time
 
 Spans = tuple[tuple[int, ...], ...]  # for runs of ids: their counts, their tables' rows, and the keys of their id 0
 
@@ -45,6 +46,11 @@ def fill_rows(target: Tensor, slots: Tensor, value: float) -> None:
         _records(target)[slots.numpy()] = _records(target.new_full((1, *target.shape[1:]), value))
     else:
         target.index_fill_(0, slots, value)
+
+
+def tiles_of(values: Tensor) -> Sequence[Tensor]:
+    """Flat pieces that are small enough to copy."""
+    return values.flatten().split(_CPU_TILE if values.is_cpu else _DEVICE_TILE)
 
 
 def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
@@ -105,6 +111,18 @@ class TorchKernel:
         self, groups: SortedKeys, rows: Tensor, sources: Tensor | None, weights: Tensor | None, scale: float = 1
     ) -> Tensor:
         return groups.sum(rows, sources, weights, scale)
+
+    def mark(self, marks: Tensor, gradients: RowGradients, value: int) -> None:
+        """`marks[gradients.slots] = value`."""
+        if takes_cpu_path(marks):
+            marks.numpy()[gradients.slots.numpy()] = value  # twice as fast as torch
+        else:
+            marks.index_fill_(0, gradients.slots, value)
+
+    def sum_squares(self, values: Tensor) -> float:
+        """Summed in at least float32, which may overflow."""
+        wide = (tile.to(torch.promote_types(tile.dtype, torch.float32)) for tile in tiles_of(values))
+        return float(torch.stack([tile.dot(tile) for tile in wide]).sum(dtype=torch.float64))
 
     def sum_and_update(
         self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float

@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.13
-# Ranks mostly wait for each other, so two files of tests run at a time.
-PYTEST := -m pytest -q -n 2 --dist loadfile
+# Ranks often wait for each other, so two tests run at a time.
+PYTEST := -m pytest -q -n 2 --dist worksteal
 # The parity, failure and checkpoint tests, which run a second time on the code path of CUDA.
 SIMULATED := tests/test_parity.py tests/checkpoint tests/trainer/test_faults.py tests/trainer/test_injection.py \
 	--ignore tests/checkpoint/test_buckets.py --ignore tests/checkpoint/test_commit.py

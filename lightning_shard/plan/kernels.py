@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.specs import Cluster, TableSpec
 
-FBGEMM_RULES = ("sgd", "adagrad", "row_wise_adagrad")
+_FBGEMM_RULE_NAMES = ("sgd", "adagrad", "row_wise_adagrad")
 _WIDEST = 2048
 
 
@@ -27,7 +27,7 @@ def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) ->
     if wants_numba(cluster.kernel, cluster.device):
         return "numba" if spec.dtype in ("float32", "float64") else "torch"
     wanted = wants_fbgemm(cluster.kernel, cluster.device)
-    if not wanted or spec.dtype != "float32" or spec.update.rule not in (*FBGEMM_RULES, "none"):
+    if not wanted or spec.dtype != "float32" or spec.update.rule not in (*_FBGEMM_RULE_NAMES, "none"):
         return "torch"
     widths = {len(shard.cols) for shard in shards}
     if any(width % 4 or width > _WIDEST for width in widths):

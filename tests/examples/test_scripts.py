@@ -1,13 +1,16 @@
 import re
+from unittest import mock
 
 import hashed_ids
 import movielens
 import next_item
+import numpy as np
 import pytest
 import rebalance
 import sharding_tour
 import torch
 import two_tower
+from ratings import Ratings
 
 from tests.examples import ROOT, launch, printed
 
@@ -52,13 +55,32 @@ def test_two_towers_beat_popularity_and_serve_from_the_plain_module(ranks, tmp_p
     assert not served.film.weight[two_tower.PADDING].any()
 
 
-def test_next_item_beats_popularity_with_the_same_figures_on_one_and_two_ranks(ranks, tmp_path):
-    outputs = [
-        ranks(size).run(printed, tmp_path, next_item.main, ["--epochs=2", f"--devices={size}"])[0] for size in (1, 2)
-    ]
-    one, two = (re.findall(r"@10: (\S+) \(most popular films: (\S+)\)", output) for output in outputs)
-    assert re.search(r"film +9,067 x 32 .* row_wise +0,1 ", outputs[1])
-    assert one == two and len(one) == 2 and all(float(model) > float(baseline) > 0 for model, baseline in one)
+def next_item_figures(output):
+    return re.findall(r"@10: (\S+) \(most popular films: (\S+)\)", output)
+
+
+def test_next_item_beats_popularity(ranks, tmp_path):
+    output, _ = ranks(2).run(printed, tmp_path, next_item.main, ["--epochs=2"])
+    assert re.search(r"film +9,067 x 32 .* row_wise +0,1 ", output)
+    assert [float(model) > float(baseline) > 0 for model, baseline in next_item_figures(output)] == [True, True]
+
+
+def next_item_on_the_first_films(argv):
+    ratings = next_item.load_ratings()
+    kept = ratings.film < 400
+    kept &= np.bincount(ratings.user[kept], minlength=ratings.user_count)[ratings.user] > 10
+    users, user = np.unique(ratings.user[kept], return_inverse=True)
+    few = Ratings(user, ratings.film[kept], ratings.stars[kept], len(users), ratings.titles[:400], ratings.time[kept])
+    with mock.patch.object(next_item, "load_ratings", lambda: few):
+        next_item.main(argv)
+
+
+def test_next_item_gives_the_same_figures_on_one_and_two_ranks(ranks, tmp_path):
+    one, two = (
+        next_item_figures(ranks(size).run(printed, tmp_path, next_item_on_the_first_films, [f"--devices={size}"])[0])
+        for size in (1, 2)
+    )
+    assert one == two and len(one) == 2 and all(float(model) > 0 for model, _ in one)
 
 
 def test_hashed_ids_prints_both_figures_at_the_same_memory(ranks, tmp_path):

@@ -89,11 +89,11 @@ def sort(keys: Array, shift: int, bits: int, packed: Array, spare: Array, counts
 @compiled
 def shift_ids(ids: Array, spans: Array, keys: Array) -> bool:
     """Add its span's first key to each id, and return whether all are in range. See `TorchKernel.shift_ids`."""
-    start, is_bad = 0, np.False_
+    start, is_bad = 0, False
     for span in range(spans.shape[1]):
         stop, limit, first = start + spans[0, span], np.uint64(spans[1, span]), spans[2, span]
         for place in range(np.uint64(start), np.uint64(stop)):
-            is_bad |= np.uint64(ids[place]) >= limit  # as unsigned numbers, negative ids are too large
+            is_bad |= bool(np.uint64(ids[place]) >= limit)  # as unsigned numbers, negative ids are too large
             keys[place] = ids[place] + first
         start = stop
     return not is_bad

@@ -25,7 +25,7 @@ from tqdm import tqdm
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import destination_for, local_path
-from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, token_in
 from lightning_shard.checkpoint.local import move_file, staging_for
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.comm.channel import Channel
@@ -162,6 +162,10 @@ def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Pat
 def check_target(file: Location, storage_options: StorageOptions, example: str) -> None:
     if is_directory(file, storage_options):
         raise IsADirectoryError(f"{file} is a directory. Name a file to write, such as {example}.")
+    if (name := Path(file).name) == METADATA or token_in(name):
+        raise ValueError(
+            f"{file} is named as a part of a checkpoint, which it would damage. Use a name like {example}."
+        )
 
 
 @contextmanager

@@ -25,6 +25,15 @@ def test_a_name_that_is_no_checkpoint_files_is_refused(saved, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_checkpoints_own_files_are_not_overwritten(saved):
+    before = {part: part.read_bytes() for part in saved.iterdir()}
+    assert len(before) > 1
+    for part in before:
+        with pytest.raises(ValueError, match="part of a checkpoint"):
+            consolidate(saved, part)
+    assert {part: part.read_bytes() for part in saved.iterdir()} == before
+
+
 def test_inspect_lists_the_names_that_read_a_table(saved):
     names = [line.split()[0] for line in describe(saved).splitlines() if "×" in line]
     assert sorted(names) == sorted(TABLES)

@@ -47,7 +47,9 @@ class TableState:
     def is_packed(self, table: Table, state: Mapping[str, Any], names: Iterable[str]) -> bool:
         if table not in self.blocks:
             return False
-        views = self.blocks[table][1]
+        block, views = self.blocks[table]
+        if table.store is not None and block.layout is not table.store.layout:  # another Trainer has moved the table
+            return False
         for name in names:  # noqa: SIM110 (it runs for each table in each step)
             if name not in views or state.get(name) is not views[name]:
                 return False
@@ -80,7 +82,7 @@ class TableState:
         for run in _runs(staying):
             old, span = staying[run[0]], slice(run[0].start, run[-1].stop)
             rows = slice(span.start - old.span.start, span.stop - old.span.start)
-            block = StateBlock(span, {name: array[rows] for name, array in old.arrays.items()})
+            block = StateBlock(span, {name: array[rows] for name, array in old.arrays.items()}, old.layout)
             self.blocks.update({table: (block, self.blocks[table][1]) for table in run})
 
     def pack(self, tables: Iterable[Table], recast: Collection[Table] = ()) -> None:

@@ -51,6 +51,7 @@ class StateBlock:
 
     span: slice
     arrays: dict[str, Tensor]
+    layout: KeyLayout | None = None  # which names the store, without keeping its memory
 
 
 class RowStore:
@@ -135,7 +136,8 @@ class RowStore:
     def allocate_state(self, span: slice, layout: StateLayout) -> StateBlock:
         """Unfilled arrays, in the same kind of memory as the weights."""
         shape = (span.stop - span.start, self.kind.width)
-        return StateBlock(span, {name: self.allocate(shape[:dims], dtype) for name, (dims, dtype) in layout.items()})
+        arrays = {name: self.allocate(shape[:dims], dtype) for name, (dims, dtype) in layout.items()}
+        return StateBlock(span, arrays, self.layout)
 
     def zeros(self, rows: int) -> Tensor:
         """For a dense gradient."""

@@ -126,9 +126,22 @@ class Padded(L.LightningModule):
         groups = [{"params": [self.tables[index].weight for index in (0, 2, 3)]}]
         if self.odd == "dense":
             groups.append({"params": [self.tables[1].weight], "weight_decay": 0.1})
+        elif self.odd == "apart":
+            groups.append({"params": [self.tables[1].weight]})
         elif self.odd != "frozen":
             groups[0]["params"].append(self.tables[1].weight)
         return OPTIMIZERS["adagrad"](groups)
+
+
+class Alternating(Padded):
+    """It keeps an optimizer for each value of `odd`."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept = {}
+
+    def configure_optimizers(self):
+        return self.kept.setdefault(self.odd, super().configure_optimizers())
 
 
 def padded_batch(rank, step):
@@ -164,6 +177,13 @@ def shared_fits(directory):
             trainer.fit(model, loader(5, padded_batch))
             assert_caches_as_planned(trainer, caches)
             assert_same(trainer, train_plainly(Padded(odd), 5, padded_batch))
+
+    model, reference, trainers = Alternating(), Alternating(), {odd: make_trainer(tables) for odd in ("", "apart")}
+    for odd in ("", "apart", ""):  # the second Trainer moves a table from under the first one's optimizer
+        model.odd = reference.odd = odd
+        trainers[odd].fit(model, loader(2, padded_batch))
+        trainers[odd].fit_loop.max_epochs += 1
+        assert_same(trainers[odd], train_plainly(reference, 2, padded_batch))
 
 
 def test_tables_that_are_stepped_alike_share_a_cache_of_the_planned_size(ranks, tmp_path):

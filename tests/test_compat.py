@@ -91,7 +91,7 @@ OWNERS = {
         lambda: trainer()._signal_connector,
         "_sigterm_notifier_fn _slurm_sigusr_handler_fn register_signal_handlers received_sigterm",
     ),
-    "fit loop": (lambda: trainer().fit_loop, "_combined_loader _data_fetcher"),
+    "fit loop": (lambda: trainer().fit_loop, "_combined_loader _data_fetcher _skip_backward"),
     "epoch loop": (
         lambda: trainer().fit_loop.epoch_loop,
         "_broadcast_sigterm_tensor _should_check_val_fx _num_ready_batches_reached update_lr_schedulers val_loop",

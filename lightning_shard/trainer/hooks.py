@@ -183,7 +183,7 @@ class StrategyHooks(Base):
         self.runtime.has_step_hooks = hooks.before_step
         if not self.lightning_module.automatic_optimization:
             self.runtime.channel.exchange_headers("the end of the training step")
-        elif not hooks.before_backward and type(output.get("loss") if type(output) is dict else output) is Tensor:
+        elif hooks.is_backward_next and type(output.get("loss") if type(output) is dict else output) is Tensor:
             self.runtime.announce_backward()  # its header then travels while Lightning drops the gradients
         return output
 

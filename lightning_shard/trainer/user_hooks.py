@@ -20,6 +20,11 @@ class UserHooks:
         self._trainer, self._seen = trainer, object()
         self.refresh()
 
+    @property
+    def is_backward_next(self) -> bool:
+        """After a training step. `StochasticWeightAveraging` skips backward while it updates the batch norms."""
+        return not (self.before_backward or self._trainer.fit_loop._skip_backward)
+
     def refresh(self) -> None:
         """A hook may add a callback, or assign another hook, during a fit. This is cheap while none has."""
         trainer = self._trainer

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from lightning_shard import ShardingPlan, consolidate
-from tests.models import Batches, assert_same, fit, loader, make_trainer, train_plainly
+from tests.models import Batches, Zoo, assert_same, everywhere, fit, loader, make_trainer, train_plainly
 from tests.ranks import rank, world
 from tests.whole import LAYOUTS, Recommender, batch_of, calling, gathering, tie, tied_loss
 
@@ -46,6 +46,11 @@ def averages(kind, folder):
             resumed = make_trainer({"*": LAYOUTS[other]}, max_epochs=4, callbacks=[AVERAGING[kind]()])
             resumed.fit(Recommender(), loader(2, batch_of), ckpt_path=folder / layout / "epoch=2.ckpt")
         assert_same(resumed, reference)
+    if kind == "swa":  # it ends with an epoch of forward passes, for the batch norms
+        model = Zoo()
+        model.head[1] = nn.BatchNorm1d(5)
+        fit(model, everywhere("data_parallel"), 2, max_epochs=2, callbacks=[AVERAGING[kind]()])
+        assert model.head[1].num_batches_tracked == 2
 
 
 @pytest.mark.parametrize("kind", AVERAGING)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from lightning_shard.trainer.packages import is_stock
@@ -13,6 +15,8 @@ _BEFORE_STEP = (
     ("on_after_backward", "on_before_optimizer_step"),
     ("configure_gradient_clipping", "clip_gradients", "optimizer_step"),
 )
+_callback_hooks = attrgetter(*_BEFORE_BACKWARD[0], *_BEFORE_STEP[0])
+_module_hooks = attrgetter(*chain(*_BEFORE_BACKWARD, *_BEFORE_STEP))
 
 
 class UserHooks:
@@ -28,7 +32,7 @@ class UserHooks:
     def refresh(self) -> None:
         """A hook may add a callback, or assign another hook, during a fit. This is cheap while none has."""
         trainer = self._trainer
-        present = [(id(owner), len(vars(owner))) for owner in (trainer.lightning_module, *trainer.callbacks)]
+        present = _module_hooks(trainer.lightning_module), [*map(_callback_hooks, trainer.callbacks)]
         if present != self._seen:
             self._seen = present
             self.before_backward = _has_hooks(trainer, *_BEFORE_BACKWARD)

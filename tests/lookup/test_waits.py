@@ -182,6 +182,11 @@ class GainsHooks(Varied):
     def on_train_batch_start(self, batch, batch_idx):
         if batch_idx == 2 and self.way == "callback":
             self.trainer.callbacks.append(Reading())
+        elif self.way == "replaced callback":  # as when a new one gets the address of one that has gone
+            if batch_idx == 0:
+                self.trainer.callbacks.append(L.Callback())
+            elif batch_idx == 2:
+                self.trainer.callbacks[-1].__class__ = Reading
         elif batch_idx == 2 and self.way == "zero_grad":
             optimizer = self.trainer.optimizers[0]
             stock = optimizer.zero_grad
@@ -191,7 +196,8 @@ class GainsHooks(Varied):
 
 
 def gain_hooks():
-    for way in ("callback", "zero_grad", "on_before_zero_grad", "on_before_backward", "on_before_optimizer_step"):
+    hooks = ("on_before_zero_grad", "on_before_backward", "on_before_optimizer_step")
+    for way in ("callback", "replaced callback", "zero_grad", *hooks):
         with named(way):
             trainer = fit(model := GainsHooks(way), everywhere("row_wise"), 5, varied_batch)
             assert_same(trainer, train_plainly(Varied(1), 5, varied_batch))

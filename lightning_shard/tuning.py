@@ -33,11 +33,11 @@ class Poller:
 
     def wait(self, work: Any) -> None:
         try:
-            self._poll(work)
+            self.poll(work)
         finally:  # even if a signal's handler raises, gloo must be done with the memory
             work.wait()
 
-    def _poll(self, work: Any) -> None:
+    def poll(self, work: Any) -> None:
         start = now = time.monotonic()
         if self._yield_core is None or start < self._paused_until or work.is_completed():
             return

@@ -93,6 +93,11 @@ class Headers:
     def finish(self, poller: Poller) -> np.ndarray:
         """[ranks, length]: each rank's header for this one."""
         work, self._work = self._work, None
+        if isinstance(work, Exchange):
+            # Not `poller.wait`, which waits on after a signal's exception, maybe for a header that was already read.
+            poller.poll(work)
+            work.wait()
+            return self._incoming
         if not self._hops:
             poller.wait(work)
             return self._incoming

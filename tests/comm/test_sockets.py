@@ -6,6 +6,7 @@ import time
 import uuid
 from contextlib import nullcontext
 from datetime import timedelta
+from itertools import chain, repeat
 from unittest import mock
 
 import numpy as np
@@ -13,7 +14,9 @@ import pytest
 import torch.distributed as dist
 
 from lightning_shard.comm import sockets
+from lightning_shard.comm.headers import Headers
 from lightning_shard.comm.sockets import Exchange, HostSockets
+from lightning_shard.tuning import Poller
 from tests.ranks import rank, world
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="abstract socket addresses are Linux's")
@@ -57,6 +60,11 @@ def endings(name):
     if rank() == 0:
         with pytest.raises(dist.DistError, match=r"Timed out .* ranks \[1\]"):
             exchange(late, seconds=0.05)
+        headers = Headers(None, 0, 2, 4, late)
+        headers.start(0, 0, None, timedelta(seconds=1))
+        signalled = chain([KeyboardInterrupt], repeat(False))  # just after it has read the peer's header
+        with mock.patch.object(Exchange, "is_completed", side_effect=signalled), pytest.raises(KeyboardInterrupt):
+            headers.finish(Poller())
         threading.Timer(0.05, stopped.shut_down).start()
         for own in (stopped, lost):
             with pytest.raises(dist.DistError, match="connection to rank 1 was closed"):
@@ -65,5 +73,5 @@ def endings(name):
     dist.barrier()
 
 
-def test_a_wait_ends_at_its_timeout_when_shut_down_and_when_the_peer_is_gone(ranks):
+def test_a_wait_ends_at_its_timeout_at_a_signal_when_shut_down_and_when_the_peer_is_gone(ranks):
     ranks(2).run(endings, uuid.uuid4().hex)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_shard.compat import plain_torch_functions
 from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.gradients import add_rows, count_by_table
 from lightning_shard.store.base import RowStore
@@ -95,8 +96,9 @@ def admit(tables: Sequence[KeyedTable]) -> None:
         pending = pending_in(store)
         new = pending.commit(_flags(store, members))
         pending.index.write_initial_rows(store.take_rows(new.slots), new.slots, new.firsts, new.keys)
-        for member, rows in _by_table(store, members, new.slots):
-            member.resets.admitted(member.weight, rows)  # type: ignore[attr-defined]
+        with plain_torch_functions():  # only those rows need leave a cache, and they have
+            for member, rows in _by_table(store, members, new.slots):
+                member.resets.admitted(member.weight, rows)  # type: ignore[attr-defined]
     for table in due:
         table.history.clock += 1
         table.is_pending = False

@@ -7,6 +7,7 @@ allocates beside the rows of neighbouring tables, so that one kernel call steps 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_shard.lookup.engine import engine_of
 from lightning_shard.nn.view.tensors import ShardedTensor
+from lightning_shard.optim.cached_state import CachedState, unmarked
 from lightning_shard.plan import progress
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.table import Table, read_shard
@@ -37,7 +39,8 @@ class TableState:
         return self._optimizer.state[table.weight]
 
     def arrays(self, table: Table) -> dict[str, Tensor]:
-        return arrays_in(self._optimizer.state.get(table.weight, {}), table.held_shape)
+        state = self._optimizer.state.get(table.weight, {})
+        return arrays_in({name: unmarked(value) for name, value in state.items()}, table.held_shape)
 
     def give_arrays(self, table: Table) -> dict[str, Tensor]:
         """`arrays`, with their current values. See Note [A store owns its memory]."""
@@ -69,8 +72,9 @@ class TableState:
             for table in run:
                 rows = slice(table.start - first.start, table.stop - first.start)
                 views = {name: array[rows] for name, array in block.arrays.items()}
-                if not table.is_resident:  # see `release_after`
-                    views = {name: own_storage(view) for name, view in views.items()}
+                if table.store is not None and not table.is_resident:  # `release_after` needs storages of their own
+                    place = weakref.ref(table.store), slice(table.start, table.stop)
+                    views = {name: CachedState.of(own_storage(view), *place) for name, view in views.items()}
                 self.blocks[table] = (block, views)
                 if block.arrays:
                     self.of(table).update(self.blocks[table][1])
@@ -108,7 +112,7 @@ class TableState:
                 table.take_block()
                 for name, source in arrays.items():
                     self.of(table)[name] = view = self.blocks[table][1][name]
-                    for part, rectangle in bar.stretches(view, table.shard):
+                    for part, rectangle in bar.stretches(unmarked(view), table.shard):
                         read_shard(source, part, rectangle)
 
 

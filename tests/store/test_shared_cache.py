@@ -1,8 +1,11 @@
 """Offloaded tables of one width, which share a store and its cache."""
 
+import copy
+import pickle
 import random
 import sys
 from datetime import timedelta
+from itertools import cycle
 from pathlib import Path
 
 import lightning as L
@@ -184,6 +187,56 @@ def shared_fits(directory):
         trainers[odd].fit(model, loader(2, padded_batch))
         trainers[odd].fit_loop.max_epochs += 1
         assert_same(trainers[odd], train_plainly(reference, 2, padded_batch))
+
+
+class Restarting(Padded):
+    """It uses Adagrad's sums between steps."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.use, self.held, self.seen = use, None, []
+
+    def configure_optimizers(self):
+        self.optimizer = super().configure_optimizers()
+        return self.optimizer
+
+    def loss(self, ids):
+        state = self.optimizer.state[self.tables[2].weight]
+        if state["step"] > 0:
+            self.held = state["sum"].data[1:] if self.held is None else self.held
+            with torch.no_grad():
+                self.seen.append(USES[self.use](self, state).clone())
+        return super().loss(ids)
+
+
+def halve(model, state):
+    state["sum"] *= 0.5
+    return state["sum"]
+
+
+USES = {
+    "read": lambda model, state: state["sum"].sum(1),
+    "held view": lambda model, state: model.held.mul_(0.5),
+    "assign": halve,
+    "foreach": lambda model, state: torch._foreach_zero_([state["sum"]])[0],
+    "with the weight": lambda model, state: (model.tables[2].weight * state["sum"]).sum(),
+    "copy": lambda model, state: copy.deepcopy(state)["sum"],
+    "pickle": lambda model, state: pickle.loads(pickle.dumps(state))["sum"],
+}
+
+
+def use_state(directory):
+    for use, storage in zip(USES, cycle(["host", "disk"])):
+        with named(use):
+            trainer = make_trainer(everywhere("table_wise", storage=storage), {"storage_dir": directory})
+            trainer.fit(model := Restarting(use), loader(5, padded_batch))
+            assert_same(trainer, reference := train_plainly(Restarting(use), 5, padded_batch))
+            assert len(model.seen) == 4
+            torch.testing.assert_close(model.seen, reference.seen)
+
+
+def test_optimizer_state_is_current_when_read_and_keeps_what_is_written(ranks, tmp_path):
+    ranks(1).run(use_state, tmp_path)
 
 
 def test_tables_that_are_stepped_alike_share_a_cache_of_the_planned_size(ranks, tmp_path):

@@ -64,5 +64,5 @@ def unseal(data: bytes, name: str) -> bytes:
 def not_a_checkpoint(place: object) -> CheckpointError:
     return CheckpointError(
         f"{place} is not a checkpoint directory: {place}/{METADATA} is missing. Check the path. If it is a run's "
-        "folder, name one checkpoint in it, such as last.ckpt."
+        "folder, name one checkpoint in it, such as last.ckpt. A consolidated file cannot be inspected."
     )

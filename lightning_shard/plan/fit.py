@@ -102,7 +102,9 @@ def _remedies(largest: Sequence[Job], draft: DraftPlan, tier: int, needed: int, 
             cluster.world_size > 1
             and (tables[job.name].replicated or len(tables[job.name].shards) < cluster.world_size)
         ),
-        f"storage={'disk' if on_cpu else 'host'!r}": lambda job: tier == 0 and job.table.storage in unhelpful,
+        f"storage={'disk' if on_cpu else 'host'!r}": lambda job: (
+            tier == 0 and job.table.storage in unhelpful and not (on_cpu and job.demand.spec.update.rule == "dense")
+        ),
         "sparse_updates=True with Adam or AdamW, which needs no dense gradient and allows storage='disk',": (
             lambda job: job.demand.spec.update.rule == "dense"
         ),

@@ -84,6 +84,13 @@ def test_in_a_table_list_dtype_stays_the_models(tmp_path):
         read("stored_dtype: bf16, dtype: fp64")
 
 
+def test_disk_is_advised_only_where_it_would_be_accepted():
+    for update, is_advised in ((ADAGRAD, True), (DENSE, False)):
+        with pytest.raises(DoesNotFitError) as refusal:
+            plan_for(update, None, memory=1 << 30)
+        assert ("- storage='disk' for user" in str(refusal.value)) == is_advised
+
+
 def test_the_report_suggests_it_for_an_offloaded_table():
     assert "dtype='bf16' would halve the rows of 1 offloaded table" in str(plan_for(ADAGRAD, None, storage="disk"))
     assert "would halve" not in f"{plan_for(ADAGRAD, storage='disk')} {plan_for(ADAGRAD, None)}"

@@ -27,9 +27,14 @@ CONTEXT.set_forkserver_preload(["lightning_shard", "torch._dynamo", "torch.testi
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays free for a minute.
+
+    The server's end closes first, which leaves the port in TIME_WAIT. The kernel then gives it to no socket that asks
+    for just any port, as the ranks of other tests do, while a server that names it can still listen there.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 @dataclass(frozen=True)

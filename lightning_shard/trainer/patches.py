@@ -6,6 +6,7 @@ Those for checkpoints are in `checkpoint_patches.py`, and those that serving nee
 
 from __future__ import annotations
 
+import inspect
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -89,7 +90,14 @@ def passing_whole_tables() -> Iterator[None]:
         return call
 
     def as_classmethod(method: Any) -> Any:
-        return classmethod(with_real_arguments(method.__func__))
+        # Not `method.__func__`, which a method in C++ lacks, as `apply` is in torch 2.16.
+        unbound = inspect.getattr_static(method.__self__, method.__name__)
+
+        @wraps(method)
+        def call(cls: type, *args: Any, **kwargs: Any) -> Any:
+            return unbound.__get__(None, cls)(*args, **kwargs)
+
+        return classmethod(with_real_arguments(call))
 
     def assigning_real_data(data: Any) -> property:
         def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:

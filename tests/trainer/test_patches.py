@@ -18,6 +18,7 @@ from torchmetrics import Metric
 
 import lightning_shard
 from lightning_shard.nn.patching import replacing
+from lightning_shard.trainer.patches import passing_whole_tables
 from tests.models import Zoo, loader, make_trainer
 
 TARGETS = {
@@ -62,6 +63,19 @@ def test_a_target_is_where_it_was_and_takes_the_same_first_arguments(name):
 @pytest.mark.parametrize("kind", [torch.nn.Embedding, torch.nn.EmbeddingBag])
 def test_a_table_can_be_given_its_weight(kind):
     assert "_weight" in inspect.signature(kind).parameters
+
+
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, values: 2 * values)
+
+
+@pytest.mark.parametrize("owner", [torch.autograd.Function, torch._C._FunctionBase], ids=["torch's own", "in C++"])
+def test_a_custom_function_runs_under_the_patch_however_apply_is_written(monkeypatch, owner):
+    monkeypatch.setattr(torch.autograd.Function, "apply", vars(owner)["apply"])
+    values = torch.ones(1, requires_grad=True)
+    with passing_whole_tables(), passing_whole_tables():  # as when a hook runs a second Trainer
+        (result := Doubled.apply(values)).backward()
+    assert (result.item(), values.grad.item()) == (2, 2)
 
 
 def patched_things(trainer, model):

@@ -1,5 +1,7 @@
 """`lightning-shard plan`."""
 
+from dataclasses import replace
+
 import lightning as L
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 from lightning_shard import ShardingPlan
 from lightning_shard.cli import main
+from lightning_shard.store.kernels.compiled import numba_problem
 from tests.models import Zoo, assert_same, fit, train_plainly
 
 
@@ -35,7 +38,9 @@ def test_a_model_of_terabytes_is_planned_without_allocating_it(tmp_path, capsys)
 def trains_under(path):
     trainer = fit(Zoo(), strategy={"plan": path})
     assert_same(trainer, train_plainly(Zoo()))
-    assert trainer.strategy.plan.tables == ShardingPlan.read(path).tables
+    kernel = "torch" if numba_problem() else "numba"  # a run chooses it again, from what is installed
+    written = {name: replace(table, kernel=kernel) for name, table in ShardingPlan.read(path).tables.items()}
+    assert trainer.strategy.plan.tables == written
 
 
 def test_a_written_plan_is_used_as_it_is(ranks, tmp_path):

@@ -65,7 +65,7 @@ class Cluster:
     host_memory: int | None = None  # for storage="host" beside a GPU
     disk: int | None = None  # for storage="disk"
     batch_size: int = 1024  # samples a rank a step
-    kernel: str = "torch"  # "auto", "fbgemm" or "torch"; "torch" wherever fbgemm does not import
+    kernel: str = "torch"  # one of `KERNELS`; "torch" wherever the one that is wanted does not import
     dense_weights: int = 0  # parameters and buffers outside the planned tables
     dense_optimizer_state: int = 0
     dense_buffers: int = 0  # their gradients and DDP's buckets

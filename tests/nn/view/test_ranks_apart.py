@@ -125,14 +125,17 @@ def after_the_run():
         warnings.simplefilter("error")
         with trainer.strategy.local_shards():
             assert len(model.item.weight + 0) < ITEMS
-    for attempt in (torch.jit.trace, torch.export.export):
+    captures = [lambda *arguments: torch.export.export(*arguments).module()]
+    captures += [torch.jit.trace] if hasattr(torch.jit, "trace") else []  # torch 2.16 has none
+    for capture in captures:
         with pytest.raises(Exception, match=r"unshard\(\)"):
-            attempt(model.item, (ids,))
+            capture(model.item, (ids,))
     with pytest.raises(ValueError, match=r"To resize a table, call `strategy.unshard\(\)`"):
         model.item.weight.data = torch.zeros(ITEMS + 1, WIDTH)
     trainer.strategy.unshard()
     expected = train_plainly(Recommender(), 2, batch_of).item(ids)
-    torch.testing.assert_close(torch.jit.trace(model.item, (ids,))(ids), expected)
+    for capture in captures:
+        torch.testing.assert_close(capture(model.item, (ids,))(ids), expected)
 
     model = Recommender()
     fit(model, ROW_WISE, 2, batch_of, callbacks=[calling(on_fit_end=lambda module: module.trainer.strategy.unshard())])

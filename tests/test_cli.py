@@ -1,7 +1,5 @@
 """`lightning-shard plan`."""
 
-from dataclasses import replace
-
 import lightning as L
 import pytest
 import torch
@@ -38,13 +36,12 @@ def test_a_model_of_terabytes_is_planned_without_allocating_it(tmp_path, capsys)
 def trains_under(path):
     trainer = fit(Zoo(), strategy={"plan": path})
     assert_same(trainer, train_plainly(Zoo()))
-    kernel = "torch" if numba_problem() else "numba"  # a run chooses it again, from what is installed
-    written = {name: replace(table, kernel=kernel) for name, table in ShardingPlan.read(path).tables.items()}
-    assert trainer.strategy.plan.tables == written
+    assert trainer.strategy.plan.tables == ShardingPlan.read(path).tables
 
 
 def test_a_written_plan_is_used_as_it_is(ranks, tmp_path):
     options = "{item: {sharding: column_wise, ranks: [1, 0]}}"
+    kernel = ["--kernel", "torch"] if numba_problem() else []  # the command does not look at what is installed
     main(
         [
             "plan",
@@ -56,6 +53,7 @@ def test_a_written_plan_is_used_as_it_is(ranks, tmp_path):
             options,
             "--json",
             str(tmp_path / "p.json"),
+            *kernel,
         ]
     )
     assert [shard.rank for shard in ShardingPlan.read(tmp_path / "p.json").tables["item"].shards] == [1, 0]

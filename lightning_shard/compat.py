@@ -44,7 +44,24 @@ def strided_wrapper_tensor(
 ) -> Any:
     """It is never an inference tensor, since it may be kept beyond an evaluation."""
     with torch.inference_mode(False):
-        return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
+        tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or C++ code, such as `to_dlpack`, would get a null pointer
+    return tensor
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Swap two tensors' classes and data. Each object keeps its attributes and its gradient hooks.
+
+    `torch.utils.swap_tensors` would refuse a tensor that has a view, a graph or a weak reference.
+    """
+    first.__class__, second.__class__ = type(second), type(first)
+    torch._C._swap_tensor_impl(first, second)
+    with plain_torch_functions():
+        for tensor in (first, second):  # assigning the hooks registers them with the new data
+            if tensor._backward_hooks is not None:
+                tensor._backward_hooks = tensor._backward_hooks
+            if tensor._post_accumulate_grad_hooks is not None:
+                tensor._post_accumulate_grad_hooks = tensor._post_accumulate_grad_hooks
 
 
 version = attrgetter("_version")  # of a tensor: a count that rises with every in-place change

@@ -48,7 +48,7 @@ OWNERS = {
         lambda: torch._C,
         "_disabled_torch_function_impl _current_graph_task_id _will_engine_execute_node DisableTorchFunctionSubclass "
         "_storage_Use_Count _are_functorch_transforms_active _DisableAutocast _is_alias_of _FunctionBase _autograd "
-        "_is_tracing",
+        "_is_tracing _swap_tensor_impl _set_throw_on_mutable_data_ptr",
     ),
     "saved tensors": (lambda: torch._C._autograd, "_top_saved_tensors_default_hooks"),
     "compiler": (lambda: torch._dynamo.config, "nontraceable_tensor_subclasses"),

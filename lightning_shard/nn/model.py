@@ -25,6 +25,7 @@ from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
+from lightning_shard.tensors.wrappers import guard_data_assignment
 
 _ATTRIBUTE = "_sharded_tables"
 MOVING = -1  # as a `layout_number`
@@ -67,6 +68,7 @@ class ShardedModel:
     @classmethod
     def attach(cls, model: nn.Module, channel: Channel, phases: Phases) -> ShardedModel:
         """Take over the model's tables, without allocating any. Calling it again changes nothing."""
+        guard_data_assignment()
         make_real(model)
         table_configs.record_initializers(model)
         found, unsharded = find_tables(model)

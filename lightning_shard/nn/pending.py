@@ -23,6 +23,7 @@ from lightning_shard import compat
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.tensors.arrays import cast, repeat_again
+from lightning_shard.tensors.wrappers import Wrapper
 
 _aten = torch.ops.aten
 # These never copy. `reshape` and `flatten` arrive whole only in inference mode, and are checked for it.
@@ -33,7 +34,7 @@ _VIEWS = {
 _VIEWS_IF_CONTIGUOUS = {_aten.reshape, _aten.flatten, _aten.contiguous}
 
 
-class Pending(Tensor):
+class Pending(Wrapper):
     """Has the shape of a lookup's result, and gives way to that result in any operation."""
 
     _compute: Callable[[], Tensor] | None
@@ -99,6 +100,9 @@ class Pending(Tensor):
             )
         self.resolve()  # views that were made earlier keep the earlier values, and later ones do not wait
         self._value, self._is_whole = plain(value).detach(), False
+
+    def as_data(self) -> Tensor:
+        return self.resolve().detach()
 
     # What reads memory without going through an operator:
     def _readable(self) -> Tensor:

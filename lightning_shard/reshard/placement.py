@@ -8,7 +8,6 @@ second failure during the rollback, or one just after the header, shows as a num
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,13 +16,12 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.nn import deferred
-from lightning_shard.nn.deferred import initializer
 from lightning_shard.nn.model import MOVING, ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.plan import progress
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.reshard.first_values import rank_zeros_recipes
 from lightning_shard.reshard.offloaded import find_steppings, note_vacancies
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
@@ -67,7 +65,7 @@ def _place_first(
 ) -> None:
     channel = sharded.engine.channel
     unloaded = [table for table in targets if table.source is None]
-    recipes = _rank_zeros_recipes(sharded, unloaded)
+    recipes = rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
         stores = build_stores(targets, channel, directory, find_steppings(targets, plan, adapters))
     label = "Filling tables" if unloaded else "Loading tables"
@@ -108,26 +106,6 @@ def _take_rank_zeros_keys(table: KeyedTable, channel: Channel) -> None:
         transfer(
             channel, what, [Move([_whole(table, 0)], wholes[x], shards, own) for x, own in table.bookkeeping().items()]
         )
-
-
-def _rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Table, deferred.Recipe]:
-    own = {table.name: sharded.recipes[table] for table in tables if table in sharded.recipes}
-    seed = int(torch.randint(2**31, (), device="cpu")) if own else 0
-    recorded, seed = sharded.engine.channel.broadcast_object("the tables' initial values", (own, seed))
-    recipes = {}
-    for table in tables:
-        recipe, init = recorded.get(table.name), table.options.init
-        if init is not None and recipe is None:
-            warnings.warn(
-                f"Table '{table.name}' already has values, so its `init` option is not applied. Build the table "
-                "on the meta device or in `configure_model`.",
-                stacklevel=2,
-            )
-        elif init is not None:
-            recipe = deferred.recipe_from(initializer(init), (table.rows, table.cols), table.padding_idx)
-        if recipe is not None:
-            recipes[table] = recipe.seeded(seed, table.name)
-    return recipes
 
 
 def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, dict[str, Tensor]]:

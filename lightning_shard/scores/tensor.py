@@ -22,6 +22,7 @@ from lightning_shard.nn.view.refs import Call, Ref
 from lightning_shard.scores import steps
 from lightning_shard.scores.consumers import CONSUMERS, pick
 from lightning_shard.scores.state import State
+from lightning_shard.tensors.wrappers import Wrapper
 
 _OF_THE_WRAPPER = {
     *("shape", "size", "numel", "nelement", "__len__", "ndim", "dim", "ndimension", "dtype", "device", "layout"),
@@ -74,7 +75,7 @@ def _usual_form(call: Call) -> Call:
     return call._replace(args=args, kwargs=kwargs)
 
 
-class Scores(Tensor):
+class Scores(Wrapper):
     goes_first = True  # in a call that also has a table's weight
     _state: State  # with another shape than the tensor's if the rows were flattened into the queries
     _family: _Family
@@ -113,6 +114,9 @@ class Scores(Tensor):
             ):
                 self._resolved = self._family.follow(self._path)
         return self._resolved
+
+    def as_data(self) -> Tensor:
+        return self.resolve().detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.resolve().detach().__reduce_ex__(protocol)

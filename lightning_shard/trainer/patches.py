@@ -25,7 +25,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.patching import replacing
-from lightning_shard.nn.pending import Pending, plain
+from lightning_shard.nn.pending import Pending
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.scores.tensor import LAZY_CLASSES, real
 from lightning_shard.trainer import loaders, loops, precision
@@ -64,10 +64,6 @@ def _fingerprint(tensor: torch.Tensor) -> Any:
     return 0 if tensor.is_inference() else compat.version(tensor), tensor.is_sparse or checksum(tensor)
 
 
-class _DataProperty(property):
-    __name__ = "data"  # by which `__torch_function__` knows it
-
-
 @contextmanager
 def passing_whole_tables() -> Iterator[None]:
     """These ways into C++ pass `__torch_function__` by, and would get a shard, or a tensor without memory."""
@@ -99,21 +95,11 @@ def passing_whole_tables() -> Iterator[None]:
 
         return classmethod(with_real_arguments(call))
 
-    def assigning_real_data(data: Any) -> property:
-        def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
-            is_foreign = isinstance(value, (Pending, *LAZY_CLASSES)) and not isinstance(
-                tensor, (Pending, *LAZY_CLASSES)
-            )
-            data.__set__(tensor, real(plain(value)).detach().clone() if is_foreign else value)
-
-        return _DataProperty(data.__get__, assign)
-
     with (
         replacing(torch.autograd.Function, "apply", as_classmethod),
         replacing(NestedTensor, "__torch_function__", as_classmethod),
         replacing(torch.jit.ScriptFunction, "__call__", with_real_arguments),
         replacing(torch.ScriptMethod, "__call__", with_real_arguments),
-        replacing(torch.Tensor, "data", assigning_real_data),
     ):
         yield
 

@@ -87,7 +87,7 @@ def patched_things(trainer, model):
         model.allow_zero_length_dataloader_with_multiple_devices,
         L.pytorch.trainer.call._interrupt,
         L.pytorch.trainer.call._call_teardown_hook,
-        (vars(torch.autograd.Function)["apply"], vars(torch.Tensor).get("data")),
+        vars(torch.autograd.Function)["apply"],
         (vars(torch.jit.ScriptFunction)["__call__"], vars(torch.ScriptMethod)["__call__"]),
         Metric._sync_dist,
         set(config.nontraceable_tensor_subclasses),

@@ -26,6 +26,7 @@ from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.remote.service import Cell, service_of
 from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.tensors.wrappers import Wrapper
 
 # What the parameter itself knows, whatever its data is.
 OF_THE_PARAMETER = {
@@ -55,7 +56,7 @@ def _defers(types: Any) -> bool:
     return any(getattr(kind, "goes_first", False) for kind in types)
 
 
-class WholeWeight(nn.Parameter):
+class WholeWeight(nn.Parameter, Wrapper):
     """A table's parameter while the Trainer runs. See Note [The parameter changes class]."""
 
     @property
@@ -63,6 +64,9 @@ class WholeWeight(nn.Parameter):
         """Not left to `__torch_function__`, which torch 2.11's compiler turns off while it checks its guards."""
         table: Any = table_of(self)
         return torch.Size((table.rows, table.cols))
+
+    def as_data(self) -> Tensor:
+        return real(self).detach().clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
@@ -114,7 +118,7 @@ def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None
     return None
 
 
-class ShardedTensor(Tensor):
+class ShardedTensor(Wrapper):
     """Values that are derived from a whole table, and are held in shards or not yet worked out at all."""
 
     ref: Ref
@@ -127,6 +131,9 @@ class ShardedTensor(Tensor):
         tensor = compat.strided_wrapper_tensor(ShardedTensor, ref.shape, ref.stride, ref.offset, ref.dtype, ref.device)
         tensor.ref = ref
         return tensor
+
+    def as_data(self) -> Tensor:
+        return real(self).detach().clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = self.detach().clone()

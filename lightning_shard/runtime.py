@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lightning_shard import compat, tuning
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.optimizers import in_backward_states
 from lightning_shard.checkpoint.saver import Saver
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
@@ -28,7 +29,7 @@ from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.remote.nodes import Gradient, Weight
+from lightning_shard.remote.nodes import Gradient, is_gradient
 from lightning_shard.reshard import moves, placement, planning
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.store.table import TableModule
@@ -63,6 +64,7 @@ class Runtime:
         self._channel: Channel | None = None
         self._directory = Path()  # for tables on disk
         self._deferred_plan: ShardingPlan | None = None
+        self._outer: tuple[Channel, Phases] | None = None  # of the run whose hook has started this one
         self._cleanup = ExitStack()  # undoes `connect` and `start`
         self._optimizer_hooks: ExitStack | None = None  # while optimizers are followed
 
@@ -98,10 +100,7 @@ class Runtime:
 
     @property
     def _engine(self) -> LookupEngine:
-        sharded = self.sharded
-        if sharded.engine.phases is not self.phases and self.phases.is_running:  # a hook has run another Trainer
-            sharded.connect(self.channel, self.phases)
-        return sharded.engine
+        return self.sharded.engine
 
     # A run, in the order of its calls
 
@@ -121,10 +120,11 @@ class Runtime:
     def attach(self) -> ShardedModel:
         """A collective."""
         assert self.model is not None
+        if (earlier := self.attached) and earlier.engine.phases is not self.phases and earlier.engine.phases.is_running:
+            self._outer = earlier.engine.channel, earlier.engine.phases
         sharded = ShardedModel.attach(self.model, self.channel, self.phases)
-        if sharded.plan is not None:  # a run that failed has settled nothing, and this one may load or move the tables
+        if sharded.plan is not None:  # this run may load or move the tables
             sharded.service.settle_all("the tables to be taken over")
-            showing.resume_views(sharded.service)
         return sharded
 
     def start(self, trains: bool) -> None:
@@ -171,12 +171,11 @@ class Runtime:
         if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
             print(plan, *self.saver.memory_notes(plan), sep="\n", flush=True)
             planning.advise_on_dense_updates(plan)
-        # The tables whose dtype the precision plugin has changed. Their optimizer state is cast too.
-        recast = {table for table in sharded.tables.values() if table.dtype != table.weight.dtype}
+        sharded.service.settle_all("the tables to be placed")  # which frees the state of earlier optimizers
         with self.phases.entering(Phase.PLACING), torch.no_grad():
             placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
-            for adapter in self.adapters:
-                adapter.state.pack_loose(adapter.groups(), recast)
+        for adapter in self.adapters:  # the state that its constructor has made
+            adapter.state.pack_loose(adapter.groups())
         sharded.fingerprint, self.last_plan, sharded.service.budget = fingerprint, plan, cluster.memory
         if self.options.tune_process and takes_cpu_path(self.channel.device):
             tuning.keep_freed_memory()
@@ -201,17 +200,12 @@ class Runtime:
             self.phases.move_to(Phase.FAILED)
             for adapter in self.adapters:
                 adapter.restore_parameters()
-            with self.on_shards():
-                if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
-                    sharded.is_half_updated = True
+            if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
+                sharded.is_half_updated = True
 
     def end(self) -> None:
         """A collective, after the last hook of a run that has not failed."""
-        if (sharded := self.attached) and sharded.plan:
-            showing.keep_values(sharded.service)
-            sharded.service.settle_all("the end of the run")
-        else:
-            self.exchange_headers("the end of the run")
+        self.exchange_headers("the end of the run")
 
     def stop(self) -> None:
         """Also runs after an exception, so nothing here may be a collective."""
@@ -223,6 +217,9 @@ class Runtime:
         if sharded := self.attached:
             self.last_plan, sharded.engine.sends_early = sharded.plan or self.last_plan, bool
             sharded.release()
+        outer, self._outer = self._outer, None
+        if (sharded := self.attached) and sharded.engine.phases is self.phases:
+            sharded.stand_by() if outer is None else sharded.connect(*outer)
         for adapter in self.adapters:
             adapter.mark_stepped()
 
@@ -233,12 +230,8 @@ class Runtime:
         if not self.phases.is_running:
             self._drop_stale_adapters()
         elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != self._leaves(optimizers):
-            for optimizer in self._leaves(optimizers):
-                copies.localize_state(optimizer.state)
-            with self.on_shards():
-                self.adopt_optimizers(optimizers)
-                planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
-                planning.check_optimizers(self.plan, self.adapters)
+            self.adopt_optimizers(optimizers)
+            planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
 
     def _leaves(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
         assert self.attached
@@ -317,14 +310,14 @@ class Runtime:
         with in_backward.stepping(sharded), gradients.backward_pass(sharded.service, loss, is_one_pass, before):
             yield
 
-    def on_shards(self) -> AbstractContextManager[None]:
-        """For the package's own code, which all ranks run."""
-        return self.phases.entering(Phase.SHARDS)
-
-    def local_shards(self) -> AbstractContextManager[None]:
-        """For the user's, which may write to them, and on one rank alone."""
-        service = self.sharded.service
-        return writes.own_shards(service, [*service.leaves(Weight), *service.leaves(Gradient)])
+    @contextmanager
+    def local_shards(self) -> Iterator[None]:
+        """One rank may enter it alone."""
+        with showing.showing_shards(self.sharded.service) as is_outermost, ExitStack() as stack:
+            for adapter in self.adapters if is_outermost else ():
+                for table in adapter.groups():
+                    stack.enter_context(adapter.state.showing_shards(table))
+            yield
 
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
         """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
@@ -349,14 +342,14 @@ class Runtime:
     @property
     def at_step_boundary(self) -> bool:
         """Whether a move would leave no lookup and no gradient behind."""
-        waiting = any(t.unstepped and t.weight.grad is not None for x in self.adapters for t in x.groups())
+        waiting = any(t.unstepped and t.local.grad is not None for x in self.adapters for t in x.groups())
         return not (self.is_accumulating or waiting or self.phases.in_step or Phase.BACKWARD in self.phases)
 
     def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
-        with self.phases.entering(Phase.READING):
+        with self.sharded.together("a reshard, which all ranks must ask for"):
             target = moves.checked_target(self.sharded, self._deferred_plan or self.plan, tables, self.adapters)
-        if self.at_step_boundary:
-            return self._move(target)
+            if self.at_step_boundary:
+                return self._move(target)
         self._deferred_plan = target
         return ReshardResult(0, 0.0, moves.changed_tables(self.plan, target), deferred=True)
 
@@ -370,8 +363,8 @@ class Runtime:
         service = self.sharded.service
         for table in self.sharded.tables.values():  # a move drops the gradients
             writes.let_go(table, Gradient, service)
-        service.settle_all("the tables to move", [Gradient])  # which also answers any rank that is still asking
-        with self.phases.entering(Phase.PLACING):
+        service.settle_all("the tables to move", is_gradient)  # which also answers any rank that is still asking
+        with service.engine.phases.entering(Phase.PLACING):
             result = moves.reshard(
                 self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory
             )
@@ -380,49 +373,46 @@ class Runtime:
 
     # The whole model
 
-    def _reading(self) -> AbstractContextManager[None]:
-        """The tables follow the latest Trainer's phases, which may not be these."""
-        return (self._engine.phases if self.attached and self.attached.plan else self.phases).entering(Phase.READING)
-
     def full_state_dict(self) -> dict[str, Any]:
         if self.model is None:
             raise RuntimeError("There is no model yet. Call this during or after `fit`.")
-        with self._reading():
-            wholes = placement.gather(self.sharded, range(self._engine.channel.size)) if self.attached else {}
-            state = self.sharded.state_dict(wholes) if self.attached else self.model.state_dict()
-        gathered = {id(whole) for arrays in wholes.values() for whole in arrays.values()}
-        for key, value in state.items():
-            if isinstance(value, Tensor) and id(value) not in gathered:
-                state[key] = value.to("cpu", copy=True)
-        return state
+        if not self.attached:
+            return copies.whole_on_cpu(self.model.state_dict(), {})
+        sharded = self.sharded
+        with sharded.together(placement.GATHERING):
+            wholes = placement.gather(sharded, range(sharded.engine.channel.size))
+        with sharded.service.quietly():
+            return copies.whole_on_cpu(self.model.state_dict(), wholes)
 
     def unshard(self, ranks: Sequence[int]) -> None:
         """A collective. `ranks` get the whole tables, and the others empty ones."""
-        if self.attached:
-            self.last_plan, sharded = self.plan, self.sharded
-            if self.phases.state is Phase.ENDING:
-                self.end()
-            with sharded.engine.phases.entering(Phase.READING):
+        if not self.attached:
+            return
+        self.last_plan, sharded = self.plan, self.sharded
+        with sharded.together(placement.GATHERING):
+            copies.keep_values(sharded.service)
+            with sharded.engine.phases.entering(Phase.PLACING):
                 sharded.detach(placement.gather(sharded, ranks))
-            in_backward.drop_state(sharded)
-            self.adapters = ()
+        in_backward.drop_state(sharded)
+        self.adapters = ()
 
-    def checkpoint_state(self, sharded: ShardedModel) -> dict[str, Any]:
-        """The model's state dict, with a `TensorPart` for each table."""
-        refuse_mid_exchange(sharded.engine.channel, self.phases)
+    def begin_checkpoint(self) -> None:
+        """Before the model's state dict is taken for a checkpoint."""
+        if sharded := self.attached:
+            refuse_mid_exchange(sharded.engine.channel, self.phases)
         for adapter in self.adapters:
             adapter.partition.widen()  # the module may save from inside the optimizer's step
-        with self._reading():
-            return sharded.state_dict({table: contents.table_parts(table) for table in sharded.tables.values()})
 
     def save(self, checkpoint: dict[str, Any], destination: Destination, step: int, may_follow_update: bool) -> None:
         """A collective. `may_follow_update` allows a save between an optimizer's step and the end of its batch."""
-        is_uncounted = self.phases.state is Phase.UPDATED and not may_follow_update
+        sharded, is_uncounted = self.sharded, self.phases.state is Phase.UPDATED and not may_follow_update
+        if Phase.SHARDS in sharded.engine.phases:
+            raise CheckpointError("No checkpoint can be saved inside `local_shards()`. End that `with` block first.")
         adapters = self.adapters if "optimizer_states" in checkpoint or self._optimizer_hooks else ()
-        require_whole_step(self.sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
-        checkpoint = contents.with_sharded_tensors(checkpoint, self.sharded)
-        with self._reading():
+        with sharded.together("a checkpoint, which all ranks must save"):
+            require_whole_step(sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
             if "optimizer_states" in checkpoint:
-                checkpoint = checkpoint | in_backward_states(self.sharded, self.adapters)
+                checkpoint = checkpoint | in_backward_states(sharded, self.adapters)
+            checkpoint = contents.with_sharded_tensors(checkpoint, sharded)
             write = partial(self.saver.write, destination, step, self.plan)
-            contents.save(checkpoint, write, self.sharded, self.adapters, self._optimizers)
+            contents.save(checkpoint, write, sharded, self.adapters, self._optimizers)

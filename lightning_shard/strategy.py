@@ -134,7 +134,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
         return self.runtime.full_state_dict()
 
     def local_shards(self) -> AbstractContextManager[None]:
-        """Inside it, each table's `weight`, `weight.grad` and entry in `state_dict()` are this rank's shard.
+        """Inside it, each table's `weight`, `weight.grad`, `state_dict()` entry and optimizer state are shards.
 
         They may be read and written. `plan.tables[name].shard_on(rank)` says which rows and columns they are.
         """

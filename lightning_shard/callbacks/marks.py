@@ -26,9 +26,9 @@ EARLIER, RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0
 def rows_with_gradient(table: Table) -> Tensor | None:
     """The rows of this rank's shard that a sparse gradient lists, or in which a dense one is not all zero.
 
-    Call it under `Runtime.on_shards`. It runs for every table in every step, so it reads no sparse gradient's values.
+    Build deferred gradients first. It runs for every table in every step, so it reads no sparse gradient's values.
     """
-    gradient = None if table.shard is None else table.weight.grad
+    gradient = None if table.shard is None else table.local.grad
     if gradient is None:
         return None
     if gradient.is_sparse:
@@ -42,7 +42,7 @@ class Marks:
     def __init__(self, table: Table) -> None:
         assert table.plan is not None
         self.plan, self.shard = table.plan, table.shard
-        self.values = torch.zeros(table.local_shape[0], dtype=torch.uint8, device=table.weight.device)
+        self.values = torch.zeros(table.local_shape[0], dtype=torch.uint8, device=table.local.device)
         # The shards of each column band, each of which sees only its own columns' gradients. Of copies, one counts.
         bands: dict[int, list[Shard]] = {}
         for shard in self.plan.shards[:1] if self.plan.replicated else self.plan.shards:

@@ -85,14 +85,13 @@ class TableStatsMixin(Base):
         runtime, saved, self._saved = strategy_of(trainer, self).runtime, self._saved, {}
         tables = runtime.sharded.tables
         self._marks = {n: x for n, x in self._marks.items() if n in tables and x.plan.rows == tables[n].rows}
-        with runtime.on_shards():
-            for name in tables.keys() & saved.keys():
-                table = tables[name]
-                marks = self._marks[name] = Marks(table)
-                if saved[name].shape[0] == table.rows:
-                    marks.load(saved[name])
-                elif table.bookkeeping_bytes:  # another capacity has moved the keys, and each key was touched once
-                    marks.values.copy_((table.bookkeeping()["last_used"] > 0) * EARLIER)
+        for name in tables.keys() & saved.keys():
+            table = tables[name]
+            marks = self._marks[name] = Marks(table)
+            if saved[name].shape[0] == table.rows:
+                marks.load(saved[name])
+            elif table.bookkeeping_bytes:  # another capacity has moved the keys, and each key was touched once
+                marks.values.copy_((table.bookkeeping()["last_used"] > 0) * EARLIER)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,8 +99,7 @@ class TableStatsMixin(Base):
         new = {name: table for name, table in runtime.sharded.tables.items() if name not in self._marks}
         if new and trainer.global_step and trainer.is_global_zero:
             log.warning(f"TableStats has no record of earlier steps, and counts rows from step {trainer.global_step}.")
-        with runtime.on_shards():
-            self._marks |= {name: Marks(table) for name, table in new.items()}
+        self._marks |= {name: Marks(table) for name, table in new.items()}
         self._gradients, self._unconfirmed, self._has_warned = {}, None, False
         self._schedule(trainer)
         # Lightning has no hook for the optimizers that step inside the backward pass.
@@ -151,13 +149,13 @@ class TableStatsMixin(Base):
             return self._by_store.mark(deferred)
         if is_due:
             runtime.exchange_headers(WHAT)  # which completes a write to a gradient that one rank has asked for
-        with runtime.on_shards():
-            self._follow(runtime, tables)
-            rows = {table.name: own for table in tables if (own := rows_with_gradient(table)) is not None}
-            # Lightning has unscaled the gradients, unless the optimizer does that itself.
-            divisor = scale if scale and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
-            trained = [table for table in tables if table.weight.requires_grad] if is_due else []
-            sums = {table.name: self._gradient_sums(table, divisor) for table in trained}
+        deferred.build()
+        self._follow(runtime, tables)
+        rows = {table.name: own for table in tables if (own := rows_with_gradient(table)) is not None}
+        # Lightning has unscaled the gradients, unless the optimizer does that itself.
+        divisor = scale if scale and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
+        trained = [table for table in tables if table.weight.requires_grad] if is_due else []
+        sums = {table.name: self._gradient_sums(table, divisor) for table in trained}
         if scale is None:
             self._count(rows, sums)
         else:
@@ -175,7 +173,7 @@ class TableStatsMixin(Base):
         self._gradients |= sums
 
     def _gradient_sums(self, table: Table, divisor: float) -> Sums:
-        gradient, squares, non_finite = table.weight.grad, 0.0, 0
+        gradient, squares, non_finite = table.local.grad, 0.0, 0
         with torch.no_grad(), compat.without_autocast():
             if gradient is not None and self._marks[table.name].band is not None:
                 squares, non_finite = _measure(table, touched_rows(gradient)[1] if gradient.is_sparse else gradient)
@@ -213,7 +211,7 @@ class TableStatsMixin(Base):
         """A collective. Each table's sums over all ranks."""
         tables, own = runtime.sharded.tables, {name: dict(sums) for name, sums in gradients.items()}
         runtime.exchange_headers(WHAT)  # which completes a write to a weight that one rank has asked for
-        with runtime.on_shards(), torch.no_grad():
+        with torch.no_grad():
             self._follow(runtime, list(tables.values()))
             merge_columns(runtime.channel, [self._marks[name] for name in tables])
             for name, table in tables.items():

@@ -73,7 +73,6 @@ class WarmStartMixin(Base):
         with (
             files.opened(self.path, self.weights_only, options, runtime.channel) as saved,
             runtime.channel.raising_on_all("the other ranks to finish the warm start"),
-            runtime.on_shards(),
         ):
             lines = warm_start(saved, runtime.sharded, self.rename, trainer.optimizers, adapters)
         runtime.end_restore()

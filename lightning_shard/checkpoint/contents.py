@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -25,11 +26,12 @@ from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.view import copies
-from lightning_shard.nn.view.tensors import VIEW_CLASSES
+from lightning_shard.nn.view.tensors import ShardedTensor
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer
-from lightning_shard.optim.table_state import arrays_in
+from lightning_shard.optim.state_shapes import arrays_in
 from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.remote.arrays import Array
 from lightning_shard.store.table import Table, table_of
 
 _REST = "checkpoint"
@@ -37,6 +39,8 @@ _REFERENCE = "lightning_shard.tensor"
 _IS_DERIVED = "is_derived"  # in a reference. See `_DerivedPart`
 # Entries that are loaded shard by shard. The last two are state dicts of Lightning's weight averaging.
 _IN_SHARDS = {"state_dict", "optimizer_states", "current_model_state", "average_model_state"}
+IN_BACKWARD = "in_backward_optimizer_states"  # by table, a list of state dicts
+_OPTIMIZERS = ("optimizer_states", IN_BACKWARD)
 LOADERS = "combined_loader"
 
 KeyPath = tuple[Any, ...]
@@ -49,37 +53,49 @@ class _DerivedPart(TensorPart):
 # Saving
 
 
-def table_part(table: Table, local: Tensor) -> TensorPart:
-    """A table's weight or state array, as this rank saves it. Of several copies, the first shard's is written."""
-    shard, dimensions = table.shard, local.dim()
-    shape = torch.Size((table.rows, table.cols)[:dimensions])
-    if shard is None or (shard.rank > 0 if table.replicated else dimensions == 1 and shard.cols.start > 0):
-        return TensorPart(shape, local.dtype, [])
-    return TensorPart(shape, local.dtype, [((shard.rows.start, shard.cols.start)[:dimensions], local)])
-
-
-def table_parts(table: Table) -> dict[str, TensorPart]:
-    return {name: table_part(table, array) for name, array in table.arrays().items()}
+def _part_of(array: Array, shape: torch.Size, kind: type[TensorPart]) -> TensorPart:
+    """The array in that shape, as this rank saves it. Of several copies, the first is written."""
+    own, block = array.own, array.block
+    if own is None or own != next(x for x in array.shards if (x.rows, x.cols) == (own.rows, own.cols)):
+        return kind(shape, block.dtype, [])
+    if tuple(shape) == (max(x.rows.stop for x in array.shards), max(x.cols.stop for x in array.shards)):
+        return kind(shape, block.dtype, [((own.rows.start, own.cols.start), block)])
+    return kind(shape, block.dtype, list(boxes(shape, own.rows.start * len(own.cols), block.reshape(-1))))
 
 
 def optimizer_state(adapter: OptimizerAdapter | None) -> dict[str, Any]:
-    """The optimizer's state dict, with a `TensorPart` for whatever is split over the ranks."""
+    """The optimizer's state dict, with a `TensorPart` for whatever `partition_optimizer` has split."""
     if adapter is None:
         raise RuntimeError(
             "The optimizer's state was left behind by `unshard()`, or by another Trainer that moved the tables. "
             "Save before that, or save the weights alone with `weights_only=True`."
         )
     saved = adapter.optimizer.state_dict()
-    saved["state"] = {index: dict(state) for index, state in saved["state"].items() if state}
+    if not _has_entries(saved):
+        return saved
+    saved["state"] = {key: _copy_of(state) for key, state in saved["state"].items() if not _is_empty(state)}
     for index, parameter in _parameters(adapter, saved).items():
-        saved["state"].get(index, {}).update(split_state(adapter, parameter))
+        if parts := split_state(adapter, parameter):
+            saved["state"][index].update(parts)
     return saved
 
 
+def _has_entries(saved: Mapping[str, Any]) -> bool:
+    """Whether an optimizer's state dict has torch's form, as far as its parameters' state goes."""
+    return isinstance(saved.get("state"), Mapping) and "param_groups" in saved
+
+
+def _is_empty(state: Any) -> bool:
+    return isinstance(state, dict) and not state
+
+
+def _copy_of(state: Any) -> Any:
+    """Some optimizers keep a number of their own among their parameters' dicts."""
+    return dict(state) if isinstance(state, dict) else state
+
+
 def split_state(adapter: OptimizerAdapter, parameter: Tensor) -> dict[str, TensorPart]:
-    """The entries of a parameter's state that are split over the ranks."""
-    if table := table_of(parameter):
-        return {name: table_part(table, array) for name, array in adapter.state.give_arrays(table).items()}
+    """The entries of a dense parameter's state that are split over the ranks."""
     parts, state = {}, adapter.optimizer.state.get(parameter, {})
     for name in adapter.partition.split_arrays(parameter, state):
         pieces = boxes(parameter.shape, adapter.partition.parts[parameter].start, state[name])
@@ -88,16 +104,20 @@ def split_state(adapter: OptimizerAdapter, parameter: Tensor) -> dict[str, Tenso
 
 
 def with_sharded_tensors(checkpoint: dict[str, Any], sharded: ShardedModel) -> dict[str, Any]:
-    """A collective. Whatever a hook has derived from a whole table is saved in shards too."""
+    """A collective. The tables, their optimizer state and whatever a hook has derived from them, as `TensorPart`s."""
     found: dict[KeyPath, Tensor] = {}
-    rebuild(checkpoint, lambda path, value: found.setdefault(path, value) if isinstance(value, VIEW_CLASSES) else value)
+    rebuild(checkpoint, lambda path, x: found.setdefault(path, x) if isinstance(x, ShardedTensor) else x)
     parts: dict[KeyPath, Any] = {}
-    for path, held in copies.for_saving(sharded.service, found).items():
+    made: dict[Any, TensorPart] = {}  # the keys of a tied table share one
+    for path, held in copies.for_saving(sharded.service, found, lambda path: path[0] in _OPTIMIZERS).items():
         if isinstance(held, Tensor):
             parts[path] = held
-        else:
-            pieces = [((held.own.rows.start, held.own.cols.start), held.block)] if held.own else []
-            parts[path] = _DerivedPart(found[path].shape, found[path].dtype, pieces)
+            continue
+        kind = TensorPart if path[0] in ("state_dict", *_OPTIMIZERS) else _DerivedPart
+        if (id(held), path[0]) not in made:
+            block = held.block.to(found[path].dtype) if kind is _DerivedPart else held.block  # half-size rows
+            made[id(held), path[0]] = _part_of(replace(held, block=block), found[path].shape, kind)
+        parts[path] = made[id(held), path[0]]
     return rebuild(checkpoint, lambda path, value: parts.get(path, value)) if parts else checkpoint
 
 
@@ -133,7 +153,7 @@ def save(
         if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and value.data_ptr() in shards:
             raise CheckpointError(
                 f"The checkpoint's entry {list(path)} is one rank's shard of table '{shards[value.data_ptr()].name}', "
-                "and the other shards would be lost. Take it from the checkpoint's own 'state_dict' instead."
+                "and the other shards would be lost. Take it outside `local_shards()`, where it is whole."
             )
         is_state = path[0] == "optimizer_states" and len(path) == 5 and path[2] == "state"
         if (is_state or path[0] == "state_dict") and _is_plain_tensor(value):
@@ -173,7 +193,7 @@ def _shards_by_address(tables: Iterable[Table], adapters: Sequence[OptimizerAdap
     return {
         array.data_ptr(): table
         for table in tables
-        for array in (table.weight, *(array for adapter in adapters for array in adapter.state.arrays(table).values()))
+        for array in (table.local, *(array for adapter in adapters for array in adapter.state.arrays(table).values()))
         if array.numel() and not table.replicated
     }
 
@@ -225,17 +245,21 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], na
 
     `names` are those of its parameters, for errors.
     """
-    ordinary, tables, partition = {index: dict(state) for index, state in saved["state"].items()}, {}, adapter.partition
+    if not _has_entries(saved):
+        adapter.optimizer.load_state_dict(load_tensors(saved))
+        return
+    ordinary, tables, partition = {key: _copy_of(x) for key, x in saved["state"].items()}, {}, adapter.partition
     states = {parameter: ordinary.get(index, {}) for index, parameter in _parameters(adapter, saved).items()}
     split = partition.whole_arrays(states)
     name_of = dict(zip(states, names, strict=False))
     for parameter, state in states.items():
         if table := table_of(parameter):
             state.update(table.fit_state(state))
-            tables[table] = arrays_in(state, (table.rows, table.cols))
+        mismatches.check_state(adapter, parameter, state, name_of.get(parameter))
+        if table is not None:
+            tables[table] = arrays_in(table, state)
             for name in tables[table]:
                 del state[name]
-        mismatches.check_state(adapter, parameter, state, name_of.get(parameter))
         for name, value in state.items():
             if name not in split.get(parameter, ()):  # a copy, so that training does not lean on a mapped file
                 state[name] = value.clone() if isinstance(value, Tensor) else load_tensors(value)
@@ -243,7 +267,7 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], na
                 state[name] = value.load_flat(partition.parts[parameter])
             else:
                 state[name] = partition.cut(parameter, value)
-    adapter.optimizer.load_state_dict({**saved, "state": ordinary})
+    adapter.optimizer.load_state_dict(load_tensors({**saved, "state": ordinary}))
     adapter.state.load({table: arrays for table, arrays in tables.items() if arrays})
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_shard.optim import known
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.store.table import table_of
 
@@ -53,24 +54,14 @@ def check_parameter_list(
 
 
 def check_state(adapter: OptimizerAdapter, parameter: Tensor, state: Mapping[str, Any], name: str | None) -> None:
-    """`state` is what the saved optimizer has in the parameter's place, apart from a table's arrays that fit."""
-    shapes = {key: tuple(value.shape) for key, value in state.items() if len(getattr(value, "shape", ()))}
-    table = table_of(parameter)
-    shape = (table.rows, table.cols) if table else tuple(parameter.shape)
-    odd = {key: own for key, own in shapes.items() if own != shape}
-    if not odd:
-        return
-    group = next(x for x in adapter.optimizer.param_groups if any(own is parameter for own in x["params"]))
-    if table:
-        arrays = adapter.state_names(table, group)
-        odd = {key: own for key, own in odd.items() if len(own) == 2 or key in arrays}
-    else:
-        odd = {key: own for key, own in odd.items() if key in adapter.traits(group).arrays}
-    # An optimizer that is not element-wise, such as Adafactor, may keep state of any shape.
-    if odd and not ((table is None or table.replicated) and adapter.traits(group).obstacle):
+    """`state` is what the saved optimizer has in the parameter's place. An unknown one may keep arrays of any shape."""
+    table, shape = table_of(parameter), tuple(parameter.shape)
+    expected = shape[:1] if known.dimensions(adapter.optimizer) == 1 else shape
+    shapes = [tuple(getattr(state.get(key), "shape", ())) for key in known.array_names(adapter.optimizer)]
+    if odd := [own for own in shapes if own not in ((), expected)]:
         what = f"table '{table.name}'" if table else f"parameter '{name}'" if name else "a parameter"
         raise ValueError(
-            f"The saved optimizer has state of shape {next(iter(odd.values()))} in the place of {what}, which has "
+            f"The saved optimizer has state of shape {odd[0]} in the place of {what}, which has "
             f"shape {shape}. Either that shape or the optimizer's list of parameters has changed. {ADVICE}"
         )
 

@@ -15,14 +15,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint.contents import IN_BACKWARD
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view.copies import sharded_copy
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer, has_stock_form
-from lightning_shard.store.table import table_of
-
-IN_BACKWARD = "in_backward_optimizer_states"  # a key of the checkpoint: by table, a list of state dicts
 
 
 def adapters_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> list[OptimizerAdapter]:
@@ -32,7 +29,7 @@ def adapters_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> l
 
 
 def state_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> dict[str, Any]:
-    """Any optimizer's state dict, with a `TensorPart` for whatever is split over the ranks."""
+    """Any optimizer's state dict, with a `TensorPart` for whatever `partition_optimizer` has split."""
     own = adapters_of(optimizer, adapters)
     if not own or own[0].optimizer is optimizer:
         return contents.optimizer_state(own[0] if own else None)
@@ -127,22 +124,8 @@ def _load_through(wrapper: Optimizer, adapters: Sequence[OptimizerAdapter], save
 
 
 def _load_leaf(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> None:
-    """What a wrapper has added to a table's state stands for the whole table, like the weight that the wrapper sees."""
-    states, added = {index: dict(state) for index, state in saved["state"].items()}, []
-    indices = [index for group in saved["param_groups"] for index in group["params"]]
-    for index, parameter in zip(indices, wrappers.parameters_of(adapter.optimizer), strict=False):
-        if (table := table_of(parameter)) and index in states:
-            own, shape = adapter.state_names(table, adapter.groups()[table]), (table.rows, table.cols)
-            names = [
-                name
-                for name, value in states[index].items()
-                if name not in own and getattr(value, "shape", None) == shape
-            ]
-            added += [(table, name, states[index].pop(name)) for name in names]
     with _keeping_containers(adapter.optimizer):
-        contents.load_optimizer_state(adapter, {**saved, "state": states})
-    for table, name, source in added:
-        adapter.state.of(table)[name] = sharded_copy(table, source)
+        contents.load_optimizer_state(adapter, saved)
 
 
 @contextmanager

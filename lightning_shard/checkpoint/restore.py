@@ -67,7 +67,7 @@ class Restore:
         tables = {key: table for table in sharded.tables.values() for key in table.keys}
         lazy = {key for table in sharded.engine.keyed_tables for x in table.policy.layout for key in table.keys_of(x)}
         for key, value in list(state.items()):
-            if table := tables.get(key):  # the module would also take its own shard's shape
+            if table := tables.get(key):
                 table.check_shape(value.shape)
             elif key not in lazy:
                 state[key] = contents.load_tensors(value)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_shard.checkpoint.contents import IN_BACKWARD
 from lightning_shard.checkpoint.files import Saved, identity
-from lightning_shard.checkpoint.optimizers import IN_BACKWARD
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim import wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter

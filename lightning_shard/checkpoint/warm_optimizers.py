@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,14 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.saved_states import State
-from lightning_shard.optim import probe
 from lightning_shard.optim.adapter import OptimizerAdapter
-from lightning_shard.optim.rules import Group
-from lightning_shard.optim.table_state import arrays_in
+from lightning_shard.optim.known import Group
 from lightning_shard.plan.placement import Shard, overlap
 from lightning_shard.store.keyed.admission import reset_state
 from lightning_shard.store.keyed.table import KeyedTable
@@ -93,14 +95,30 @@ def _sample_state(adapter: OptimizerAdapter, group: Group, dimensions: int) -> d
     A checkpoint does not say which optimizer it had, so this is what saved state must look like.
     """
     device = next((p.device for p in group["params"] if table_of(p) is None), group["params"][0].device)
-    series = torch.ones(2, *_sample_shape(dimensions), dtype=torch.float32, device=device)
+    ones = torch.ones(_sample_shape(dimensions), dtype=torch.float32, device=device)
     if isinstance(adapter.optimizer, torch.optim.SparseAdam):  # which takes no dense gradient
-        return {"step": 0, "exp_avg": series[0], "exp_avg_sq": series[1]}
+        return {"step": 0, "exp_avg": ones, "exp_avg_sq": ones}
     try:
         with torch.random.fork_rng(devices=[]):
-            return dict(probe.try_out(adapter.optimizer, group, [series])[1])
+            return _first_state(adapter.optimizer, group, ones)
     except Exception:  # an optimizer of the user's can raise anything
         return None
+
+
+def _first_state(optimizer: Optimizer, group: Group, values: Tensor) -> dict[str, Any]:
+    """What a new optimizer of the same class and settings keeps after one step."""
+    parameter = torch.nn.Parameter(values.clone())
+    parameter.grad = values.clone()
+    twin_group = {key: value for key, value in group.items() if key != "param_names"} | {"params": [parameter]}
+    try:
+        accepted = inspect.signature(type(optimizer)).parameters
+        twin = type(optimizer)([twin_group], **{k: v for k, v in optimizer.defaults.items() if k in accepted})
+    except TypeError:  # its constructor needs more than its defaults
+        twin = copy.copy(optimizer)
+        shared = {key: value for key, value in vars(optimizer).items() if key != "step"}  # a scheduler's is bound
+        vars(twin).update(shared, param_groups=[twin_group], state=defaultdict(dict))
+    twin.step()
+    return dict(twin.state[parameter])
 
 
 def _is_like(saved: State, sample: State | None, shape: Shape, is_resized: bool) -> bool:
@@ -124,7 +142,7 @@ def _first_value(name: str, group: Group) -> float:
 
 def _table_arrays(table: Table, state: State, old_shape: Shape, group: Group) -> dict[str, Any]:
     """The part of a table's state that is sharded with it, as `Source`s in its new shape."""
-    arrays = arrays_in(state, old_shape)
+    arrays = {name: x for name, x in state.items() if getattr(x, "shape", None) in (old_shape, old_shape[:1])}
     if isinstance(table, KeyedTable):
         return table.fit_state(arrays)
     return {x: Grown(v, torch.Size((table.rows, *v.shape[1:])), _first_value(x, group)) for x, v in arrays.items()}

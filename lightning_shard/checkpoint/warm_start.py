@@ -39,7 +39,7 @@ class _Entry:
     """One tensor of the new model, under all its names."""
 
     keys: list[str]
-    present: Any  # in the model's state dict: a table's is its shard
+    present: Any  # in the model's state dict: a table's is its parameter
     shape: tuple[int, ...] | None  # the whole one. None for extra state
     source: str | None = None  # its key in the checkpoint
 
@@ -51,7 +51,7 @@ def warm_start(
     optimizers: Sequence[Optimizer],
     adapters: Sequence[OptimizerAdapter],
 ) -> list[str]:
-    """Every rank calls it, on its shards. Returns the report's lines. The state of `adapters` is loaded too."""
+    """Every rank calls it. Returns the report's lines. The state of `adapters` is loaded too."""
     own = sharded.model.state_dict(keep_vars=True)
     keyed = [table for table in sharded.tables.values() if isinstance(table, KeyedTable)]
     bookkeeping = {key for table in keyed for name in _BOOKKEEPING for key in table.keys_of(name)}

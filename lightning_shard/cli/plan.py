@@ -20,9 +20,10 @@ from lightning.pytorch import LightningModule
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.patching import deferring_tables, recording_initializers
+from lightning_shard.nn.view.showing import LazyOptimizerState
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
-from lightning_shard.phase import Phase, Phases
+from lightning_shard.phase import Phases
 from lightning_shard.plan import typed_yaml
 from lightning_shard.plan.options import KERNELS
 from lightning_shard.plan.picture import render_html, render_svg
@@ -144,7 +145,7 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
         model.trainer = package.get("Trainer")(accelerator="cpu", devices=1, max_steps=1, barebones=True)
         model.trainer.strategy.connect(model)
         try:
-            with sharded.engine.phases.entering(Phase.BUILDING_OPTIMIZERS):
+            with LazyOptimizerState():
                 optimizers, _ = package.get("core.optimizer._init_optimizers_and_lr_schedulers")(model)
         except Exception as error:
             raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error

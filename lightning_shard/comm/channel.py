@@ -9,13 +9,14 @@ evaluation batches; one rank's exception is raised on all; and ranks at differen
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import lru_cache, reduce
 from operator import or_
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -33,6 +34,14 @@ LOOKUP_PRIORITY = 1  # a request's is its first word. See Note [Requests take tu
 _SIGNAL_BITS = 8  # of the word that they share with the clock
 _FAILED = "the other ranks to hear of a failure"
 _GRACE = timedelta(seconds=10)
+_NO_SESSION = nullcontext()
+
+
+class JointWrite(NamedTuple):
+    """A change to a table that every rank must make."""
+
+    digest: int  # equal on ranks that are at the same one
+    description: str
 
 
 class RankError(RuntimeError):
@@ -52,7 +61,17 @@ def outside_inference() -> AbstractContextManager[Any]:
 class Channel:
     """This rank's communicator. With one rank it has no group and every call returns at once."""
 
-    def __init__(self, rank: int, size: int, device: torch.device, timeout: timedelta, polls: bool = True) -> None:
+    is_standby = False  # see Note [Answering between runs]
+
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        device: torch.device,
+        timeout: timedelta,
+        polls: bool = True,
+        connections: Connections | None = None,
+    ) -> None:
         self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
         self.serve: Callable[[Words], None] | None = None
         self.serve_requests: Callable[[Mapping[int, Sequence[int]]], Collection[int]] | None = None
@@ -66,7 +85,9 @@ class Channel:
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
         self._exchanging = False  # stays set if an exception cuts an exchange short
         self._announced = ""  # the point of the last header that was sent ahead
-        self._connections = Connections.get(timeout) if size > 1 else None
+        self._connections = (connections or Connections.get(timeout)) if size > 1 else None
+        self.data_group: Any = self._connections and self._connections.data
+        self._process = os.getpid()
         self._group: Any = self._connections and self._connections.control
         sockets = self._connections.sockets if self._connections else None
         self._headers = Headers(self._group, rank, size, header_length(size), sockets)
@@ -83,6 +104,19 @@ class Channel:
     def watching(self) -> AbstractContextManager[None]:
         """See Note [Freeing blocked ranks]."""
         return nullcontext() if self._connections is None else self._connections.watching()
+
+    def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
+        """Around a lookup or a request. During a run the others answer from their next header, so it does nothing."""
+        if self.size > 1 and os.getpid() != self._process:
+            raise RuntimeError(
+                "A sharded table cannot be used in a forked process, such as a DataLoader's worker, which has no "
+                "connection to the other ranks. Read the rows that it needs beforehand, or use `num_workers=0`."
+            )
+        return _NO_SESSION
+
+    def pausing_answers(self) -> AbstractContextManager[Any]:
+        """Around a change to this rank's shards that no other rank takes part in."""
+        return _NO_SESSION
 
     def request_rows(self, words: Words, where: str | None = None) -> Words:
         """Open a round. Returns what each rank asks of this one. `where` is the user's line, if it may be alone."""

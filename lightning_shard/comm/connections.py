@@ -40,20 +40,21 @@ class Notice(NamedTuple):
 
 
 class Connections:
-    """Shared by all Trainers of a process, as the default group is."""
+    """Those from `get` are shared by all Trainers of a process, as the default group is."""
 
     _current: ClassVar[Connections | None] = None
 
-    def __init__(self, timeout: timedelta) -> None:
-        self._data: Any = dist.group.WORLD
-        self._is_gloo = dist.get_backend() == "gloo"
-        self.control: Any = dist.new_group(backend="gloo", timeout=timeout)
-        self._store = self.control.get_group_store()
+    def __init__(self, data: Any, control: Any, may_use_sockets: bool) -> None:
+        """A collective. `data` is the process group for rows and gradients, and `control` a gloo group for the rest."""
+        self.data, self.control = data, control
+        self._is_gloo = dist.get_backend(data) == "gloo"
+        self.store = self.control.get_group_store()
         # torchrun keeps its store when it restarts the ranks, with the notices of the attempt that failed.
-        self._attempt = [uuid.uuid4().hex]
+        attempt = [uuid.uuid4().hex]
         with torch.inference_mode(False):
-            dist.broadcast_object_list(self._attempt, 0, group=self.control)
-        self.sockets = HostSockets.connect(self.control, f"lightning_shard/{self._attempt[0]}")
+            dist.broadcast_object_list(attempt, 0, group=self.control)
+        self.name = f"lightning_shard/{attempt[0]}"
+        self.sockets = HostSockets.connect(self.control, self.name) if may_use_sockets else None
         self.closed, self._cause = False, ""
         self._settled = 0  # failures that all ranks have heard of with the connections intact
         self._closing, self._stop = threading.Lock(), threading.Event()
@@ -63,17 +64,17 @@ class Connections:
     @classmethod
     def get(cls, timeout: timedelta) -> Connections:
         """A collective the first time."""
-        if cls._current is None or cls._current._data is not dist.group.WORLD:
-            cls._current = cls(timeout)
+        if cls._current is None or cls._current.data is not dist.group.WORLD:
+            cls._current = cls(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout), may_use_sockets=True)
         return cls._current
 
     @property
     def collectives(self) -> int:
-        return compat.collectives_started(self._data)
+        return compat.collectives_started(self.data)
 
     def post(self, message: str, closing: bool = False) -> None:
         with suppress(RuntimeError):  # the store has gone with its process
-            self._store.append(self._key, json.dumps(Notice(message, self.collectives, closing)) + "\n")
+            self.store.append(self._key, json.dumps(Notice(message, self.collectives, closing)) + "\n")
 
     @contextmanager
     def asking(self, complaint: str) -> Iterator[None]:
@@ -89,10 +90,10 @@ class Connections:
 
     @property
     def _key(self) -> str:
-        return f"lightning_shard/failure/{self._attempt[0]}/{self._settled}"
+        return f"{self.name}/failure/{self._settled}"
 
     def _notices(self, key: str) -> list[Notice]:
-        lines = self._store.get(key).splitlines() if self._store.check([key]) else []
+        lines = self.store.get(key).splitlines() if self.store.check([key]) else []
         return [Notice(*json.loads(line)) for line in lines]
 
     def close(self) -> str:
@@ -115,9 +116,9 @@ class Connections:
             _close_gloo(self.control)
             if devices.simulated or not self._is_gloo:
                 with suppress(RuntimeError):
-                    self._data.abort()
+                    self.data.abort()
             if self._is_gloo:
-                _close_gloo(self._data)
+                _close_gloo(self.data)
             return self._cause
 
     @contextmanager
@@ -149,7 +150,7 @@ class Connections:
                 asked = asked + 1 if question and is_same else 0
                 if was_said or asked >= _PATIENCE:
                     text = json.dumps(Notice(question or "", started, False)) if asked else ""
-                    self._store.set(f"{key}/asking", text)
+                    self.store.set(f"{key}/asking", text)
                 waiting = [notice for notice in self._notices(f"{key}/asking") if notice.collectives < started]
                 ignored = ignored + 1 if waiting and not question else 0
                 if ignored >= 2 * _PATIENCE:

@@ -181,7 +181,9 @@ def _exchange_bytes(
         sent = sent.clone()
     with channel.waiting_for(what), outside_inference():
         received = scratch(what, (sum(received_sizes),), torch.uint8, channel.device)
-        work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, async_op=True)
+        work = dist.all_to_all_single(
+            received, sent, received_sizes, sent_sizes, group=channel.data_group, async_op=True
+        )
         if meanwhile is not None:
             meanwhile()
         if takes_cpu_path(sent):
@@ -197,7 +199,7 @@ def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
     assert part.nbytes % ALIGNMENT == 0
     whole = part.new_empty(len(part) * channel.size)
     with channel.waiting_for(what):
-        getattr(dist, ALL_GATHER)(whole, part)
+        getattr(dist, ALL_GATHER)(whole, part, group=channel.data_group)
     channel.bytes_sent += part.nbytes * (channel.size - 1)
     return whole
 
@@ -210,6 +212,6 @@ def all_sum(channel: Channel, what: str, tensors: Sequence[Tensor]) -> list[Tens
     flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_zeros(sizes[-1])]).to(channel.device)
     if channel.size > 1:
         with channel.waiting_for(what):
-            dist.all_reduce(flat)
+            dist.all_reduce(flat, group=channel.data_group)
         channel.bytes_sent += 2 * share * flat.element_size() * (channel.size - 1)
     return [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), tensors, strict=False)]

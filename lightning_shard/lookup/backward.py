@@ -78,8 +78,7 @@ class BackwardPass:
         self._own_flags, self.flags = own_flags, 0  # the caller's bits, and after `send` those that any rank has set
         # A round may have been served since a promise was made.
         self._promises = promises if all(words[:1] == [engine.rounds_served] for words in promises) else ()
-        with plain_torch_functions():
-            self._replicas = ReplicaGradients(engine.replicated_tables, engine.saved_replica_routes, engine.deferred)
+        self._replicas = ReplicaGradients(engine.replicated_tables, engine.saved_replica_routes, engine.deferred)
         self._recorded: dict[Lookup, Tensor] = {}
         self._routes: dict[int, RoutedIds] = {}
         self._rows: list[Tensor] | None = None  # each route's gradients, ready to travel

@@ -4,7 +4,7 @@ Note [Gradients are built on demand]
 Most steps only hand a gradient to its update rule, which can sum and update in one pass over the rows. So a store's
 gradient stays as it arrived, with `Table.is_deferred` set and no `.grad`. `build` makes the ordinary `.grad` of Note
 [Gradients wait in `.grad`], and every way to a gradient calls it first: the weight's `grad` attribute, a request from
-another rank, showing the shards, and the next backward pass.
+another rank, the package's own work on the shards, and the next backward pass.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class DeferredGradients:
         padding = padding_slots(store, tables) if has_padding else None
         arrived = Arrived(tables, merge(parts or [store.no_gradients()]), scale, padding, [x.slots for x in parts])
         if store.takes_unsummed(arrived.parts) and not [
-            x for x in tables if x.rule.needs_dense_gradient or x.weight.grad is not None
+            x for x in tables if x.rule.needs_dense_gradient or x.local.grad is not None
         ]:
             self.stores[store] = arrived
             self._defer(tables)
@@ -54,7 +54,7 @@ class DeferredGradients:
 
     def add_nothing(self, tables: Sequence[Table]) -> None:
         """For tables of which this rank holds no row."""
-        self._defer([x for x in tables if not x.rule.needs_dense_gradient and x.weight.grad is None])
+        self._defer([x for x in tables if not x.rule.needs_dense_gradient and x.local.grad is None])
         for table in tables:
             if not table.is_deferred:
                 add_nothing(table)
@@ -89,4 +89,4 @@ class DeferredGradients:
             for store, arrived in stores.items():
                 add_arrived(store, *arrived[:4])
             for table in dropped:
-                table.last_gradient, table.weight.grad = table.weight.grad, None
+                table.last_gradient, table.local.grad = table.local.grad, None

@@ -6,9 +6,11 @@ import contextlib
 import inspect
 import os
 import warnings
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,7 @@ from lightning_shard.lookup.round import Round, SavedRouting
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.store.keyed.table import keyed
-from lightning_shard.store.table import Table, absorb_assigned_data, stores_of
+from lightning_shard.store.table import Table, stores_of
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.devices import takes_cpu_path
 
@@ -57,13 +59,12 @@ class LookupEngine:
         self.reset()
 
     def connect(self, channel: Channel, phases: Phases) -> None:
-        """To the runtime of the latest Trainer."""
+        """To the runtime of the latest Trainer, or to the channel that serves between runs."""
         self.channel, self.phases, channel.serve = channel, phases, self._serve
         for table in self.tables:
             table.device, table.engine = channel.device, self
 
     def disconnect(self) -> None:
-        self.phases.on_change = None
         for table in self.tables:
             table.engine = None
 
@@ -108,19 +109,14 @@ class LookupEngine:
             return self.flush_replicas() if replicas.lookups else None
         self._queues, round_ = [LookupQueue(self.flush), LookupQueue(self.flush_replicas)], self._new_round()
         with torch.no_grad():
-            with nullcontext() if self.phases.is_served else self._all_looking_up(queue.lookups[0].table):
-                round_.route([*queue.lookups, *replicas.lookups])
+            round_.route([*queue.lookups, *replicas.lookups])
             self._answer_replicas(replicas, round_)  # now, since serving the others may change their weights
-            where = None if self.phases.in_step else "{}:{}".format(*call_site())
-            self._exchange(round_, self.channel.request_rows(round_.header_words(), where))
+            where = None if self.phases.in_step else str(call_site())
+            with self.channel.session():
+                self._exchange(round_, self.channel.request_rows(round_.header_words(), where))
             queue.receive(answers := round_.receive())
         self.counts["lookups"] += len(queue.lookups)
         self._count_round(list(answers))
-
-    def _all_looking_up(self, table: Table) -> AbstractContextManager[None]:
-        """Outside a run the other ranks may not be listening, so first check that all are making a lookup."""
-        point = f"a lookup in table '{table.name}' outside a step of a run, which all ranks must make"
-        return self.channel.raising_on_all(point)
 
     def _serve(self, heard: Words) -> None:
         """Take part in a round without asking for anything."""
@@ -130,10 +126,15 @@ class LookupEngine:
     def _new_round(self) -> Round:
         return Round(self.channel, self.stores, self.wire_dtype)
 
+    def exchanging(self) -> AbstractContextManager[None]:
+        """Around this rank's part in a round or a request."""
+        if self.channel.is_standby:  # it may be on another thread than the user's, which the phases describe
+            return nullcontext()
+        return self.phases.entering(Phase.ROUND)
+
     def _exchange(self, round_: Round, heard: Words) -> None:
-        with self.phases.entering(Phase.ROUND):
+        with self.exchanging():
             self.rounds_served += 1
-            absorb_assigned_data([table for table in self.tables if not table.replicated])
             round_.send_ids(heard)
             self.counts["rows_served"] += round_.serve()
         self.saved_routing = round_.saved_routing()
@@ -148,8 +149,8 @@ class LookupEngine:
             self._warned = True
             warnings.warn(
                 f"This step needs {_MANY_ROUNDS} or more rounds of collectives for its lookups; the last was forced at "
-                + "{}:{}. Lookups share a round until one of their results is used, so call all the tables first and "
-                "compute with the results afterwards.".format(*call_site()),
+                f"{call_site()}. Lookups share a round until one of their results is used, so call all the tables "
+                "first and compute with the results afterwards.",
                 stacklevel=2,
             )
 
@@ -173,9 +174,23 @@ def engine_of(table: Table) -> LookupEngine:
     return table.engine
 
 
-def call_site() -> tuple[str, int]:
-    """The innermost file and line that are neither torch's nor this package's."""
+@dataclass(frozen=True)
+class CallSite:
+    """A line of code. The file is left out of comparisons, since ranks may spell one script's path differently."""
+
+    file: str = field(compare=False, repr=False)
+    line: int
+    function: str
+    checksum: int  # of the function's bytecode
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def call_site() -> CallSite:
+    """The innermost line that is neither torch's nor this package's."""
     frame: Any = inspect.currentframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
+    code = frame.f_code
+    return CallSite(code.co_filename, frame.f_lineno, code.co_qualname, zlib.crc32(code.co_code))

@@ -1,10 +1,10 @@
 """Gradients on the owner.
 
 Note [Gradients wait in `.grad`]
-Backward only records. When it ends, the gradients travel once, are averaged over the ranks, and become each shard's
-ordinary `.grad`: sparse if the optimizer touches only used rows, dense otherwise. Accumulation, `zero_grad`,
-unscaling, clipping and the user's own hooks all see them there. A table that any rank used gets a gradient on every
-rank, even an empty one, or step counters would diverge. A store's gradients are views of one tensor.
+Backward only records. When it ends, the gradients travel once, are averaged over the ranks, and become the
+`.grad` of each `Table.local`: sparse if the optimizer touches only used rows, dense otherwise. Accumulation,
+`zero_grad`, unscaling, clipping and `weight.grad` all find them there. A table that any rank used gets a gradient on
+every rank, even an empty one, or step counters would diverge. A store's gradients are views of one tensor.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def collect(tables: Sequence[Table], origin: int, device: torch.device) -> RowGr
 
     A dense gradient touches every row.
     """
-    gradients = [table.weight.grad for table in tables if table.weight.grad is not None]
+    gradients = [table.local.grad for table in tables if table.local.grad is not None]
     heights = [gradient.shape[0] for gradient in gradients if not gradient.is_sparse]
     every = torch.arange(max(heights), device=gradients[0].device) if heights else gradients[0]
     indices, values = zip(*(touched_rows(x) if x.is_sparse else (every[: len(x)], x) for x in gradients), strict=True)
@@ -87,9 +87,7 @@ def add_arrived(
     store: RowStore, tables: Sequence[Table], gradients: RowGradients, scale: float, padding: Tensor | None
 ) -> None:
     """`add_rows`, for a gradient that has not been summed. It leaves out the `padding` slots."""
-    is_dense = all(
-        x.rule.needs_dense_gradient if x.weight.grad is None else not x.weight.grad.is_sparse for x in tables
-    )
+    is_dense = all(x.rule.needs_dense_gradient if x.local.grad is None else not x.local.grad.is_sparse for x in tables)
     if is_dense and not takes_cpu_path(store.device):  # see Note [Waiting for the device]
         order = _sorted(store, gradients)
         slots, values = order.ordered, order.sum_for_each(*gradients[1:4], scale)
@@ -122,16 +120,16 @@ def places_end_to_end(tables: Sequence[Table], slots: Tensor) -> Tensor:
 
 def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:
     """Add to the gradients of `tables`, which are in slot order. Each gets one, even if none of the slots is its."""
-    waiting = [table for table in tables if table.weight.grad is not None and table.weight.grad.is_sparse]
+    waiting = [table for table in tables if table.local.grad is not None and table.local.grad.is_sparse]
     if waiting:
         slots, values = sum_rows(store, [collect(waiting, 0, store.device), RowGradients(slots, values)])
         for table in waiting:
-            table.weight.grad = None
+            table.local.grad = None
     device = store.memory_device
-    if fresh := [table for table in tables if table.weight.grad is None and table.rule.needs_dense_gradient]:
+    if fresh := [table for table in tables if table.local.grad is None and table.rule.needs_dense_gradient]:
         add_block(fresh, store.zeros(sum(table.local_shape[0] for table in fresh)))
 
-    dense = [table.weight.grad for table in tables if table.weight.grad is not None]
+    dense = [table.local.grad for table in tables if table.local.grad is not None]
     if len(dense) == len(tables) and (block := as_one(dense)) is not None:
         block.index_add_(0, cast(places_end_to_end(tables, slots), device), cast(values, device))
         return
@@ -139,17 +137,17 @@ def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Te
     rows = slots - repeat([table.start for table in tables], counts, store.device)
     pieces = (cast(tensor, device).split_with_sizes(counts) for tensor in (rows, values))
     for table, indices, gradient in zip(tables, *pieces, strict=True):
-        if table.weight.grad is None:
-            table.weight.grad = sparse_rows(indices, gradient, table.local_shape)
+        if table.local.grad is None:
+            table.local.grad = sparse_rows(indices, gradient, table.local_shape)
         else:
-            table.weight.grad.index_add_(0, indices, gradient)
+            table.local.grad.index_add_(0, indices, gradient)
 
 
 def add_block(tables: Sequence[Table], block: Tensor) -> None:
     """Add dense gradients that lie end to end. The tables' gradients become views of `block`."""
     dense, earlier = [], []
     for table, part in zip(tables, block.split_with_sizes([x.local_shape[0] for x in tables]), strict=True):
-        gradient, table.weight.grad = table.weight.grad, part.data  # which, unlike a view, can be detached in place
+        gradient, table.local.grad = table.local.grad, part.data  # which, unlike a view, can be detached in place
         if gradient is not None and gradient.is_sparse:
             part.add_(gradient)
         elif gradient is not None:
@@ -161,33 +159,54 @@ def add_block(tables: Sequence[Table], block: Tensor) -> None:
 
 def add_nothing(table: Table) -> None:
     """Give a gradient to a table of which this rank holds no row."""
-    weight = table.weight
-    if weight.grad is None:
-        nothing = weight.new_empty(table.local_shape, dtype=table.held_dtype)
-        rows = weight.new_empty(0, dtype=torch.int64)
-        weight.grad = nothing if table.rule.needs_dense_gradient else sparse_rows(rows, nothing, table.local_shape)
+    local = table.local
+    if local.grad is None:
+        nothing = local.new_empty(table.local_shape, dtype=table.held_dtype)
+        rows = local.new_empty(0, dtype=torch.int64)
+        local.grad = nothing if table.rule.needs_dense_gradient else sparse_rows(rows, nothing, table.local_shape)
 
 
-def in_float32(weight: Tensor, rows: range | Tensor) -> Tensor:
-    """A span of a half-size, data-parallel weight. For ids, a tensor of its whole shape with only those rows filled.
+def add_gradients(earlier: Tensor | None, new: Tensor | None) -> Tensor | None:
+    """Their sum, in the memory of one of them. It is sparse only if both are."""
+    if earlier is None or new is None:
+        return new if earlier is None else earlier
+    if earlier.is_sparse:
+        total = new.add_(earlier)
+        return total.coalesce() if total.is_sparse else total
+    return earlier.add_(new)
 
-    The gradient reaches `.grad` as it is, where that of `weight.float()` would be rounded to bf16.
-    """
+
+def take_direct_gradient(table: Table) -> Tensor | None:
+    """What autograd itself has put on the parameter, for the whole table. Call it under `plain_torch_functions`."""
+    gradient = table.weight.grad
+    if gradient is not None:
+        table.weight.grad = None
+    return gradient
+
+
+def read_replica(table: Table, rows: range | Tensor) -> Tensor:
+    """A span of a data-parallel table, tied to its parameter. For ids, all rows, of which those are filled."""
     with compat.outside_function_transforms():
-        return _InFloat32.apply(weight, rows)
+        return _ReadReplica.apply(table.weight, [table.give_block()], table.dtype, rows)
 
 
-class _InFloat32(torch.autograd.Function):
+class _ReadReplica(torch.autograd.Function):
     apply = compat.direct_apply
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, rows: range | Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, blocks: list[Tensor], dtype: torch.dtype, rows: range | Tensor) -> Tensor:
+        (block,) = blocks  # in a list, where autograd does not take it for an input
+        ctx.margins = (0, 0)
         if isinstance(rows, range):
-            ctx.margins = rows.start, len(weight) - rows.stop
-            return weight[rows.start : rows.stop].float()
-        ctx.margins, ids = (0, 0), rows.long()
-        return torch.empty_like(weight, dtype=torch.float32).index_copy_(0, ids, weight.index_select(0, ids).float())
+            ctx.margins = rows.start, len(block) - rows.stop
+            return block[rows.start : rows.stop].to(dtype).detach()
+        if block.dtype == dtype:
+            return block
+        ids = rows.long()
+        return torch.empty_like(block, dtype=dtype).index_copy_(0, ids, block.index_select(0, ids).to(dtype))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return F.pad(gradient.to_dense(), (0, 0, *ctx.margins)) if any(ctx.margins) else gradient, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        if any(ctx.margins):
+            gradient = F.pad(gradient.to_dense(), (0, 0, *ctx.margins))
+        return gradient, None, None, None

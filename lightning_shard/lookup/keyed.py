@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_shard.compat import plain_torch_functions
 from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.gradients import add_rows, count_by_table
 from lightning_shard.store.base import RowStore
@@ -31,7 +30,7 @@ class KeyedGradients:
     def reopen(self) -> None:
         """Before the pass. Keys whose gradient was dropped, or whose step was skipped, are forgotten."""
         for table in self.tables:
-            table.is_pending &= table.unstepped and table.weight.grad is not None
+            table.is_pending &= table.unstepped and table.local.grad is not None
         for store, tables in by_store(self.tables).items():
             pending = pending_in(store)
             if not all(flags := _flags(store, _pending(tables))):
@@ -59,7 +58,7 @@ class KeyedGradients:
         for store, tables in by_store(_pending(self.tables)).items():
             if store in self._deferred.stores:
                 self._deferred.build()
-            if any(table.weight.grad is not None for table in tables):
+            if any(table.local.grad is not None for table in tables):
                 _take(store, tables, pending_in(store).new_slots)  # what the keys that are to be evicted have got
             self._deferred.add(store, tables, [RowGradients(*self._waiting.pop(store))], 1, has_padding=False)
 
@@ -81,7 +80,7 @@ def _by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Iterat
 
 
 def _take(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Tensor:
-    parts = [take_rows(x.weight, rows) for x, rows in _by_table(store, tables, slots) if x.weight.grad is not None]
+    parts = [take_rows(x.local, rows) for x, rows in _by_table(store, tables, slots) if x.local.grad is not None]
     return torch.cat([store.read_rows(slots[:0]), *(part.to(store.device) for part in parts)])
 
 
@@ -90,15 +89,14 @@ def admit(tables: Sequence[KeyedTable]) -> None:
     due = [
         table
         for table in tables
-        if table.is_pending and table.unstepped and (table.is_deferred or table.weight.grad is not None)
+        if table.is_pending and table.unstepped and (table.is_deferred or table.local.grad is not None)
     ]
     for store, members in by_store(due).items():
         pending = pending_in(store)
         new = pending.commit(_flags(store, members))
         pending.index.write_initial_rows(store.take_rows(new.slots), new.slots, new.firsts, new.keys)
-        with plain_torch_functions():  # only those rows need leave a cache, and they have
-            for member, rows in _by_table(store, members, new.slots):
-                member.resets.admitted(member.weight, rows)  # type: ignore[attr-defined]
+        for member, rows in _by_table(store, members, new.slots):  # only those rows need leave a cache, and they have
+            member.resets.admitted(member.local, rows)  # type: ignore[attr-defined]
     for table in due:
         table.history.clock += 1
         table.is_pending = False

@@ -13,7 +13,7 @@ from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.deferred import DeferredGradients
-from lightning_shard.lookup.gradients import add_block, places_end_to_end, touched_rows
+from lightning_shard.lookup.gradients import add_block, places_end_to_end, take_direct_gradient, touched_rows
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
@@ -26,20 +26,18 @@ _UNUSED, _DENSE = -1, -2
 
 
 class ReplicaGradients:
-    """Spans one backward pass: sets earlier gradients aside, then adds the mean of the ranks' new ones to them.
+    """Spans one backward pass, and adds the mean of the ranks' new gradients to the earlier ones.
 
-    New ones are recorded by lookups, or put in `.grad` by autograd where the weight was used in some other way.
+    New ones are recorded by lookups, or put on the parameter by autograd where the weight was used in some other way.
     """
 
     def __init__(self, tables: Sequence[Table], routes: Sequence[RoutedIds], deferred: DeferredGradients) -> None:
         """`routes` are those of the latest lookups, which the gradients can mostly follow."""
         self._routes, self._deferred = routes, deferred
-        self._earlier = {table: table.weight.grad for table in tables}
+        self._tables = tables
         self.recorded: dict[Lookup, Tensor] = {}
         self._rows: dict[Table, list[tuple[Tensor, Tensor]]] = {}  # slots, and their gradients
         self._dense: dict[Table, Tensor] = {}
-        for table in tables:
-            table.weight.grad = None
 
     def sizes(self) -> list[int]:
         """What this rank has for each table. Call it once, after the backward pass."""
@@ -51,8 +49,8 @@ class ReplicaGradients:
             for table, part in route.trained:
                 self._rows.setdefault(table, []).append((route.keys[part], values[part]))
         self.recorded = {}
-        for table, earlier in self._earlier.items():
-            direct, table.weight.grad = table.weight.grad, earlier
+        for table in self._tables:
+            direct = take_direct_gradient(table)
             if direct is not None and direct.is_sparse:
                 rows, values = touched_rows(direct)
                 self._rows.setdefault(table, []).append((rows + table.start, values))
@@ -64,7 +62,7 @@ class ReplicaGradients:
             else sum(len(x) for x, _ in self._rows[table])
             if table in self._rows
             else _UNUSED
-            for table in self._earlier
+            for table in self._tables
         ]
 
     @property
@@ -74,13 +72,13 @@ class ReplicaGradients:
 
     @property
     def idle_sizes(self) -> list[int]:
-        return [_UNUSED] * len(self._earlier)
+        return [_UNUSED] * len(self._tables)
 
     def reduce(self, channel: Channel, sizes_by_rank: Sequence[Sequence[int]]) -> list[Table]:
         """Returns the tables that any rank had a gradient for."""
         dense: list[Table] = []
         sparse: dict[Table, list[int]] = {}
-        for table, sizes in zip(self._earlier, zip(*sizes_by_rank, strict=True), strict=True):
+        for table, sizes in zip(self._tables, zip(*sizes_by_rank, strict=True), strict=True):
             if set(sizes) == {_UNUSED}:
                 continue
             counts = [max(size, 0) for size in sizes]

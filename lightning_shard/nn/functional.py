@@ -1,7 +1,7 @@
 """A lookup as an autograd operation, for sharded and replicated tables alike.
 
-Forward queues the ids, and backward records the result's gradient for `lookup/backward.py`. A replicated table's weight
-is whole, so where a queued lookup will not do, as for `torch.autograd.grad`, stock torch takes over.
+Forward queues the ids, and backward records the result's gradient for `lookup/backward.py`. A replicated table's rows
+are all here, so where a queued lookup will not do, as for `torch.autograd.grad`, stock torch takes over.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import LocalPooling, Lookup
 from lightning_shard.lookup.engine import LookupEngine, engine_of
-from lightning_shard.lookup.gradients import in_float32
+from lightning_shard.lookup.gradients import read_replica
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.nn.pending import Pending, plain
 from lightning_shard.phase import Phase
@@ -27,15 +27,17 @@ def look_up(lookup: Lookup) -> Tensor:
     table, engine = lookup.table, lookup.table.engine
     if table.plan is None:
         raise RuntimeError(f"Table '{table.name}' cannot be looked up while the strategy is still setting it up.")
-    in_step = Phase.FORWARD in engine.phases.activities
+    in_step, shows_shard = Phase.FORWARD in engine.phases.activities, table.local is table.weight
+    if shows_shard:
+        table.absorb_assigned_data()
     if table.replicated:
         # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
         is_queued = engine.lazy and (in_step or engine.backward_pass) and lookup.pooling is None
-        if not is_queued or table.was_reassigned:
+        if not is_queued:
             with compat.plain_torch_functions():
-                return look_up_with_torch(lookup, table.weight)
+                return look_up_with_torch(lookup)
         # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
-        lazy = not engine.phases.shows_shards and not table.has_alias and not compat.in_backward()
+        lazy = not shows_shard and not table.has_alias and not compat.in_backward()
     elif compat.in_backward():
         otherwise = "" if lookup.is_by_key else ", or make the table data_parallel"
         raise RuntimeError(
@@ -119,8 +121,7 @@ def _needs_torchs_gradient(weight: Tensor, engine: LookupEngine) -> bool:
 
 def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
     lookup.check_inputs()
-    twin = lookup.table.weight.detach()
-    twin, create_graph = (twin.float() if lookup.table.is_half else twin).requires_grad_(), torch.is_grad_enabled()
+    twin, create_graph = lookup.table.give_block().to(lookup.table.dtype).requires_grad_(), torch.is_grad_enabled()
     with torch.enable_grad():  # on a twin without the weight's hooks, which would otherwise run twice
         result = look_up_with_torch(
             lookup, twin, sparse=lookup.table.is_sparse or engine_of(lookup.table).captured is None
@@ -128,7 +129,8 @@ def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
     return torch.autograd.grad(result, twin, plain(gradient), create_graph=create_graph)[0]
 
 
-def look_up_with_torch(lookup: Lookup, weight: Tensor, sparse: bool = True) -> Tensor:
+def look_up_with_torch(lookup: Lookup, weight: Tensor | None = None, sparse: bool = True) -> Tensor:
+    """In `weight`, or else in the rows of a data-parallel table."""
     if lookup.is_by_key:
         raise RuntimeError(
             f"`torch.autograd.grad` cannot give the gradient of keyed table '{lookup.table.name}', whose new keys have "
@@ -139,8 +141,8 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor, sparse: bool = True) -> T
     lookup.check_offsets()
     table, ids, offsets, per_sample_weights = lookup.table, lookup.ids, lookup.offsets, lookup.per_sample_weights
     table.check_ids(ids)
-    if table.is_half and weight.dtype == torch.bfloat16:
-        weight = in_float32(weight, ids)
+    if weight is None:
+        weight = read_replica(table, ids)
     pooling, is_gather = lookup.pooling, offsets is None and len(ids) == lookup.bags and lookup.skip is None
     if offsets is None:
         offsets = torch.arange(lookup.bags, device=ids.device) * (len(ids) // max(lookup.bags, 1))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.standby import StandbyChannel
 from lightning_shard.lookup.engine import LookupEngine, engine_of
 from lightning_shard.nn import deferred, table_configs
 from lightning_shard.nn.conversion import convert, revert
 from lightning_shard.nn.discovery import find_tables
 from lightning_shard.nn.keyed.base import KeyedModule
-from lightning_shard.nn.view.copies import make_real
-from lightning_shard.nn.view.showing import WeightClasses
+from lightning_shard.nn.view.copies import keep_values, keep_views, make_real, move_views
+from lightning_shard.nn.view.showing import show_plain
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.remote.service import Service
+from lightning_shard.remote.service import Service, service_of
 from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
@@ -28,6 +30,7 @@ from lightning_shard.tensors.arrays import constant
 from lightning_shard.tensors.wrappers import guard_data_assignment
 
 _ATTRIBUTE = "_sharded_tables"
+_TAKING_OVER = "the tables to be taken over"
 MOVING = -1  # as a `layout_number`
 
 
@@ -54,6 +57,8 @@ class ShardedModel:
         self.plan: ShardingPlan | None = None
         self.fingerprint = ""  # of the settings that `plan` descends from
         self.recipes: dict[Table, deferred.Recipe] = {}  # of the tables that have no values yet
+        self._standby: StandbyChannel | None = None
+        self._run = channel, phases  # the latest
         self.layout_number = 0  # see Note [A move is all or nothing]
         self.forget_updates()
 
@@ -89,26 +94,71 @@ class ShardedModel:
                 )
         self = cls.of(model)
         if self is None or self.tables != tables:
+            earlier = dict.fromkeys(service_of(table) for table in tables.values() if table.plan is not None)
+            for service in earlier:
+                keep_values(service)
+            channel.exchange_headers(_TAKING_OVER)  # no rank is still reading through the earlier service
             self = vars(model)[_ATTRIBUTE] = cls(model, tables, channel, phases)
+            for service in earlier:
+                move_views(service)
         self.unsharded = unsharded
         for table in tables.values():
-            if table_of(table.weight) is None and (recipe := deferred.recipe_of(table.modules[table.name])):
-                deferred.swap_data(table.weight, constant(0, (table.rows, table.cols), table.dtype))
-                self.recipes[table] = recipe
             table.mark()
-        self.connect(channel, phases)
+        self.take_over(channel, phases)
         convert(model)
         keys = [key for table in tables.values() for key in table.keys]
         users = [key for key in getattr(model, compat.DDP_IGNORE, ()) if key not in keys]
         setattr(model, compat.DDP_IGNORE, _IgnoredByDdp(users, keys))
         return self
 
+    def take_over(self, channel: Channel, phases: Phases) -> None:
+        """A collective. The tables then use a run's channel and phases, until `stand_by`."""
+        arrays = self.service.arrays
+        arrays.count = max(channel.all_gather_int(_TAKING_OVER, arrays.count))  # a failure may have left one ahead
+        if channel.size > 1 and (self._standby is None or not self._standby.is_for(channel)):
+            self._standby = StandbyChannel(channel)
+        self._run = channel, phases
+        self.connect(channel, phases)
+
     def connect(self, channel: Channel, phases: Phases) -> None:
-        """To one runtime, which the model does not keep alive."""
-        self.engine.connect(channel, phases)
-        self.service.connect(channel)
-        phases.on_change = WeightClasses(self.engine)
-        phases.on_change()
+        """To a channel and its phases. The model does not keep their runtime alive."""
+        with nullcontext() if self._standby is None else self._standby.pausing_answers():
+            self.engine.connect(channel, phases)
+            self.service.connect(channel)
+            if self._standby is not None:
+                self._standby.is_open = channel is self._standby
+
+    def stand_by(self) -> None:
+        """After a run, or a collective call that follows one. See Note [Answering between runs]."""
+        self.engine.deferred.build()
+        for table in self.tables.values():
+            table.give_block()  # after which reading a shard changes nothing, so that two threads may
+        self.connect(self._standby or self._run[0], Phases())
+
+    @contextmanager
+    def together(self, point: str) -> Iterator[None]:
+        """Around a collective call that may come after the Trainer has returned."""
+        if not self.engine.channel.is_standby:
+            yield
+            return
+        self._run[0].exchange_headers(point)
+        self.connect(self._run[0], self.engine.phases)
+        try:
+            yield
+        finally:
+            if ShardedModel.of(self.model) is self:
+                self.stand_by()
+
+    def prepare_placing(self) -> None:
+        """Take the recipes of the tables that have no values yet. Their weights stand in for them until `release`."""
+        for table in self.tables.values():
+            if table.plan is not None:
+                continue
+            if table.weight.shape != (table.rows, table.cols):
+                raise ValueError(f"Table '{table.name}' was resized after `configure_model`. Resize it there.")
+            if recipe := deferred.recipe_of(table.first):
+                deferred.swap_data(table.weight, constant(0, (table.rows, table.cols), table.dtype))
+                self.recipes[table] = recipe
 
     def release(self) -> None:
         """Undo `attach` for tables that never got a place, after a failed set-up."""
@@ -122,12 +172,18 @@ class ShardedModel:
         keys = {key for table in self.tables.values() for key in table.keys}
         setattr(self.model, compat.DDP_IGNORE, [k for k in getattr(self.model, compat.DDP_IGNORE) if k not in keys])
         delattr(self.model, _ATTRIBUTE)
-        revert(self.model)
+        for module in (self.model, *(module for table in self.tables.values() for module in table.modules.values())):
+            revert(module)
         for table in self.tables.values():
             table.unmark()
         self.engine.disconnect()
         for table, whole in wholes.items():
             table.unbind(whole)
+            show_plain(table)
+        keep_views(self.service)
+        self.service.close()
+        if self._standby is not None:
+            self._standby.is_retired = True
 
     def forget_updates(self) -> None:
         """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""
@@ -156,17 +212,3 @@ class ShardedModel:
                 "the others. For exact weights, resume from a checkpoint.",
                 stacklevel=2,
             )
-
-    def state_dict(self, tables: Mapping[Table, Mapping[str, Any]]) -> dict[str, Any]:
-        """The model's state dict, with the given values in the place of each table's `arrays`."""
-        state = self.model.state_dict()
-        shards = {table.weight.data_ptr(): table for table in tables if table.weight.numel()}
-        for table, arrays in tables.items():
-            state.update({key: value for name, value in arrays.items() for key in table.keys_of(name) if key in state})
-        for key, value in state.items():
-            if type(value) is Tensor and not value.is_sparse and value.data_ptr() in shards:
-                raise RuntimeError(
-                    f"The module's `state_dict` has a shard of table '{shards[value.data_ptr()].name}' under another "
-                    f"name, '{key}'. Rename keys in `on_save_checkpoint` instead."
-                )
-        return state

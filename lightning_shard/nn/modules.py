@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,13 +11,9 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
-from lightning_shard.lookup.engine import engine_of
 from lightning_shard.nn.functional import look_up
-from lightning_shard.nn.view.showing import refuse_tracing
-from lightning_shard.nn.view.tensors import VIEW_CLASSES, WholeWeight
-from lightning_shard.nn.view.writes import own_shards
-from lightning_shard.phase import Phase
-from lightning_shard.remote.nodes import Weight
+from lightning_shard.nn.view.showing import show_whole
+from lightning_shard.nn.view.tensors import ShardedTensor, refuse_tracing
 from lightning_shard.remote.service import service_of
 from lightning_shard.store.table import Table, table_of
 
@@ -37,8 +33,8 @@ class Sharded(nn.Module):
         table = None if weight is None else table_of(weight)
         if table is None:
             raise RuntimeError(
-                "The `weight` of a sharded table was replaced, as `torch.export` and `functional_call` do. Call "
-                "`strategy.unshard()` first."
+                "The `weight` of a sharded table was replaced, by an assignment, `torch.export` or `functional_call`. "
+                "Copy the new values into it instead, or call `strategy.unshard()` first."
             )
         return table
 
@@ -55,30 +51,19 @@ class Sharded(nn.Module):
         finally:
             self._parameters.update(aside)
 
-    def _showing_whole(self) -> AbstractContextManager[None]:
-        """After the Trainer has returned too. A call is then a collective."""
-        for table in self._own_tables().values():
-            if type(table.weight) is not WholeWeight and table.plan is not None:
-                refuse_tracing(table)
-                return engine_of(table).phases.entering(Phase.CALLING)
-        return nullcontext()
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # The shard stays in its store. A new dtype is noted, and the next `setup` converts the rows.
         tables = self._own_tables()
         for table in tables.values():
             table.dtype = fn(torch.empty(0, dtype=table.dtype, device="cpu")).dtype
+            if isinstance(table.weight, ShardedTensor):
+                show_whole(table)
         with self._without(tables):
             return super()._apply(fn, recurse)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        for table in self._own_tables().values():
-            table.give_block()
-        super()._save_to_state_dict(*args, **kwargs)
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Takes the whole table, as the plain module does, or this rank's shard."""
-        tables = {name: table for name, table in self._own_tables().items() if prefix + name in state_dict}
+        """Torch is left to report the entries that do not fit."""
+        tables = {name: x for name, x in self._own_tables().items() if _fits(x, state_dict.get(prefix + name))}
         for name, table in tables.items():
             load_weight(table, state_dict.pop(prefix + name))
         with self._without(tables):
@@ -86,39 +71,39 @@ class Sharded(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         for table in self._own_tables().values():
-            if type(table.weight) is not WholeWeight:
-                raise TypeError(
-                    f"Table '{table.name}' is sharded, so a copy or pickle of its module would hold one rank's part. "
-                    "Use `strategy.full_state_dict()`, or call `strategy.unshard()` first."
-                )
+            if not isinstance(table.weight, ShardedTensor):
+                where = "inside `local_shards()`" if table.shows_shard else "while the strategy is setting it up"
+                raise TypeError(f"The module of table '{table.name}' cannot be copied or pickled {where}.")
         return object.__new__, (self.plain_class,), self.__getstate__()
+
+
+def _fits(table: Table, value: Any) -> bool:
+    shape = getattr(value, "shape", None)
+    return shape == (table.rows, table.cols) or (table.shows_shard and shape == table.local_shape)
 
 
 @torch.no_grad()
 def load_weight(table: Table, value: Any) -> None:
-    is_shard = isinstance(value, Tensor) and table.plan and value.shape == table.local_shape != (table.rows, table.cols)
-    if not is_shard:
-        table.check_shape(value.shape)
-    if table.plan is None:
+    """From a whole tensor or a `Source` or, inside `local_shards()`, from this rank's shard."""
+    if table.shows_shard and isinstance(value, Tensor) and value.shape == table.local_shape:
+        table.take_block().copy_(value)
+    elif table.plan is None or table.shows_shard:
         table.load(value)
-        return
-    service = service_of(table)
-    if isinstance(value, VIEW_CLASSES) or (isinstance(value, Tensor) and type(table.weight) is WholeWeight):
-        with service.engine.phases.entering(Phase.CALLING):
-            table.weight.data = value if is_shard else table.weight.detach().copy_(value)
-        return
-    with own_shards(service, service.leaves(Weight, [table])):
-        table.take_block().copy_(value) if is_shard else table.load(value)
+    elif isinstance(value, Tensor):
+        table.weight.detach().copy_(value)
+    else:
+        with service_of(table).loading(table):
+            table.load(value)
 
 
 class ComputingWithWeight(Sharded):
     """For a module whose `forward` is not that of a stock table."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return super().__call__(*args, **kwargs)
-        with self._showing_whole():
-            return super().__call__(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            for table in self._own_tables().values():
+                refuse_tracing(table)
+        return super().__call__(*args, **kwargs)
 
 
 def _is_plain_lookup(module: Any, table: Table) -> bool:
@@ -137,8 +122,7 @@ class _ShardedEmbedding(Sharded):
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
         if _is_plain_lookup(self, table := self.sharded_table):
             return look_up(embedding_lookup(table, input))
-        with self._showing_whole():
-            return super().forward(input)
+        return super().forward(input)
 
 
 class _ShardedBag(Sharded):
@@ -147,8 +131,7 @@ class _ShardedBag(Sharded):
         assert isinstance(self, nn.EmbeddingBag)
         if _is_plain_lookup(self, table := self.sharded_table):
             return look_up(bag_lookup(table, input, offsets, per_sample_weights, self.mode, self.include_last_offset))
-        with self._showing_whole():
-            return super().forward(input, offsets, per_sample_weights)
+        return super().forward(input, offsets, per_sample_weights)
 
 
 MIXINS = {nn.Embedding.forward: _ShardedEmbedding, nn.EmbeddingBag.forward: _ShardedBag}

@@ -1,11 +1,19 @@
 """Keeping the user's optimizer in charge of sharded tables.
 
-Its object, groups, settings, state and scheduler all stay. Hooks on `step` apply the tables' row updates once the
-closure has run, and hide those gradients from the optimizer until it returns.
+Its object, groups, settings, state and scheduler all stay. Hooks on `step` act once the closure has run. For a known
+optimizer they apply the tables' row updates, and until it returns its groups hold only the dense parameters and the
+shards that it steps itself.
+
+Note [Other optimizers step whole tables]
+Nothing short of running an optimizer shows whether it may be given a shard: it may use a norm only when that is large,
+or only after many steps. So any that `known.py` does not list runs its own code on whole tables, as a hook would.
+What it derives from them stays sharded, and what it keeps in its state is packed after each step.
 """
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,24 +27,26 @@ from torch.utils.hooks import RemovableHandle
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.compat import profiler_label
-from lightning_shard.lookup.engine import engine_of
 from lightning_shard.lookup.keyed import admit
+from lightning_shard.nn.view.gradients import keep_stray_gradient
 from lightning_shard.nn.view.writes import drop_gradient
-from lightning_shard.optim.checksums import checksums
-from lightning_shard.optim.half_tables import loading_state_in_float32, round_back, show_float32_copy
+from lightning_shard.optim import known
+from lightning_shard.optim.checksums import checksum
+from lightning_shard.optim.half_tables import stepping_in_float32
+from lightning_shard.optim.known import Group
 from lightning_shard.optim.partition import Partition
-from lightning_shard.optim.probe import OptimizerTraits, probe
 from lightning_shard.optim.row_updates import update_rows
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
-from lightning_shard.optim.rules import Group, RowRule, rule_for, rules_for
+from lightning_shard.optim.rules import RowRule, rule_for, rules_for
+from lightning_shard.optim.state_shapes import dimensions_of
 from lightning_shard.optim.table_state import TableState
-from lightning_shard.optim.wrappers import replacing_method
-from lightning_shard.phase import Phase, Phases
+from lightning_shard.optim.wrappers import parameters_of, replacing_method
+from lightning_shard.phase import Phase
 from lightning_shard.plan.specs import UpdateSpec
-from lightning_shard.remote.nodes import Weight
+from lightning_shard.remote.nodes import is_stepped
 from lightning_shard.remote.service import service_of
 from lightning_shard.store.keyed.table import KeyedTable, keyed
-from lightning_shard.store.table import Table, absorb_assigned_data, table_of
+from lightning_shard.store.table import Table, local_of, table_of
 
 
 class OptimizerAdapter:
@@ -48,20 +58,18 @@ class OptimizerAdapter:
         self.partition = Partition(optimizer, channel)
         # Row-wise state is small and needs whole rows; SparseAdam takes no dense parameters.
         self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
-        self._traits: dict[int, OptimizerTraits] = {}
+        self._is_known = known.is_known(optimizer)
         self._groups: tuple[Any, dict[Table, Group]] | None = None  # kept only during a run
-        self._hidden: dict[Table, Tensor | None] = {}
-        self._widened: list[Table] = []  # half-size tables, while the optimizer steps a float32 copy
-        self._phases: Phases | None = None  # while its step shows the shards
+        self._stepping = ExitStack()  # undoes what was changed for the optimizer's own step
         self._step_hooks: tuple[RemovableHandle, RemovableHandle] | None = None
-        self._has_stepped = self._is_applying = False
+        self._has_stepped = self._is_applying = self._is_writing_whole = False
         self._checksums: list[Any] | None = None  # from before the step that is being applied
         self._partition_new_parameters()
 
     @property
     def is_partway(self) -> bool:
         """Whether a step has begun to write and not ended. See Note [A checkpoint holds one whole step]."""
-        return self._is_applying and (self._checksums is None or self._checksums != checksums(self.optimizer))
+        return self._is_applying and (self._checksums is None or self._checksums != self._take_checksums())
 
     @property
     def has_stock_zero_grad(self) -> bool:
@@ -76,28 +84,17 @@ class OptimizerAdapter:
             self._groups = members, {table: group for table, group in found if table is not None}
         return self._groups[1]
 
-    def traits(self, group: Group) -> OptimizerTraits:
-        index = next(index for index, other in enumerate(self.optimizer.param_groups) if other is group)
-        if index not in self._traits:
-            self._traits[index] = probe(self.optimizer, group, self._channel.device)
-        return self._traits[index]
-
     def describe(self, table: Table, group: Group) -> UpdateSpec:
         table.rule = rule = rule_for(self.optimizer, group, table)
         if not table.weight.requires_grad:
             dimensions = [array.dim() for array in self.state.arrays(table).values()]
+            dimensions += [dimensions_of(table, array.shape) for array in self.state.loose(table).values()]
         elif issubclass(rule, RowRule):
             dimensions = list(rule.for_step(self.optimizer, group).state_layout.values())
         else:
-            dimensions = [2] * len(self.traits(group).arrays)
+            dimensions = [known.dimensions(self.optimizer)] * known.count_arrays(self.optimizer, group)
         name = rule.name if table.weight.requires_grad else "none"
         return UpdateSpec(rule=name, state_per_element=dimensions.count(2), state_per_row=dimensions.count(1))
-
-    def state_names(self, table: Table, group: Group) -> Collection[str]:
-        """Of the arrays that the optimizer itself keeps for a table."""
-        rule = rule_for(self.optimizer, group, table)
-        is_by_rows = issubclass(rule, RowRule)
-        return rule.for_step(self.optimizer, group).state_layout if is_by_rows else self.traits(group).arrays  # type: ignore[attr-defined]
 
     def dense_state_bytes(self) -> int:
         total = 0.0
@@ -109,17 +106,8 @@ class OptimizerAdapter:
                     total += parameter.shape[:1].numel() * parameter.element_size()
                 else:
                     ranks = self._channel.size if parameter in self.partition.parts else 1
-                    total += len(self.traits(group).arrays) * parameter.nbytes / ranks
+                    total += known.count_arrays(self.optimizer, group) * parameter.nbytes / ranks
         return int(total)
-
-    def check(self, table: Table, group: Group, replicated: bool) -> None:
-        """Refuse to split a table under an optimizer whose mathematics that would change."""
-        if table.rule.needs_dense_gradient and not replicated and (obstacle := self.traits(group).obstacle):
-            otherwise = "" if table.bookkeeping_bytes else ", or make it data_parallel"  # a keyed table cannot be
-            raise ValueError(
-                f"Table '{table.name}' cannot be sharded under this optimizer: {obstacle}. Train the table with an "
-                f"element-wise optimizer such as Adagrad or Adam{otherwise}."
-            )
 
     @contextmanager
     def hooked(self, on_update: Callable[[], None]) -> Iterator[None]:
@@ -130,8 +118,6 @@ class OptimizerAdapter:
                     stack.enter_context(self.optimizer.register_step_pre_hook(self._before_step)),
                     stack.enter_context(self.optimizer.register_step_post_hook(partial(self._after_step, on_update))),
                 )
-                stack.enter_context(self.optimizer.register_state_dict_pre_hook(self._before_state_dict))
-                stack.enter_context(loading_state_in_float32(self.optimizer))
             if type(self.optimizer).zero_grad is Optimizer.zero_grad and "zero_grad" not in vars(self.optimizer):
                 stack.enter_context(replacing_method(self.optimizer, "zero_grad", self._zero_grad))
             stack.callback(self.restore_parameters)
@@ -140,7 +126,7 @@ class OptimizerAdapter:
             yield
 
     def order_hooks(self) -> None:
-        """Only the step itself sees the shards: the user's hooks run around these, whenever they were registered."""
+        """Only the step itself is given shards: the user's hooks run around these, whenever they were registered."""
         if self._step_hooks is not None:
             compat.move_step_hooks_inside(*self._step_hooks)
 
@@ -172,123 +158,182 @@ class OptimizerAdapter:
                     else:
                         drop_gradient(own, own.engine.service)
 
-    def _before_state_dict(self, _: Optimizer) -> None:
-        for table in self.groups():
-            self.state.give_arrays(table)
-
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if optimizer is not self.optimizer:  # a twin from `probe`
+        if optimizer is not self.optimizer:  # a copy, which shares its hooks
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._prepare()
             return None
-        self._show_shards(self.groups())
 
         def closure_then_prepare() -> Any:  # the closure runs forward and backward, inside the step
-            self.restore_parameters()
+            self._end_writes()
             loss = closure()
             self._prepare()
-            return loss
+            return loss if self._is_known or not self.groups() else _mean_loss(loss, self._channel)
 
         if len(args) > 1:
             return (args[0], closure_then_prepare, *args[2:]), kwargs
         return args, kwargs | {"closure": closure_then_prepare}
 
-    def _show_shards(self, tables: Collection[Table]) -> None:
-        if tables and self._phases is None:
-            self._phases = engine_of(next(iter(tables))).phases
-            self._phases.begin(Phase.UPDATING)
-
     @torch.no_grad()
     @torch.compiler.disable
     def _prepare(self) -> None:
-        by_rows, halves, groups = {}, [], self.groups()
+        self.restore_parameters()  # after a step that raised, or from a subclass's step around its parent's
+        groups = self.groups()
         if groups:
-            service = service_of(next(iter(groups)))
-            service.engine.flush()  # a step that Lightning does not know of may find queued lookups
-            service.prepare_change(Weight, "the optimizer's step")
-        self._show_shards(groups)
+            self._settle(groups)
         is_first = not (self._has_stepped or self._is_applying)
         self._is_applying, self._checksums = True, None
         is_skipped = getattr(self.optimizer, "found_inf", 0)  # a GradScaler leaves the skipping to a fused optimizer
         if (tables := keyed(groups)) and not is_skipped:
             self._admit(tables, groups)
+        by_rows, by_optimizer = self._sort_by_rule(groups)
+        if by_rows and not is_skipped:
+            with profiler_label("update_rows"):
+                update_rows(self.optimizer, self.state, by_rows, self._channel)
+        if self._is_known:
+            self.state.pack_loose(by_optimizer)
+        self._partition_new_parameters()
+        # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
+        if is_first and not (by_rows or tables):
+            self._checksums = self._take_checksums()
+        for table in by_optimizer:
+            if table.is_half:
+                self._stepping.enter_context(stepping_in_float32(table))
+        if self._is_known:
+            for table in by_optimizer:
+                self._fit_to_shard(table, groups[table])
+                self._stepping.enter_context(self.state.lending(table))
+        elif groups:
+            self._give_whole_tables(groups)
+        if groups and (self._is_known or by_rows):
+            self._replace_tables({x: x.local if self._is_known else x.weight for x in by_optimizer}, groups)
+        self.partition.narrow()
+
+    def _settle(self, groups: dict[Table, Group]) -> None:
+        service = service_of(next(iter(groups)))
+        if Phase.SHARDS in service.engine.phases:
+            raise RuntimeError("An optimizer cannot step inside `local_shards()`. End that `with` block first.")
+        service.engine.flush()  # a step that Lightning does not know of may find queued lookups
+        service.prepare_change(is_stepped, "the optimizer's step")
+        with compat.plain_torch_functions():
+            for table in [x for x in service.engine.replicated_tables if x.weight.grad is not None]:
+                keep_stray_gradient(table)
+
+    def _sort_by_rule(self, groups: dict[Table, Group]) -> tuple[dict[Table, Group], list[Table]]:
+        """Of the tables that have a gradient: those that a `RowRule` steps, and those that the optimizer does."""
+        by_rows, by_optimizer = {}, []
         for table, rule in zip(groups, rules_for(self.optimizer, groups), strict=True):
             table.rule, table.unstepped = rule, False
             if table.is_deferred and rule.needs_dense_gradient:
                 table.engine.deferred.build()
-            if table.is_deferred or (table.weight.grad is not None and not rule.needs_dense_gradient):
-                by_rows[table] = groups[table]
-            elif table.weight.grad is not None:
-                self._leave_to_optimizer(table, groups[table], table.weight.grad)
-                if table.is_half and table not in self._widened:
-                    halves.append(table)
-        if by_rows and not is_skipped:
-            with profiler_label("update_rows"):
-                absorb_assigned_data(by_rows)
-                update_rows(self.optimizer, self.state, by_rows, self._channel)
-        for table in by_rows:
-            if not table.is_deferred:
-                self._hidden[table], table.weight.grad = table.weight.grad, None
-        self._partition_new_parameters()
-        # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
-        if is_first and not (by_rows or tables):
-            self._checksums = checksums(self.optimizer)
-        for table in halves:
-            show_float32_copy(table)
-            self._widened.append(table)
-        self.partition.narrow()
+            if table.is_deferred or table.local.grad is not None:
+                if rule.needs_dense_gradient:
+                    by_optimizer.append(table)
+                else:
+                    by_rows[table] = groups[table]
+        return by_rows, by_optimizer
+
+    def _take_checksums(self) -> list[Any]:
+        values: list[Any] = []
+        for parameter in parameters_of(self.optimizer):
+            table = table_of(parameter)
+            if local_of(parameter).grad is not None:
+                arrays = {} if table is None else self.state.give_arrays(table)
+                values += [local_of(parameter), *(self.optimizer.state.get(parameter, {}) | arrays).values()]
+        return list(map(checksum, values))
 
     def _admit(self, tables: list[KeyedTable], groups: dict[Table, Group]) -> None:
         with profiler_label("admit_keys"):
+            self.state.pack_loose(tables)
             for table in tables:
-                table.resets.stepping(table.weight, self.optimizer, groups[table])
+                table.resets.stepping(table.local, self.state, groups[table])
             admit(tables)
 
-    def _leave_to_optimizer(self, table: Table, group: Group, gradient: Tensor) -> None:
-        self.check(table, group, table.replicated)
-        if gradient.is_sparse:
-            table.weight.grad = gradient.to_dense()
-        table.take_block()
-        state, device = self.optimizer.state.get(table.weight, {}), gradient.device
+    def _replace_tables(self, stepped: dict[Table, Tensor], groups: dict[Table, Group]) -> None:
+        """Until the step returns, the groups have these tensors in the tables' places, and no others."""
+        for group in self.optimizer.param_groups:
+            own = group["params"]
+            self._stepping.callback(group.__setitem__, "params", own)
+            dense = [parameter for parameter in own if table_of(parameter) is None]
+            group["params"] = dense + [tensor for table, tensor in stepped.items() if groups[table] is group]
+
+    def _fit_to_shard(self, table: Table, group: Group) -> None:
+        if (gradient := table.local.grad) is not None and gradient.is_sparse:
+            table.local.grad = gradient.to_dense()
+        state, device = self.optimizer.state.get(table.weight, {}), table.take_block().device
         if (group.get("fused") or group.get("capturable")) and isinstance(state.get("step"), Tensor):
             state["step"] = state["step"].to(device)  # it was made before the table had a place, or the table moved
         for name in ("grad_scale", "found_inf"):  # a fused optimizer would copy these to the host without waiting
             if device.type == "cpu" and isinstance(value := getattr(self.optimizer, name, None), Tensor):
                 setattr(self.optimizer, name, value.cpu())
 
+    def _give_whole_tables(self, groups: dict[Table, Group]) -> None:
+        service = service_of(next(iter(groups)))
+        service.is_stepping_whole = self._is_writing_whole = True
+        service.is_watched = True  # another optimizer's step may follow, and change what this one's state reads
+        self._stepping.callback(setattr, service, "is_stepping_whole", False)
+        self._stepping.callback(service.gathered.clear)
+
+    def _end_writes(self) -> None:
+        """A collective, if the optimizer has been given whole tables. Another rank may still be asking for them."""
+        if self._is_writing_whole:
+            self._channel.exchange_headers("the end of the optimizer's step")
+        self.restore_parameters()
+
     @torch.no_grad()
     @torch.compiler.disable
     def _after_step(self, on_update: Callable[[], None], optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer is self.optimizer:
-            with profiler_label("gather_parameters"):
-                self.partition.gather()
-            self.restore_parameters()
-            self._is_applying, self._has_stepped = False, True
-            on_update()
+        if optimizer is not self.optimizer:
+            return
+        with profiler_label("gather_parameters"):
+            self.partition.gather()
+        self._end_writes()
+        if not self._is_known:
+            self.state.pack_loose(self.groups())
+        self._is_applying, self._has_stepped = False, True
+        on_update()
 
     def restore_parameters(self) -> None:
-        """Undo what was narrowed, copied and hidden for the optimizer's own step."""
+        """Undo what was narrowed, copied and replaced for the optimizer's own step."""
         self.partition.widen()
-        while self._widened:
-            round_back(self._widened.pop())
-        with compat.plain_torch_functions():
-            for table, gradient in self._hidden.items():
-                table.weight.grad = gradient
-        phases, self._hidden, self._phases = self._phases, {}, None
-        if phases is not None:
-            phases.end(Phase.UPDATING)
+        self._is_writing_whole = False
+        self._stepping.close()
 
     def _partition_new_parameters(self) -> None:
         if not self._partitions:
+            return
+        if not self._is_known:
+            self._partitions = False
+            _decline_partition(self.optimizer)
             return
         new: dict[Tensor, Sequence[str]] = {}
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter in self.partition.parts or parameter in self._keep_whole or table_of(parameter):
                     continue
-                if obstacle := self.traits(group).obstacle:
-                    raise ValueError(f"partition_optimizer=True needs an element-wise optimizer, but {obstacle}.")
-                new[parameter] = self.traits(group).arrays
+                new[parameter] = known.array_names(self.optimizer, group)
         self.partition.add(new)
+
+
+def _decline_partition(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if all(map(table_of, parameters_of(optimizer))):
+        return
+    if type(optimizer).__module__.startswith("torch.optim"):
+        raise ValueError(f"partition_optimizer=True needs an element-wise optimizer, but {name} uses whole tensors.")
+    warnings.warn(
+        f"partition_optimizer=True splits the state of torch's element-wise optimizers, such as AdamW. {name} may give "
+        "another result when a tensor is split, so each rank keeps all of its state for the dense parameters.",
+        stacklevel=2,
+    )
+
+
+def _mean_loss(loss: Any, channel: Channel) -> Any:
+    """A collective. An optimizer such as LBFGS steers by the loss, which must then be the same on all ranks."""
+    is_number = isinstance(loss, Tensor) and loss.numel() == 1
+    bits = torch.tensor(loss.item() if is_number else math.nan, dtype=torch.float64, device="cpu").view(torch.int64)
+    heard = channel.all_gather_int("the other ranks' losses", int(bits))
+    mean = torch.tensor(heard, device="cpu").view(torch.float64).mean().item()
+    return torch.full_like(loss, mean) if is_number and channel.size > 1 else loss

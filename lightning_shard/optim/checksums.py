@@ -6,15 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}
-
-
-def checksums(optimizer: Optimizer) -> list[Any]:
-    """One for each parameter that has a gradient, and for each entry of its state. It reads them all."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    return [checksum(value) for p in parameters for value in (p, *optimizer.state.get(p, {}).values())]
 
 
 def checksum(value: Any) -> Any:

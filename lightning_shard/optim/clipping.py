@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +12,16 @@ from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.lookup.engine import engine_of
 from lightning_shard.lookup.gradients import gradient_values
-from lightning_shard.phase import Phase
-from lightning_shard.remote.nodes import Gradient
+from lightning_shard.remote.nodes import is_gradient
 from lightning_shard.remote.service import service_of
-from lightning_shard.store.table import table_of
+from lightning_shard.store.table import local_of, table_of
 
 
-@contextmanager
-def changing_gradients(parameters: Iterable[Tensor], point: str) -> Iterator[None]:
-    """A collective. Shows the shards, for a change to their gradients that every rank makes."""
-    table = next(filter(None, map(table_of, parameters)), None)
-    if table is None:
-        yield
-        return
-    service_of(table).prepare_change(Gradient, point)
-    with engine_of(table).phases.entering(Phase.SHARDS):
-        yield
+def prepare_to_change_gradients(parameters: Iterable[Tensor], point: str) -> None:
+    """A collective, before a change that every rank makes to the gradients of its own shards."""
+    if (table := next(filter(None, map(table_of, parameters)), None)) is not None:
+        service_of(table).prepare_change(is_gradient, point)
+        engine_of(table).deferred.build()
 
 
 @torch.no_grad()
@@ -44,8 +37,8 @@ def clip_grad_norm_(
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if float(norm_type) <= 0:
         raise ValueError(f"norm_type must be positive or inf, not {norm_type}.")
-    with changing_gradients(parameters, "the gradient norm"):
-        return _clip_norm(parameters, max_norm, norm_type, error_if_nonfinite)
+    prepare_to_change_gradients(parameters, "the gradient norm")
+    return _clip_norm(parameters, max_norm, norm_type, error_if_nonfinite)
 
 
 def _clip_norm(parameters: list[Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool) -> Tensor:
@@ -57,7 +50,7 @@ def _clip_norm(parameters: list[Tensor], max_norm: float, norm_type: float, erro
         is_shard = table is not None and not table.replicated
         if table is not None and is_shard:
             channel = engine_of(table).channel
-        if parameter.grad is not None and (values := gradient_values(parameter)).numel():
+        if (local := local_of(parameter)).grad is not None and (values := gradient_values(local)).numel():
             (shards if is_shard else copies).append(values)
 
     device = channel.device if channel else parameters[0].device if parameters else torch.device("cpu")
@@ -87,7 +80,7 @@ def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor
 @torch.compiler.disable
 def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
     parameters = list(parameters)
-    with changing_gradients(parameters, "the gradients to be clipped"):
-        gradients = [gradient_values(parameter) for parameter in parameters if parameter.grad is not None]
-        for where in {values.device for values in gradients}:
-            compat.clamp_each([values for values in gradients if values.device == where], clip_value)
+    prepare_to_change_gradients(parameters, "the gradients to be clipped")
+    gradients = [gradient_values(local) for local in map(local_of, parameters) if local.grad is not None]
+    for where in {values.device for values in gradients}:
+        compat.clamp_each([values for values in gradients if values.device == where], clip_value)

@@ -11,16 +11,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard import compat
 from lightning_shard.nn.deferred import Deferred
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.view.showing import LazyOptimizerState
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.rules import rule_for
-from lightning_shard.optim.table_state import TableState, arrays_in
+from lightning_shard.optim.table_state import TableState
 from lightning_shard.optim.wrappers import leaves_of
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table
@@ -50,12 +50,8 @@ def adopt(sharded: ShardedModel, adapters: Iterable[OptimizerAdapter]) -> None:
         if any(
             isinstance(value, Tensor) and (value.is_meta or isinstance(value, Deferred)) for value in state.values()
         ):
-            with sharded.engine.phases.entering(Phase.BUILDING_OPTIMIZERS):
+            with LazyOptimizerState():
                 _start_afresh(table.weight, optimizer)
-        elif table.plan is not None and table not in adapter.state.blocks:  # an evaluation has placed the table
-            whole = arrays_in(state, (table.rows, table.cols))
-            with torch.no_grad():
-                adapter.state.load({table: whole} if whole else {})
 
 
 def with_resting(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> list[OptimizerAdapter]:

@@ -14,7 +14,8 @@ from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.gradients import collect, gradient_values
-from lightning_shard.optim.rules import Group, RowRule
+from lightning_shard.optim.known import Group
+from lightning_shard.optim.rules import RowRule
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
@@ -75,11 +76,11 @@ def _make_state(
     for table, own in loose:
         for name, dimensions in layout.items():
             start = group.get("initial_accumulator_value", 0)
-            own.setdefault(name, constant(start, table.local_shape[:dimensions], table.held_dtype))
+            own.setdefault(name, constant(start, (table.rows, table.cols)[:dimensions], table.held_dtype))
         if rule.counts_steps:
-            own.setdefault("step", _new_step_counter(optimizer, group, table.weight.device))
+            own.setdefault("step", _new_step_counter(optimizer, group, table.local.device))
     if loose:
-        state.pack([table for table, _ in loose])
+        state.pack({table: state.loose(table, layout) for table, _ in loose})
     return states
 
 
@@ -129,7 +130,7 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
     sizes: list[list[int]] = [[] for _ in range(channel.size)]
     counts: dict[Table, int] = {}
     for (peers, *_), members in alike.items():
-        pieces = [gradient_values(table.weight) for table in members]
+        pieces = [gradient_values(table.local) for table in members]
         counts.update(zip(members, (piece.shape[0] for piece in pieces), strict=True))
         sums = join(pieces).to(torch.promote_types(pieces[0].dtype, torch.float32)).square().sum(1)
         for rank in peers:

@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, optim
 
 from lightning_shard import compat
+from lightning_shard.optim.known import Group
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.devices import takes_cpu_path
 
-Group = dict[str, Any]
 _FIRST_STEP = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class DenseRule(UpdateRule):
-    """No rule stands for the optimizer, so it steps the whole shard itself."""
+    """No rule stands for the optimizer, so it steps every row itself."""
 
     name, needs_dense_gradient = "dense", True
 

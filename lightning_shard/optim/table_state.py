@@ -1,83 +1,145 @@
 """Where an optimizer's state for the tables lives.
 
 Note [State stays the optimizer's]
-`optimizer.state[weight]` has the optimizer's usual keys. Its arrays are views of a `StateBlock`, which a store
-allocates beside the rows of neighbouring tables, so that one kernel call steps them all.
+`optimizer.state[weight]` has the optimizer's usual keys, and each array in it is whole, as the weight is. This rank's
+part is a view of a `StateBlock`, which a store allocates beside the rows of neighbouring tables, so that one kernel
+call steps them all. An array that anyone else has put there is *loose*, until the ranks next `pack` it into a block.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_shard import compat
 from lightning_shard.lookup.engine import engine_of
-from lightning_shard.nn.view.tensors import ShardedTensor
-from lightning_shard.optim.cached_state import CachedState, unmarked
+from lightning_shard.nn.view import writes
+from lightning_shard.nn.view.refs import Ref
+from lightning_shard.nn.view.tensors import ShardedTensor, real, unwrap
+from lightning_shard.optim import known
+from lightning_shard.optim.state_shapes import array_shape, dimensions_of, read_array
 from lightning_shard.plan import progress
+from lightning_shard.remote.arrays import beside
+from lightning_shard.remote.encoding import digest
+from lightning_shard.remote.nodes import Generated, OptimizerState
+from lightning_shard.remote.service import service_of
 from lightning_shard.store.base import StateBlock, StateLayout
+from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.table import Table, read_shard
 from lightning_shard.tensors.arrays import own_storage
 
+_PACKING = "an optimizer's new state"
 
-def arrays_in(state: Mapping[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
-    """The entries that are sharded with a table of this shape. The rest, such as step counts, are replicated."""
-    shaped = {name: value for name, value in state.items() if not isinstance(value, ShardedTensor)}  # a wrapper's
-    return {name: value for name, value in shaped.items() if getattr(value, "shape", None) in (shape, shape[:1])}
+
+class _Shown(NamedTuple):
+    """An entry of `optimizer.state`, as it was put there."""
+
+    tensor: ShardedTensor
+    ref: Ref
+
+    def is_(self, value: Any) -> bool:
+        return value is self.tensor and self.tensor.ref is self.ref  # an assignment to `data` changes the ref
 
 
 class TableState:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self.blocks: dict[Table, tuple[StateBlock, dict[str, Tensor]]] = {}  # and the table's views of the block
+        self.state: dict[Tensor, dict[str, Tensor]] = {}  # those views by `Table.local`, as a `StateHolder` has them
+        self._shown: dict[Table, dict[str, _Shown]] = {}
+        self._places: dict[Table, KeyLayout] = {}  # where each table was when its arrays were made
 
     def of(self, table: Table) -> dict[str, Any]:
         return self._optimizer.state[table.weight]
 
+    def _entries(self, table: Table) -> dict[str, Any]:
+        entries = self._optimizer.state.get(table.weight)
+        return entries if isinstance(entries, dict) else {}
+
+    def _is_in_place(self, table: Table) -> bool:
+        """False if the table has no arrays yet, or another Trainer has moved it away from them."""
+        return table in self._places and bool(table.bands) and self._places[table] is table.bands[0].store.layout
+
     def arrays(self, table: Table) -> dict[str, Tensor]:
-        state = self._optimizer.state.get(table.weight, {})
-        return arrays_in({name: unmarked(value) for name, value in state.items()}, table.held_shape)
+        """This rank's part of those that are not loose."""
+        if not self._is_in_place(table):
+            return {}
+        entries, views = self._entries(table), self.blocks[table][1]
+        return {name: views[name] for name, shown in self._shown[table].items() if shown.is_(entries.get(name))}
 
     def give_arrays(self, table: Table) -> dict[str, Tensor]:
         """`arrays`, with their current values. See Note [A store owns its memory]."""
         table.give_block()
         return self.arrays(table)
 
-    def is_packed(self, table: Table, state: Mapping[str, Any], names: Iterable[str]) -> bool:
-        if table not in self.blocks:
+    def is_packed(self, table: Table, entries: Mapping[str, Any], names: Iterable[str]) -> bool:
+        """Whether a kernel can step these arrays."""
+        if not self._is_in_place(table) or self.blocks[table][0].layout is None:
             return False
-        block, views = self.blocks[table]
-        if table.store is not None and block.layout is not table.store.layout:  # another Trainer has moved the table
-            return False
+        shown = self._shown[table]
         for name in names:  # noqa: SIM110 (it runs for each table in each step)
-            if name not in views or state.get(name) is not views[name]:
+            if name not in shown or not shown[name].is_(entries.get(name)):
                 return False
         return True
 
+    def loose(self, table: Table, layout: Mapping[str, int] | None = None) -> dict[str, Tensor]:
+        """The entries to `pack` before a step. `layout` is that of the table's `RowRule`, if it has one."""
+        packed = self.arrays(table)
+        entries = {name: x for name, x in self._entries(table).items() if isinstance(x, Tensor) and name not in packed}
+        if layout is None and known.is_known(self._optimizer):
+            layout = dict.fromkeys(known.array_names(self._optimizer), known.dimensions(self._optimizer))
+        if layout is not None:
+            own = {name: entries[name] for name in layout if name in entries}
+            for name, value in own.items():
+                _check_shape(table, name, tuple(value.shape), layout[name])
+            return own
+        if table.bookkeeping_bytes:  # a new key must not inherit the state of the one that it evicts
+            return {name: x for name, x in entries.items() if array_shape(table, x.shape)}
+        # Such an optimizer may refer to its tensors elsewhere too, so only those that can stay the same object move.
+        return {name: x for name, x in entries.items() if array_shape(table, x.shape) and _unstored_ref(table, x)}
+
+    # Memory
+
     def allocate(self, layouts: Mapping[Table, StateLayout]) -> None:
-        """Give the tables new, unfilled arrays."""
+        """Give the tables new, unfilled arrays. The entries that had arrays of those names now stand for these."""
+        for table in layouts:  # the others keep their values in the earlier block
+            self._shown[table] = {
+                name: shown for name, shown in self._shown.get(table, {}).items() if name in layouts[table]
+            }
         self._cut_out(layouts)
         for run in _runs(layouts):
             first, span = run[0], slice(run[0].start, run[-1].stop)
             if first.store is None:  # this rank has none of its rows
-                block = StateBlock(span, {})
+                block = StateBlock(span, {}, first.bands[0].store.layout)
                 for name, (dimensions, dtype) in layouts[first].items():
-                    block.arrays[name] = first.weight.new_empty(first.local_shape[:dimensions], dtype=dtype)
+                    block.arrays[name] = first.local.new_empty(first.local_shape[:dimensions], dtype=dtype)
             else:
                 block = first.store.allocate_state(span, layouts[first])
             for table in run:
                 rows = slice(table.start - first.start, table.stop - first.start)
                 views = {name: array[rows] for name, array in block.arrays.items()}
-                if table.store is not None and not table.is_resident:  # `release_after` needs storages of their own
-                    place = weakref.ref(table.store), slice(table.start, table.stop)
-                    views = {name: CachedState.of(own_storage(view), *place) for name, view in views.items()}
-                self.blocks[table] = (block, views)
-                if block.arrays:
-                    self.of(table).update(self.blocks[table][1])
+                if not table.is_resident:  # `release_after` needs storages of their own
+                    views = {name: own_storage(view) for name, view in views.items()}
+                self.use_block(table, block, views)
+
+    def use_block(self, table: Table, block: StateBlock, views: dict[str, Tensor]) -> None:
+        """For the table in its present place."""
+        self.blocks[table], self.state[table.local] = (block, views), views
+        self._places[table] = table.bands[0].store.layout
+        for name, (tensor, ref) in self._shown.setdefault(table, {}).items():
+            leaf = ref.cell.node
+            assert isinstance(leaf, OptimizerState)
+            ref.service.arrays.states[leaf.number] = beside(table, views[name])
+            if views[name].dtype != leaf.dtype:
+                ref.cell.node = replace(leaf, dtype=views[name].dtype)
+                with compat.plain_torch_functions():
+                    tensor.become(ref)
 
     def _cut_out(self, tables: Collection[Table]) -> None:
         """Shorten the offloaded blocks that these tables leave, or a cache would mirror old and new state."""
@@ -89,31 +151,156 @@ class TableState:
             block = StateBlock(span, {name: array[rows] for name, array in old.arrays.items()}, old.layout)
             self.blocks.update({table: (block, self.blocks[table][1]) for table in run})
 
-    def pack(self, tables: Iterable[Table], recast: Collection[Table] = ()) -> None:
-        """Move the tables' present arrays into blocks. Those of `recast` take their table's dtype."""
-        present = {table: self.arrays(table) for table in tables}
-        self.allocate({t: layout_of(arrays, t.dtype if t in recast else None) for t, arrays in present.items()})
-        for table, arrays in present.items():
-            for name in list(arrays):
-                self.of(table)[name].copy_(arrays.pop(name).to_dense())
+    def _show(self, table: Table, name: str, shape: tuple[int, ...], same: ShardedTensor | None = None) -> Ref:
+        """Make an array an entry of the state. `same` is the tensor that is to stand for it, if there is one."""
+        view, service = self.blocks[table][1][name], service_of(table)
+        whole = same.ref.cell.node.shape if same is not None else array_shape(table, shape)
+        assert whole is not None
+        leaf = service.new_state(table, whole, view.dtype)
+        service.arrays.states[leaf.number] = beside(table, view)
+        ref = Ref.to(table, leaf)
+        tensor = self.of(table)[name] = ShardedTensor.of(ref.in_shape(shape)) if same is None else same
+        self._shown[table][name] = _Shown(tensor, tensor.ref)
+        return ref
 
-    def pack_loose(self, tables: Iterable[Table], recast: Collection[Table]) -> None:
-        """The state that the optimizer's constructor made, before the tables had a place."""
-        self.pack([table for table in tables if self.arrays(table) and table not in self.blocks], recast)
+    # Values
+
+    def pack_loose(self, tables: Iterable[Table]) -> None:
+        """Every rank calls it."""
+        if loose := {table: entries for table in tables if (entries := self.loose(table))}:
+            self.pack(loose)
+
+    @torch.no_grad()
+    def pack(self, loose: Mapping[Table, Mapping[str, Tensor]]) -> None:
+        """A collective. Move the tables' arrays, and these loose ones, into new blocks."""
+        channel = engine_of(next(iter(loose))).channel
+        names = [(table.name, name, *x.shape) for table, entries in loose.items() for name, x in entries.items()]
+        if len(set(channel.all_gather_int(_PACKING, digest(repr(names).encode())))) > 1:
+            raise RuntimeError("The ranks' optimizers have different state. Change or load it on every rank.")
+        kept = {table: self.give_arrays(table) for table in loose}
+        layouts = {table: layout_of(kept[table]) | self._layout_of(table, loose[table]) for table in loose}
+        for table in loose:
+            self._shown[table] = {name: self._shown[table][name] for name in kept[table]}
+        self.allocate(layouts)
+        arriving = []
+        for table, entries in loose.items():
+            views = self.blocks[table][1]
+            for name in list(kept[table]):
+                views[name].copy_(kept[table].pop(name))
+            for name, value in entries.items():
+                ref = _unstored_ref(table, value)
+                is_same = ref is not None and ref.dtype == views[name].dtype
+                is_same = is_same and not any(ref.cell is x.ref.cell for x in self._shown[table].values())  # type: ignore[union-attr]
+                target = self._show(table, name, tuple(value.shape), value if is_same else None)  # type: ignore[arg-type]
+                arriving.append((table, views[name], value, target, is_same))
+        for table, view, value, target, is_same in arriving:  # now that every rank knows all the new arrays
+            _fill(table, view, value, target)
+            if is_same:  # its views follow, since they share its cell
+                cell = value.ref.cell  # type: ignore[attr-defined]
+                cell.node, cell.table, cell.is_alias = target.cell.node, table, True
+                cell.service.cells.discard(cell)
+        channel.exchange_headers(_PACKING)
+
+    def _layout_of(self, table: Table, entries: Mapping[str, Any]) -> dict[str, tuple[int, torch.dtype]]:
+        is_cast = known.is_known(self._optimizer)
+        return {
+            name: (dimensions_of(table, x.shape), table.dtype if is_cast else x.dtype) for name, x in entries.items()
+        }
 
     def load(self, saved: Mapping[Table, Mapping[str, Any]]) -> None:
-        """Fill the arrays from those of whole tables, in memory or on disk, reusing the blocks that fit."""
-        layouts = {table: layout_of(arrays, table.dtype) for table, arrays in saved.items()}
-        self.allocate({t: x for t, x in layouts.items() if t not in self.blocks or layout_of(self.blocks[t][1]) != x})
+        """Every rank calls it. Fill the arrays from whole ones, in memory or on disk, reusing the blocks that fit."""
+        layouts = {t: {n: (dimensions_of(t, x.shape), t.dtype) for n, x in own.items()} for t, own in saved.items()}
+        for table in saved:
+            self._shown[table] = {}
+        self.allocate(
+            {t: x for t, x in layouts.items() if not self._is_in_place(t) or layout_of(self.blocks[t][1]) != x}
+        )
         sizes = [(t.plan, dims, x.itemsize) for t, own in layouts.items() if t.plan for dims, x in own.values()]
         rank = next((engine_of(table).channel.rank for table in saved), 0)
+        for table, arrays in saved.items():
+            for name, source in arrays.items():
+                self._show(table, name, tuple(source.shape))
         with progress.filling("Loading optimizer state", sizes, rank) as bar:
             for table, arrays in saved.items():
                 table.take_block()
                 for name, source in arrays.items():
-                    self.of(table)[name] = view = self.blocks[table][1][name]
-                    for part, rectangle in bar.stretches(unmarked(view), table.shard):
-                        read_shard(source, part, rectangle)
+                    for part, rectangle in bar.stretches(self.blocks[table][1][name], table.shard):
+                        read_array(table, source, part, rectangle)
+
+    # This rank's part, in `optimizer.state` itself
+
+    @contextmanager
+    def lending(self, table: Table) -> Iterator[None]:
+        """For a known optimizer's step on `table.local`, which finds the shard's state and may add to it."""
+        arrays, state = self.arrays(table), self._optimizer.state
+        state[table.local] = self._entries(table) | arrays
+        try:
+            yield
+        finally:
+            stepped = state.pop(table.local)
+            names = [name for name in known.array_names(self._optimizer) if stepped.get(name) is not None]
+            self.of(table).update(
+                {name: None if name in names else x for name, x in stepped.items() if name not in arrays}
+            )
+            if new := {name: stepped[name] for name in names if name not in arrays}:
+                self._keep(table, arrays, new)
+
+    def _keep(self, table: Table, arrays: dict[str, Tensor], new: dict[str, Tensor]) -> None:
+        """Arrays that the optimizer has just made stay where they are. Its step needs no block."""
+        self._shown[table] = {name: self._shown[table][name] for name in arrays}
+        views = arrays | new
+        self.use_block(table, StateBlock(slice(table.start, table.stop), views), views)
+        for name in new:
+            self._show(table, name, (table.rows, table.cols))
+
+    @contextmanager
+    def showing_shards(self, table: Table) -> Iterator[None]:
+        """Inside `local_shards()`. A shard that is assigned there is copied into its array."""
+        arrays = self.arrays(table)
+        if arrays:
+            self.of(table).update(arrays)
+        try:
+            yield
+        finally:
+            entries = self._entries(table)
+            for name, view in arrays.items():
+                if getattr(entries.get(name), "shape", None) == view.shape:
+                    if entries[name] is not view:
+                        view.copy_(entries[name].detach())
+                    entries[name] = self._shown[table][name].tensor
+
+
+def _check_shape(table: Table, name: str, shape: tuple[int, ...], dimensions: int) -> None:
+    whole = (table.rows, table.cols)[:dimensions]
+    if shape != whole:
+        raise ValueError(
+            f"The optimizer's state {name!r} for table '{table.name}' has shape {shape}, and needs the whole table's, "
+            f"{whole}. A rank's shard can be assigned only inside `strategy.local_shards()`."
+        )
+
+
+def _unstored_ref(table: Table, value: Any) -> Ref | None:
+    """The ref of a tensor that is derived from a table and laid out in its rows, and that no rank holds whole."""
+    if not isinstance(value, ShardedTensor):
+        return None
+    with compat.plain_torch_functions(), torch.no_grad():
+        ref = unwrap(value)
+    if not isinstance(ref, Ref) or ref.cell.is_alias or ref.service is not service_of(table) or not ref.is_reshaped:
+        return None
+    return ref if array_shape(table, ref.cell.node.shape) == ref.cell.node.shape else None
+
+
+def _fill(table: Table, view: Tensor, value: Tensor, target: Ref) -> None:
+    """`view` is this rank's part of `target`."""
+    with compat.plain_torch_functions():
+        ref = unwrap(value)
+        is_sharded = isinstance(ref, Ref) and ref.service is target.service and ref.is_reshaped
+        if not is_sharded or ref.cell.node.shape != target.shape:
+            read_array(table, real(value), view, table.shard)
+        elif isinstance(ref.cell.node, Generated):
+            read_shard(ref.cell.node.source, view, table.shard)
+        else:
+            writes.replace_values(target, ref.cell.node)
 
 
 def _runs(labels: Mapping[Table, Any]) -> list[list[Table]]:
@@ -129,5 +316,6 @@ def _runs(labels: Mapping[Table, Any]) -> list[list[Table]]:
     return runs
 
 
-def layout_of(arrays: Mapping[str, Any], dtype: torch.dtype | None = None) -> StateLayout:
-    return {name: (len(array.shape), dtype or array.dtype) for name, array in arrays.items()}
+def layout_of(arrays: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> dict[str, tuple[int, torch.dtype]]:
+    """With `dtype` in the place of theirs, for those that hold floating-point values."""
+    return {name: (x.dim(), dtype if dtype and x.is_floating_point() else x.dtype) for name, x in arrays.items()}

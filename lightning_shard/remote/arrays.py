@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,17 @@ from torch import Tensor
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.gradients import sparse_rows, touched_rows
 from lightning_shard.plan.placement import Shard, grid, split_evenly
-from lightning_shard.remote.nodes import Generated, Gradient, Leaf, Node, Operand, Stored, TableLeaf, Weight
+from lightning_shard.remote.nodes import (
+    Bookkeeping,
+    Generated,
+    Gradient,
+    Leaf,
+    Node,
+    Operand,
+    OptimizerState,
+    Stored,
+    TableLeaf,
+)
 from lightning_shard.store.table import Table
 
 
@@ -22,11 +32,11 @@ class Array:
     shards: Sequence[Shard]
     own: Shard | None
     block: Tensor  # a gradient's may be sparse, in rows
-    is_half: bool = False  # the block is bf16, and is read as float32
+    read_as: torch.dtype | None = None  # if that is not the block's dtype, as with half-size rows
 
     def window(self, rows: range, cols: range) -> Tensor:
         """A rectangle of this rank's part, for reading."""
-        return self.view(rows, cols).float() if self.is_half else self.view(rows, cols)
+        return self.view(rows, cols).to(self.read_as or self.block.dtype)
 
     def view(self, rows: range, cols: range) -> Tensor:
         """The same as it is stored, which can be written to unless the block is sparse."""
@@ -44,8 +54,7 @@ class Array:
         assert self.own is not None
         ids = ids.to(self.block.device) - self.own.rows.start
         if not self.block.is_sparse:
-            rows = self.block.index_select(0, ids)
-            return rows.float() if self.is_half else rows
+            return self.block.index_select(0, ids).to(self.read_as or self.block.dtype)
         indices, values = touched_rows(self.block)
         if not len(indices):
             return values.new_zeros(len(ids), values.shape[1])
@@ -63,14 +72,15 @@ def whole(node: Node, rank: int) -> Shard:
 
 
 class Arrays:
-    """The tables' weights and gradients, and the expressions that have been stored beside them."""
+    """The tables' weights, gradients and optimizer state, and the expressions that have been stored beside them."""
 
     def __init__(self, tables: Mapping[str, Table], channel: Channel) -> None:
         self.tables, self.channel = tables, channel
         self.dense_parameters: Callable[[], dict[str, Tensor]] = dict  # the model's, by name
         self.stored: dict[int, Array] = {}
-        self._leases: dict[int, set[int]] = {}  # the ranks that still refer to each stored array
-        self._count = 0
+        self.states: dict[int, Array] = {}
+        self._leases: dict[int, set[int]] = {}  # the ranks that still refer to each array of those two kinds
+        self.count = 0  # of the numbers given out, which is the same on all ranks
 
     def of(self, leaf: Leaf) -> Array:
         """For reading."""
@@ -83,27 +93,31 @@ class Arrays:
             return Array(shards, whole(leaf, self.channel.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width))
         assert isinstance(leaf, TableLeaf)
         table = self.tables[leaf.table]
-        return (
-            _on(table, table.give_block(), table.is_half) if isinstance(leaf, Weight) else _on(table, _gradient(table))
-        )
+        if isinstance(leaf, Gradient):
+            return beside(table, _gradient(table))
+        if isinstance(leaf, Bookkeeping):
+            return beside(table, table.bookkeeping()[leaf.name])
+        block = table.give_block()  # which brings the optimizer state up to date too
+        return self.states[leaf.number] if isinstance(leaf, OptimizerState) else beside(table, block, leaf.dtype)
 
     def for_writing(self, leaf: TableLeaf) -> Array:
         """A gradient stays sparse if it is."""
         table = self.tables[leaf.table]
         if isinstance(leaf, Gradient):
-            table.weight.grad, table.unstepped = _gradient(table), True
-            return self.of(leaf)
-        return _on(table, table.take_block(), table.is_half)
+            table.local.grad, table.unstepped = _gradient(table), True
+        else:
+            table.take_block()
+        return self.of(leaf)
 
     def dense_gradient(self, name: str) -> Array:
         """For writing. The table gets a gradient if it has none."""
         table = self.tables[name]
-        gradient = table.weight.grad
+        gradient = table.local.grad
         if gradient is None or gradient.is_sparse:
-            dense = table.weight.new_zeros(table.local_shape, dtype=table.held_dtype)
-            table.weight.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
-        table.last_gradient, table.unstepped = table.weight.grad, True
-        return self.of(Gradient((table.rows, table.cols), table.held_dtype, name))
+            dense = table.local.new_zeros(table.local_shape, dtype=table.held_dtype)
+            table.local.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
+        table.last_gradient, table.unstepped = table.local.grad, True
+        return self.of(Gradient.of(table))
 
     def generate(self, leaf: Generated, rows: range, cols: range) -> Tensor:
         tile = torch.empty(len(rows), len(cols), dtype=leaf.dtype, device=self.channel.device)
@@ -121,30 +135,42 @@ class Arrays:
         shards = table.plan.shards if node.shape == (table.rows, table.cols) else self.row_bands(node)
         own = next((shard for shard in shards if shard.rank == self.channel.rank), None)
         shape = (len(own.rows), len(own.cols)) if own else (0, node.width)
-        self._count += 1
-        self.stored[self._count] = Array(shards, own, table.bands[0].store.allocate(shape, node.dtype))
-        self._leases[self._count] = set(holders)
-        return self._count
+        number = self.new_number(holders)
+        self.stored[number] = Array(shards, own, table.bands[0].store.allocate(shape, node.dtype))
+        return number
+
+    def new_number(self, holders: Iterable[int]) -> int:
+        """Every rank calls it."""
+        self.count += 1
+        self._leases[self.count] = set(holders)
+        return self.count
 
     def release(self, number: int, rank: int) -> None:
         if number in self._leases:
             self._leases[number].discard(rank)
             if not self._leases[number]:
-                del self._leases[number], self.stored[number]
+                del self._leases[number]
+                self.stored.pop(number, None)
+                self.states.pop(number, None)
 
 
-def _on(table: Table, block: Tensor, is_half: bool = False) -> Array:
+def beside(table: Table, block: Tensor, read_as: torch.dtype | None = None) -> Array:
+    """The array in the table's layout of which this rank holds `block`."""
     assert table.plan is not None
-    return Array(table.plan.shards, table.shard, block, is_half)
+    if block.dim() == 2:
+        return Array(table.plan.shards, table.shard, block, read_as)
+    # With one value a row, the column shards of a row band hold copies.
+    shards = [replace(shard, cols=range(1)) for shard in table.plan.shards]
+    return Array(shards, table.shard and replace(table.shard, cols=range(1)), block.unsqueeze(1))
 
 
 def _gradient(table: Table) -> Tensor:
     """The rank that asks may not have reached the `zero_grad` that this one has."""
-    if table.weight.grad is not None:
-        if table.weight.grad.is_sparse and not table.weight.grad.is_coalesced():
-            table.weight.grad = table.weight.grad.coalesce()
-        return table.weight.grad
+    if table.local.grad is not None:
+        if table.local.grad.is_sparse and not table.local.grad.is_coalesced():
+            table.local.grad = table.local.grad.coalesce()
+        return table.local.grad
     if table.last_gradient is not None:
         return table.last_gradient.coalesce() if table.last_gradient.is_sparse else table.last_gradient
-    nothing = table.weight.new_empty(0, table.local_shape[1], dtype=table.held_dtype)
+    nothing = table.local.new_empty(0, table.local_shape[1], dtype=table.held_dtype)
     return sparse_rows(nothing.new_empty(0, dtype=torch.int64), nothing, table.local_shape)

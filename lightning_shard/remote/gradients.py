@@ -110,5 +110,5 @@ class RowGradient(Request):
             part, cols = within(self.ids, table.shard.rows), table.shard.cols
             values = self.values[part, cols.start : cols.stop] * (len(askers) / arrays.channel.size)
             add_rows(table.store, [table], self.ids[part] + (table.start - table.shard.rows.start), values.contiguous())
-        table.last_gradient, table.unstepped = table.weight.grad, True
+        table.last_gradient, table.unstepped = table.local.grad, True
         table.has_dense_gradient |= self.is_dense

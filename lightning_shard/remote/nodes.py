@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_shard.store.table import Source
+from lightning_shard.store.table import Source, Table
 
 
 class Local:
@@ -122,13 +122,55 @@ class TableLeaf(Leaf):
 
 
 class Weight(TableLeaf):
+    @classmethod
+    def of(cls, table: Table) -> Weight:
+        return cls((table.rows, table.cols), table.dtype, table.name)
+
     @property
     def gradient_to(self) -> str:
         return self.table
 
 
 class Gradient(TableLeaf):
-    pass
+    @classmethod
+    def of(cls, table: Table) -> Gradient:
+        return cls((table.rows, table.cols), table.held_dtype, table.name)
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizerState(TableLeaf):
+    """An array that an optimizer keeps for a table."""
+
+    number: int
+    lease: Local  # the ranks free their shards once no rank has this
+
+    @property
+    def key(self) -> Any:
+        return OptimizerState, self.number
+
+
+@dataclass(frozen=True, eq=False)
+class Bookkeeping(TableLeaf):
+    """One of a keyed table's arrays with a value for each slot."""
+
+    name: str
+
+    @property
+    def key(self) -> Any:
+        return Bookkeeping, self.table, self.name
+
+
+def is_gradient(leaf: Leaf) -> bool:
+    """Whether a backward pass changes it."""
+    return isinstance(leaf, Gradient)
+
+
+def is_stepped(leaf: Leaf) -> bool:
+    """Whether an optimizer's step changes it."""
+    return isinstance(leaf, Weight | OptimizerState | Bookkeeping)
+
+
+LeafTest = Callable[[Leaf], bool]
 
 
 @dataclass(frozen=True, eq=False)

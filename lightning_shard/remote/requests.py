@@ -159,7 +159,12 @@ class Store(Request):
 
 
 def leased(node: Node, number: int, on_release: Callable[[int], None] | None) -> Stored:
+    return Stored(node.shape, node.dtype, number, lease_on(number, on_release))
+
+
+def lease_on(number: int, on_release: Callable[[int], None] | None) -> Local:
+    """An object whose end calls `on_release` with the number of an array."""
     lease = Local(None)
     if on_release is not None:
         weakref.finalize(lease, on_release, number)
-    return Stored(node.shape, node.dtype, number, lease)
+    return lease

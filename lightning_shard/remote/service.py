@@ -13,30 +13,44 @@ An expression is evaluated when it is needed, but must give the values of when i
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.channel import Channel, JointWrite
 from lightning_shard.compat import plainly
-from lightning_shard.lookup.engine import LookupEngine, call_site
+from lightning_shard.lookup.engine import CallSite, LookupEngine, call_site
 from lightning_shard.phase import Phase
-from lightning_shard.remote.arrays import Arrays
+from lightning_shard.remote.arrays import Array, Arrays
 from lightning_shard.remote.encoding import decode, digest, encode
 from lightning_shard.remote.gradients import Backpropagate, RowGradient
-from lightning_shard.remote.nodes import Gradient, Local, Node, Operand, Stored, TableLeaf, Weight, detached, substitute
-from lightning_shard.remote.requests import Request, Store, leased
-from lightning_shard.remote.tiles import WHAT
+from lightning_shard.remote.nodes import (
+    Gradient,
+    Leaf,
+    LeafTest,
+    Local,
+    Node,
+    Operand,
+    OptimizerState,
+    Stored,
+    TableLeaf,
+    Weight,
+    detached,
+    substitute,
+)
+from lightning_shard.remote.requests import Request, Store, lease_on, leased
+from lightning_shard.remote.tiles import WHAT, Tiling
 from lightning_shard.remote.writes import Change
-from lightning_shard.store.table import Table, absorb_assigned_data
+from lightning_shard.store.table import Table
 from lightning_shard.tensors import scratch
 
 
@@ -47,19 +61,36 @@ class Cell:
     service: Service
     table: Table  # that it was derived from
     node: Node
-    is_alias: bool = False  # `node` is a table's weight or gradient itself: it follows changes, and writes go there
+    is_alias: bool = False  # `node` is one of a table's own arrays: it follows changes, and writes go there
     real: Tensor | None = None  # its values, once this rank has them all. `node` then only gives the shape
     on_write: Any = None  # called after `real` has changed
+    gathered: Tensor | None = None  # between runs, it keeps its table's entry in `Service.gathered` alive
 
     def __post_init__(self) -> None:
-        self.service.cells.add(self)
+        if not isinstance(self.node, OptimizerState):  # which lasts for the whole run, and is never settled
+            self.service.cells.add(self)
+
+
+class Cells(WeakSet[Cell]):
+    """Between runs, one thread may list them while another adds one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.RLock()
+
+    def add(self, cell: Cell) -> None:
+        with self._lock:
+            super().add(cell)
+
+    def __iter__(self) -> Iterator[Cell]:
+        with self._lock:
+            return iter(list(super().__iter__()))
 
 
 class Site(NamedTuple):
     """Where a change comes from. See Note [One write for all ranks]."""
 
-    file: str
-    line: int
+    call: CallSite
     what: str
     is_repeatable: bool  # it does no harm if one rank makes it after another has
 
@@ -75,9 +106,9 @@ class Service:
     def __init__(self, engine: LookupEngine) -> None:
         self.engine = engine
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
-        self.cells: WeakSet[Cell] = WeakSet()
-        self.kept_views: WeakKeyDictionary[Cell, Node] = WeakKeyDictionary()  # between runs, with their leaves
-        self.gathered: dict[Any, Tensor] = {}  # whole weights and gradients by their leaves' keys, until they change
+        self.cells = Cells()
+        self.gathered: MutableMapping[Any, Tensor] = {}  # whole arrays by their leaves' keys, until they change
+        self.addressed: Tensor | None = None  # the latest of those whose address was asked for, which must stay valid
         self.budget: int | None = None  # the bytes that the plan may use of a device
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
         # Whether code of the user's runs between a backward pass and the step: on this rank, and on any.
@@ -85,6 +116,8 @@ class Service:
         self.opening: Any = None  # the next backward pass's header, if it has been sent ahead
         self.queries: Counter[str] = Counter()  # that this rank has scored against each table
         self.is_quiet = False  # about gathers
+        self.is_stepping_whole = False  # see Note [Other optimizers step whole tables]
+        self.is_closed = False  # the model is plain again
         self._said: set[Any] = set()
         self._copies: list[tuple[Tensor, int, Table]] = []  # see `watch`
         self._released: list[int] = []
@@ -94,8 +127,16 @@ class Service:
     def connect(self, channel: Channel) -> None:
         self.arrays.channel, channel.serve_requests = channel, self._serve
         self._missed.clear()
-        self.opening = None
+        self.opening = self.addressed = None
+        # Between runs no step would ever drop a gathered table, so it lasts only as long as the tensor that was read.
+        self.gathered = WeakValueDictionary() if channel.is_standby else {}
         self.engine.service = self
+
+    def close(self) -> None:
+        """The model is plain again."""
+        self.is_closed, self.addressed = True, None
+        for held in (self.gathered, self.arrays.stored, self.arrays.states):
+            held.clear()
 
     @property
     def channel(self) -> Channel:
@@ -104,13 +145,14 @@ class Service:
     @property
     def may_ask(self) -> bool:
         phases = self.engine.phases
-        return phases.is_served and Phase.AUTOGRAD not in phases and Phase.ROUND not in phases
+        return not self.is_closed and Phase.AUTOGRAD not in phases and Phase.ROUND not in phases
 
     def warn_once(self, key: Any, message: str) -> None:
         """At the user's line."""
         if key not in self._said:
             self._said.add(key)
-            warnings.warn_explicit(message, UserWarning, *call_site())
+            site = call_site()
+            warnings.warn_explicit(message, UserWarning, site.file, site.line)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
@@ -148,29 +190,48 @@ class Service:
 
     def ask_all(self, requests: Sequence[Request], is_repeatable: bool = False) -> list[Any]:
         """Several reads, or one change."""
-        first, (file, line), site = requests[0], call_site(), None
-        if Phase.AUTOGRAD in self.engine.phases:
-            raise RuntimeError(
-                f"{file}:{line} uses a sharded table's weight or gradient during the backward pass, when no rank is "
-                "serving. Compute with the weight before backward and pass the result in, and read gradients in "
-                "`on_after_backward`."
-            )
+        first, call, site = requests[0], call_site(), None
+        self._check_may_ask(call)
         self._check_copies()
         if isinstance(first, Change):
             self.engine.flush()  # queued lookups must see the earlier values
-            what = f"{type(first).__name__} {[(type(x).__name__, x.table) for x in first.targets]}"
-            site = Site(file, line, what, is_repeatable or type(first) is Change)
+            what = f"{type(first).__name__} {[target.key for target in first.targets]}"
+            site = Site(call, what, is_repeatable or type(first) is Change)
         with plainly():
             bodies = [encode(request) for request in requests]
-        asked = self._asked = _Asked(requests, bodies, site, {})
-        released = list(self._released)
-        try:
-            words = [first.priority, digest(*bodies, repr(site).encode()), *released]
-            self.channel.request(words, f"{file}:{line}")
-        finally:
-            self._asked = None
-        del self._released[: len(released)]
+        is_joint = site is not None and not site.is_repeatable
+        with self.channel.session(joint_write(call, repr(site)) if is_joint else None):
+            asked = self._asked = _Asked(requests, bodies, site, {})
+            released = list(self._released)
+            try:
+                words = [first.priority, digest(*bodies, repr(site).encode()), *released]
+                self.channel.request(words, str(call))
+            finally:
+                self._asked = None
+            del self._released[: len(released)]
         return [asked.results.get(body) for body in bodies]
+
+    def _check_may_ask(self, call: CallSite) -> None:
+        if self.is_closed:
+            raise RuntimeError(
+                f"{call} uses values that were left in the shards by `unshard()`, such as a table's optimizer state. "
+                "Copy them before that, or build a new optimizer."
+            )
+        if Phase.AUTOGRAD in self.engine.phases:
+            raise RuntimeError(
+                f"{call} uses a sharded table's weight or gradient during the backward pass, when no rank is "
+                "serving. Compute with the weight before backward and pass the result in, and read gradients in "
+                "`on_after_backward`."
+            )
+
+    @contextmanager
+    def loading(self, table: Table) -> Iterator[None]:
+        """Every rank enters it, and writes its own shard of the table."""
+        point = f"the loading of table '{table.name}', which all ranks must do"
+        with self.channel.session(joint_write(call_site(), point)):
+            self.ask(Change((Weight.of(table),)))
+            self.channel.exchange_headers(point)
+            yield
 
     def store(self, node: Node, table: Table) -> Stored:
         return self.ask(self._storing(node, table))
@@ -179,6 +240,21 @@ class Service:
         """Every rank calls it, and fills its own shard."""
         number = self.arrays.allocate(node, table.name, range(self.channel.size))
         return leased(node, number, self._released.append)
+
+    def in_whole_rows(self, leaf: Leaf) -> Array:
+        """A collective. A copy of a leaf, with an even share of its rows on each rank."""
+        self.channel.exchange_headers(WHAT)
+        bands = self.arrays.row_bands(leaf)
+        own = next((band for band in bands if band.rank == self.channel.rank), None)
+        block = torch.empty(len(own.rows) if own else 0, leaf.width, dtype=leaf.dtype, device="cpu")
+        with self._serving():
+            Tiling(self.arrays, leaf, bands).write_to(copy := Array(bands, own, block))
+        return copy
+
+    def new_state(self, table: Table, shape: tuple[int, ...], dtype: torch.dtype) -> OptimizerState:
+        """Every rank calls it, and enters its own shard in `arrays.states`."""
+        number = self.arrays.new_number(range(self.channel.size))
+        return OptimizerState(shape, dtype, table.name, number, lease_on(number, self._released.append))
 
     def _storing(self, node: Node, table: Table) -> Store:
         return Store(detached(node), table.name, Local(self._released.append))
@@ -189,7 +265,7 @@ class Service:
         self.engine.deferred.begin_backward()
         for table in self.engine.tables:
             table.last_gradient = None
-            table.has_dense_gradient = table.has_dense_gradient and table.weight.grad is not None
+            table.has_dense_gradient = table.has_dense_gradient and table.local.grad is not None
         if self.gathered:
             self.gathered = {key: whole for key, whole in self.gathered.items() if key[0] is not Gradient}
 
@@ -227,7 +303,7 @@ class Service:
                     if own and channel.rank in askers:
                         own.results[body] = result
             else:
-                self._settle(next(iter(requests.values()))[0].targets)
+                self._settle(next(iter(requests.values()))[0].affects)
                 changes = [_bound(request, askers) for request, askers in requests.values()]
                 type(changes[0]).run_together(self.arrays, changes)
         return sites[site].keys()
@@ -240,8 +316,7 @@ class Service:
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
-        with self.engine.phases.entering(Phase.ROUND), plainly(), compat.profiler_label("whole_table"):
-            absorb_assigned_data(self.engine.tables)
+        with self.engine.exchanging(), plainly(), compat.profiler_label("whole_table"):
             self.engine.deferred.build()
             yield
         scratch.release(WHAT)
@@ -261,13 +336,12 @@ class Service:
         """Ranks at different writes: those that make an extra one are behind, and the fewer or earlier in the file."""
         if None in sites:
             return None
-        is_one_file = len({site.file for site in sites}) == 1
-        site = min(sites, key=lambda x: (len(sites[x]), x.line if is_one_file else 0, min(sites[x])))
+        site = min(sites, key=lambda x: (len(sites[x]), x.call.line, min(sites[x])))
         now = self.channel.turn
         self._missed = {other: entry for other, entry in self._missed.items() if entry[0] == now}
         if late := sorted(self._missed.get(site, (now, set()))[1] & set(sites[site])):
             raise RuntimeError(
-                f"Ranks {late} reached the write to a table at {site.file}:{site.line} after other ranks had made it, "
+                f"Ranks {late} reached the write to a table at {site.call} after other ranks had made it, "
                 "so it would be made twice. Before it, the ranks made different writes. Make each write on every rank, "
                 "or call `trainer.strategy.barrier()` after those that only some make."
             )
@@ -277,56 +351,48 @@ class Service:
 
     # Settling. See Note [Values outlive changes].
 
-    def leaves(self, kind: type[TableLeaf], tables: Iterable[Table] | None = None) -> list[TableLeaf]:
-        return [
-            kind((t.rows, t.cols), t.held_dtype, t.name) for t in (self.engine.tables if tables is None else tables)
-        ]
-
-    def readers(self, kind: type[TableLeaf]) -> list[Cell]:
-        """This rank's cells whose values would change with the weights or the gradients, and should not."""
+    def readers(self, is_changing: LeafTest) -> list[Cell]:
+        """This rank's cells whose values would change with these leaves, and should not."""
         if not self.cells:
             return []
         return [
             cell
             for cell in self.cells
-            if cell.real is None and not cell.is_alias and any(type(x.leaf) is kind for x in cell.node.uses.values())
+            if cell.real is None and not cell.is_alias and any(is_changing(x.leaf) for x in cell.node.uses.values())
         ]
 
-    def has_to_settle(self, kind: type[TableLeaf]) -> bool:
+    def has_to_settle(self, is_changing: LeafTest) -> bool:
         """Settling also frees what this rank has released, which would otherwise wait for its next request."""
-        return bool(self._released or self.readers(kind))
+        return bool(self._released or self.readers(is_changing))
 
-    def prepare_change(self, kind: type[TableLeaf], point: str) -> None:
-        """A collective, before the ranks change their shards of the weights or the gradients by themselves.
+    def prepare_change(self, is_changing: LeafTest, point: str) -> None:
+        """A collective, before the ranks change their shards of these leaves by themselves.
 
         It takes no header if the last backward pass showed that no rank can be asking, or holding a reader.
         """
         self._check_copies()
         self.gathered.clear()
-        if self.is_watched and any(self.channel.all_gather_int(point, self.has_to_settle(kind))):
-            self.settle(self.leaves(kind))
+        if self.is_watched and any(self.channel.all_gather_int(point, self.has_to_settle(is_changing))):
+            self.settle(is_changing)
         self.gathered.clear()
 
-    def settle_all(self, point: str, kinds: Iterable[type[TableLeaf]] = (Weight, Gradient)) -> None:
+    def settle_all(self, point: str, is_changing: LeafTest = lambda leaf: isinstance(leaf, TableLeaf)) -> None:
         """`prepare_change`, at a point that the last backward pass says nothing about."""
         self.is_watched = True
-        for kind in kinds:
-            self.prepare_change(kind, point)
+        self.prepare_change(is_changing, point)
 
-    def settle(self, targets: Collection[TableLeaf]) -> None:
-        """A collective, for ranks that have just exchanged a header, before they change `targets` by themselves."""
+    def settle(self, is_changing: LeafTest) -> None:
+        """A collective, for ranks that have just exchanged a header, before they change these leaves by themselves."""
         with self._serving():
-            self._settle(targets)
+            self._settle(is_changing)
 
-    def _settle(self, targets: Collection[TableLeaf]) -> None:
-        for target in targets:
-            self.gathered.pop(target.key, None)
+    def _settle(self, is_changing: LeafTest) -> None:
+        self.gathered.clear()
         waiting: dict[bytes, tuple[Store, list[tuple[Cell, TableLeaf | None]]]] = {}
-        for cell in {cell for kind in set(map(type, targets)) for cell in self.readers(kind)}:
+        for cell in self.readers(is_changing):
             # Gradients may still flow through a differentiable expression, so it keeps its form and reads a copy.
-            read = {use.leaf.key for use in cell.node.uses.values()}
-            changing = [target for target in targets if target.key in read]
-            for leaf in changing if cell.node.is_differentiable else [None] * bool(changing):
+            changing: dict[Any, Any] = {x.leaf.key: x.leaf for x in cell.node.uses.values() if is_changing(x.leaf)}
+            for leaf in changing.values() if cell.node.is_differentiable else [None]:
                 request = self._storing(leaf or cell.node, self.arrays.tables[leaf.table] if leaf else cell.table)
                 waiting.setdefault(encode(request), (request, []))[1].append((cell, leaf))
         own = _Asked([waiting[body][0] for body in sorted(waiting)], sorted(waiting), None, {})
@@ -342,6 +408,10 @@ class Service:
             for cell, leaf in waiting.get(body, (None, ()))[1]:
                 snapshot = replace(stored, snapshot_of=leaf and leaf.gradient_to)
                 cell.node = substitute(cell.node, leaf.key, snapshot) if leaf else stored
+
+
+def joint_write(call: CallSite, what: str) -> JointWrite:
+    return JointWrite(digest(repr((call, what)).encode()), str(call))
 
 
 def _bound(request: Request, askers: Sequence[int]) -> Any:

@@ -1,4 +1,4 @@
-"""Requests that change a table's weight or gradient.
+"""Requests that change a table's weight, gradient or optimizer state.
 
 Note [One write for all ranks]
 Every rank runs the same hook, but there is one table. So the writes that ranks make from one line of code are one
@@ -20,7 +20,7 @@ from torch import Tensor
 from lightning_shard.lookup.gradients import sparse_rows, touched_rows
 from lightning_shard.plan.placement import overlap
 from lightning_shard.remote.arrays import Array, Arrays, within
-from lightning_shard.remote.nodes import Gradient, Local, Map, Node, TableLeaf, rows_of
+from lightning_shard.remote.nodes import Gradient, Leaf, Local, Map, Node, TableLeaf, rows_of
 from lightning_shard.remote.requests import Priority, Request, Store, on_touched_rows
 from lightning_shard.remote.tiles import WHAT, Tiling, seen_from
 
@@ -32,6 +32,11 @@ class Change(Request):
     targets: tuple[TableLeaf, ...]
 
     priority = Priority.WRITE
+
+    def affects(self, leaf: Leaf) -> bool:
+        if type(self) is Change:  # any array of these tables
+            return isinstance(leaf, TableLeaf) and any(leaf.table == target.table for target in self.targets)
+        return any(leaf.key == target.key for target in self.targets)
 
     @classmethod
     def run_together(cls, arrays: Arrays, changes: Sequence[Self]) -> None:
@@ -109,7 +114,7 @@ def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterat
     table, before = arrays.tables[target.table], array.block
     is_converted = before.is_sparse and not is_done
     yield arrays.dense_gradient(target.table) if is_converted else array
-    after, has_new_rows = table.weight.grad, False
+    after, has_new_rows = table.local.grad, False
     assert after is not None
     if is_converted:
         rows = touched_rows(before)[0]
@@ -117,7 +122,7 @@ def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterat
     if any(arrays.channel.all_gather_int(WHAT, has_new_rows)):
         arrays.dense_gradient(target.table)
     elif is_converted:
-        table.weight.grad = table.last_gradient = sparse_rows(rows, after[rows], table.local_shape)
+        table.local.grad = table.last_gradient = sparse_rows(rows, after[rows], table.local_shape)
 
 
 @dataclass
@@ -153,8 +158,8 @@ class SetSparseGradient(Change):
     def run_together(cls, arrays: Arrays, changes: Sequence[SetSparseGradient]) -> None:
         first, table = changes[0], arrays.tables[changes[0].targets[0].table]
         rows, cols = (table.shard.rows, table.shard.cols) if table.shard else (range(0), range(table.cols))
-        part, device = within(first.ids, rows), table.weight.device
+        part, device = within(first.ids, rows), table.local.device
         values = first.values[part, cols.start : cols.stop].to(device, copy=True).contiguous()
         gradient = sparse_rows(first.ids[part].to(device) - rows.start, values, table.local_shape)
-        table.weight.grad = table.last_gradient = gradient
+        table.local.grad = table.last_gradient = gradient
         table.unstepped, table.has_dense_gradient = True, False

@@ -43,7 +43,6 @@ def checked_target(
     channel = sharded.engine.channel
     with channel.raising_on_all("a reshard, which all ranks must ask for"):
         target = planning.retarget(sharded, base, tables, adapters)
-        planning.check_optimizers(target, adapters)
         check_room(base, target, changed_tables(base, target))
     own = {name: target.tables[name] for name in changed_tables(base, target)}
     planning.require_agreement(channel, {f"the new place of table '{name}'": table for name, table in own.items()})

@@ -68,7 +68,7 @@ def note_vacancies(tables: Collection[Table], adapters: Sequence[OptimizerAdapte
                 continue
             store.vacate(views)
             for block, own in (blocks[table] for blocks in states for table in views if table in blocks):
-                for name, view in own.items():
+                for name, view in own.items() if block.layout else ():  # or the optimizer made them, one by one
                     release_after(view, block.arrays[name], store.kind.storage)
 
     return vacate

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import MOVING, ShardedModel
+from lightning_shard.nn.view.showing import show_whole
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.plan import progress
 from lightning_shard.plan.placement import Shard, TablePlan
@@ -28,7 +29,8 @@ from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
 from lightning_shard.store.keyed.table import KeyedTable, keyed
 from lightning_shard.store.table import Table, read_shard
-from lightning_shard.tensors.arrays import cut
+
+GATHERING = "the whole tables, which all ranks must gather"
 
 
 def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[OptimizerAdapter], directory: Path) -> int:
@@ -49,6 +51,8 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
         undo.close()
         sharded.layout_number = settled
         raise
+    for table in targets:
+        show_whole(table)
     sharded.plan = plan
     sharded.engine.reset()
     sharded.layout_number = settled + 1
@@ -65,6 +69,8 @@ def _place_first(
 ) -> None:
     channel = sharded.engine.channel
     unloaded = [table for table in targets if table.source is None]
+    with channel.raising_on_all("the tables' initial values"):
+        sharded.prepare_placing()
     recipes = rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
         stores = build_stores(targets, channel, directory, find_steppings(targets, plan, adapters))
@@ -72,17 +78,14 @@ def _place_first(
     sizes = [(target, 2, table.stored_dtype.itemsize) for table, target in targets.items()]
     with progress.filling(label, sizes, channel.rank) as bar:
         for table, target in targets.items():
-            whole, state = table.weight.data, [(adapter, adapter.state.arrays(table)) for adapter in adapters]
+            whole = table.weight.data
+            show_whole(table)
             table.source = recipes.get(table) if table.source is None else table.source
             table.bind(target, stores, channel.rank, channel.device)
             if table.source is None:  # rank 0's values win, as in DDP
                 move = Move([_whole(table, 0)], whole, target.shards, table.take_block())
                 transfer(channel, f"the initial values of table '{table.name}'", [move])
                 bar.add(move.target.nbytes)
-            rows, cols = (table.shard.rows, table.shard.cols) if table.shard else (range(0), range(table.cols))
-            for adapter, arrays in state:
-                for name, array in arrays.items():
-                    adapter.state.of(table)[name] = cut(array, rows, cols)
         with channel.raising_on_all("the tables to be filled"):
             for table in targets:
                 if table.source is not None:
@@ -123,7 +126,7 @@ def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, dict[str,
             for name, own in arrays.items()
         }
         moves += [Move(table.plan.shards, own, targets, wholes[table][name]) for name, own in arrays.items()]
-    transfer(channel, "the whole tables, which all ranks must gather", moves)
+    transfer(channel, GATHERING, moves)
     return wholes
 
 

@@ -209,7 +209,6 @@ def choose_plan(
     so a layout that resharding reached outlives a restart. Otherwise the options given now win.
     """
     specs, options = table_specs(sharded, adapters), {name: table.options for name, table in sharded.tables.items()}
-    options |= dict.fromkeys(set(_kept_whole(adapters)) - set(settings.tables), TableOptions(sharding="data_parallel"))
     asked = (_plain_settings(settings), [replace(spec, update=UpdateSpec()) for spec in specs])
     fingerprint = xxhash.xxh3_64_hexdigest(repr((asked, cluster.world_size, cluster.ranks_per_host)).encode())
     plan = None
@@ -232,25 +231,7 @@ def choose_plan(
         plan = make_plan(
             specs, cluster, options, unsharded=sharded.unsharded, previous=sharded.plan.tables if sharded.plan else {}
         )
-    check_optimizers(plan, adapters)
     return plan, fingerprint
-
-
-def _kept_whole(adapters: Sequence[OptimizerAdapter]) -> list[str]:
-    """Tied tables and their like under an optimizer such as Adafactor, which 0.1.0 left whole and did not refuse."""
-    return [
-        table.name
-        for adapter in adapters
-        for table, group in adapter.groups().items()
-        if not table.is_only_looked_up and table.rule.needs_dense_gradient and adapter.traits(group).obstacle
-    ]
-
-
-def check_optimizers(plan: ShardingPlan, adapters: Sequence[OptimizerAdapter]) -> None:
-    for adapter in adapters:
-        for table, group in adapter.groups().items():
-            if table.weight.requires_grad:
-                adapter.check(table, group, plan.tables[table.name].replicated)
 
 
 def advise_on_dense_updates(plan: ShardingPlan) -> None:

@@ -79,7 +79,7 @@ def relocate(
     if not moving:
         return 0
 
-    before = {table: (table.plan, stores_of([table]), table.give_block(), table.weight.grad) for table in moving}
+    before = {table: (table.plan, stores_of([table]), table.give_block(), table.local.grad) for table in moving}
     cast = {table: table.dtype for table in moving if table.dtype != table.held_dtype}  # their state is cast too
     bookkeeping = {table: table.bookkeeping() for table in moving}
     states = [
@@ -95,11 +95,11 @@ def relocate(
         for table, (old_plan, old_stores, _, gradient) in before.items():
             assert old_plan is not None
             table.bind(old_plan, old_stores, channel.rank, channel.device)
-            table.weight.grad = gradient
+            table.local.grad = gradient
         for state, blocks, arrays in states:
-            state.blocks = blocks
-            for table, own in arrays.items():
-                state.of(table).update(own)
+            state.blocks = dict(blocks)
+            for table in arrays.keys() & blocks.keys():
+                state.use_block(table, *blocks[table])
 
     undo.callback(roll_back)
     with channel.raising_on_all("the new shards to be allocated"):
@@ -115,13 +115,13 @@ def relocate(
             pairs = [(weight, table.take_block())]
             pairs += [(bookkeeping[table][name], new) for name, new in table.bookkeeping().items()]
             for state, _, arrays in states:
-                pairs += [(old, state.of(table)[name]) for name, old in arrays.get(table, {}).items()]
+                pairs += [(old, state.blocks[table][1][name]) for name, old in arrays.get(table, {}).items()]
             moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
         return transfer(channel, "the shards that are moving", moves)
 
 
 def _changes_dtype(table: Table) -> bool:
-    return table.dtype != table.held_dtype or table.stored_dtype != table.weight.dtype
+    return table.dtype != table.held_dtype or table.stored_dtype != table.view.dtype
 
 
 def _unused_rows(store: RowStore, staying: Collection[Table]) -> list[int]:

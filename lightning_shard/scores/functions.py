@@ -10,19 +10,16 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_shard import compat
-from lightning_shard.lookup.engine import engine_of
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.nn.view.tensors import unwrap
-from lightning_shard.phase import Phase
 from lightning_shard.scores import reductions
 from lightning_shard.scores.consumers import REDUCTIONS
 from lightning_shard.scores.product import Product
 from lightning_shard.scores.starts import product_of
 from lightning_shard.scores.tensor import Scores
-from lightning_shard.store.table import table_of
 
 _INTEGERS = (torch.int64, torch.int32)
 
@@ -132,7 +129,7 @@ def _excluded(product: Product, exclude: Tensor | Sequence[Sequence[int] | Tenso
 
 @contextmanager
 def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) -> Iterator[Product]:
-    """The rest runs inside it. After the Trainer has returned, that is a collective, as a lookup is."""
+    """The rest runs inside it."""
     if isinstance(table, KeyedModule):
         raise TypeError("A keyed table's rows are slots, some of them empty. Score the rows that `items()` gives.")
     weight = getattr(table, "weight", table)
@@ -140,10 +137,7 @@ def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) ->
         raise TypeError(f"table must be an nn.Embedding or a matrix, not {type(table).__name__}.")
     if bias is None and isinstance(table, nn.Linear) and table.bias is not None:
         raise ValueError("This Linear's bias would be left out. Pass it as `bias`, or pass the `weight` as the table.")
-    sharded = table_of(weight)
     with ExitStack() as stack:
-        if sharded is not None and sharded.plan is not None:
-            stack.enter_context(engine_of(sharded).phases.entering(Phase.CALLING))
         given = [x.resolve() if isinstance(x, Scores) else x for x in (queries, weight, bias)]
         stack.enter_context(compat.plain_torch_functions())
         vectors, rows, column = map(unwrap, given)

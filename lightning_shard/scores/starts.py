@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.nn.pending import plain
+from lightning_shard.nn.view import maps
 from lightning_shard.nn.view.dispatch import HANDLERS
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Call, Ref
@@ -58,6 +59,9 @@ def _matmul(call: Call) -> Any:
     if len(call.args) != 2 or call.kwargs or (call.name == "mm" and {len(x.shape) for x in call.args} != {2}):
         return NotImplemented
     left, right = reversed(call.args) if call.name == "__rmatmul__" else call.args
+    is_outer = len(left.shape) == len(right.shape) == 2 and left.shape[1] == right.shape[0] == 1
+    if is_outer and isinstance(left, Ref) and left.service.is_stepping_whole:  # a factored second moment
+        return maps.apply(maps.Named("torch", "mul"), (left, right), {}) or NotImplemented
     result = _scores(left, _transposed(right)) if isinstance(right, Ref) else NotImplemented
     return _scores(_transposed(right), left, axis=-2) if result is NotImplemented else result
 

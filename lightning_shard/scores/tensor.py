@@ -163,7 +163,7 @@ class Scores(Wrapper):
             if changed:
                 return NotImplemented
             state = state.detach()
-        args, kwargs = compat.tree_map_only(tensors.VIEW_CLASSES, tensors.unwrap, (call.args, call.kwargs))
+        args, kwargs = compat.tree_map_only(tensors.ShardedTensor, tensors.unwrap, (call.args, call.kwargs))
         call = Call(call.func, name, tuple(state if x is self else x for x in args), kwargs)
         is_any_place = name in ("mul", "multiply", "add", "where") and any(x is state for x in call.args)
         if not (is_first or is_any_place) or compat.in_function_transform() or compat.has_saved_tensor_hooks():
@@ -264,7 +264,7 @@ class Scores(Wrapper):
         return func(*args, **kwargs)
 
 
-LAZY_CLASSES = (*tensors.VIEW_CLASSES, Scores)
+LAZY_CLASSES = (tensors.ShardedTensor, Scores)
 
 
 def real(tensor: Tensor) -> Tensor:

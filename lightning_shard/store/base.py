@@ -2,7 +2,7 @@
 
 Note [A store owns its memory]
 A store allocates its weights and their optimizer state, and it alone knows where their current values are. Others read
-and update rows through it. A table's parameter and `optimizer.state` are views of that memory, and code that goes to
+and update rows through it. `Table.local` and a `StateBlock`'s arrays are views of that memory, and code that goes to
 them as a block asks first: `give_block` before reading, and `take_block` before writing.
 """
 

@@ -50,7 +50,10 @@ class ColumnBand:
 
 
 class Table:
-    """`weight` is the user's own Parameter object throughout; only its data changes, to this rank's shard."""
+    """`weight` is the user's own Parameter object throughout, and `local` holds this rank's shard and its gradient.
+
+    They are one object until the table has a place, and inside `local_shards()`. See Note [A shard never shows].
+    """
 
     def __init__(self, modules: dict[str, TableModule]) -> None:
         self.modules = modules
@@ -58,8 +61,8 @@ class Table:
         self.tied: list[str] = []  # the weight's names in other modules, such as an output layer
         first = next(iter(modules.values()))
         assert isinstance(first.weight, nn.Parameter)
-        self.weight = first.weight
-        self.plain_class: type[nn.Parameter] = nn.Parameter  # the weight's, while it shows the shard
+        self.weight = self.local = first.weight
+        self.plain_class = type(first.weight)  # the parameter's, while it is an ordinary tensor
         self.rows, self.cols = first.weight.shape
         self.dtype = first.weight.dtype
         self.options = TableOptions()
@@ -80,7 +83,7 @@ class Table:
         self.shard: Shard | None = None
         self.store: RowStore | None = None  # holds `shard`, from row `start` on
         self.start = 0
-        self._view = torch.empty(0, device="cpu")  # those rows, as a storage that only `weight` shares
+        self._view = torch.empty(0, device="cpu")  # those rows, as a storage that only `local` shares
         self.address = 0  # of `_view`
 
     @property
@@ -110,15 +113,6 @@ class Table:
     @property
     def is_sparse(self) -> bool:
         return self.first.sparse and (not self.others or all(module.sparse for module in self.others))
-
-    @property
-    def is_only_looked_up(self) -> bool:
-        """Whether its modules are all that hold it, and have the stock `forward` and no `max_norm`."""
-        stock = (nn.Embedding.forward, nn.EmbeddingBag.forward)
-        return not self.tied and all(
-            getattr(module, "plain_class", type(module)).forward in stock and module.max_norm is None
-            for module in self.modules.values()
-        )
 
     @property
     def bookkeeping_bytes(self) -> int:
@@ -164,27 +158,34 @@ class Table:
             self._view = torch.empty(0, self.cols, dtype=kind.stored_dtype, device=device)
         else:
             self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
-        self.weight.grad, self.weight.data, self.last_gradient = None, self._view, None
+        self.local.grad, self.local.data, self.last_gradient = None, self._view, None
         self.address = self._view.data_ptr()
-        self._set_half(kind.is_half)
+        if kind.is_half or self.is_half:
+            self.local.grad_dtype = torch.float32 if kind.is_half else None  # None takes any dtype
+        self.is_half = kind.is_half
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
-        whole = wholes["weight"]
-        self.bands, self.store, self._view, self.address = [], None, whole, whole.data_ptr()
-        self.weight.grad, self.weight.data, self.last_gradient = None, whole, None
-        self._set_half(False)
-
-    def _set_half(self, is_half: bool) -> None:
-        """Torch cannot make `grad_dtype` follow the parameter again. None, which takes any dtype, is the nearest."""
-        if is_half or self.is_half:
-            self.weight.grad_dtype = torch.float32 if is_half else None
-        self.is_half = is_half
-
-    def show(self, copy: Tensor | None) -> None:
-        """Let the parameter hold a copy of the shard or, with None, the shard again."""
-        data = self._view if copy is None else copy
+        """Give the parameter its whole values, and let go of the stores."""
+        self.bands, self.store, self._view, self.last_gradient = [], None, wholes["weight"], None
         with compat.plain_torch_functions():
-            self.weight.data, self.address = data, data.data_ptr()
+            self.replace_contents(nn.Parameter(wholes["weight"], self.weight.requires_grad))
+        self.weight.__class__ = self.plain_class
+        self.local, self.is_half = self.weight, False
+
+    def replace_contents(self, other: Tensor) -> None:
+        """The parameter takes the class and the data of `other`, and stays the same object."""
+        with compat.rehooking_in_backward(self.weight):
+            compat.swap_contents(self.weight, other)
+
+    def hold(self, copy: Tensor | None) -> None:
+        """Let `local` hold a copy of the shard or, with None, the shard again."""
+        data = self._view if copy is None else copy
+        self.local.data, self.address = data, data.data_ptr()
+
+    @property
+    def shows_shard(self) -> bool:
+        """Whether this is inside `local_shards()`."""
+        return self.plan is not None and self.local is self.weight
 
     @property
     def view(self) -> Tensor:
@@ -198,18 +199,13 @@ class Table:
         """This rank's shard, for reading. See Note [A store owns its memory]."""
         if self.store is not None:
             self.store.give_block(slice(self.start, self.stop))
-        return self._data()
+        return self.local.data
 
     def take_block(self) -> Tensor:
         """This rank's shard, for writing."""
         if self.store is not None:
             self.store.take_block(slice(self.start, self.stop))
-        return self._data()
-
-    @property
-    def held_shape(self) -> tuple[int, ...]:
-        """Of the parameter's own data: the shard, or the whole table until it has a place."""
-        return tuple(self._data().shape)
+        return self.local.data
 
     @property
     def held_dtype(self) -> torch.dtype:
@@ -221,10 +217,6 @@ class Table:
         """Of the rows in the stores that are built for it."""
         return torch.bfloat16 if self.wants_half and self.dtype == torch.float32 else self.dtype
 
-    def _data(self) -> Tensor:
-        with compat.plain_torch_functions():
-            return self.weight.data  # the store's block, unless the user has assigned another tensor
-
     def load(self, source: Tensor | Source) -> None:
         if self.plan is None:
             self.source = source
@@ -233,44 +225,34 @@ class Table:
 
     @property
     def has_alias(self) -> bool:
-        """Whether a tensor other than `weight` shares the shard's memory."""
+        """Whether a tensor other than `local` shares the shard's memory."""
         return compat.is_shared(self._view, known=2)
 
-    @property
-    def was_reassigned(self) -> bool:
-        """Whether a tensor was assigned to `weight.data`. Lookups and kernels, which use the store, would miss it."""
-        with compat.plain_torch_functions():
-            return self.weight.data_ptr() != self.address
-
     def absorb_assigned_data(self) -> None:
-        """Copy a tensor that was assigned to `weight.data` into the store."""
-        if not self.was_reassigned:
+        """Copy a tensor that was assigned to `weight.data` inside `local_shards()` into the store."""
+        if self.local.data_ptr() == self.address:
             return
-        assigned = self._data()
+        assigned, is_held = self.local.data, compat.is_shared(self._view)
+        self.local.data = self._view
         if assigned.shape not in (self.local_shape, (self.rows, self.cols)):
             raise ValueError(
                 f"Table '{self.name}' had a {tuple(assigned.shape)} tensor assigned to its `weight.data`. "
                 f"Assign the whole table, {(self.rows, self.cols)}, or this rank's shard, {self.local_shape}."
             )
-        if compat.is_shared(self._view):
+        if is_held:
             raise RuntimeError(
                 f"Table '{self.name}' had a tensor assigned to its `weight.data` while its earlier data is still held, "
                 "and would be overwritten. To swap weights, keep a copy: `kept = weight.data.clone()`."
             )
-        with compat.plain_torch_functions():
-            self.weight.data = self._view
         if assigned.shape == self.local_shape:
             self.take_block().copy_(assigned)
         else:
             self.load(assigned)
 
     def mark(self) -> None:
-        if table_of(self.weight) is None:
-            self.plain_class = type(self.weight)
         setattr(self.weight, _MARK, self)
 
     def unmark(self) -> None:
-        self.weight.__class__ = self.plain_class
         delattr(self.weight, _MARK)
 
     def check_shape(self, saved: torch.Size) -> None:
@@ -290,15 +272,14 @@ class Table:
             )
 
 
-def absorb_assigned_data(tables: Iterable[Table]) -> None:
-    with compat.plain_torch_functions():
-        reassigned = [table for table in tables if table.weight.data_ptr() != table.address]
-    for table in reassigned:
-        table.absorb_assigned_data()
-
-
 def table_of(parameter: Tensor) -> Table | None:
     return parameter.__dict__.get(_MARK)
+
+
+def local_of(parameter: Tensor) -> Tensor:
+    """The tensor that holds this rank's values and gradient for a parameter, be it a table's or not."""
+    table = table_of(parameter)
+    return parameter if table is None else table.local
 
 
 def stores_of(tables: Iterable[Table]) -> list[RowStore]:

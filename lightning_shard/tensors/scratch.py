@@ -25,7 +25,7 @@ def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torc
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALLEST or not takes_cpu_path(device):
         return torch.empty(shape, dtype=dtype, device=device)
-    buffer, given = _buffers.get(purpose, (None, bool))
+    buffer, given = _buffers.pop(purpose, (None, bool))  # so that no other thread takes it meanwhile
     if buffer is None or not nbytes <= len(buffer) <= 2 * nbytes or given() is not None:
         buffer = torch.empty(nbytes + nbytes // 16, dtype=torch.uint8, device=device).numpy()  # torch aligns it
     part = buffer[:nbytes]

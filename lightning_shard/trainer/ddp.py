@@ -47,8 +47,7 @@ class DenseReplicas:
         syncing = self._wrapper is None or self._wrapper.require_backward_grad_sync
         self.release()
         self._strategy.model = self._strategy.lightning_module
-        with self._runtime.on_shards():
-            self._strategy.configure_ddp()
+        self._strategy.configure_ddp()
         if self._wrapper is not None:
             self._wrapper.require_backward_grad_sync = syncing
 

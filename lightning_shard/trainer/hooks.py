@@ -30,6 +30,7 @@ from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.patching import deferring_tables, recording_initializers
 from lightning_shard.nn.pending import Pending
+from lightning_shard.nn.view.showing import LazyOptimizerState
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
 from lightning_shard.runtime import Runtime
@@ -95,7 +96,7 @@ class StrategyHooks(Base):
 
     @override
     def setup(self, trainer: Trainer) -> None:
-        with self.runtime.on_shards(), progress.hidden(trainer.progress_bar_callback is None):
+        with progress.hidden(trainer.progress_bar_callback is None):
             self._setup(trainer)
         engine = self.runtime.sharded.engine
         # Without the header after it, a failure in the backward pass closes the connections, which a save would need.
@@ -126,7 +127,7 @@ class StrategyHooks(Base):
             self.configure_ddp()
             stage.enter_context(dense.announcing_batch_norms())
             # The optimizers come before the tables' memory, so that the plan counts their real state.
-            with runtime.phases.entering(Phase.BUILDING_OPTIMIZERS):
+            with LazyOptimizerState():
                 self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         stage.enter_context(patches.precision_across_shards(self.precision_plugin, runtime.channel))
@@ -350,14 +351,13 @@ class StrategyHooks(Base):
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._notice_failure()
-        sharded = self.runtime.attached
-        return self.runtime.checkpoint_state(sharded) if sharded else super().lightning_module_state_dict()
+        self.runtime.begin_checkpoint()
+        return super().lightning_module_state_dict()
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.runtime.follow_optimizers(self.optimizers)
-        with self.runtime.phases.entering(Phase.READING):
-            return state_of(optimizer, self.runtime.adapters)
+        return state_of(optimizer, self.runtime.adapters)
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
@@ -397,15 +397,13 @@ class StrategyHooks(Base):
             if isinstance(self.precision_plugin, package_of(self).get("plugins.DoublePrecision")):
                 # Lightning converts later, which would round.
                 self.precision_plugin.convert_module(self.lightning_module)
-            with self.runtime.on_shards():
-                self._restore.load_model(sharded, checkpoint["state_dict"], strict)
+            self._restore.load_model(sharded, checkpoint["state_dict"], strict)
             averaging.defer_loading(self.lightning_module.trainer, sharded)
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with (
             self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"),
-            self.runtime.on_shards(),
             progress.hidden(self.lightning_module.trainer.progress_bar_callback is None),
         ):
             self._restore.load_optimizers(self.runtime.sharded, self.optimizers, self.runtime.adapters, checkpoint)

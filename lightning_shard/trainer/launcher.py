@@ -24,7 +24,7 @@ else:
 
 
 class WholeTablesLauncher(Base):
-    """Lightning hands the parent the `state_dict()` of each host's first rank, which would be only its shards."""
+    """Lightning hands the parent the `state_dict()` of each host's first rank, whose tables must outlive the ranks."""
 
     _strategy: Any
     lost_ranks = False  # in a fit. Lightning then calls `on_exception` here, where a save would replace a trained model
@@ -53,8 +53,7 @@ class WholeTablesLauncher(Base):
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
         if trainer.state.fn == TrainerFn.FITTING:
             self._strategy.runtime.unshard(range(0, self._strategy.world_size, self._strategy.num_processes))
-        with self._strategy.runtime.on_shards():  # Lightning calls `state_dict()` after every stage, used or not
-            return super()._collect_rank_zero_results(trainer, results)
+        return super()._collect_rank_zero_results(trainer, results)
 
     def get_extra_results(self, trainer: Trainer) -> dict[str, Any]:
         return super().get_extra_results(trainer) | {"sharding_plan": self._strategy.plan.to_dict()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.optim.clipping import changing_gradients, clip_grad_norm_, clip_grad_value_
+from lightning_shard.optim.clipping import clip_grad_norm_, clip_grad_value_, prepare_to_change_gradients
+from lightning_shard.store.table import local_of
 
 
 def _by_norm(plugin: Any, optimizer: Optimizer, clip_val: float) -> None:
@@ -27,11 +29,12 @@ def unscale_and_agree(
     channel: Channel, unscale: Any, optimizer: Optimizer, inverse_scale: Tensor, overflow: Tensor, *args: Any
 ) -> dict[torch.device, Tensor]:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with changing_gradients(parameters, "the gradients to be unscaled"):
-        if any(parameter.is_cpu for parameter in parameters):
-            # For tables in host memory the scaler would copy these from the GPU, and not wait for the copy.
-            inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
-        overflows = unscale(optimizer, inverse_scale, overflow, *args)
+    prepare_to_change_gradients(parameters, "the gradients to be unscaled")
+    held = list(map(local_of, parameters))
+    if any(tensor.is_cpu for tensor in held):
+        # For tables in host memory the scaler would copy these from the GPU, and not wait for the copy.
+        inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
+    overflows = unscale(SimpleNamespace(param_groups=[{"params": held}]), inverse_scale, overflow, *args)
     if channel.size == 1:
         return overflows
     # An overflow in a shard shows only on its owner.

@@ -374,11 +374,13 @@ def test_any_other_shape_assigned_to_weight_data_is_refused(ranks):
 
 def swaps_without_a_copy():
     model = Zoo()
-    fit(model, everywhere("row_wise"), steps=1)
-    kept, values = model.user.weight.data, model.user.weight.data.clone()
-    model.user.weight.data = torch.zeros_like(kept)
-    with pytest.raises(RuntimeError, match=r"'user' had a tensor assigned.*still held.*clone\(\)"):
-        model.user(torch.tensor([1]))
+    strategy = fit(model, everywhere("row_wise"), steps=1).strategy
+    with (
+        pytest.raises(RuntimeError, match=r"'user' had a tensor assigned.*still held.*clone\(\)"),
+        strategy.local_shards(),
+    ):
+        kept, values = model.user.weight.data, model.user.weight.data.clone()
+        model.user.weight.data = torch.zeros_like(kept)
     assert torch.equal(kept, values)
 
 

@@ -245,26 +245,6 @@ def test_mistakes_are_refused_with_their_fix():
         optimizer.register_state_dict_post_hook(print)
 
 
-class RowWiseAdagrad(torch.optim.SGD):
-    """Stands in for TorchRec's, which is slow to import: its step depends on whole rows too."""
-
-    def step(self, closure=None):
-        for parameter in self.param_groups[0]["params"]:
-            parameter.data -= parameter.grad / parameter.grad.norm(dim=-1, keepdim=True)
-
-
-def refuses_torchrecs():
-    model = Both()
-    theirs = type("RowWiseAdagrad", (RowWiseAdagrad,), {"__module__": "torchrec.optim.rowwise_adagrad"})
-    model.makers = theirs, OPTIMIZERS["adamw"]
-    with pytest.raises(ValueError, match=r"TorchRec's; `lightning_shard.RowWiseAdagrad`"):
-        fit(model, everywhere("row_wise"))
-
-
-def test_refusing_torchrecs_row_wise_adagrad_names_ours(ranks):
-    ranks(2).run(refuses_torchrecs)
-
-
 def test_row_wise_adagrad_says_that_it_ignores_weight_decay():
     with pytest.warns(UserWarning, match="ignores weight_decay=0.1"):
         row_wise_adagrad.RowWiseAdagrad([{"params": nn.Embedding(3, 2).weight, "weight_decay": 0.1}])

@@ -120,13 +120,9 @@ def refused(make, message, **options):
         fit(Zoo(make), everywhere("row_wise", **options))
 
 
-@pytest.mark.parametrize("make", [optim.Adafactor, optim.LBFGS, Lars])
-def test_optimizers_that_need_whole_tensors_are_refused(ranks, make):
-    ranks(2).run(refused, make, f"Table 'user' cannot be sharded under this optimizer: {make.__name__}.*data_parallel")
-
-
-def test_they_work_on_data_parallel_tables(ranks):
-    ranks(2).run(matches, Lars, "data_parallel")
+@pytest.mark.parametrize("sharding", ["row_wise", "data_parallel"])
+def test_an_optimizer_that_needs_whole_tensors_is_exact(ranks, sharding):
+    ranks(2).run(matches, Lars, sharding)
 
 
 def test_sparse_updates_are_refused_where_they_would_change_the_mathematics(ranks):

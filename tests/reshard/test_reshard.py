@@ -79,7 +79,9 @@ def whole_state(trainer):
     """Every table's weight and state arrays, read straight from the shards."""
     own = {}
     for name, table in trainer.strategy.runtime.sharded.tables.items():
-        for key, array in {"weight": table.weight.data, **trainer.optimizers[0].state[table.weight]}.items():
+        with trainer.strategy.local_shards():
+            arrays = {"weight": table.weight.data, **trainer.optimizers[0].state[table.weight]}
+        for key, array in arrays.items():
             own[name, key] = torch.zeros(table.rows, table.cols) if array.dim() else array / world()
             if table.shard and array.dim():
                 own[name, key][table.shard.rows.start : table.shard.rows.stop, table.shard.cols] = array

@@ -99,8 +99,7 @@ def test_a_trainer_lets_go_of_optimizer_state_that_no_longer_fits_the_tables(ran
 def unshards():
     model, reference = Zoo(seed=rank()), train_plainly(Zoo())
     trainer = fit(model, MIXED)
-    with pytest.raises(TypeError, match="unshard"):
-        copy.deepcopy(model)
+    torch.testing.assert_close(copy.deepcopy(model).state_dict(), reference.state_dict())
     trainer.strategy.unshard()
     assert [type(module) for module in model.modules()] == [type(module) for module in reference.modules()]
     torch.testing.assert_close(copy.deepcopy(model).state_dict(), reference.state_dict())
@@ -128,12 +127,12 @@ def looks_at_weights():
     (shard,) = [shard for shard in trainer.strategy.plan.tables["user"].shards if shard.rank == rank()]
     own = trainer.strategy.full_state_dict()["user.weight"][shard.rows.start : shard.rows.stop]
     assert shapes == [(37, 10)] and len(own) < 37
-    with pytest.warns(UserWarning, match=r"only this rank's shard.*unshard\(\).*full_state_dict\(\)") as caught:
+    with trainer.strategy.local_shards():
         assert torch.equal(model.user.weight, own) and torch.equal(model.state_dict()["user.weight"], own)
-    assert len(caught) == 1 and caught[0].filename == __file__
+    assert model.user.weight.shape == model.state_dict()["user.weight"].shape == (37, 10)
 
 
-def test_after_the_run_the_weight_is_the_local_shard(ranks):
+def test_the_weight_is_the_shard_only_inside_local_shards(ranks):
     ranks(2).run(looks_at_weights)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_looku
 from lightning_shard.nn.functional import look_up
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.modules import ComputingWithWeight, load_weight
-from lightning_shard.nn.view.showing import refuse_tracing
-from lightning_shard.nn.view.tensors import WholeWeight
+from lightning_shard.nn.view.refs import Ref
+from lightning_shard.nn.view.tensors import ShardedTensor, on_cpu, refuse_tracing
 from lightning_shard.phase import Phase
 from lightning_shard.remote.keyed import ReadKeyed
+from lightning_shard.remote.nodes import Bookkeeping
 from lightning_shard.remote.service import service_of
 from lightning_shard.store.keyed.admission import StateResets
 from lightning_shard.store.keyed.table import KeyedTable
@@ -51,10 +53,10 @@ class ShardedKeyed(ComputingWithWeight):
     def _bookkeeping(self) -> dict[str, Tensor]:
         """The whole table's or this rank's, as `weight` is."""
         table = self.sharded_table
-        if type(table.weight) is not WholeWeight or table.plan is None:
+        if not isinstance(table.weight, ShardedTensor):
             return table.bookkeeping()
-        names = tuple(table.policy.layout)
-        return dict(zip(names, self._read(names, only_held=False), strict=True))
+        leaves = {name: Bookkeeping((table.rows,), x, table.name, name) for name, x in table.policy.layout.items()}
+        return {name: ShardedTensor.of(Ref.to(table, leaf)) for name, leaf in leaves.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         buffers = self._buffers
@@ -63,11 +65,11 @@ class ShardedKeyed(ComputingWithWeight):
             super()._save_to_state_dict(destination, prefix, keep_vars)
         finally:
             self._buffers = buffers
-        if type(self.weight) is WholeWeight and not keep_vars:  # the keys are a copy, so the rows must not move on
-            destination[f"{prefix}weight"] = self.weight.detach().clone()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_buffers": self._buffers | self._bookkeeping()}
+        names = tuple(self.sharded_table.policy.layout)
+        arrays = dict(zip(names, self._read(names, only_held=False), strict=True))
+        return super().__getstate__() | {"_buffers": self._buffers | arrays}
 
     def reset_parameters(self) -> None:
         raise RuntimeError(f"Table '{self.sharded_table.name}' is sharded. Call `strategy.unshard()` to reset it.")
@@ -75,19 +77,22 @@ class ShardedKeyed(ComputingWithWeight):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         KeyedModule._load_from_state_dict(self, *args, **kwargs)  # type: ignore[arg-type]
 
+    @torch.no_grad()
     def _restore(self, label: str, entries: dict[str, Any], assign: bool) -> None:
         table, service = self.sharded_table, service_of(self.sharded_table)
         service.engine.flush()  # queued lookups must find the earlier keys, in the earlier buckets
-        if service.may_ask and not service.engine.phases.shows_shards:  # each rank takes its own part of the keys
-            service.channel.exchange_headers(f"the loading of table '{table.name}', which all ranks must do")
         is_same = tuple(entries["bucket_counts"].tolist()) == table.history.bucket_counts
-        if table.plan and is_same and entries["weight"].shape == table.local_shape != (table.rows, table.cols):
+        if table.shows_shard and is_same and entries["weight"].shape == table.local_shape != (table.rows, table.cols):
             load_weight(table, entries["weight"])
             for name, own in table.bookkeeping().items():
                 own.copy_(entries.get(name, 0))  # one that was saved with `min_count=1` has no candidates
             table.history.clock, table.is_pending, table.resets = int(entries["clock"]), False, StateResets()
             return
-        restored = self._restored(label, entries)
-        table.restored = restored if service.engine.phases.state is Phase.RESTORING else None
-        load_weight(table, restored.arrays["weight"])
-        table.load_bookkeeping({name: restored.arrays[name] for name in table.policy.layout})
+        # Values that are read from shards, maybe this table's own, are read before any is written.
+        with service.quietly():
+            entries = {name: on_cpu(x).clone() if isinstance(x, ShardedTensor) else x for name, x in entries.items()}
+        with service.loading(table) if isinstance(table.weight, ShardedTensor) else nullcontext():
+            restored = self._restored(label, entries)
+            table.restored = restored if service.engine.phases.state is Phase.RESTORING else None
+            table.load(restored.arrays["weight"])
+            table.load_bookkeeping({name: restored.arrays[name] for name in table.policy.layout})

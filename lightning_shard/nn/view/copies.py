@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_shard import compat
+from lightning_shard.nn.view.reads import GraphCell, pin
 from lightning_shard.nn.view.refs import Ref
-from lightning_shard.nn.view.tensors import ShardedTensor, on_cpu, real, unwrap
+from lightning_shard.nn.view.tensors import ShardedTensor, on_cpu, real, ref_of, unwrap
 from lightning_shard.remote.arrays import Array
-from lightning_shard.remote.nodes import Stored, TableLeaf, bare_leaf
+from lightning_shard.remote.encoding import digest
+from lightning_shard.remote.nodes import Bookkeeping, Stored, TableLeaf, Weight, bare_leaf
 from lightning_shard.remote.service import Cell, Service, service_of
 from lightning_shard.store.table import Source, Table, read_shard, table_of
 
@@ -24,7 +27,7 @@ def make_real(model: nn.Module) -> None:
     for module in model.modules():
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
-                if isinstance(tensor, ShardedTensor) and id(tensor) not in made:
+                if isinstance(tensor, ShardedTensor) and table_of(tensor) is None and id(tensor) not in made:
                     with torch.inference_mode(False), torch.no_grad():
                         values = real(tensor).clone()
                     is_parameter = isinstance(tensor, nn.Parameter)
@@ -38,49 +41,90 @@ def sharded_copy(table: Table, source: Tensor | Source | None) -> Tensor:
     if source is None:
         return table.weight.detach().clone()
     service = service_of(table)
-    (leaf,) = service.leaves(TableLeaf, [table])
-    stored = service.allocate(leaf, table)
+    stored = service.allocate(Weight.of(table), table)
     array = service.arrays.of(stored)
     with torch.no_grad():
         read_shard(source, array.block, array.own)
     return ShardedTensor.of(Ref.of(Cell(service, table, stored)))
 
 
-def localize_state(state: MutableMapping[Tensor, Any]) -> None:
-    """Every rank calls it. An optimizer that was built in a hook has state for whole tables, and needs the shards'."""
-    for parameter, entries in state.items():
-        if (table := table_of(parameter)) is None:
-            continue
-        for name, value in entries.items():
-            if isinstance(value, ShardedTensor) and value.ref.is_whole and value.ref.cell.real is None:
-                stored = service_of(table).store(value.ref.cell.node, table)
-                entries[name] = service_of(table).arrays.of(stored).block
-            elif isinstance(value, Tensor) and value.shape in ((table.rows, table.cols), (table.rows,)):
-                whole = real(value)
-                entries[name] = table.give_block().new_empty(table.local_shape[: whole.dim()], dtype=whole.dtype)
-                read_shard(whole, entries[name], table.shard)
+def keep_values(service: Service) -> None:
+    """Gather the tensors that this rank holds, before their tables leave the service."""
+    with compat.plain_torch_functions(), service.quietly():
+        for cell in service.cells:
+            is_view = cell.is_alias and isinstance(cell.node, Weight)
+            if not (is_view or isinstance(cell, GraphCell)):
+                with suppress(MemoryError):  # using it later is then an error
+                    pin(cell)
+
+
+def move_views(service: Service) -> None:
+    """Once tables have joined another model, the views of their weights follow them."""
+    for cell in service.cells:
+        if cell.is_alias and isinstance(cell.node, Weight):
+            service.cells.discard(cell)
+            cell.service, cell.node = service_of(cell.table), Weight.of(cell.table)
+            cell.service.cells.add(cell)
+
+
+def keep_views(service: Service) -> None:
+    """Once the tables are plain again, the views of their weights are views of those."""
+    for cell in service.cells:
+        if cell.is_alias and isinstance(cell.node, Weight) and len(cell.table.weight):
+            cell.real, cell.is_alias = cell.table.weight.detach(), False
+
+
+def whole_on_cpu(state: dict[str, Any], wholes: Mapping[Table, Mapping[str, Tensor]]) -> dict[str, Any]:
+    """A state dict with copies of its tensors. `wholes` has the tables' `arrays`, which have been gathered already."""
+    gathered = {key: whole for x in wholes for name, whole in wholes[x].items() for key in x.keys_of(name)}
+    for key, value in state.items():
+        is_sharded = isinstance(value, ShardedTensor)
+        is_tables_own = is_sharded and ref_of(value).cell.is_alias and ref_of(value).is_whole
+        if key in gathered and (is_tables_own or any(table.shows_shard for table in wholes)):
+            state[key] = gathered[key]
+        elif isinstance(value, Tensor):
+            state[key] = (on_cpu(value) if is_sharded else value).to("cpu", copy=True)
+    return state
 
 
 @torch.no_grad()
-def for_saving(service: Service, tensors: Mapping[Any, Tensor]) -> dict[Any, Array | Tensor]:
-    """A collective. The shards of each matrix that is the same on all ranks; otherwise, this rank's values whole."""
+def for_saving(service: Service, tensors: Mapping[Any, Tensor], is_state: Callable[[Any], bool]) -> dict[Any, Any]:
+    """A collective. The `Array` of each tensor that is the same on all ranks; otherwise, this rank's values whole.
+
+    A matrix stays in shards, and so do tensors of other shapes if they are the tables' own arrays or `is_state`.
+    """
     channel, point = service.channel, "a checkpoint, which all ranks must save"
-    if not any(channel.all_gather_int(point, len(tensors))):
-        return {}
     leaves: dict[Any, Any] = {}
     with compat.plain_torch_functions():
         for key, tensor in tensors.items():
             ref = unwrap(tensor)
-            if isinstance(ref, Ref) and ref.is_whole and len(ref.shape) == 2 and not ref.is_here:
-                leaves[key] = bare_leaf(ref.cell.node) or service.store(ref.cell.node, ref.cell.table)
-    own = {key: leaf.key for key, leaf in leaves.items() if isinstance(leaf, Stored | TableLeaf)}
-    by_rank = channel.all_gather_object(point, own)
-    saved: dict[Any, Array | Tensor] = {}
+            if not (isinstance(ref, Ref) and ref.service is service and ref.is_reshaped):
+                continue
+            leaf = bare_leaf(ref.cell.node)
+            is_matrix = ref.is_whole and len(ref.shape) == 2
+            if is_matrix or (isinstance(leaf, Bookkeeping) and ref.is_whole) or is_state(key):
+                is_held = isinstance(leaf, Stored | TableLeaf)
+                leaves[key] = leaf if is_held else service.store(ref.cell.node, ref.cell.table)
+    own = {key: leaf.key for key, leaf in leaves.items()}
+    by_rank = [own]
+    if len(set(channel.all_gather_int(point, digest(repr(own).encode())))) > 1:
+        by_rank = channel.all_gather_object(point, own)
+    saved: dict[Any, Any] = {}
+    arrays: dict[Any, Array] = {}  # one object for the keys of a tied table
     for key, tensor in tensors.items():
         if key in own and all(theirs.get(key) == own[key] for theirs in by_rank):
-            with compat.plain_torch_functions():
-                array = service.arrays.of(leaves[key])
-            saved[key] = Array(array.shards, array.own, array.block.to_dense().to(leaves[key].dtype))
-        else:
-            saved[key] = on_cpu(tensor).clone()
-    return saved
+            if (own[key], tensor.shape) not in arrays:
+                arrays[own[key], tensor.shape] = _held_array(service, leaves[key], tensor.shape)
+            saved[key] = arrays[own[key], tensor.shape]
+    return saved | {key: on_cpu(tensor).clone() for key, tensor in tensors.items() if key not in saved}
+
+
+def _held_array(service: Service, leaf: Stored | TableLeaf, shape: torch.Size) -> Array:
+    """A collective. Shards of whole rows, unless it is saved in its own shape."""
+    service.engine.deferred.build()
+    array = service.arrays.of(leaf)
+    if shape != leaf.shape and any(len(shard.cols) < leaf.width for shard in array.shards):
+        return service.in_whole_rows(leaf)
+    is_half = isinstance(leaf, Weight) and leaf.dtype == torch.float32 and array.block.dtype == torch.bfloat16
+    block = array.block.to_dense()
+    return Array(array.shards, array.own, block if is_half else block.to(leaf.dtype))

@@ -68,12 +68,25 @@ def dispatch(call: Call) -> Any:
     result = NotImplemented
     if any(ref.is_sparse for ref in (first, *call.args[1:3]) if isinstance(ref, Ref)):
         result = _on_sparse_gradient(call)
+    if result is NotImplemented and isinstance(call.kwargs.get("out"), Ref):
+        result = _into(call)
     if result is NotImplemented and (handler := _handler(call)):
         result = handler(call)
     if isinstance(result, Instead):
         dispatch(result.call)
         return result.result
     return fallback(call) if result is NotImplemented else result
+
+
+def _into(call: Call) -> Any:
+    """An element-wise function with `out=`."""
+    out, options = call.kwargs["out"], {name: value for name, value in call.kwargs.items() if name != "out"}
+    if call.name not in maps.POINTWISE or torch.is_grad_enabled() or out.is_few_rows:
+        return NotImplemented
+    values = dispatch(call._replace(kwargs=options)) if refs_in((call.args, options)) else None
+    if values is None or (tuple(values.shape), values.dtype) != (out.shape, out.dtype):
+        return NotImplemented
+    return Instead(Call(Tensor.copy_, "copy_", (out, values), {}), out)
 
 
 def _by_position(call: Call) -> Call:
@@ -192,8 +205,8 @@ def _convert(call: Call) -> Any:
 
 def _clone(call: Call) -> Any:
     (ref,) = refs_in((call.args, call.kwargs))
-    if ref.is_whole and not ref.is_here:
-        return ref.derive(ref.base)
+    if ref.is_reshaped and not ref.is_here:
+        return ref.derive(ref.base).in_shape(ref.shape)
     return (not call.kwargs and maps.apply(Named("Tensor", "clone"), (ref,), {})) or NotImplemented
 
 
@@ -230,9 +243,10 @@ def _like(call: Call) -> Any:
     rest = Call(
         call.func, call.name, (torch.zeros((), dtype=ref.dtype, device=ref.device), *call.args[1:]), call.kwargs
     )
-    is_sharded = call.name in _FILLED_LIKE and ref.is_whole and not ref.is_here
+    is_sharded = call.name in _FILLED_LIKE and ref.is_reshaped and not ref.is_here
     if is_sharded and (sample := _with(read, rest)).device == ref.device and not sample.requires_grad:
-        return ref.derive(maps.constant(ref.shape, sample.dtype, 0 if call.name == "empty_like" else sample.item()))
+        value = 0 if call.name == "empty_like" else sample.item()
+        return ref.derive(maps.constant(ref.cell.node.shape, sample.dtype, value)).in_shape(ref.shape)
     return call.func(ref.twin(), *call.args[1:], **{"device": ref.device} | call.kwargs)
 
 

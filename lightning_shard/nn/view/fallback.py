@@ -82,9 +82,8 @@ def _tied_back(result: Any, values: dict[Ref, Tensor], spans: dict[Ref, Tensor])
             return ref
         if isinstance(result, np.ndarray):
             table = ref.cell.table
-            is_own_memory = (
-                ref.service.channel.size == 1 and table.is_resident and ref.cell.is_alias and not table.is_half
-            )
+            is_stored_so = table.is_resident and table.local.dtype == ref.dtype
+            is_own_memory = ref.service.channel.size == 1 and ref.cell.is_alias and is_stored_so
             if span.is_cpu and 0 <= result.ctypes.data - span.data_ptr() < span.nbytes and not is_own_memory:
                 result.flags.writeable = False
         elif type(result) is Tensor and result.layout == torch.strided and compat.is_alias(result, span):

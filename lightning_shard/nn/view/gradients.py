@@ -15,14 +15,15 @@ from lightning_shard.comm.headers import Words
 from lightning_shard.compat import plainly
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass, promise
+from lightning_shard.lookup.gradients import add_gradients, take_direct_gradient, touched_rows
 from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.nn.functional import look_up_with_torch
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.reads import read
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.phase import Phase
-from lightning_shard.remote.gradients import Backpropagate
-from lightning_shard.remote.nodes import Gradient, TableLeaf, Weight, evaluate
+from lightning_shard.remote.gradients import Backpropagate, RowGradient
+from lightning_shard.remote.nodes import Gradient, Local, TableLeaf, Weight, evaluate, is_gradient, is_stepped
 from lightning_shard.remote.service import Cell, Service, service_of
 from lightning_shard.store.table import Table, table_of
 
@@ -39,8 +40,30 @@ class _Opening(NamedTuple):
 
 
 def _flags(service: Service, hooked: list[int]) -> int:
-    is_watched = service.has_step_hooks or hooked or service.readers(Weight)
+    is_watched = service.has_step_hooks or hooked or service.readers(is_stepped)
     return _HAS_REQUESTS * bool(service.gradients) | _IS_WATCHED * bool(is_watched)
+
+
+def _flags_after_autograd(service: Service, hooked: list[int]) -> int:
+    """C++ code that was given a parameter itself, as by `torch.as_tensor`, leaves a whole gradient on it."""
+    for table in [x for x in service.engine.tables if x.weight.grad is not None and not x.replicated]:
+        gradient: Any = take_direct_gradient(table)
+        if gradient.is_sparse:
+            service.record(RowGradient(table.name, *touched_rows(gradient), is_dense=False))
+        else:
+            service.record(Backpropagate(Weight.of(table), False, Local(gradient)))
+    return _flags(service, hooked)
+
+
+def keep_stray_gradient(table: Table) -> None:
+    """What a backward pass that was not the strategy's has left on the parameter. It is this rank's alone."""
+    with compat.plain_torch_functions():
+        if table.engine.backward_pass is not None or (gradient := take_direct_gradient(table)) is None:
+            return
+        if not table.replicated:
+            table.engine.require_backward_pass(table.name)
+        table.local.grad = add_gradients(table.local.grad, gradient.to(table.held_dtype))
+        table.has_dense_gradient |= not gradient.is_sparse
 
 
 def _opening(service: Service) -> _Opening:
@@ -48,7 +71,7 @@ def _opening(service: Service) -> _Opening:
         hooked = compat.with_gradient_hooks(service.engine.weights)
     service.gradients = {}
     flags = _flags(service, hooked)
-    words = [service.has_to_settle(Gradient), len(hooked), *hooked, *promise(service.engine, flags)]
+    words = [service.has_to_settle(is_gradient), len(hooked), *hooked, *promise(service.engine, flags)]
     return _Opening([words] * service.channel.size, hooked, flags)
 
 
@@ -64,10 +87,10 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
     """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
     engine, channel = service.engine, service.channel
     opening, service.opening = service.opening or _opening(service), None
-    flags, promised = partial(_flags, service, opening.hooked), opening.flags
+    flags, promised = partial(_flags_after_autograd, service, opening.hooked), opening.flags
     heard = channel.exchange_headers(_POINT, opening.words)
     if any(words[0] for words in heard):
-        service.settle(service.leaves(Gradient))
+        service.settle(is_gradient)
     hooked = [engine.tables[index] for index in sorted({index for words in heard for index in words[2 : 2 + words[1]]})]
     before()
 
@@ -76,10 +99,10 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
         with compat.plain_torch_functions():
             service.begin_backward()
             keyed.reopen()
-            earlier = {table: table.weight.grad for table in hooked}
+            earlier = {table: table.local.grad for table in hooked}
             for table in hooked:  # autograd would call them with None, and before the ranks' gradients are averaged
                 stack.enter_context(compat.without_gradient_hooks(table.weight))
-                table.weight.grad = None
+                table.local.grad = None
         running = BackwardPass(engine, is_one_pass, flags, keyed, [words[2 + words[1] :] for words in heard], promised)
         stack.enter_context(engine.phases.entering(Phase.AUTOGRAD))
         stack.callback(setattr, engine, "backward_pass", None)
@@ -100,7 +123,7 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
         _run_hooks(service, earlier)
     if keyed.tables:
         if hooked:
-            service.prepare_change(Gradient, "the new keys' gradients")
+            service.prepare_change(is_gradient, "the new keys' gradients")
         with plainly(), compat.profiler_label("accumulate"):
             keyed.finish()
 
@@ -108,7 +131,7 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
 def _run_hooks(service: Service, earlier: dict[Table, Tensor | None]) -> None:
     """They see this pass's whole gradient, as in one process that trains on the mean of the ranks' losses."""
     with compat.plain_torch_functions():
-        hooks = {table: compat.gradient_hooks(table.weight) for table in earlier if table.weight.grad is not None}
+        hooks = {table: compat.gradient_hooks(table.weight) for table in earlier if table.local.grad is not None}
     for table, (before_accumulation, _) in hooks.items():
         for hook in before_accumulation:
             with torch.no_grad():
@@ -117,15 +140,9 @@ def _run_hooks(service: Service, earlier: dict[Table, Tensor | None]) -> None:
                 del changed
     for cell in service.cells:
         cell.is_alias &= not (isinstance(cell.node, Gradient) and cell.table in hooks)
-    service.prepare_change(Gradient, "the tables' gradient hooks")
-    with compat.plain_torch_functions():
-        for table, gradient in earlier.items():
-            new = table.weight.grad
-            if gradient is not None and new is not None:
-                dense_first = (new, gradient) if gradient.is_sparse else (gradient, new)
-                gradient = dense_first[0].add_(dense_first[1])
-                gradient = gradient.coalesce() if gradient.is_sparse else gradient
-            table.weight.grad = new if gradient is None else gradient
+    service.prepare_change(is_gradient, "the tables' gradient hooks")
+    for table, gradient in earlier.items():
+        table.local.grad = add_gradients(gradient, table.local.grad)
     for table, (_, after_accumulation) in hooks.items():
         for hook in after_accumulation:
             with torch.no_grad():
@@ -145,7 +162,8 @@ def autograd_grad(outputs: Any, inputs: Sequence[Tensor], **options: Any) -> tup
         results: list[Tensor | None] = list(torch.autograd.grad(outputs, inputs, **lenient))
     for index, table in enumerate(tables):
         if table and not table.replicated:
-            results[index] = _whole_gradient(table, captured, options.get("create_graph", False))
+            direct, of_reads = results[index], _whole_gradient(table, captured, options.get("create_graph", False))
+            results[index] = direct if of_reads is None else of_reads if direct is None else of_reads + direct
         result = results[index]
         if table and result is not None and not table.is_sparse:
             results[index] = result.to_dense()
@@ -166,7 +184,7 @@ def _whole_gradient(table: Table, captured: list[tuple[Any, Tensor]], create_gra
     if not own:
         return None
     with torch.enable_grad():
-        whole = read(Ref.to(table, Weight))
+        whole = read(Ref.to(table, Weight.of(table)))
         results = [_read_again(source, table, whole) for source, _ in own]
     gradients = [gradient.to(result.dtype) for result, (_, gradient) in zip(results, own, strict=True)]
     return torch.autograd.grad(results, whole, gradients, create_graph=create_graph)[0]

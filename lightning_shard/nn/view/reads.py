@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.compat import plainly
 from lightning_shard.lookup.engine import call_site
-from lightning_shard.lookup.gradients import in_float32
+from lightning_shard.lookup.gradients import read_replica
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.refs import Ref
 from lightning_shard.plan.sizes import format_size
@@ -37,7 +37,7 @@ from lightning_shard.remote.nodes import (
 from lightning_shard.remote.requests import Fetch, Gather, Reduce, Request, TouchedRows
 from lightning_shard.remote.service import Cell, Service
 
-_ALWAYS_FITS = 64 << 20  # bytes, whatever the plan's budget
+ALWAYS_FITS = 64 << 20  # bytes, whatever the plan's budget
 _OLDEST_GRAPH = 1  # steps
 
 
@@ -57,24 +57,16 @@ def read_span(ref: Ref, device: torch.device | None = None, is_all_needed: bool 
         return _cut(cell.real if is_tracked else cell.real.detach(), span).to(device)
     if not span:
         return read_rows(ref, torch.empty(0, dtype=torch.int64, device=ref.device)).to(device)
-    if ref.is_here and isinstance(leaf, Weight):
-        cell.table.absorb_assigned_data()
-        if cell.table.is_half:
-            return _read_half_replica(cell, leaf, span, is_tracked, is_all_needed).to(device)
-        return _cut(cell.table.weight.view(leaf.shape) if is_tracked else cell.table.give_block(), span).to(device)
+    if is_all_needed and isinstance(leaf, TableLeaf):
+        cell.service.addressed = _whole(cell, leaf, may_gather=True)
+    elif ref.is_here and isinstance(leaf, Weight):
+        if is_tracked:
+            return read_replica(cell.table, span).to(device)
+        return _cut(cell.table.give_block(), span).to(device, leaf.dtype)
     node = rows_of(ref.base, span)
     if isinstance(leaf, TableLeaf) and (whole := _whole(cell, leaf, is_most and device == ref.device)) is not None:
         return _linked(cell, node, _cut(whole, span).to(device))
     return _linked(cell, node, _gather(cell, node, device))
-
-
-def _read_half_replica(cell: Cell, leaf: Weight, span: range, is_tracked: bool, is_all_needed: bool) -> Tensor:
-    table, gathered = cell.table, cell.service.gathered
-    if not is_all_needed:
-        return in_float32(table.weight, span) if is_tracked else _cut(table.give_block(), span).float()
-    if leaf.key not in gathered:
-        gathered[leaf.key] = table.give_block().float()
-    return _cut(gathered[leaf.key], span)
 
 
 def pin(cell: Cell, device: torch.device | None = None) -> Tensor:
@@ -92,31 +84,38 @@ def _cut(whole: Tensor, rows: range) -> Tensor:
 
 
 def _whole(cell: Cell, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
-    service = cell.service
-    is_usable = not (cell.table.is_half and isinstance(leaf, Weight))  # as it is stored
-    if is_usable and leaf.key not in service.gathered and (service.channel.size == 1 or cell.table.replicated):
-        cell.table.absorb_assigned_data()
+    service, device = cell.service, cell.service.channel.device
+    if (whole := service.gathered.get(leaf.key)) is not None:
+        return whole
+    is_replica = cell.table.replicated and isinstance(leaf, Weight | Gradient)
+    if is_replica or service.channel.size == 1:
         block = service.arrays.of(leaf).block
-        if not block.is_sparse and block.device == service.channel.device:
-            return block
-        if cell.table.replicated:
+        if not block.is_sparse and (block.device, block.dtype) == (device, leaf.dtype):
+            return block.view(leaf.shape)
+        if is_replica and block.is_sparse:
             return block.to_dense()
-    if leaf.key not in service.gathered and may_gather:
-        service.gathered[leaf.key] = _gather(cell, leaf, service.channel.device)
-    return service.gathered.get(leaf.key)
+        if is_replica:
+            whole = block.to(device, leaf.dtype)
+    if whole is None and may_gather:
+        whole = _gather(cell, leaf, device)
+    if whole is not None:
+        service.gathered[leaf.key] = whole
+        cell.gathered = whole if service.channel.is_standby else None
+    return whole
 
 
 def _gather(cell: Cell, node: Node, device: torch.device) -> Tensor:
     service, table = cell.service, cell.table
-    where, size = "{}:{}".format(*call_site()), format_size(node.nbytes)
-    if node.nbytes > _ALWAYS_FITS and node.nbytes > (room := _room(service, device)):
+    where, size = call_site(), format_size(node.nbytes)
+    if node.nbytes > ALWAYS_FITS and node.nbytes > (room := _room(service, device)):
         raise MemoryError(
             f"{where} needs all of table '{table.name}' on one rank: {size}, with room for {format_size(room)}. "
             "Lookups, element-wise and row-wise operations, reductions and writes to rows work on the shards, and "
             "`strategy.local_shards()` shows this rank's. Otherwise raise `memory_per_rank`, or use a checkpoint."
         )
     is_large = 2 * node.shape[0] * node.width > table.rows * table.cols
-    if is_large and service.channel.size > 1 and not table.replicated and not service.is_quiet:
+    is_quiet = service.is_quiet or service.channel.is_standby  # after a run, a gather is how a model is saved
+    if is_large and service.channel.size > 1 and not table.replicated and not is_quiet:
         service.warn_once(
             ("gather", table.name),
             f"This line gathers all of table '{table.name}' ({size}) on each rank that runs it. The result is exact, "
@@ -140,8 +139,7 @@ def read_rows(ref: Ref, ids: Tensor, is_sparse: bool = False) -> Tensor:
     if ref.is_here:
         whole = read_span(Ref.of(ref.cell).detach() if not ref.tracks else Ref.of(ref.cell))
         if is_sparse and whole.requires_grad and ref.cell.is_alias:
-            table = ref.cell.table
-            return torch.nn.functional.embedding(ids, whole if table.is_half else table.weight, sparse=True)
+            return torch.nn.functional.embedding(ids, whole, sparse=True)
         return whole.index_select(0, ids.to(whole.device))
     service, node, leaves, missing = ref.service, ref.base, {}, {}
     for key, (leaf, shift, _) in node.uses.items():

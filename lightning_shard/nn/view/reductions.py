@@ -143,7 +143,18 @@ def _of_pairs(call: Call) -> Any:
     return _reduce(Call(getattr(torch, reduction), reduction, (errors,), {}))
 
 
+def _dot(call: Call) -> Any:
+    pair = call.args
+    if len(pair) != 2 or call.kwargs or len(pair[0].shape) != 1:
+        return NotImplemented
+    if (tuple(pair[0].shape), pair[0].dtype) != (tuple(pair[1].shape), pair[1].dtype):
+        return NotImplemented
+    products = maps.apply(Named("torch", "mul"), pair, {})
+    return NotImplemented if products is None else _reduce(Call(torch.sum, "sum", (products,), {}))
+
+
 HANDLERS: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_PARAMETERS, _reduce),
     **dict.fromkeys(("equal", "allclose", "dist", "mse_loss", "l1_loss"), _of_pairs),
+    "dot": _dot,
 }

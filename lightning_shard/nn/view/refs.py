@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -32,11 +32,11 @@ class Ref:
         return Ref(cell, shape, contiguous_strides(shape), 0, True)
 
     @staticmethod
-    def to(table: Table, kind: type[TableLeaf]) -> Ref:
-        """A table's own weight or gradient."""
-        leaf = kind((table.rows, table.cols), table.held_dtype, table.name)
+    def to(table: Table, leaf: TableLeaf) -> Ref:
+        """One of a table's own arrays."""
         cell = Cell(service_of(table), table, leaf, is_alias=True)
-        return Ref(cell, leaf.shape, (table.cols, 1), 0, kind is Weight and table.weight.requires_grad)
+        is_attached = isinstance(leaf, Weight) and table.weight.requires_grad
+        return Ref(cell, leaf.shape, contiguous_strides(leaf.shape), 0, is_attached)
 
     def derive(self, node: Node) -> Ref:
         return Ref.of(Cell(self.service, self.cell.table, node))
@@ -93,6 +93,13 @@ class Ref:
         return self.shape == self.cell.node.shape and self.is_row_first and self.has_plain_rows
 
     @property
+    def is_reshaped(self) -> bool:
+        """Whether it is all of the cell's node in the same order, as a flattened table is."""
+        steps = zip(self.shape, self.stride, contiguous_strides(self.shape), strict=True)
+        is_contiguous = all(size == 1 or step == usual for size, step, usual in steps)
+        return is_contiguous and self.offset == 0 and self.numel == math.prod(self.cell.node.shape)
+
+    @property
     def has_plain_rows(self) -> bool:
         inner = zip(self.shape[1:], self.stride[1:], contiguous_strides(self.shape[1:]), strict=True)
         return self.shape[1:] == self.cell.node.shape[1:] and all(n == 1 or a == b for n, a, b in inner)
@@ -107,7 +114,7 @@ class Ref:
     def is_here(self) -> bool:
         """Whether this rank can read it with no other's help."""
         leaf = bare_leaf(self.cell.node)
-        return self.cell.real is not None or (isinstance(leaf, TableLeaf) and self.cell.table.replicated)
+        return self.cell.real is not None or (isinstance(leaf, Weight | Gradient) and self.cell.table.replicated)
 
     @property
     def is_sparse(self) -> bool:
@@ -149,6 +156,10 @@ class Ref:
         """A meta tensor with its shape and strides."""
         whole = torch.empty(math.prod(self.cell.node.shape), dtype=self.dtype, device="meta")
         return whole.as_strided(self.shape, self.stride, self.offset)
+
+    def in_shape(self, shape: Sequence[int]) -> Ref:
+        """A view of one that `is_reshaped`."""
+        return replace(self, shape=tuple(shape), stride=contiguous_strides(tuple(shape)))
 
     def viewed_as(self, view: Tensor, offset: int = 0) -> Ref:
         return replace(self, shape=tuple(view.shape), stride=view.stride(), offset=int(view.storage_offset()) + offset)

@@ -1,13 +1,17 @@
-"""The tensor classes that stand for a whole table: its parameter, and whatever is derived from that.
+"""The tensor class that stands for a whole table: its parameter, and whatever is derived from that.
 
-Note [The parameter changes class]
-A table's parameter is one object throughout, and its own data is this rank's shard, which is what autograd, DDP and
-the optimizer need. For everyone else its class is `WholeWeight`, which turns each torch function into a call on a
-`Ref`. References that were kept anywhere are therefore covered too.
+Note [A shard never shows]
+From the moment a table has a place, its parameter is a `ShardedTensor`: it has the whole table's shape and no memory.
+It is still the user's own object, so references that were kept anywhere are covered. The store owns the shard, which
+the package reaches through `Table.local`, and users only inside `local_shards()`.
+
+`__torch_function__` turns each torch function into a call on a `Ref`. A caller in C++ that passes it by arrives in
+`__torch_dispatch__`, which gathers. One that passes both by finds no memory, and gets an error.
 """
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,27 +20,28 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard import compat
+from lightning_shard.comm.channel import RankError
 from lightning_shard.nn.view import maps, writes
 from lightning_shard.nn.view.dispatch import dispatch
 from lightning_shard.nn.view.fallback import fallback
-from lightning_shard.nn.view.gradients import autograd_grad
-from lightning_shard.nn.view.reads import pin, read
+from lightning_shard.nn.view.gradients import autograd_grad, keep_stray_gradient
+from lightning_shard.nn.view.reads import ALWAYS_FITS, pin, read
 from lightning_shard.nn.view.refs import Call, Ref, contiguous_strides, map_results
+from lightning_shard.phase import Phase
 from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.remote.service import Cell, service_of
 from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.wrappers import Wrapper
 
-# What the parameter itself knows, whatever its data is.
-OF_THE_PARAMETER = {
-    *("dtype", "layout", "ndim", "dim", "element_size", "is_floating_point", "is_complex", "is_sparse", "is_meta"),
-    *("is_nested", "is_leaf", "grad_fn", "requires_grad", "requires_grad_", "retains_grad", "retain_grad", "output_nr"),
-    *("register_hook", "register_post_accumulate_grad_hook", "_backward_hooks", "_post_accumulate_grad_hooks"),
-    *("__hash__", "_version", "_base", "_is_view", "_cdata", "name", "grad_dtype", "backward", "__dir__"),
-    *("_has_compatible_shallow_copy_type", "_use_count"),
+# What the parameter itself knows.
+_OF_THE_PARAMETER = {
+    *("shape", "size", "numel", "dtype", "device", "layout", "ndim", "dim", "element_size", "is_floating_point"),
+    *("is_complex", "is_sparse", "is_meta", "is_nested", "is_leaf", "grad_fn", "requires_grad", "requires_grad_"),
+    *("retains_grad", "retain_grad", "output_nr", "register_hook", "register_post_accumulate_grad_hook"),
+    *("_backward_hooks", "_post_accumulate_grad_hooks", "__hash__", "_version", "_base", "_is_view", "_cdata", "name"),
+    *("grad_dtype", "backward", "__dir__", "_has_compatible_shallow_copy_type", "_use_count"),
 }
-_OF_THE_DTYPE = {"dtype", "element_size"}  # a half-size table shows the model's, and not its data's
 # These change a tensor's shape or strides, and not its values.
 _VIEWS_IN_PLACE = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"}
 _RESIZES = {"resize_", "resize_as_"}
@@ -56,72 +61,40 @@ def _defers(types: Any) -> bool:
     return any(getattr(kind, "goes_first", False) for kind in types)
 
 
-class WholeWeight(nn.Parameter, Wrapper):
-    """A table's parameter while the Trainer runs. See Note [The parameter changes class]."""
-
-    @property
-    def shape(self) -> torch.Size:  # type: ignore[override]
-        """Not left to `__torch_function__`, which torch 2.11's compiler turns off while it checks its guards."""
-        table: Any = table_of(self)
-        return torch.Size((table.rows, table.cols))
-
-    def as_data(self) -> Tensor:
-        return real(self).detach().clone()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(on_cpu(self), self.requires_grad).__reduce_ex__(protocol)
-
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return _describe(self)
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, access = name_of(func)
-        if len(types) > 1 and _defers(types):
-            return NotImplemented
-        with compat.plain_torch_functions():
-            if name in OF_THE_PARAMETER and (not args or type(args[0]) is not ShardedTensor):
-                if name in _OF_THE_DTYPE and _table(args[0]).is_half:
-                    return func(torch.empty(0, dtype=torch.float32, device="cpu"))
-                return func(*args, **kwargs or {})
-            if access and name == "grad":
-                return _gradient_attribute(args[0], access, *args[1:])
-            if access == "__set__" and name == "data":
-                return writes.assign(_table(args[0]), Weight, unwrap(args[1]), dispatch)
-        return _run(func, name, args, kwargs or {})
+def _of_parameter(table: Table, func: Any, name: str, access: str, args: Any, kwargs: Any) -> Any:
+    """What belongs to a table's parameter and not to its values, or `NotImplemented`."""
+    if name in _OF_THE_PARAMETER:
+        return func(*args, **kwargs)
+    if access and name == "grad":
+        return _gradient_attribute(table, access, *args[1:])
+    if access == "__set__" and name == "data":
+        return writes.assign(table, Weight, unwrap(args[1]), dispatch)
+    if name in _VIEWS_IN_PLACE or name in _RESIZES:
+        ShardedTensor.of(ref_of(args[0]))._reshape(func, name, args[1:], kwargs, may_change=False)
+        return args[0]
+    return NotImplemented
 
 
-def _table(weight: Tensor) -> Table:
-    table = table_of(weight)
-    assert table is not None
-    return table
-
-
-def _gradient_attribute(weight: Tensor, access: str, value: Tensor | None = None) -> Tensor | None:
-    table = _table(weight)
-    if access == "__get__" or value is not None:
-        table.engine.deferred.build()
-    if access == "__get__":
-        if weight.grad is None:
-            return None
-        if (gradient := _gradients.get(id(table))) is None or not gradient._is_gradient:
-            gradient = _gradients[id(table)] = ShardedTensor.of(Ref.to(table, Gradient))
-        return gradient
+def _gradient_attribute(table: Table, access: str, value: Tensor | None = None) -> Tensor | None:
+    if access != "__get__" and value is None:
+        writes.drop_gradient(table, service_of(table))
+        return None
+    table.engine.deferred.build()
+    keep_stray_gradient(table)
     if value is not None:
         writes.assign(table, Gradient, unwrap(value), dispatch)
-    else:
-        writes.drop_gradient(table, service_of(table))
-    return None
+        return None
+    if table.local.grad is None:
+        return None
+    if (gradient := _gradients.get(id(table))) is None or not gradient._is_gradient:
+        gradient = _gradients[id(table)] = ShardedTensor.of(Ref.to(table, Gradient.of(table)))
+    return gradient
 
 
 class ShardedTensor(Wrapper):
-    """Values that are derived from a whole table, and are held in shards or not yet worked out at all."""
+    """A table's parameter, or values that are derived from it and are held in shards or not yet worked out at all."""
 
-    ref: Ref
+    ref: Ref  # a table's parameter has none: see `ref_of`
     _leaf: Tensor | None = None  # takes its place in autograd, once it has been used as a leaf that needs a gradient
     _hooked: Tensor | None = None  # does the same for one that is no leaf, once its own gradient has been asked for
     _wants_gradient = False
@@ -136,7 +109,9 @@ class ShardedTensor(Wrapper):
         return real(self).detach().clone()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        twin = self.detach().clone()
+        with compat.plain_torch_functions():
+            is_between_runs = not ref_of(self).service.engine.phases.is_active
+        twin = real(self.detach()).clone() if is_between_runs else self.detach().clone()
         twin = nn.Parameter(twin) if isinstance(self, nn.Parameter) else twin
         return memo.setdefault(id(self), twin.requires_grad_(self.requires_grad))
 
@@ -149,7 +124,7 @@ class ShardedTensor(Wrapper):
         return _describe(self)
 
     def __format__(self, format_spec: str) -> str:
-        return format(real(self), format_spec) if format_spec or not self.ref.shape else repr(self)
+        return format(real(self), format_spec) if format_spec or not self.shape else repr(self)
 
     @classmethod
     @torch.compiler.disable
@@ -157,11 +132,18 @@ class ShardedTensor(Wrapper):
         name, access = name_of(func)
         if len(types) > 1 and _defers(types):
             return NotImplemented
+        if args and type(args[0]) is cls and (table := table_of(args[0])) is not None:
+            with compat.plain_torch_functions():
+                result = _of_parameter(table, func, name, access, args, kwargs or {})
+            return _run(func, name, args, kwargs or {}) if result is NotImplemented else result
         if name in _OF_THE_TENSOR and args and isinstance(args[0], cls) and func is not torch.autograd.grad:
             with compat.plain_torch_functions():
                 if (result := args[0]._attribute(func, name, access, args[1:], kwargs or {})) is not NotImplemented:
                     return result
-        if args and isinstance(args[0], cls) and (name in _WRITES or (name[-1:] == "_" and name[-2:] != "__")):
+        is_write = bool(args) and (name in _WRITES or (name[-1:] == "_" and name[-2:] != "__"))
+        if is_write and type(args[0]) is Tensor:
+            _shard_scratch(args[0], (*args[1:], *(kwargs or {}).values()))
+        if is_write and isinstance(args[0], cls):
             args[0]._before_write((args[1:], kwargs))
             if name == "zero_" and args[0]._is_gradient and isinstance(table := args[0].ref.cell.table, KeyedTable):
                 table.is_pending = False  # its new keys go with their gradient
@@ -220,31 +202,32 @@ class ShardedTensor(Wrapper):
         cell = self.ref.cell
         if self._is_gradient:
             writes.assign(cell.table, Gradient, value, dispatch)
-            self._become(Ref.to(cell.table, Gradient))
+            self.become(Ref.to(cell.table, Gradient.of(cell.table)))
         elif is_tracked:  # gradients keep their path, as a straight-through estimator needs
             with torch.enable_grad():
                 kept = unwrap(self)
                 kept = (read(kept) if isinstance(kept, Ref) else kept).clone()
                 kept.data = (read(value.detach()).clone() if isinstance(value, Ref) else value).contiguous()
-                self._become(kept)
+                self.become(kept)
         else:
-            self._become(value.detach())
+            self.become(value.detach())
 
-    def _reshape(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    def _reshape(self, func: Any, name: str, args: Any, kwargs: Any, may_change: bool = True) -> Any:
         ref = self.ref
-        args, kwargs = compat.tree_map_only(VIEW_CLASSES, lambda x: ref_of(x).twin(), (args, kwargs))
+        args, kwargs = compat.tree_map_only(ShardedTensor, lambda x: ref_of(x).twin(), (args, kwargs))
         twin = func(ref.twin(), *args, **kwargs)
         if (twin.shape, twin.stride(), twin.storage_offset()) == (ref.shape, ref.stride, ref.offset):
             return self
         has_grown = twin.untyped_storage().nbytes() > ref.cell.node.nbytes
-        if self._is_gradient or (has_grown and ref.cell.is_alias):
+        if not may_change or self._is_gradient or (has_grown and ref.cell.is_alias):
             raise RuntimeError(
                 f"`{name}` would change the shape of table '{ref.cell.table.name}'. Call `strategy.unshard()` first."
             )
-        self._become(func(read(ref).clone(), *args, **kwargs) if has_grown else ref.viewed_as(twin))
+        self.become(func(read(ref).clone(), *args, **kwargs) if has_grown else ref.viewed_as(twin))
         return self
 
-    def _become(self, value: Ref | Tensor) -> None:
+    def become(self, value: Ref | Tensor) -> None:
+        """Stand for other values from now on. Call it under `plain_torch_functions`."""
         if not isinstance(value, Ref):
             node, old = maps.constant(tuple(value.shape) or (1,), value.dtype), self.ref.cell
             cell = Cell(old.service, old.table, node, real=value.contiguous().view(node.shape))
@@ -257,13 +240,14 @@ class ShardedTensor(Wrapper):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For callers in C++, which pass `__torch_function__` by."""
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if name in ("detach", "alias"):
-            return ShardedTensor.of(args[0].ref.detach())
         given = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)]
-        for tensor in given:
-            if not tensor.ref.cell.is_alias:
-                pin(tensor.ref.cell)
-        refs = {id(tensor): tensor.ref.detach() for tensor in given}
+        with compat.plain_torch_functions():
+            refs = {id(tensor): ref_of(tensor).detach() for tensor in given}
+        if name in ("detach", "alias") or (name == "view" and list(refs[id(args[0])].shape) == args[1]):
+            return ShardedTensor.of(refs[id(args[0])])
+        for ref in refs.values():
+            if not ref.cell.is_alias:
+                pin(ref.cell)
         call = Call(func, name, *compat.tree_map_only(ShardedTensor, lambda x: refs[id(x)], (args, kwargs)))
         with compat.plain_torch_functions():
             result = fallback(call)
@@ -286,19 +270,20 @@ _OF_THE_TENSOR = {
     *(*_OF_THE_WRAPPER, *_VIEWS_IN_PLACE, *_RESIZES, "data", "detach_"),
     *("requires_grad", "requires_grad_", "is_leaf", "grad_fn", "grad", "register_hook", "retain_grad"),
 }
-VIEW_CLASSES = (WholeWeight, ShardedTensor)
 
 
-def ref_of(tensor: Tensor) -> Ref:
-    return tensor.ref if isinstance(tensor, ShardedTensor) else Ref.to(_table(tensor), Weight)
+def ref_of(tensor: ShardedTensor) -> Ref:
+    table = table_of(tensor)
+    return tensor.ref if table is None else Ref.to(table, Weight.of(table))
 
 
 def unwrap(tensor: Any) -> Any:
     """Its ref, or an ordinary tensor if it has become one."""
-    if type(tensor) is WholeWeight:
-        return Ref.to(_table(tensor), Weight)
     if not isinstance(tensor, ShardedTensor):
         return tensor
+    if (table := table_of(tensor)) is not None:
+        refuse_tracing(table)
+        return ref_of(tensor)
     ref = tensor.ref
     if tensor._hooked is not None and torch.is_grad_enabled():
         if ref.cell.is_alias:  # a view follows the table's changes
@@ -311,6 +296,29 @@ def unwrap(tensor: Any) -> Any:
         tensor._leaf.data = values
         return tensor._leaf
     return read(ref) if ref.cell.real is not None and ref.cell.on_write is None else ref
+
+
+def refuse_tracing(table: Table) -> None:
+    if compat.is_tracing() or (Phase.FORWARD not in table.engine.phases.activities and torch.compiler.is_exporting()):
+        raise RuntimeError(
+            f"Table '{table.name}' is sharded, so a traced or exported model could not look it up. Call "
+            "`strategy.unshard()` on every rank first."
+        )
+
+
+def _shard_scratch(tensor: Tensor, operands: Any) -> None:
+    """An optimizer that writes a table's values into an ordinary tensor would gather them. That tensor is sharded."""
+    with compat.plain_torch_functions():
+        refs = [ref_of(x) for x in operands if isinstance(x, ShardedTensor) and x.shape == tensor.shape]
+        ref = next((x for x in refs if x.service.is_stepping_whole and x.is_reshaped and not x.is_here), None)
+        if ref is None or tensor.requires_grad or tensor.layout != torch.strided or tensor.device != ref.device:
+            return
+        if not tensor.is_contiguous() or compat.is_shared(tensor):  # its views would be left behind
+            return
+        values = maps.operand(tensor.detach().view(ref.cell.node.shape))
+        sharded = ShardedTensor.of(ref.derive(values).in_shape(tensor.shape))
+        compat.swap_contents(tensor, sharded)
+        tensor.ref = sharded.ref  # type: ignore[attr-defined]
 
 
 def _pinned_span(ref: Ref) -> Tensor:
@@ -340,14 +348,21 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     unwrapped: dict[int, Any] = {}
     with compat.plain_torch_functions():
         if func is torch.autograd.grad:
-            outputs, inputs = compat.tree_map_only(ShardedTensor, real, args)
-            return autograd_grad(outputs, inputs, **compat.tree_map_only(ShardedTensor, real, kwargs))
+            (outputs, inputs), options = compat.tree_map_only(ShardedTensor, _for_autograd, (args, kwargs))
+            return autograd_grad(outputs, inputs, **options)
+        if func in (torch.autograd.backward, Tensor.backward):
+            args, kwargs = compat.tree_map_only(ShardedTensor, _for_autograd, (args, kwargs))
+            return func(*args, **kwargs)
         if name in ("detach", "data") and args and isinstance(args[0], ShardedTensor):  # for `nn.Parameter`'s check
-            return ShardedTensor.of(args[0].ref.detach())
-        args, kwargs = compat.tree_map_only(VIEW_CLASSES, once, (args, kwargs))
+            return ShardedTensor.of(ref_of(args[0]).detach())
+        args, kwargs = compat.tree_map_only(ShardedTensor, once, (args, kwargs))
         has_refs = any(isinstance(value, Ref) for value in unwrapped.values())
         result = dispatch(Call(func, name, args, kwargs)) if has_refs else func(*args, **kwargs)
         return map_results(wrap, result)
+
+
+def _for_autograd(tensor: Tensor) -> Tensor:
+    return tensor if table_of(tensor) else real(tensor)
 
 
 def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
@@ -383,11 +398,14 @@ def on_cpu(tensor: Tensor) -> Tensor:
         return read(value, _CPU).detach() if isinstance(value, Ref) and not value.is_sparse else real(tensor).detach()
 
 
-def _describe(tensor: Tensor) -> str:
+def _describe(tensor: ShardedTensor) -> str:
     """A debugger or a traceback may ask at any moment, when no other rank would answer. So only small ones are read."""
     with compat.plain_torch_functions():
         ref = ref_of(tensor)
-    if ref.is_here or ref.service.channel.size == 1 or (ref.is_few_rows and ref.service.may_ask):
-        with torch.no_grad():
-            return repr(real(tensor))
+    channel = ref.service.channel
+    is_small = ref.is_few_rows or (channel.is_standby and ref.cell.node.nbytes <= ALWAYS_FITS)
+    if ref.cell.real is not None or (ref.service.may_ask and (is_small or ref.is_here or channel.size == 1)):
+        with torch.no_grad(), suppress(RankError):
+            values = real(tensor)
+            return repr(nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values)
     return f"tensor(<in the shards of table '{ref.cell.table.name}'>, size={ref.shape}, dtype={ref.dtype})"

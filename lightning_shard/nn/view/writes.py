@@ -1,21 +1,19 @@
-"""Changes in place. Those to a table's weight or gradient go to its owners; any other only changes a cell's node."""
+"""Changes in place. Those to a table's own arrays go to its owners; any other only changes a cell's node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_shard.lookup.gradients import touched_rows
+from lightning_shard.lookup.gradients import take_direct_gradient, touched_rows
 from lightning_shard.nn.deferred import Deferred, Recipe
 from lightning_shard.nn.view import maps
 from lightning_shard.nn.view.maps import Named
 from lightning_shard.nn.view.reads import pin
 from lightning_shard.nn.view.refs import Call, Instead, Ref
-from lightning_shard.phase import Phase
 from lightning_shard.remote.nodes import (
     Generated,
     Gradient,
@@ -27,7 +25,7 @@ from lightning_shard.remote.nodes import (
     detached,
 )
 from lightning_shard.remote.service import Cell, Service
-from lightning_shard.remote.writes import Change, RowWrite, SetSparseGradient, Write, differs
+from lightning_shard.remote.writes import RowWrite, SetSparseGradient, Write, differs
 from lightning_shard.store.table import Table
 
 LARGEST_DRAW = 256 << 20  # bytes of random values that a rank draws at once, as plain torch would
@@ -50,11 +48,6 @@ def in_place(call: Call) -> Any:
         return NotImplemented
     cell = target.cell
     check_writable(target)
-    if call.name == "copy_" and _is_own_shard(target, call.args[1]) and call.args[1].shape[0] != 1:
-        with own_shards(cell.service, [cell.node]), torch.no_grad():  # type: ignore[list-item]
-            shard = cell.table.weight if isinstance(cell.node, Weight) else cell.table.weight.grad
-            call.func(shard, *call.args[1:], **call.kwargs)
-        return target
     if target.is_few_rows or not (cell.is_alias or _may_replace(target)):
         return NotImplemented
     with torch.set_grad_enabled(torch.is_grad_enabled() and not cell.is_alias):
@@ -147,34 +140,13 @@ def _generator_device(call: Call) -> torch.device | str:
     return "cpu" if call.kwargs.get("generator") is None else call.kwargs["generator"].device
 
 
-def _is_own_shard(target: Ref, value: Any) -> bool:
-    local = target.cell.table.local_shape
-    return (
-        target.cell.is_alias and target.is_whole and isinstance(value, Tensor) and value.shape == local != target.shape
-    )
-
-
-@contextmanager
-def own_shards(service: Service, targets: Sequence[TableLeaf]) -> Iterator[None]:
-    """Show this rank's shards, once the others have been answered what they asked of the present values."""
-    phases = service.engine.phases
-    tables = [service.arrays.tables[target.table] for target in targets]
-    if phases.is_served and not phases.shows_shards and targets:
-        service.ask(Change(tuple(targets)))
-    with phases.entering(Phase.SHARDS):
-        for table in tables:
-            table.take_block()
-        yield
-        for table in tables:
-            table.absorb_assigned_data()
-            table.take_block()  # a lookup may have cached rows that were written afterwards
-
-
 def drop_gradient(table: Table, service: Service) -> None:
     """`weight.grad = None`. Call it under `plain_torch_functions`."""
     table.is_deferred = False
-    if (gradient := table.weight.grad) is not None:
-        table.last_gradient, table.weight.grad = gradient, None
+    if table.replicated:
+        take_direct_gradient(table)
+    if (gradient := table.local.grad) is not None:
+        table.last_gradient, table.local.grad = gradient, None
         if service.cells:
             let_go(table, Gradient, service)
 
@@ -186,20 +158,16 @@ def let_go(table: Table, kind: type[TableLeaf], service: Service, keep: Cell | N
             cell.is_alias = False
 
 
-def assign(table: Table, kind: type[TableLeaf], value: Ref | Tensor, run: Callable[[Call], Any]) -> None:
+def assign(table: Table, kind: type[Weight | Gradient], value: Ref | Tensor, run: Callable[[Call], Any]) -> None:
     """`weight.data = value` or `weight.grad = value`. `run` dispatches a call."""
-    target = Ref.to(table, kind).detach()
+    target = Ref.to(table, kind.of(table)).detach()
     service, leaf = target.service, target.cell.node
     assert isinstance(leaf, TableLeaf)
     if isinstance(value, Ref) and value.cell.is_alias and value.cell.node.key == leaf.key and value.is_whole:  # type: ignore[attr-defined]
         return
-    if tuple(value.shape) != leaf.shape and not _is_own_shard(target, value):
+    if tuple(value.shape) != leaf.shape:
         raise ValueError(wrong_shape(table, tuple(value.shape), "data" if kind is Weight else "grad"))
     let_go(table, kind, service, keep=target.cell)
-    if isinstance(value, Tensor) and _is_own_shard(target, value):
-        with own_shards(service, [leaf]), torch.no_grad():
-            table.take_block().copy_(value) if kind is Weight else setattr(table.weight, "grad", value)
-        return
     if isinstance(value, Tensor) and value.is_sparse and kind is Gradient:
         service.ask(SetSparseGradient((leaf,), *(x.to(target.device) for x in touched_rows(value.detach()))))
         return
@@ -219,7 +187,7 @@ def assign(table: Table, kind: type[TableLeaf], value: Ref | Tensor, run: Callab
 def wrong_shape(table: Table, shape: tuple[int, ...], attribute: str) -> str:
     return (
         f"Table '{table.name}' had a {shape} tensor assigned to its `weight.{attribute}`. Assign the whole table, "
-        f"{(table.rows, table.cols)}, or this rank's shard, {table.local_shape}. To resize a table, call "
+        f"{(table.rows, table.cols)}, or this rank's shard inside `strategy.local_shards()`. To resize a table, call "
         "`strategy.unshard()` first."
     )
 

@@ -10,12 +10,11 @@ be evicted. Only the step itself writes keys, so a step that never comes leaves 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from lightning_shard.store.kernels.stock import TorchKernel, fill_rows
 from lightning_shard.store.keyed.hashing import SortedPairs
@@ -115,23 +114,30 @@ def take_rows(weight: Tensor, rows: Tensor) -> Tensor:
     return taken.index_copy_(0, torch.searchsorted(rows, indices[0][is_taken]), values[is_taken])
 
 
+class StateHolder(Protocol):
+    """An optimizer or, for sharded tables, what holds this rank's part of its state."""
+
+    @property
+    def state(self) -> Mapping[Tensor, Mapping[str, Any]]: ...
+
+
 class StateResets:
     """Keeps an evicted key's optimizer state from its successor, in every optimizer that steps one table."""
 
     def __init__(self) -> None:
-        self._groups: WeakKeyDictionary[Optimizer, Mapping[str, Any]] = WeakKeyDictionary()
+        self._groups: WeakKeyDictionary[StateHolder, Mapping[str, Any]] = WeakKeyDictionary()
         self._rows: Tensor | None = None  # the latest that went to new keys
 
     def admitted(self, weight: Tensor, rows: Tensor) -> None:
         self._rows = rows
-        for optimizer, group in self._groups.items():
-            reset_state(optimizer.state.get(weight, {}), group, len(weight), rows)
+        for holder, group in self._groups.items():
+            reset_state(holder.state.get(weight, {}), group, len(weight), rows)
 
-    def stepping(self, weight: Tensor, optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+    def stepping(self, weight: Tensor, holder: StateHolder, group: Mapping[str, Any]) -> None:
         """An optimizer that is new here may be inside another, whose step has admitted the keys already."""
-        if self._rows is not None and optimizer not in self._groups:
-            reset_state(optimizer.state.get(weight, {}), group, len(weight), self._rows)
-        self._groups[optimizer] = group
+        if self._rows is not None and holder not in self._groups:
+            reset_state(holder.state.get(weight, {}), group, len(weight), self._rows)
+        self._groups[holder] = group
 
 
 def reset_state(state: Mapping[str, Any], group: Mapping[str, Any], height: int, rows: Tensor) -> None:

@@ -45,10 +45,6 @@ class KeyedTable(Table):
         return None
 
     @property
-    def is_only_looked_up(self) -> bool:
-        return True
-
-    @property
     def bookkeeping_bytes(self) -> int:
         return self.policy.bytes_a_slot
 

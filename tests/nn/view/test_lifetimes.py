@@ -116,6 +116,9 @@ def frees_stored_values():
         module.kept = module.item.weight.detach().clone()
 
     fit(model := Recommender(), ROW_WISE, 1, batch_of, callbacks=[calling(on_train_start=keep)])
+    assert stored_arrays(model) == 1
+    model.kept = None
+    fit(model, ROW_WISE, 1, batch_of)
     assert stored_arrays(model) == 0
 
 
@@ -152,7 +155,7 @@ def ends_without_room():
     def keep(module):
         module.kept = module.item.weight.detach().clone()
 
-    with patch.object(reads, "_ALWAYS_FITS", 0), patch.object(reads, "_room", lambda *_: 0):
+    with patch.object(reads, "ALWAYS_FITS", 0), patch.object(reads, "_room", lambda *_: 0):
         fit(model := Recommender(), ROW_WISE, 1, batch_of, callbacks=[calling(on_train_start=keep)])
     torch.testing.assert_close(model.kept.norm().cpu(), Recommender().item.weight.detach().norm())
 

@@ -99,11 +99,14 @@ def works_on_its_shard():
             weight.data.mul_(2)
             own, state = weight.detach().clone(), {key: value + 1 for key, value in module.state_dict().items()}
         assert torch.equal(own, (before * 2)[part]) and torch.equal(weight, before * 2)
-        weight.data = own * 2
+        with strategy.local_shards():
+            weight.data = own * 2
         assert torch.equal(weight, before * 4)
-        module.item.load_state_dict({"weight": state["item.weight"]})
+        with strategy.local_shards():
+            module.item.load_state_dict({"weight": state["item.weight"]})
         assert torch.equal(weight, before * 2 + 1)
-        weight.data.copy_(own / 2)
+        with strategy.local_shards():
+            weight.data.copy_(own / 2)
         assert torch.equal(module.item(torch.arange(ITEMS, device=module.device)), before)
 
     for layout in ("row_wise", "column_wise", "cached"):

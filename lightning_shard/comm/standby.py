@@ -1,0 +1,303 @@
+"""Answering other ranks' lookups and requests while no Trainer runs.
+
+Note [Answering between runs]
+Once the Trainer has returned, a rank runs code of the user's and reaches no header. So a thread answers in its place,
+on a gloo group of its own. The thread sleeps on a key of the rendezvous store, and a rank that needs the others sets
+that key. All threads then exchange what their ranks wish. If a wish is granted, a *session* follows: the ranks that
+asked use the model's channel as they would during a run, and the threads of the others serve them.
+
+A read is granted at once. A write is granted only when every rank is at it, since a slower one may still be reading.
+Another rank may read a shard at any time, so a rank keeps a model's shards until all have dropped that model, and
+stays at the end of its program until all have reached theirs.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.util import Finalize
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+
+from lightning_shard import compat
+from lightning_shard.comm.channel import Channel, JointWrite, RankError
+from lightning_shard.comm.connections import Connections
+
+WRITE_PATIENCE = 20.0  # seconds for which a write waits while the other ranks neither read nor arrive
+_POLL = 0.2  # seconds between the calls of a rank that waits for the others
+_GRACE = 5.0  # seconds for which a failed rank tries to say so
+_FOREVER = timedelta(days=20)  # about the longest wait that a store takes
+_END_OF_SESSION = "the end of a read of a sharded table"
+_WAY_OUT = "To use the model without the other ranks, call `strategy.unshard()` on every rank once the Trainer returns."
+
+# What a rank is doing, apart from its wish.
+_RUNNING, _FINISHED, _FAILED = range(3)
+
+
+class _Status(NamedTuple):
+    """A rank's words in the exchange before a session. The numbers of the models that it has dropped follow them."""
+
+    state: int
+    collectives: int  # that it has started on the groups of its runs
+    model: int  # the number of the one that it wishes to use, or 0
+    write: int  # the digest of the write that it wishes to make, or 0
+
+
+@dataclass
+class _Wish:
+    model: int
+    write: JointWrite | None
+    deadline: float = field(default_factory=lambda: time.monotonic() + WRITE_PATIENCE)
+    refusal: str | None = None
+    is_session_over: bool = False  # an error has ended it on every rank
+    answered: threading.Event = field(default_factory=threading.Event)
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class StandbyChannel(Channel):
+    """One model's channel between runs."""
+
+    is_standby = True
+
+    def __init__(self, like: Channel) -> None:
+        """A collective."""
+        self.is_retired = True  # until it is complete
+        self._responder = Responder.get(like)
+        super().__init__(like.rank, like.size, like.device, like.timeout, False, self._responder.connections)
+        self.is_open = False  # whether the model uses it now
+        self.number = max(like.all_gather_int("the tables to be taken over", self._responder.count)) + 1
+        self._responder.count, self._responder.channels[self.number] = self.number, self
+        self.is_retired = False  # the model is plain again, and no rank will ask for it
+
+    def is_for(self, channel: Channel) -> bool:
+        """Whether it suits a model that has run on `channel`."""
+        return (self._responder, self.device) == (Responder.get(channel), channel.device)
+
+    def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
+        super().session()
+        return self._responder.session(self, write)
+
+    def pausing_answers(self) -> AbstractContextManager[Any]:
+        return self._responder.lock
+
+    def close(self, what: str) -> str:
+        return f"{super().close(what)} {_WAY_OUT}"
+
+    def __del__(self) -> None:
+        """This rank has dropped the model. The channel refers to its shards, so keeping it keeps them."""
+        if not self.is_retired:
+            self._responder.keep(self)
+
+
+class Responder:
+    """The thread of one process. See Note [Answering between runs]."""
+
+    _current: ClassVar[Responder | None] = None
+
+    def __init__(self, like: Channel) -> None:
+        self._runs = Connections.get(like.timeout)
+        group = dist.new_group(backend="gloo", timeout=like.timeout)
+        self.connections = Connections(group, group, may_use_sockets=False)
+        self._channel = Channel(like.rank, like.size, torch.device("cpu"), like.timeout, False, self.connections)
+        self.channels: WeakValueDictionary[int, StandbyChannel] = WeakValueDictionary()
+        self.count = 0  # of the models that have had a channel
+        self.lock = threading.RLock()  # held while this rank's shards are served
+        self._kept: dict[int, StandbyChannel] = {}  # of the models that this rank has dropped
+        self._state, self._process = _RUNNING, os.getpid()
+        self._wish: _Wish | None = None
+        self._asking = threading.RLock()  # the user's threads ask one at a time
+        self._next_call = 0
+        self._ended: str | None = None  # why the thread has
+        waiter = self.connections.store.clone()  # a connection serves one call at a time, and its waits are long
+        self._thread = threading.Thread(target=self._run, args=[waiter], name="table_responder", daemon=True)
+        self._thread.start()
+        Finalize(None, self.leave, exitpriority=100)  # unlike `atexit`, it also runs in a forked rank
+
+    @classmethod
+    def get(cls, like: Channel) -> Responder:
+        """A collective the first time."""
+        if cls._current is None or cls._current._runs is not Connections.get(like.timeout):
+            cls._current = cls(like)
+        return cls._current
+
+    # On the user's threads
+
+    @contextmanager
+    def session(self, channel: StandbyChannel, write: JointWrite | None) -> Iterator[None]:
+        with self._asking:
+            if self._wish is not None:  # this thread has one open
+                yield
+                return
+            wish = self._wish = _Wish(channel.number, write)
+            try:
+                self._wait_for_answer(wish)
+                try:
+                    yield
+                except BaseException as error:
+                    wish.is_session_over = True
+                    channel.report_failure(error)
+                    raise
+            finally:
+                self._wish = None
+                wish.done.set()
+
+    def _wait_for_answer(self, wish: _Wish) -> None:
+        while self._ended is None:
+            self._call()
+            if wish.answered.wait(_POLL):
+                break
+        if not wish.answered.is_set():
+            raise RankError(f"The other ranks no longer answer for their shards. {self._ended} {_WAY_OUT}")
+        if wish.refusal is not None:
+            raise RankError(wish.refusal)
+
+    def keep(self, channel: StandbyChannel) -> None:
+        if self._ended is None and os.getpid() == self._process:
+            self._kept[channel.number] = channel
+            self._call()
+
+    def leave(self) -> None:
+        """At the end of the program. It waits for the other ranks, unless this one has failed."""
+        error = sys.exception() or getattr(sys, "last_value", None)
+        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        try:
+            self._state = _FAILED if has_failed or self._runs.closed else _FINISHED
+            if self._runs.sockets is not None:  # a rank that waits in the strategy's barrier would wait for ever
+                self._runs.sockets.shut_down()
+            while self._state == _FINISHED and self._thread.is_alive():
+                self._call()
+                self._thread.join(_POLL)
+        finally:  # Python aborts if it exits while a thread is inside torch
+            self._state = _FAILED
+            self._call()
+            self._thread.join(_GRACE)
+            if self._thread.is_alive():
+                self.connections.close()
+                self._thread.join(_GRACE)
+
+    def _call(self) -> None:
+        """Wake every rank's thread. Calls that are made together count as one."""
+        if self._ended is None:
+            with suppress(RuntimeError):  # the store has gone, which ends the thread's wait too
+                self.connections.store.set(self._key(self._next_call), "")
+
+    def _key(self, call: int) -> str:
+        return f"{self.connections.name}/call/{call}"
+
+    # On its own thread
+
+    def _run(self, waiter: dist.Store) -> None:
+        try:
+            while self._ended is None:
+                key = self._key(self._next_call)
+                waiter.wait([key], _FOREVER)
+                self._next_call += 1  # before the wish is read, so that a later one makes a new call
+                self._answer_call()
+                if self._channel.rank == 0:
+                    waiter.delete_key(key)
+        except RankError as error:
+            self._ended = str(error)
+        except RuntimeError:
+            self._ended = "Rank 0 or its launcher has ended."
+
+    def _answer_call(self) -> None:
+        wish = self._wish
+        if wish is not None and wish.answered.is_set():
+            wish = None
+        write = 0 if wish is None or wish.write is None else wish.write.digest or 1
+        collectives = self._runs.collectives + compat.collectives_started(self._runs.control)
+        own = _Status(self._state, collectives, 0 if wish is None else wish.model, write)
+        heard = self._channel.exchange_headers("an answer", [[*own, *list(self._kept)]] * self._channel.size)
+        statuses = [_Status(*words[: len(own)]) for words in heard]
+        if (reason := _reason_to_end(statuses)) is not None:
+            self._ended = reason
+            return
+        self._release(set.intersection(*(set(words[len(own) :]) for words in heard)))
+
+        read = min((status.model for status in statuses if status.model and not status.write), default=0)
+        is_joint_write = write and all(status[2:] == own[2:] for status in statuses)
+        if wish is None:
+            if read:
+                self._hold_session(read, None)
+        elif is_joint_write or (not write and read == wish.model):
+            self._hold_session(wish.model, wish)
+        elif read:
+            self._hold_session(read, None)
+            wish.deadline = time.monotonic() + WRITE_PATIENCE
+            if not write:
+                self._call()
+        elif (refusal := _refusal(wish, own, statuses)) is not None:
+            wish.refusal = refusal
+            wish.answered.set()
+
+    def _release(self, numbers: set[int]) -> None:
+        for number in numbers:
+            del self._kept[number]
+        if numbers:
+            gc.collect()  # a model is a cycle, and its user has already tried to free it
+
+    def _hold_session(self, model: int, wish: _Wish | None) -> None:
+        channel = self._open_channel(model)
+        if channel.device.type == "cuda":
+            torch.cuda.set_device(channel.device)
+        if wish is not None:
+            wish.answered.set()
+            wish.done.wait()
+            if wish.is_session_over:
+                return
+        try:
+            with self.lock:
+                channel.exchange_headers(_END_OF_SESSION)
+        except Exception as error:  # the ranks that asked raise it
+            channel.report_failure(error)
+
+    def _open_channel(self, model: int) -> StandbyChannel:
+        """The rank that asks may be the first to have left the Trainer."""
+        deadline = time.monotonic() + WRITE_PATIENCE
+        while time.monotonic() < deadline and self._state != _FAILED:
+            channel = self.channels.get(model) or self._kept.get(model)
+            if channel is not None and channel.is_open:
+                return channel
+            time.sleep(0.001)
+        self.connections.post(f"Rank {self._channel.rank} was asked for a table that its Trainer is still using.")
+        raise RankError(self.connections.close())
+
+
+def _reason_to_end(statuses: Sequence[_Status]) -> str | None:
+    if failed := [rank for rank, status in enumerate(statuses) if status.state == _FAILED]:
+        return f"Ranks {failed} have ended with an error."
+    finished = {rank: status.collectives for rank, status in enumerate(statuses) if status.state == _FINISHED}
+    running = [status.collectives for status in statuses if status.state == _RUNNING]
+    if finished and (not running or max(running) > max(finished.values())):  # one waits in vain in a collective
+        return f"Ranks {list(finished)} have ended."
+    return None
+
+
+def _refusal(wish: _Wish, own: _Status, statuses: Sequence[_Status]) -> str | None:
+    """Why a write will not be joined by the other ranks, or None if it still may be."""
+    assert wish.write is not None
+    absent = {rank: status for rank, status in enumerate(statuses) if status[2:] != own[2:]}
+    if any(status.state == _FINISHED for status in absent.values()):
+        cause = "have reached the end of the program"
+    elif all(status.write for status in statuses):
+        cause = "are at another write"
+    elif any(status.collectives > own.collectives for status in absent.values()):
+        cause = "are waiting in a collective"
+    elif time.monotonic() > wish.deadline:
+        cause = f"did not get there within {WRITE_PATIENCE:.0f} s (if they only take longer, put a barrier before it)"
+    else:
+        return None
+    return (
+        f"{wish.write.description} is a write to a sharded table, which every rank must make once the Trainer has "
+        f"returned. Ranks {list(absent)} {cause}, so the table is unchanged. {_WAY_OUT}"
+    )

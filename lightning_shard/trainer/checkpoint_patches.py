@@ -102,6 +102,18 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
 
         return remove_checkpoint
 
+    def sparing_other_runs(should_remove: Any) -> Any:
+        """Lightning spares a local checkpoint of another folder, and the one that the run resumed from, but no URL."""
+
+        def should_remove_checkpoint(callback: Any, trainer: Trainer, previous: str, current: str) -> bool:
+            if not should_remove(callback, trainer, previous, current):
+                return False
+            if trainer.strategy is not strategy:
+                return True
+            return checkpoints.may_remove(previous, callback.dirpath, keep=[current, trainer.ckpt_path])
+
+        return should_remove_checkpoint
+
     def run_epoch(advance: Any) -> None:
         resuming.count_epoch_as_started(fit_loop)
         advance()
@@ -112,6 +124,7 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
         replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
         replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
         replacing(module.ModelCheckpoint, "_remove_checkpoint", after_relinking),
+        replacing(module.ModelCheckpoint, "_should_remove_checkpoint", sparing_other_runs),
         replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
         replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
     ):

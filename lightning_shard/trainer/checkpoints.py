@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
+from fsspec.core import split_protocol
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_shard.checkpoint import files, local
@@ -66,6 +68,22 @@ def save_sharded(trainer: Any, runtime: Runtime, checkpoint: dict[str, Any], pat
 def _options(runtime: Runtime, given: Any) -> dict[str, Any]:
     """Those of one `save_checkpoint` call, over the strategy's."""
     return {**(runtime.options.storage_options or {}), **(given or {})}
+
+
+def may_remove(path: str, folder: Any, keep: Iterable[Any]) -> bool:
+    """Whether a callback that saves in `folder` may remove the URL `path`. Lightning checks a local path itself."""
+    protocol = split_protocol(path)[0]
+    if protocol is None:
+        return True
+    if protocol != split_protocol(os.fspath(folder))[0]:
+        return False
+    name = _without_protocol(path)
+    kept = [_without_protocol(other) for other in keep if other is not None]  # s3:// and s3a:// are one store
+    return _without_protocol(folder) in name.parents and name not in kept
+
+
+def _without_protocol(url: Any) -> PurePosixPath:
+    return PurePosixPath(split_protocol(os.fspath(url))[1])
 
 
 def remove(runtime: Runtime, path: Any) -> None:

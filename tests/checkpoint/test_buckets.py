@@ -286,3 +286,27 @@ def cannot_list(s3, folder):
 
 def test_a_refused_listing_is_not_taken_for_a_folder_without_a_last_checkpoint(ranks, s3):
     ranks(1).run(s3.call, cannot_list, s3.new_folder().removesuffix("/run"))
+
+
+def resumes_in(first, second):
+    leg(Zoo(), ROWS, callbacks=[ModelCheckpoint(first, "{step}")])
+    callback = ModelCheckpoint(second, "{step}", every_n_train_steps=1)
+    leg(Zoo(), ROWS, f"{first}/step=3.ckpt", callbacks=[callback])
+    assert_at(f"{first}/step=3.ckpt", train_plainly(Zoo(), 3), 3)
+    paths = [os.path.join(second, f"step={step}.ckpt") for step in (4, 5, 6)]
+    assert [path for path in paths if destination_for(path).saved_at()] == paths[-1:]
+
+
+@pytest.mark.parametrize("second", ["memory://{}/tuesday", "memory://{}/monday/", "{}"])
+def test_top_k_spares_the_checkpoint_in_a_bucket_that_the_run_resumed_from(ranks, tmp_path, second):
+    ranks(1).run(resumes_in, f"memory://{tmp_path}/monday", second.format(tmp_path))
+
+
+def resumes_from_last_elsewhere(folder):
+    leg(Zoo(), ROWS, callbacks=[ModelCheckpoint(f"{folder}/monday", "{step}", save_last=True)])
+    leg(Zoo(), ROWS, f"{folder}/monday/last.ckpt", callbacks=[ModelCheckpoint(f"{folder}/mon", "{step}")])
+    assert_at(f"{folder}/monday/step=3.ckpt", train_plainly(Zoo(), 3), 3)
+
+
+def test_top_k_spares_the_best_checkpoint_of_another_folder_in_a_bucket(ranks, tmp_path):
+    ranks(1).run(resumes_from_last_elsewhere, f"memory://{tmp_path.name}")

@@ -36,8 +36,8 @@ class Destination(Protocol):
         The error is FileNotFoundError if the file has gone, has another size or is in another store.
         """
 
-    def missing(self, names: Iterable[str]) -> list[str]:
-        """Those of the ranks' new files that this rank cannot see."""
+    def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """The stored sizes of the ranks' new files, without those that this rank cannot see."""
 
     def commit(self) -> None:
         """On rank 0. Replaces what was there by the created files, in one step."""
@@ -83,7 +83,7 @@ class LocalDirectory:
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        self._staging.mkdir(parents=True, exist_ok=True)  # on a host that does not share it, which `missing` finds
+        self._staging.mkdir(parents=True, exist_ok=True)  # on a host that does not share it, which rank 0 finds out
         with (self._staging / name).open("wb") as stream:
             yield stream
             stream.flush()
@@ -94,8 +94,9 @@ class LocalDirectory:
             raise FileNotFoundError(f"{source}/{old}")
         os.link(source._path / old, self._staging / new)
 
-    def missing(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if not (self._staging / name).exists()]
+    def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        files = [self._staging / name for name in names]
+        return {file.name: file.stat().st_size for file in files if file.exists()}
 
     def commit(self) -> None:
         local.commit(self._staging, self._path)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import pickle
-import posixpath
 import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,13 +16,12 @@ from urllib.parse import urlsplit
 
 import safetensors
 import torch
-from fsspec import AbstractFileSystem
 from fsspec.callbacks import TqdmCallback
 from fsspec.core import split_protocol, url_to_fs
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint import contents, stores
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, token_in
 from lightning_shard.checkpoint.local import move_file, staging_for
@@ -191,14 +189,5 @@ def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path
 def _upload(staged: Path, file: Location, storage_options: StorageOptions) -> None:
     store, name = url_to_fs(os.fspath(file), **(storage_options or {}))
     with TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
-        if type(store).mv is AbstractFileSystem.mv:  # it cannot rename, so it is an object store, whose puts are atomic
-            store.put_file(str(staged), name, callback=bar)
-            return
-        store.makedirs(posixpath.dirname(name), exist_ok=True)
-        try:
-            store.put_file(str(staged), partial := f"{name}.{uuid.uuid4().hex[:12]}.partial", callback=bar)
-            store.mv(partial, name)
-        except BaseException:
-            with suppress(Exception):
-                store.rm_file(partial)
-            raise
+        partial = f"{name}.{uuid.uuid4().hex[:12]}.partial"
+        stores.replace_file(store, name, partial, lambda own, path: own.put_file(str(staged), path, callback=bar))

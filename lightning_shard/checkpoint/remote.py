@@ -23,14 +23,15 @@ from datetime import UTC
 from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
 
-from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
-from lightning_shard.checkpoint import local
-from lightning_shard.checkpoint.format import METADATA, CheckpointError, not_a_checkpoint, token_in, unseal
+from lightning_shard.checkpoint import local, stores
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, data_file, not_a_checkpoint, token_in, unseal
 
 # Seconds after which another host's marker counts as abandoned. An upload shows no progress until it is complete.
 _LONGEST_SAVE = 24 * 3600
+_LONGEST_COPY_WAIT = 60.0  # seconds that one rank's save waits for pending copies, in all
+_COPY_POLL = 0.25  # seconds
 
 
 @contextmanager
@@ -58,6 +59,7 @@ class RemoteDirectory:
         self._sizes: dict[str, int] | None = None  # of the files, from one listing
         self._manifest = b""
         self._is_marked = self._is_in_doubt = False
+        self._copy_wait = 0.0  # seconds so far
 
     def __str__(self) -> str:
         return self._url
@@ -152,11 +154,17 @@ class RemoteDirectory:
         store = self._store
         if not isinstance(source, RemoteDirectory) or source._store != store or store.size(source._file(old)) != size:
             raise FileNotFoundError(f"{source}/{old}")
-        store.cp_file(source._file(old), self._file(new))
+        stores.start_copy(store, source._file(old), self._file(new), size)
+        while self._store.size(self._file(new)) != size:
+            if self._copy_wait >= _LONGEST_COPY_WAIT:
+                raise TimeoutError(f"the store's copy of {old} is still pending after {_LONGEST_COPY_WAIT:.0f} s")
+            time.sleep(_COPY_POLL)
+            self._copy_wait += _COPY_POLL
 
     @_as_os_errors()
-    def missing(self, names: Iterable[str]) -> list[str]:
-        return sorted(set(names) - self._list(self._path).keys())
+    def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        entries = self._list(self._path)
+        return {name: entries[name]["size"] for name in names if name in entries}
 
     @_as_os_errors()
     def commit(self) -> None:
@@ -164,11 +172,8 @@ class RemoteDirectory:
         if self._kind(self._marker) is None:
             raise OSError("another job took this save for an abandoned one, and has cleared its files")
         self._is_in_doubt = True
-        if type(store).mv is AbstractFileSystem.mv:  # it cannot rename, so it is an object store, whose puts are atomic
-            store.pipe_file(self._file(METADATA), self._manifest)
-        else:
-            store.pipe_file(staged := self._file(f"__index_{self.token}.distcp"), self._manifest)
-            store.mv(staged, self._file(METADATA))
+        staged = self._file(data_file("index", self.token))
+        stores.replace_file(store, self._file(METADATA), staged, lambda own, name: own.pipe_file(name, self._manifest))
         self._is_in_doubt, self._manifest = False, b""
         with suppress(Exception):  # an ordinary checkpoint of the same name, which readers now pass over
             if self._kind(self._path) == "file":

@@ -120,8 +120,7 @@ def _contents(
     items = [item for own, _ in gathered for item in own]
     sizes = {name: size for _, own in gathered for name, size in own.items()}
     files = {part["file"]: sizes[part["file"]] for _, item in items for part in with_patches(item)}
-    if unseen := place.missing(files):
-        raise CheckpointError(f"Rank 0 cannot see {unseen[0]} of {place}. Save to a file system that all hosts share.")
+    _check_stored(place, files)
     objects: dict[str, Item] = {}
     chunks: dict[str, list[Item]] = {key: [] for key in tensors}
     for key, item in items:
@@ -141,6 +140,16 @@ def _contents(
         if list(part.dim_order) != sorted(part.dim_order):
             entries[key]["dim_order"] = list(part.dim_order)
     return {"files": files, "objects": objects, "tensors": entries}
+
+
+def _check_stored(place: Destination, sizes: Mapping[str, int]) -> None:
+    """Raise unless the store has the whole of every file, before the commit replaces a good checkpoint."""
+    stored = place.created_sizes(sizes)
+    for name, size in sizes.items():
+        if name not in stored:
+            raise CheckpointError(f"Rank 0 cannot see {name} of {place}. Save to a file system that all hosts share.")
+        if stored[name] != size:
+            raise OSError(f"{name} was stored with {stored[name]} bytes instead of {size}")
 
 
 def _write_metadata(place: Destination, tensors: Mapping[str, TensorPart], manifest: dict[str, Any]) -> None:

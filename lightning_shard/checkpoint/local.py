@@ -18,13 +18,13 @@ import shutil
 import socket
 import time
 import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import psutil
+import xxhash
 
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, not_a_checkpoint, unseal
 
@@ -32,6 +32,8 @@ from lightning_shard.checkpoint.format import METADATA, CheckpointError, not_a_c
 _STAGING = re.compile(r"\.lightning-shard-(?P<host>\w+)-(?P<process>\d+)-(?P<token>\w+)\.partial")
 _DATA = ".distcp"
 _LONGEST_IDLE = 3600  # seconds without a write, after which a staging directory counts as abandoned
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_PID_NAMESPACE = Path("/proc/self/ns/pid")
 
 
 def staging_for(path: Path) -> Path:
@@ -48,7 +50,7 @@ def is_staging(name: str) -> bool:
 
 
 def has_lost_its_process(staging_name: str) -> bool:
-    """Known only on the host that ran it."""
+    """Known only on the host, and in the container, that ran it."""
     name = _STAGING.fullmatch(staging_name)
     assert name is not None
     return name["host"] == _host() and not psutil.pid_exists(int(name["process"]))
@@ -151,7 +153,13 @@ def _delete(path: Path) -> None:
 
 
 def _host() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    """The same only for processes that share their process ids. Hosts and containers may share a name and no ids."""
+    marks = [socket.gethostname()]
+    with suppress(OSError):  # only Linux has these
+        marks.append(_BOOT_ID.read_text())
+    with suppress(OSError):
+        marks.append(str(_PID_NAMESPACE.stat().st_ino))
+    return xxhash.xxh3_64_hexdigest(" ".join(marks).encode())
 
 
 def _stagings(folder: Path) -> list[Path]:

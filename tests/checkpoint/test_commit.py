@@ -122,6 +122,20 @@ def test_what_a_killed_save_left_is_cleared_and_a_running_ones_is_not(tmp_path):
     assert "ckpt" not in local.staging_for(tmp_path / "hpc_ckpt_2.ckpt").name  # which a requeued job would look for
 
 
+@pytest.mark.parametrize("differs", ["_PID_NAMESPACE", "_BOOT_ID"])
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+def test_a_job_with_our_host_name_and_other_process_ids_keeps_its_staged_files(tmp_path, differs, protocol):
+    (tmp_path / "theirs").write_text("another container or machine")
+    with mock.patch.object(local, differs, tmp_path / "theirs"), mock.patch.object(os, "getpid", lambda: 99999999):
+        theirs = destination_for(f"{protocol}://{tmp_path}/a")
+    name = f"__0_{theirs.token}.distcp"
+    theirs.prepare()
+    with theirs.create(name) as stream:
+        stream.write(b"rows")
+    write(f"{protocol}://{tmp_path}/b", 1)
+    assert theirs.created_sizes([name]) == {name: 4}
+
+
 def test_a_file_system_that_renames_and_syncs_no_directory_is_enough(tmp_path):
     rename, fsync = Path.rename, os.fsync
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -38,6 +38,9 @@ class Destination(Protocol):
 
     def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
         """The stored sizes of the ranks' new files, without those that this rank cannot see."""
+
+    def open_created(self, name: str) -> BinaryIO:
+        """A file from `create` or `share`, as the store holds it, before the commit. It can seek."""
 
     def commit(self) -> None:
         """On rank 0. Replaces what was there by the created files, in one step."""
@@ -97,6 +100,12 @@ class LocalDirectory:
     def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
         files = [self._staging / name for name in names]
         return {file.name: file.stat().st_size for file in files if file.exists()}
+
+    def open_created(self, name: str) -> BinaryIO:
+        stream = (self._staging / name).open("rb")
+        with suppress(AttributeError, OSError):  # the page cache would hide damage on the disk. macOS lacks the call
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return stream
 
     def commit(self) -> None:
         local.commit(self._staging, self._path)

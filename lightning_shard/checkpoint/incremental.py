@@ -7,16 +7,22 @@ so the rules for committing and deleting files know nothing of sharing.
 
 Each rank decides alone, from its hashes of the rows. A chunk that it does not recognise, as after a reshard, or whose
 files have gone, is written whole. So the history can make a save smaller, but never wrong.
+
+Checkpoints that share a file share any damage to it. So each save reads some of the chunks that it inherits, and checks
+them and their patches against their checksums. A chunk's turn comes once in `SAVES_BETWEEN_CHECKS` saves. A rank that
+finds damage forgets its history, and writes its part in full.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import ROW_NUMBER, data_file, with_patches
@@ -26,6 +32,7 @@ from lightning_shard.checkpoint.row_hashes import RowHasher
 log = logging.getLogger("lightning.pytorch.lightning_shard")
 
 MOST_FILES = 32  # of earlier saves, that one rank adds to a checkpoint
+SAVES_BETWEEN_CHECKS = 4
 # Reading is costed in bytes. Patches may add this share to a resume, which leaves a margin below twice its time.
 _PATCH_SHARE = 0.75
 _SCATTER = 2  # what a byte of a patch costs, since its rows are scattered
@@ -37,6 +44,7 @@ _LEAST_SHARED = 1024  # bytes. A smaller chunk is not worth keeping a file for
 class _Saved:
     hashes: np.ndarray  # of its rows
     item: Item  # with its patches
+    turn: int  # how many saves may still inherit it without checking it
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,16 @@ class History:
             chunk: _renamed(item, renamed) for chunk, item in changes.kept.items() if _files([item]) <= renamed.keys()
         }
         changes.rows = {chunk: rows for chunk, rows in changes.rows.items() if chunk in changes.kept and len(rows)}
+        due = [item for chunk, item in changes.kept.items() if self._saved[chunk.identity].turn == 0]
+        if damaged := _damaged_file(place, due):
+            old = next(old for old, new in renamed.items() if new == damaged)
+            log.warning(
+                f"The checkpoint file {self._homes[old].place}/{old} is damaged or unreadable, so rank {rank} writes "
+                f"its part of {place} in full. Earlier checkpoints may share that file: check them with "
+                "`lightning-shard inspect --verify`."
+            )
+            self._saved.clear()
+            return Changes(hashes=changes.hashes)
         return changes
 
     def _is_time_to_compact(self, chunks: Sequence[Chunk], changes: Changes, request: int) -> bool:
@@ -121,10 +139,35 @@ class History:
         sizes: dict[str, int],
     ) -> None:
         """After the commit. Tensors that are not among `keys`, as in a save of the weights alone, stay known."""
-        self._saved = {identity: saved for identity, saved in self._saved.items() if identity[0] not in keys}
-        self._saved |= {chunk.identity: _Saved(hashes, items[chunk]) for chunk, hashes in changes.hashes.items()}
+        now_saved = {identity: saved for identity, saved in self._saved.items() if identity[0] not in keys}
+        for index, (chunk, hashes) in enumerate(changes.hashes.items()):
+            # Newly written chunks get different turns, so that each save checks about as many.
+            turn = self._saved[chunk.identity].turn - 1 if chunk in changes.kept else index
+            now_saved[chunk.identity] = _Saved(hashes, items[chunk], turn % SAVES_BETWEEN_CHECKS)
+        self._saved = now_saved
         homes = self._homes | {name: _Home(place, size) for name, size in sizes.items()}
         self._homes = {name: homes[name] for name in _files(saved.item for saved in self._saved.values())}
+
+
+def _damaged_file(place: Destination, items: Iterable[Item]) -> str | None:
+    """The first of `place`'s new files in which one of `items`, or a patch of one, does not read back as written."""
+    parts_by_file: defaultdict[str, list[Mapping[str, Any]]] = defaultdict(list)
+    for item in items:
+        for part in with_patches(item):
+            parts_by_file[part["file"]].append(part)
+    for name, parts in parts_by_file.items():
+        try:
+            with place.open_created(name) as stream:
+                if not all(_is_intact(stream, part) for part in parts):
+                    return name
+        except OSError:  # as for a bad sector
+            return name
+    return None
+
+
+def _is_intact(stream: BinaryIO, part: Mapping[str, Any]) -> bool:
+    stream.seek(part["start"])
+    return xxhash.xxh3_64_hexdigest(stream.read(part["length"])) == part["checksum"]
 
 
 def _patch_bytes(chunk: Chunk, rows: np.ndarray) -> int:

@@ -167,6 +167,11 @@ class RemoteDirectory:
         return {name: entries[name]["size"] for name in names if name in entries}
 
     @_as_os_errors()
+    def open_created(self, name: str) -> BinaryIO:
+        store, path = self._store, self._file(name)
+        return cast(BinaryIO, _Ranges(store, path, store.size(path)))
+
+    @_as_os_errors()
     def commit(self) -> None:
         store = self._store
         if self._kind(self._marker) is None:

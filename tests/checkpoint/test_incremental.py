@@ -9,6 +9,7 @@ from itertools import combinations
 from pathlib import Path
 from unittest import mock
 
+import fsspec
 import lightning as L
 import numpy as np
 import pytest
@@ -218,6 +219,44 @@ def test_trouble_with_earlier_files_or_saves_loses_no_change(tmp_path, chain, tr
     assert torch.equal(read(tmp_path / "c")["table"], table)
     assert (warn.called, bool(patched_keys(tmp_path / "c"))) == (trouble == "no links", trouble == "failed save")
     assert len(list((tmp_path / "c").iterdir())) == 1 + len(Reader(tmp_path / "c").manifest["files"])
+
+
+@pytest.mark.parametrize("protocol", ["file", "memory"])
+@pytest.mark.parametrize("damaged", ["0", "1", "2", "3", "patch"])
+def test_a_save_finds_inherited_damage_within_four_saves_and_writes_in_full(tmp_path, protocol, damaged):
+    tensors, history = {key: torch.randn(1000, 8) for key in "0123"}, History()
+    folder, store = f"{protocol}://{tmp_path}", fsspec.filesystem(protocol)
+
+    def save(name):
+        tensors["3"][3] += 1
+        write(f"{folder}/{name}", tensors, history=history)
+
+    save("full")
+    save("patched")
+    entries = Reader(f"{folder}/patched").manifest["tensors"]
+    item = entries["3"]["chunks"][0]["patches"][0] if damaged == "patch" else entries[damaged]["chunks"][0]
+    file = f"{tmp_path}/patched/{item['file']}"
+    data = bytearray(store.cat_file(file))
+    data[item["start"] + item["length"] // 2] ^= 1
+    store.pipe_file(file, bytes(data))
+    with (
+        mock.patch.object(incremental, "_PATCH_SHARE", 100),  # no compaction comes to the rescue
+        mock.patch.object(incremental.log, "warning") as warn,
+    ):
+        for step in range(4):
+            save(step)
+    assert warn.call_count == 1 and "is damaged" in warn.call_args.args[0]
+    torch.testing.assert_close(read(f"{folder}/3"), tensors, atol=0, rtol=0)
+    assert len(store.ls(f"{tmp_path}/3")) == 1 + len(Reader(f"{folder}/3").manifest["files"])
+
+
+def test_a_save_checks_a_quarter_of_what_it_inherits(tmp_path):
+    tensors, history = {str(key): torch.randn(1000, 8) for key in range(8)}, History()
+    write(tmp_path / "a", tensors, history=history)
+    for _ in range(5):
+        with mock.patch.object(incremental, "_is_intact", wraps=incremental._is_intact) as check:
+            write(tmp_path / "a", tensors, history=history)
+        assert check.call_count == 2
 
 
 def test_a_damaged_patch_is_named(tmp_path, chain):

@@ -79,6 +79,7 @@ def test_s3_copies_the_parts_of_a_large_file_at_once_and_aborts_a_failed_copy(s3
         return real(method, *defaults, **arguments)
 
     write(path, {"table": table}, s3.options, history)
+    s3.requests()
     table[3] += 1
     with mock.patch.object(stores, "_PART_BYTES", 5 << 20), mock.patch.object(store, "call_s3", call_s3):
         write(path, {"table": table}, s3.options, history)

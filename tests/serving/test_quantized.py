@@ -6,6 +6,7 @@ import random
 from contextlib import nullcontext
 from unittest import mock
 
+import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -272,3 +273,46 @@ def meets_the_strategy(file):
 def test_the_sharded_strategy_refuses_a_quantized_module_and_leaves_it_whole(ranks, saved, tmp_path):
     consolidate(saved, tmp_path / "a.ckpt", "int8")
     ranks(1).run(meets_the_strategy, tmp_path / "a.ckpt")
+
+
+class Tied(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.item, self.tags = nn.Embedding(20, 8), nn.EmbeddingBag(20, 8, padding_idx=3)
+        self.words, self.out = nn.EmbeddingBag(20, 8), nn.Linear(8, 20)
+        self.out.weight = self.item.weight
+
+    def forward(self, ids):
+        return self.out(self.item(ids[:, 0]) + self.tags(ids) + self.words(ids))
+
+
+@pytest.fixture
+def tied(tmp_path):
+    torch.save({"state_dict": Tied().state_dict()}, tmp_path / "a.ckpt")
+    consolidate(tmp_path / "a.ckpt", tmp_path / "int8.ckpt", "int8", tables=["item", "tags", "words"])
+    return load_quantized(Tied(), tmp_path / "int8.ckpt")
+
+
+def test_a_state_dict_opens_with_weights_only(tied, tmp_path):
+    torch.save(tied.state_dict(), tmp_path / "state.pt")
+    state, ids = torch.load(tmp_path / "state.pt", weights_only=True), torch.arange(12).view(4, 3)
+    for assign in (False, True):
+        other = Tied()
+        other.load_state_dict(state, assign=assign)
+        torch.testing.assert_close(other(ids), tied(ids))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("how", ["trace", "export"])
+def test_a_module_that_was_traced_or_exported_still_predicts_and_is_cast(tied, how):
+    example, ids = torch.arange(12).view(4, 3), torch.arange(12).view(4, 3) % 5
+    expected = tied(ids)
+    if how == "trace":
+        graph = tied.to_torchscript(method="trace", example_inputs=example)
+    else:
+        graph = torch.export.export(tied, (example,)).module()
+    trainer = L.Trainer(accelerator="cpu", devices=1, barebones=True)
+    torch.testing.assert_close(trainer.predict(tied, Batches([ids])), [expected])
+    torch.testing.assert_close(graph.cpu()(ids), expected)
+    torch.testing.assert_close(tied.double()(ids), expected.double(), atol=1e-4, rtol=0)
+    assert type(tied.item.weight) is QuantizedWeight and tied.out.weight is tied.item.weight

@@ -10,11 +10,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.nn.quantized.rows import sum_bags, unpack
@@ -35,19 +36,19 @@ class QuantizedWeight(Tensor):
     table_name: str
     is_transposed: bool
 
-    @staticmethod
+    @classmethod
     def of(
-        packed: Tensor, bits: int, width: int, dtype: torch.dtype, name: str, is_transposed: bool = False
+        cls, packed: Tensor, bits: int, width: int, dtype: torch.dtype, name: str, is_transposed: bool = False
     ) -> QuantizedWeight:
         shape = (width, len(packed)) if is_transposed else (len(packed), width)
-        weight = compat.wrapper_tensor(QuantizedWeight, shape, dtype, packed.device)
+        weight = compat.wrapper_tensor(cls, shape, dtype, packed.device)
         weight.packed, weight.bits, weight.width = packed, bits, width
         weight.table_name, weight.is_transposed = name, is_transposed
         return weight
 
     def like(self, packed: Tensor, dtype: torch.dtype | None = None, transpose: bool = False) -> QuantizedWeight:
         is_transposed = self.is_transposed != transpose
-        return QuantizedWeight.of(packed, self.bits, self.width, dtype or self.dtype, self.table_name, is_transposed)
+        return self.of(packed, self.bits, self.width, dtype or self.dtype, self.table_name, is_transposed)
 
     def rows(self, index: Any) -> Tensor:
         """`table[index]`, for an index into the rows alone."""
@@ -62,11 +63,15 @@ class QuantizedWeight(Tensor):
 
     def distinct_rows(self, ids: Tensor, padding_idx: int | None) -> tuple[Tensor, Tensor, int | None]:
         """For a stock operator: a float table of just these rows, each id's place in it, and the place of padding."""
-        distinct, places = ids.unique(return_inverse=True)
-        if padding_idx is not None:
-            places[ids == padding_idx % len(self)] = len(distinct)
-        rows = F.pad(self.look_up(distinct), (0, 0, 0, 1))
-        return rows, places.to(ids.dtype), None if padding_idx is None else len(distinct)
+        if torch.compiler.is_compiling():  # a graph's shapes cannot depend on the ids' values
+            distinct, places = ids.flatten(), torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+        else:
+            distinct, places = ids.unique(return_inverse=True)
+        rows = F.pad(self.look_up(distinct), (0, 0, 1, 0))  # padding comes first, so that its place is a constant
+        places = places.to(ids.dtype) + 1
+        if padding_idx is None:
+            return rows, places, None
+        return rows, places.masked_fill(ids == padding_idx % len(self), 0), 0
 
     @property
     def data(self) -> Tensor:
@@ -74,7 +79,16 @@ class QuantizedWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        _refuse_write(self)
+        """`Module.to` assigns the converted weight. Any other value is a write."""
+        if not isinstance(value, _ConvertedWeight) or not self._has_layout_of(value):
+            _refuse_write(self)
+        elif (value.dtype, value.device) != (self.dtype, self.device) or value.packed is not self.packed:
+            with compat.plain_torch_functions():
+                Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+            self.packed = value.packed
+
+    def _has_layout_of(self, other: QuantizedWeight) -> bool:
+        return (other.bits, other.shape, other.is_transposed) == (self.bits, self.shape, self.is_transposed)
 
     # Torch's own would use this wrapper's storage, which has no memory.
     def share_memory_(self) -> QuantizedWeight:
@@ -87,7 +101,7 @@ class QuantizedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(int{self.bits}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
-    # With these two, `Module.to` replaces the packed rows too.
+    # With these two, the compiler and `torch.export` find the packed rows.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return ["packed"], (self.bits, self.width, self.dtype, self.table_name, self.is_transposed)
 
@@ -114,13 +128,15 @@ class QuantizedWeight(Tensor):
         if func.is_view and first.is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(first.is_inference()):  # a view must be of its base's kind
                 return cls.__torch_dispatch__(func, types, args, kwargs)
-        if isinstance(first, cls) and (result := first._without_unpacking(name, args[1:], kwargs)) is not None:
-            return result
+        if isinstance(first, QuantizedWeight):
+            result = first._without_unpacking(name, args[1:], kwargs)
+            if result is not None:
+                return result
         is_in_place = name.endswith("_") and not name.endswith("__")
         for target in compat.tree_leaves([first if is_in_place else None, kwargs.get("out")]):
-            if isinstance(target, cls):
+            if isinstance(target, QuantizedWeight):
                 _refuse_write(target)
-        args, kwargs = compat.tree_map_only(cls, lambda weight: weight._whole(name), (args, kwargs))
+        args, kwargs = compat.tree_map_only(QuantizedWeight, lambda weight: weight._whole(name), (args, kwargs))
         return func(*args, **kwargs)
 
     def _without_unpacking(self, name: str, args: Any, kwargs: Any) -> Tensor | None:
@@ -130,7 +146,7 @@ class QuantizedWeight(Tensor):
         if name == "_to_copy" and (dtype := kwargs.get("dtype") or self.dtype).is_floating_point:
             return self.like(self.packed.to(kwargs.get("device") or self.device), dtype)
         if name == "copy_" and isinstance(source := args[0], QuantizedWeight):
-            if (source.bits, source.shape, source.is_transposed) == (self.bits, self.shape, self.is_transposed):
+            if self._has_layout_of(source):
                 self.packed.copy_(source.packed)
                 return self
         elif self.is_transposed:
@@ -161,6 +177,31 @@ class QuantizedWeight(Tensor):
             )
         values = self.rows(slice(None))
         return values.T if self.is_transposed else values
+
+
+class _ConvertedWeight(QuantizedWeight):
+    """What casting or moving a parameter gives.
+
+    `Module.to` swaps a parameter with a result that the compiler can flatten, and torch refuses to swap one that a
+    traced or exported module refers to. This class cannot be flattened, so it is assigned to `.data` instead.
+    """
+
+    @property
+    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+        raise AttributeError("__tensor_flatten__")
+
+
+# So that `torch.load(weights_only=True)` opens a state dict. Building either class runs no code from the file.
+torch.serialization.add_safe_globals([QuantizedWeight, _ConvertedWeight])
+
+
+def _convert(method: Callable[..., Any], weight: Any, *args: Any, **kwargs: Any) -> Any:
+    result = method(weight, *args, **kwargs)
+    if not isinstance(weight, nn.Parameter) or not _is_table(result) or torch.compiler.is_compiling():
+        return result
+    if result.is_meta or weight.is_meta:  # `.data` cannot be assigned between that device and another
+        return result
+    return _ConvertedWeight.of(result.packed, result.bits, result.width, result.dtype, result.table_name)
 
 
 def _refuse_write(weight: Any, *_: Any) -> Any:
@@ -197,6 +238,8 @@ def _embedding_bag(input: Tensor, weight: Any, **options: Any) -> Any:
 
 def _edges_for_fused_sum(ids: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
     """None if the fused operator cannot make these bags, or if an argument is one for torch to refuse."""
+    if torch.compiler.is_compiling():  # the checks below read values, which a graph cannot branch on
+        return None
     offsets, weights, mode = options["offsets"], options["per_sample_weights"], options["mode"]
     is_plain = mode in ("sum", "mean") and options["padding_idx"] is None and options["max_norm"] is None
     if not (is_plain and takes_cpu_path(weight) and ids.dtype in _IDS and ids.numel() and weight.itemsize <= 4):
@@ -242,6 +285,7 @@ def _slice_of_rows(weight: Any, index: Any) -> Any:
     return weight.like(weight.packed[index]) if _is_table(weight) and isinstance(index, slice) else NotImplemented
 
 
+_CONVERSIONS = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.float, Tensor.double, Tensor.half, Tensor.bfloat16)
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     F.embedding: _embedding,
     F.embedding_bag: _embedding_bag,
@@ -250,6 +294,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: lambda weight, **options: weight._whole("numpy").numpy(**options),
     Tensor.tolist: lambda weight: weight._whole("tolist").tolist(),
     Tensor.__setitem__: _refuse_write,
+    **{method: partial(_convert, method) for method in _CONVERSIONS},
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], _matmul),
     **dict.fromkeys([torch.t, Tensor.t, torch.transpose, Tensor.transpose], _transpose),
     **dict.fromkeys([Tensor.T.__get__, Tensor.mT.__get__], _transpose),  # type: ignore[attr-defined]

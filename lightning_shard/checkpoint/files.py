@@ -33,6 +33,7 @@ Bar: TypeAlias = tqdm
 StorageOptions = Mapping[str, Any] | None
 NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
 QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
+_TORCH_STARTS = (b"PK\x03\x04", pickle.PROTO)  # of a zip archive, and of the pickle that torch wrote before 1.6
 _BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
 
 
@@ -129,16 +130,29 @@ def load_file(path: Location, weights_only: bool | None, storage_options: Storag
                 state = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
                 index = {key: text for key, text in (stream.metadata() or {}).items() if key == QUANTIZED}
             return {"state_dict": state} | index
-        try:
-            loaded = torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(
-                f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
-                f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
-            ) from error
+        loaded = _unpickle(file, path, weights_only)
     if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
         raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
     return loaded
+
+
+def _unpickle(file: Path, path: Location, weights_only: bool | None) -> Any:
+    """`path` is where `file` came from."""
+    with file.open("rb") as stream:
+        start = stream.read(40)
+    if not start.startswith(_TORCH_STARTS):  # the unpickler would take text for opcodes, and fail in any way
+        found = f"it starts with {start!r}" if start else "it is empty"
+        raise CheckpointError(
+            f"{path} is no checkpoint: {found}. Name a checkpoint directory, a file from `torch.save`, or one that "
+            "ends in .safetensors."
+        )
+    try:
+        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
+            f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
+        ) from error
 
 
 @contextmanager

@@ -168,6 +168,20 @@ def test_code_in_a_checkpoint_runs_only_when_it_is_trusted(trained, tmp_path):
         load_from_checkpoint(Catalog, path)
 
 
+@pytest.mark.parametrize("text", ["", "hello\n", "epoch: 3\n", "version https://git-lfs.github.com/spec/v1\n"])
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_text_file_is_called_no_checkpoint(tmp_path, text, weights_only):
+    (tmp_path / "a.ckpt").write_text(text)
+    with pytest.raises(CheckpointError, match=r"a\.ckpt is no checkpoint: it (starts with|is empty)"):
+        read_table(tmp_path / "a.ckpt", "item", weights_only=weights_only)
+
+
+def test_a_file_in_torchs_older_format_opens(tmp_path):
+    state = {"item.weight": torch.rand(3, 2)}
+    torch.save({"state_dict": state}, tmp_path / "a.ckpt", _use_new_zipfile_serialization=False)
+    assert_equal(read_table(tmp_path / "a.ckpt", "item"), state["item.weight"])
+
+
 def test_only_long_work_shows_a_bar(saved, tmp_path, capsys):
     commands = {
         "Verifying": ["inspect", str(saved), "--verify"],

@@ -23,7 +23,8 @@ from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.patching import deferring_tables, replacing
 from lightning_shard.nn.quantized.weight import QuantizedWeight
-from lightning_shard.store.keyed.resizing import CANDIDATES, SCALARS, Restored, history_entries, read_rows
+from lightning_shard.store.keyed.resizing import CANDIDATES, REQUIRED, SETTINGS, Restored, history_entries, read_rows
+from lightning_shard.store.keyed.settings import Settings
 from lightning_shard.store.table import TableModule
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -137,10 +138,13 @@ def load_quantized(
         with _PATCHING, deferring_tables():
             module.configure_model()  # type: ignore[operator]
     own = module.state_dict(keep_vars=True)
-    for name, table in module.named_modules(remove_duplicate=False):
-        if isinstance(table, KeyedModule):
-            _fit_keyed(table, name, state)
+    keyed = {name: x for name, x in module.named_modules(remove_duplicate=False) if isinstance(x, KeyedModule)}
+    for name, table in keyed.items():
+        _fit_keyed(table, name, state)
     _check_fit(module, own, state, file)
+    for name, table in keyed.items():
+        key = f"{name}.{SETTINGS}"
+        table.saved_settings().check_initial_rows(Settings.from_entry(state[key]), f"Table '{name}'", key)
 
     replacements: dict[int, Tensor] = {}  # by the id of the module's present tensor, so that ties are kept
     for key, present in own.items():
@@ -171,10 +175,11 @@ def _has_no_floats(value: Any) -> bool:
 
 def _fit_keyed(table: KeyedModule, name: str, state: dict[str, Any]) -> None:
     """Rearrange a keyed table's entries for its capacity, while the rows are still packed."""
-    prefix, required = f"{name}.", ("weight", "slot_keys", "last_used", "uses", *SCALARS)
-    if any(prefix + key not in state for key in required):
+    prefix = f"{name}."
+    if any(prefix + key not in state for key in REQUIRED):
         return  # which `_check_fit` reports
-    entries = {key: state.pop(prefix + key) for key in (*required, *CANDIDATES) if prefix + key in state}
+    state.setdefault(prefix + SETTINGS, table.saved_settings().to_entry())  # an older file has none
+    entries = {key: state.pop(prefix + key) for key in (*REQUIRED, *CANDIDATES) if prefix + key in state}
     if isinstance(weight := entries["weight"], Packed):
         entries["weight"] = weight.rows
     restored = Restored(f"Table '{name}'", entries, table.policy, table.capacity)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.checkpoint import files
+from lightning_shard.checkpoint.contents import load_tensors
 from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.files import Location, StorageOptions
 from lightning_shard.checkpoint.format import CheckpointError
@@ -21,7 +22,8 @@ from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.store.keyed.policy import Policy
-from lightning_shard.store.keyed.resizing import read_rows
+from lightning_shard.store.keyed.resizing import SETTINGS, read_rows
+from lightning_shard.store.keyed.settings import Settings
 from lightning_shard.store.table import read_shard
 
 _BLOCK_BYTES = 128 << 20  # several chunks, since one that straddles two blocks is read twice
@@ -95,8 +97,10 @@ def _opened_table(
                 raise ValueError(f"`max_idle_steps` is for keyed tables, and '{name}' is not one.")
             yield _Table(state[key])
             return
-        slots, clock = range(state[key].shape[0]), state[f"{prefix}clock"]
-        oldest = Policy(1, "lru", idle).oldest(int(clock if isinstance(clock, Tensor) else clock.load()))
+        if idle is None and prefix + SETTINGS in state:
+            idle = Settings.from_entry(load_tensors(state[prefix + SETTINGS])).max_idle_steps
+        slots, clock = range(state[key].shape[0]), int(load_tensors(state[f"{prefix}clock"]))
+        oldest = Policy(1, "lru", idle).oldest(clock)
         is_held = read_rows(state[f"{prefix}last_used"], slots) >= oldest
         yield _Table(state[key], read_rows(state[f"{prefix}slot_keys"], slots)[is_held], is_held)
 
@@ -114,8 +118,8 @@ def read_table(
     Args:
         path: A checkpoint directory or file, at a path or an fsspec URL. Of a directory, nothing else is read.
         name: The table's name in `named_modules()`.
-        max_idle_steps: A keyed table's own setting, which a checkpoint does not hold. Unset, keys that it has
-            forgotten are given too, unless their slots have been taken.
+        max_idle_steps: Replaces a keyed table's saved setting. A checkpoint of release 0.2.0 does not hold it, and
+            without it gives forgotten keys too.
         weights_only: As in `torch.load`: pass False if the checkpoint holds your own classes and you trust it.
         storage_options: For the URL's file system.
     """

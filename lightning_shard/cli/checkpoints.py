@@ -29,7 +29,7 @@ def add_commands(commands: Any) -> None:
     one_table.add_argument("checkpoint", help=_SOURCE)
     one_table.add_argument("file", help="NAME.npy. A keyed table's keys go to NAME.keys.npy")
     one_table.add_argument("--table", required=True, metavar="NAME", help="its name in the module")
-    one_table.add_argument("--max-idle-steps", type=int, metavar="N", help="a keyed table's, to leave out idle keys")
+    one_table.add_argument("--max-idle-steps", type=int, metavar="N", help="replaces a keyed table's saved one")
     one_table.set_defaults(run=_export)
 
     as_json: dict[str, Any] = {"type": _options, "metavar": "JSON"}

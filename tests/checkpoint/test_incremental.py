@@ -301,4 +301,6 @@ def test_format_2_gives_the_recorded_values_and_resumes(ranks):
 def resumes_the_fixture(recorded):
     trainer = make_trainer(max_epochs=9, limit_train_batches=0)
     trainer.fit(Shop(rows=256), loader(1, shop_batch), ckpt_path=FIXTURE)
-    assert {key: value.tolist() for key, value in trainer.strategy.full_state_dict().items()} == recorded
+    state = trainer.strategy.full_state_dict()
+    assert torch.equal(state.pop("user.settings"), Shop(rows=256).state_dict()["user.settings"])  # the fixture has none
+    assert {key: value.tolist() for key, value in state.items()} == recorded

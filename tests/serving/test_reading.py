@@ -99,15 +99,15 @@ def test_a_table_is_read_by_any_of_its_names_and_a_keyed_one_with_its_keys(sourc
     for name in ("item", "item.weight", "out"):
         assert_equal(read_table(source, name), trained.item.weight)
     assert_equal(read_table(source, "words"), trained.words.items())
-    assert_equal(read_table(source, "user", max_idle_steps=2), trained.user.items())
-    assert set(read_table(source, "user")[0].tolist()) > set(trained.user.items()[0].tolist())
+    assert_equal(read_table(source, "user"), trained.user.items())
+    assert set(read_table(source, "user", max_idle_steps=100)[0].tolist()) > set(trained.user.items()[0].tolist())
     with pytest.raises(ValueError, match=r"no table 'itme'\. The nearest names are 'item'"):
         read_table(source, "itme")
 
 
 def test_the_command_exports_rows_and_keys(source, trained, tmp_path, capsys):
     cli.main(["export", str(source), "--table", "tags", str(tmp_path / "out/tags.npy")])
-    cli.main(["export", str(source), "--table", "user", "--max-idle-steps=2", str(tmp_path / "out/user.npy")])
+    cli.main(["export", str(source), "--table", "user", str(tmp_path / "out/user.npy")])
     arrays = {file.name: torch.from_numpy(np.load(file)) for file in (tmp_path / "out").iterdir()}
     keys, rows = trained.user.items()
     assert_equal(arrays, {"tags.npy": trained.tags.weight, "user.npy": rows, "user.keys.npy": keys})

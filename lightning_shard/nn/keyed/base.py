@@ -19,7 +19,8 @@ from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.keyed.hashing import SEGMENTS
 from lightning_shard.store.keyed.index import KeyIndex, Member
 from lightning_shard.store.keyed.policy import MOST_COUNT, History, Policy
-from lightning_shard.store.keyed.resizing import CANDIDATES, SCALARS, Restored, history_entries, read_rows
+from lightning_shard.store.keyed.resizing import CANDIDATES, REQUIRED, SETTINGS, Restored, history_entries, read_rows
+from lightning_shard.store.keyed.settings import Settings, describe_init
 from lightning_shard.store.memory import lazy_zeros
 
 _MOST_SLOTS = 1 << 32
@@ -99,6 +100,10 @@ class KeyedModule(nn.Module):
             self._pools[device, dtype] = self._pools[torch.device("cpu"), torch.float64].to(device, dtype)
         return self._pools[device, dtype]
 
+    def saved_settings(self) -> Settings:
+        """Those that its state dict records."""
+        return Settings(self.seed, self.max_idle_steps, describe_init(self.pool(torch.device("cpu"), torch.float64)))
+
     def index(self) -> KeyIndex:
         arrays = {name: getattr(self, name) for name in self.policy.layout}
         pool = self.pool(self.weight.device, self.weight.dtype)
@@ -134,6 +139,7 @@ class KeyedModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: value for name, value in history_entries(self.history).items()})
+        destination[prefix + SETTINGS] = self.saved_settings().to_entry()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
@@ -156,13 +162,12 @@ class KeyedModule(nn.Module):
                 self._buffers.update(own)
 
     def _load_entries(self, state_dict: dict[str, Any], prefix: str, metadata: Any, missing: list[str]) -> None:
-        required = ("weight", "slot_keys", "last_used", "uses", *SCALARS)
-        names = [name for name in (*required, *CANDIDATES) if prefix + name in state_dict]
+        names = [name for name in (*REQUIRED, *CANDIDATES, SETTINGS) if prefix + name in state_dict]
         entries = {name: state_dict.pop(prefix + name) for name in names}
         label = f"Table '{prefix[:-1]}'" if prefix else "The table"
         if not entries:
-            missing += [prefix + name for name in required]
-        elif lacking := [name for name in required if name not in entries]:
+            missing += [prefix + name for name in REQUIRED]
+        elif lacking := [name for name in REQUIRED if name not in entries]:
             raise ValueError(f"{label} is keyed, and the state dict has no '{prefix}{lacking[0]}' to go with its rows.")
         elif cast := [name for name in names if name != "weight" and entries[name].dtype.is_floating_point]:
             raise ValueError(
@@ -170,6 +175,10 @@ class KeyedModule(nn.Module):
                 "loses keys. Cast only the floating-point entries of a state dict."
             )
         else:
+            # Another width has other initial rows too, and `_restore` names that cause.
+            if SETTINGS in entries and entries["weight"].shape[1:] == (self.embedding_dim,):
+                saved = Settings.from_entry(entries[SETTINGS])
+                self.saved_settings().check_initial_rows(saved, label, prefix + SETTINGS)
             self._restore(label, entries, metadata.get("assign_to_params_buffers"))
 
     def _restored(self, label: str, entries: dict[str, Any]) -> Restored:

@@ -17,14 +17,18 @@ from lightning_shard.store.keyed.policy import History, Policy
 from lightning_shard.store.table import read_shard
 from lightning_shard.tensors.arrays import constant, offsets_of, where_true
 
-SCALARS = ("clock", "bucket_counts")  # entries of the state dict that hold the `History`
+# The entries of a keyed table's state dict.
+HISTORY = ("clock", "bucket_counts")
+SETTINGS = "settings"  # see `Settings`. Release 0.2.0 did not write it
+SCALARS = (*HISTORY, SETTINGS)  # those that have no value for each slot
+REQUIRED = ("weight", "slot_keys", "last_used", "uses", *HISTORY)
 CANDIDATES = ("candidate_keys", "candidate_counts")
 _STRETCH = 1 << 16  # slots that are rearranged at a time
 _MOST_BYTES = 16 << 20  # of saved rows that are read at a time
 
 
 def history_entries(history: History) -> dict[str, Tensor]:
-    return {name: torch.tensor(getattr(history, name), device="cpu") for name in SCALARS}
+    return {name: torch.tensor(getattr(history, name), device="cpu") for name in HISTORY}
 
 
 def read_rows(source: Any, rows: range) -> Tensor:

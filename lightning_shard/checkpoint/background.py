@@ -8,6 +8,7 @@ connections: a save that is under way when training fails is still committed, if
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
@@ -82,6 +83,7 @@ class Worker:
         self.ranks = ranks
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lightning_shard.checkpoints")
         self._tasks: list[_Task] = []
+        self._notices: deque[tuple[list[Future[None]], Callable[[], None]]] = deque()  # each with what it waits for
 
     @property
     def is_idle(self) -> bool:
@@ -95,6 +97,16 @@ class Worker:
         """`work` is skipped if any task before it fails."""
         earlier = [task.future for task in self._tasks]
         self.submit(lambda: None if any(future.exception() for future in earlier) else work(), path, leaves_it)
+
+    def add_notice(self, notice: Callable[[], None]) -> None:
+        """`give_notices` calls it once the tasks so far have succeeded. It is dropped if one of them fails."""
+        self._notices.append(([task.future for task in self._tasks], notice))
+
+    def give_notices(self) -> None:
+        while self._notices and all(future.done() for future in self._notices[0][0]):
+            futures, notice = self._notices.popleft()
+            if not any(future.exception() for future in futures):
+                notice()
 
     def will_exist(self, path: str) -> bool | None:
         """None if no unfinished task bears on it."""

@@ -80,7 +80,15 @@ class Saver:
         self._worker, self._snapshots, self._has_failed = None, None, False
 
     def raise_if_failed(self) -> None:
-        if self._worker is not None and (error := self._worker.take_error()):
+        """Raise the error of a background save that has ended, after giving notice of those that were committed."""
+        if self._worker is None:
+            return
+        error = self._worker.take_error()
+        try:
+            self._worker.give_notices()
+        except Exception as notice_error:
+            error = error or notice_error
+        if error is not None:
             if not self._has_failed:
                 raise error
             warnings.warn(f"A background save failed: {error}", stacklevel=2)
@@ -154,6 +162,13 @@ class Saver:
             work()
         else:
             self._worker.submit_unless_failed(work, str(place), leaves_it)
+
+    def after_commit(self, notice: Callable[[], None]) -> None:
+        """Call `notice` on the main thread, once every save so far has been committed, and before a later step's."""
+        if self._worker is None or self._worker.is_idle:
+            notice()
+        else:
+            self._worker.add_notice(notice)
 
     def will_exist(self, place: Destination) -> bool:
         """Whether the name is taken once the background work has ended. What a killed save left does not take it."""

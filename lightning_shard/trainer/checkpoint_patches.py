@@ -16,6 +16,7 @@ from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, f
 from lightning_shard.nn.patching import replacing
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, resuming
+from lightning_shard.trainer.checkpoint_loggers import notifying_after_commit
 from lightning_shard.trainer.packages import Package, package_of
 
 _CONNECTOR = "trainer.connectors.checkpoint_connector"
@@ -119,7 +120,9 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
         advance()
 
     module, fit_loop = package.get("callbacks.model_checkpoint"), strategy.lightning_module.trainer.fit_loop
+    loggers = strategy.lightning_module.trainer.loggers if runtime.options.async_checkpoints else []
     with (
+        notifying_after_commit(loggers, saver),
         replacing(fit_loop, "advance", partial(partial, run_epoch)),
         replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
         replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),

@@ -4,13 +4,14 @@ import os
 import signal
 import threading
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lightning_shard import ShardedEmbeddingStrategy
@@ -277,3 +278,36 @@ def links(folder, strategy, has_links):
 @pytest.mark.parametrize(("strategy", "has_links"), [({}, True), (ASYNC, True), (ASYNC, False)])
 def test_a_linked_last_checkpoint_stays_whole_while_top_k_removes_its_target(ranks, tmp_path, strategy, has_links):
     ranks(1).run(links, tmp_path, strategy, has_links)
+
+
+class Listening(DummyLogger):
+    def __init__(self):
+        super().__init__()
+        self.heard = []
+
+    def after_save_checkpoint(self, checkpoint_callback):
+        assert threading.current_thread() is threading.main_thread()
+        self.heard.append(Reader(checkpoint_callback.best_model_path).manifest["global_step"])
+
+
+def tells_its_logger(folder, fails):
+    def write(path):
+        assert gate.wait(60)
+        if fails and path.endswith("step=4.ckpt"):
+            raise OSError("no space")
+
+    def release(_):
+        assert logger.heard == []
+        gate.set()
+
+    gate, logger = threading.Event(), Listening()
+    callbacks = [ModelCheckpoint(folder, "{step}", every_n_train_steps=2), before_batch(3, release)]
+    trainer = make_trainer(TABLES, ASYNC, callbacks=callbacks, logger=logger)
+    with before_each_write(write), pytest.raises(Exception, match="no space") if fails else nullcontext():
+        trainer.fit(Zoo(), loader(6))
+    return logger.heard
+
+
+@pytest.mark.parametrize(("fails", "steps"), [(False, [2, 4, 6]), (True, [2])])
+def test_a_logger_hears_of_each_save_once_it_is_committed(ranks, tmp_path, fails, steps):
+    assert ranks(2).run(tells_its_logger, tmp_path, fails) == [steps, []]

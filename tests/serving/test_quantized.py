@@ -303,15 +303,16 @@ def test_a_state_dict_opens_with_weights_only(tied, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("how", ["trace", "export"])
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+@pytest.mark.parametrize("how", ["export", "trace"] if hasattr(torch.jit, "trace") else ["export"])
 def test_a_module_that_was_traced_or_exported_still_predicts_and_is_cast(tied, how):
     example, ids = torch.arange(12).view(4, 3), torch.arange(12).view(4, 3) % 5
-    expected = tied(ids)
+    expected, trainer = tied(ids), L.Trainer(accelerator="cpu", devices=1, barebones=True)
     if how == "trace":
-        graph = tied.to_torchscript(method="trace", example_inputs=example)
+        tied.trainer = trainer  # tracing reads every property
+        graph = torch.jit.trace(tied, example)
     else:
         graph = torch.export.export(tied, (example,)).module()
-    trainer = L.Trainer(accelerator="cpu", devices=1, barebones=True)
     torch.testing.assert_close(trainer.predict(tied, Batches([ids])), [expected])
     torch.testing.assert_close(graph.cpu()(ids), expected)
     torch.testing.assert_close(tied.double()(ids), expected.double(), atol=1e-4, rtol=0)

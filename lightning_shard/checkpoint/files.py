@@ -96,7 +96,7 @@ def find(path: Location, storage_options: StorageOptions, channel: Channel | Non
 
 @contextmanager
 def opened(
-    path: Location, weights_only: bool, storage_options: StorageOptions, channel: Channel | None = None
+    path: Location, weights_only: bool | None, storage_options: StorageOptions, channel: Channel | None = None
 ) -> Iterator[Saved]:
     """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
     path, reader = find(path, storage_options, channel)
@@ -109,7 +109,7 @@ def opened(
             reader.close()
 
 
-def from_reader(reader: Reader, weights_only: bool) -> Saved:
+def from_reader(reader: Reader, weights_only: bool | None) -> Saved:
     loaded, keys = contents.load(reader, weights_only), set(reader.manifest["tables"])
     tables = [name for name, x in loaded.get("state_dict", {}).items() if isinstance(x, StoredTensor) and x.key in keys]
     return Saved(loaded, tables, reader.manifest["parameters"], reader)

@@ -11,6 +11,8 @@ from typing import Any
 from fsspec.core import url_to_fs
 
 from lightning_shard.checkpoint.destinations import destination_for, local_path
+from lightning_shard.checkpoint.files import is_web_address
+from lightning_shard.checkpoint.format import token_in
 
 
 def file_system(path: Any, options: Mapping[str, Any] | None) -> tuple[Any, str]:
@@ -18,6 +20,18 @@ def file_system(path: Any, options: Mapping[str, Any] | None) -> tuple[Any, str]
     store, inner = url_to_fs(os.fspath(path), **(options if options and local_path(path) is None else {}))
     store.invalidate_cache()
     return store, inner
+
+
+def has_data_files(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a directory that this package wrote, whole or not. False if it cannot be listed."""
+    if is_web_address(path):
+        return False
+    try:
+        store, inner = file_system(path, None)
+        names = store.ls(inner, detail=False)
+    except Exception:  # a back end's own classes. Whoever opens the path next reports the error
+        return False
+    return any(token_in(posixpath.basename(name)) for name in names)
 
 
 class WholeCheckpoints:

@@ -7,7 +7,8 @@ import io
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from functools import partial
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +59,21 @@ def load_from_checkpoint(
     if not isinstance(module_class, type) or not hasattr(module_class, "on_load_checkpoint"):
         raise TypeError(f"load_from_checkpoint needs a LightningModule's class first, not {module_class!r}.")
     device = None if map_location is None else torch.device(map_location)
-    build = module_class.load_from_checkpoint  # type: ignore[attr-defined]
+    stock = module_class.load_from_checkpoint  # type: ignore[attr-defined]
+    if "weights_only" in inspect.signature(stock).parameters:  # since Lightning 2.6
+        kwargs["weights_only"] = weights_only
+    return load_module(module_class, partial(stock, **kwargs), path, device, weights_only, storage_options)
+
+
+def load_module(
+    module_class: type[Module],
+    build: Callable[[IO[bytes]], Module],
+    path: Location,
+    map_location: Any,
+    weights_only: bool | None,
+    storage_options: StorageOptions = None,
+) -> Module:
+    """`build` is Lightning's loader. It gets a file without weights, and a hook adds them once the module exists."""
     filled: list[nn.Module] = []
 
     def with_weights(hook: Callable[..., None]) -> Callable[..., None]:
@@ -75,23 +90,43 @@ def load_from_checkpoint(
         return on_load_checkpoint
 
     with files.opened(path, weights_only, storage_options) as saved:
-        # Lightning imports and calls this name, and its older releases do not check it.
-        if (
-            weights_only
-            and (name := saved.contents.get("hyper_parameters", {}).get("_instantiator")) not in _INSTANTIATORS
-        ):
-            raise CheckpointError(f"{path} asks to run {name!r}. If you trust it, pass weights_only=False.")
-        outline = io.BytesIO()
+        _check_instantiator(saved.contents.get("hyper_parameters", {}), path, weights_only)
         known = {key: saved.contents[key] for key in _FOR_BUILDING if key in saved.contents}
-        torch.save({"pytorch-lightning_version": "2.5.2", "state_dict": {}} | known, outline)
-        outline.seek(0)
-        if "weights_only" in inspect.signature(build).parameters:  # since Lightning 2.6
-            kwargs["weights_only"] = weights_only
+        outline = _as_file({"pytorch-lightning_version": "2.5.2", "state_dict": {}} | known)
         with _PATCHING, replacing(module_class, "on_load_checkpoint", with_weights):
-            module = build(outline, **kwargs)
+            module = build(outline)
     if module not in filled:
         raise TypeError(f"{path} holds a {type(module).__name__}. Pass that class, not {module_class.__name__}.")
-    return module if device is None else module.to(device)
+    if map_location is None:
+        return module
+    # Torch also takes a dict or a function, so ask it where a tensor that was saved on CPU would go.
+    probe = torch.load(_as_file(torch.zeros(1, device="cpu")), map_location, weights_only=True)
+    return module.to(probe.device)
+
+
+def load_data_module(
+    module_class: type, build: Callable[[IO[bytes]], Any], path: Location, map_location: Any, weights_only: bool | None
+) -> Any:
+    """As `load_module`, for a LightningDataModule. Its state is stored as it is, so no weight is read."""
+    with files.opened(path, weights_only, None) as saved:
+        _check_instantiator(saved.contents.get("datamodule_hyper_parameters", {}), path, weights_only)
+        rest = contents.load_tensors(saved.contents, lambda _: None)
+    return build(_as_file(rest))
+
+
+def _check_instantiator(hyperparameters: Mapping[str, Any], path: Location, weights_only: bool | None) -> None:
+    """Lightning imports and calls this name, and its older releases do not check it."""
+    if weights_only is False:
+        return
+    if (name := hyperparameters.get("_instantiator")) not in _INSTANTIATORS:
+        raise CheckpointError(f"{path} asks to run {name!r}. If you trust it, pass weights_only=False.")
+
+
+def _as_file(value: Any) -> IO[bytes]:
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return file
 
 
 def _is_lightnings(method: Callable[..., Any]) -> bool:

@@ -17,9 +17,12 @@ from lightning_shard.nn.patching import replacing
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, resuming
 from lightning_shard.trainer.checkpoint_loggers import notifying_after_commit
+from lightning_shard.trainer.import_patches import patch_imported_packages
 from lightning_shard.trainer.packages import Package, package_of
 
 _CONNECTOR = "trainer.connectors.checkpoint_connector"
+
+patch_imported_packages()
 
 
 @cache
@@ -29,6 +32,7 @@ def find_only_whole_checkpoints(package: Package) -> None:
     Lightning resolves them before it calls any hook of the strategy's, so this patch stays for good. It changes nothing
     for a Trainer with another strategy.
     """
+    patch_imported_packages()  # `package` may have been imported after this one
     module, callback_class = package.get(_CONNECTOR), package.get("callbacks.ModelCheckpoint")
     parse = module._CheckpointConnector._parse_ckpt_path
 

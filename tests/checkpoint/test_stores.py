@@ -1,11 +1,13 @@
-"""What the back ends do differently: pending copies, globs and copies in parts."""
+"""What the back ends do differently: pending copies, globs, copies in parts and accounts."""
 
 import threading
 from unittest import mock
 
 import fsspec
+import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_shard import CheckpointError
 from lightning_shard.checkpoint import files, incremental, remote, stores
@@ -13,6 +15,8 @@ from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.incremental import History
 from tests.checkpoint import clouds
 from tests.checkpoint.saves import patched_keys, read, write
+from tests.legs import error_of, leg
+from tests.models import Zoo, assert_same, loader, train_plainly
 
 
 @pytest.mark.parametrize(("delay", "is_shared"), [(3, True), (10**9, False)])
@@ -90,3 +94,18 @@ def test_s3_copies_the_parts_of_a_large_file_at_once_and_aborts_a_failed_copy(s3
         with pytest.raises(PermissionError):
             stores.start_copy(store, largest["name"], f"{bucket}/{key}.copy", largest["size"])
     assert store.list_multipart_uploads(bucket) == []
+
+
+def trains_with_an_account(folder):
+    for number in (1, 2):
+        callbacks = [ModelCheckpoint(folder, "{step}", save_last=True)]  # before the strategy exists
+        strategy = {"storage_options": {"account_name": "ours"}}
+        trainer = leg(Zoo(seed=number - 1), load="last", number=number, strategy=strategy, callbacks=callbacks)
+    assert_same(trainer, train_plainly(Zoo(), 6))
+    plain = L.Trainer(accelerator="cpu", devices=1, logger=False, callbacks=[ModelCheckpoint(folder)])
+    assert "account_name" in error_of(plain.fit, Zoo(), loader(1))
+    assert "Protocol not known" in error_of(ModelCheckpoint, "mistyped://bucket")
+
+
+def test_an_account_that_only_the_storage_options_name_is_enough(ranks, tmp_path):
+    ranks(1).run(trains_with_an_account, f"mock-az://{tmp_path.name}")

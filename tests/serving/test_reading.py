@@ -3,6 +3,7 @@
 import shutil
 from unittest import mock
 
+import fsspec
 import lightning as L
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from torch import nn
 
 from lightning_shard import CheckpointError, cli, consolidate, load_from_checkpoint, read_table
 from lightning_shard.checkpoint import files, tables
+from lightning_shard.pytorch_lightning import ShardedEmbeddingStrategy
 from tests.examples import as_a_program
-from tests.models import Batches
-from tests.serving.catalog import Catalog
+from tests.models import Batches, loader, make_trainer
+from tests.serving.catalog import Catalog, catalog_batch
 from tests.serving.damage import RunsCode, flip_a_bit
 
 
@@ -42,6 +44,51 @@ def test_the_plain_module_loads_however_it_builds_its_tables(source, trained, ho
     assert "on_load_checkpoint" not in vars(Catalog)
 
 
+@pytest.mark.parametrize("map_location", [None, "cpu", {"cuda:0": "cpu"}, lambda storage, _: storage, "meta"])
+def test_lightnings_own_method_opens_a_directory(saved, trained, map_location):
+    model = Catalog.load_from_checkpoint(saved, map_location=map_location, strict=True, how="meta")
+    assert model.hparams.how == "meta" and model.item.weight.is_meta == (map_location == "meta")
+    if map_location != "meta":
+        assert_equal(dict(model.state_dict()), dict(trained.state_dict()))
+
+
+def test_lightnings_own_method_opens_a_url_and_keeps_its_errors_for_other_paths(saved, trained, tmp_path):
+    fsspec.filesystem("memory").put(str(saved), url := f"memory://{tmp_path.name}/a.ckpt", recursive=True)
+    assert_equal(Catalog.load_from_checkpoint(url).item.weight, trained.item.weight)
+    with pytest.raises(IsADirectoryError):
+        Catalog.load_from_checkpoint(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        Catalog.load_from_checkpoint(tmp_path / "absent.ckpt")
+
+
+class Films(L.LightningDataModule):
+    def __init__(self, count):
+        super().__init__()
+        self.save_hyperparameters()
+        self.seen = torch.zeros(count)
+
+    def train_dataloader(self):
+        self.seen += 1
+        return loader(1, catalog_batch)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def loads_its_data_module(path):
+    trainer = make_trainer()
+    trainer.fit(Catalog(), Films(3))
+    trainer.save_checkpoint(path)
+    assert Films.load_from_checkpoint(path).seen.tolist() == [1, 1, 1]
+
+
+def test_a_data_module_loads_from_a_directory(ranks, tmp_path):
+    ranks(1).run(loads_its_data_module, tmp_path / "a.ckpt")
+
+
 class Standalone(pl.LightningModule):
     def __init__(self, films):
         super().__init__()
@@ -55,6 +102,8 @@ class Standalone(pl.LightningModule):
 def test_the_modules_hook_sees_real_weights_in_the_standalone_package_too(saved, trained):
     model = load_from_checkpoint(Standalone, saved, map_location="cpu")
     assert model.saved_step == 6
+    ShardedEmbeddingStrategy()  # this file imports the standalone package after ours
+    assert Standalone.load_from_checkpoint(saved).saved_step == 6
     assert_equal(model.film.weight, trained.item.weight * 2)
     with pytest.raises(RuntimeError, match=r"size mismatch for item\.weight"):
         load_from_checkpoint(Catalog, saved, films=51)

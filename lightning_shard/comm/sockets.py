@@ -2,12 +2,19 @@
 
 A gloo message passes through two more threads at each end, and leaves only once its receiver has asked for it. Here the
 calling thread writes straight into the receiver's buffer, so the last rank to arrive finds the others' headers waiting.
+
+Any process on the host can see these addresses and call them. So both ends check that the other is the same user, and a
+caller must know a secret that travelled on the gloo group. No socket blocks: connecting waits only in that group's
+collectives, which time out. If a stranger gets in the way, all ranks keep their headers on gloo.
 """
 
 from __future__ import annotations
 
+import os
+import secrets
 import select
 import socket
+import struct
 import sys
 import time
 from collections.abc import Sequence
@@ -19,6 +26,8 @@ import torch
 import torch.distributed as dist
 
 MOST_RANKS = 32
+_BACKLOG = 128
+_CREDENTIALS = struct.Struct("iII")  # Linux's `ucred`: the process, the user and the group
 
 
 class HostSockets:
@@ -29,35 +38,54 @@ class HostSockets:
     def connect(cls, group: Any, name: str) -> HostSockets | None:
         """A collective on a gloo group. None unless every rank can reach every other. `name` is the same on all."""
         sockets, rank, size = cls(), group.rank(), group.size()
-        listener = None
-        with suppress(OSError):
-            if sys.platform == "linux" and size <= MOST_RANKS:
-                listener = _new_socket()
-                listener.bind(f"\0{name}/{rank}")  # an abstract address, which leaves no file behind
-                listener.listen(size)
+        secret, listener = _shared_secret(group), None
         try:
-            if not _all(group, listener is not None) or not _all(group, sockets._call(name, rank)):
+            is_listening = False
+            with suppress(OSError):
+                if sys.platform == "linux" and size <= MOST_RANKS:
+                    listener = _new_socket()
+                    listener.bind(f"\0{name}/{rank}")  # an abstract address, which leaves no file behind
+                    listener.listen(_BACKLOG)
+                    is_listening = True
+            if not _all(group, is_listening) or not _all(group, sockets._call(name, rank, secret)):
                 return None
             assert listener is not None
-            for _ in range(rank + 1, size):  # they have all called, so nothing here waits
-                peer = listener.accept()[0]
-                sockets.peers[peer.recv(1)[0]] = peer
+            if not _all(group, sockets._answer(listener, range(rank + 1, size), secret)):
+                return None
         finally:
             if listener is not None:
                 listener.close()
-        for peer in sockets.peers.values():
-            peer.setblocking(False)
         return sockets
 
-    def _call(self, name: str, rank: int) -> bool:
+    def _call(self, name: str, rank: int, secret: bytes) -> bool:
         try:
             for other in range(rank):
                 peer = self.peers[other] = _new_socket()
                 peer.connect(f"\0{name}/{other}")
-                peer.send(bytes([rank]))
-        except OSError:  # that rank is on another host, or in another container
+                if _user_of(peer) != os.geteuid():
+                    return False
+                peer.send(secret + bytes([rank]), socket.MSG_NOSIGNAL)
+        except OSError:  # that rank is on another host or in another container, or strangers have filled its queue
             return False
         return True
+
+    def _answer(self, listener: socket.socket, callers: range, secret: bytes) -> bool:
+        """Whether each of `callers` was in the queue. They have all called and sent their greetings by now."""
+        awaited = set(callers)
+        for _ in range(_BACKLOG + 1):  # the most that the queue holds, so strangers who keep calling prolong nothing
+            if not awaited:
+                break
+            try:
+                peer = listener.accept()[0]
+            except OSError:  # the queue is empty
+                break
+            caller = _caller_of(peer, secret)
+            if caller is not None and caller in awaited:
+                awaited.remove(caller)
+                self.peers[caller] = peer
+            else:
+                peer.close()
+        return not awaited
 
     def shut_down(self) -> None:
         """End every wait, at both ends. Any thread may call it."""
@@ -111,7 +139,33 @@ class Exchange:
 
 
 def _new_socket() -> socket.socket:
-    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    new = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    new.setblocking(False)
+    return new
+
+
+def _user_of(peer: socket.socket) -> int:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[1]
+
+
+def _caller_of(peer: socket.socket, secret: bytes) -> int | None:
+    """The rank that a new connection's greeting names, or None for a stranger."""
+    try:
+        peer.setblocking(False)
+        greeting = peer.recv(len(secret) + 1)
+        is_ours = _user_of(peer) == os.geteuid() and secrets.compare_digest(greeting[:-1], secret)
+    except OSError:  # it has sent nothing
+        return None
+    return greeting[-1] if is_ours else None
+
+
+def _shared_secret(group: Any) -> bytes:
+    """A collective. The sum of random numbers from every rank."""
+    with torch.inference_mode(False):
+        numbers = torch.tensor([secrets.randbits(32) for _ in range(4)], device="cpu")
+        group.allreduce([numbers]).wait()
+    return numbers.numpy().tobytes()
 
 
 def _all(group: Any, is_true: bool) -> bool:

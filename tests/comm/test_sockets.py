@@ -1,10 +1,11 @@
 """Headers travel over Unix sockets if every rank can reach every other, and a wait there always ends."""
 
+import os
 import sys
 import threading
 import time
 import uuid
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from itertools import chain, repeat
 from unittest import mock
@@ -53,6 +54,44 @@ def obstacles(name):
 
 def test_one_rank_out_of_reach_sends_all_back_to_gloo(ranks):
     assert ranks(3).run(obstacles, uuid.uuid4().hex) == [(None, None)] * 3
+
+
+def meets_strangers(name, greetings):
+    real, strangers = HostSockets._call, []
+
+    def call_after_strangers(own, *arguments):
+        for greeting in greetings if rank() == 1 else ():
+            strangers.append(stranger := sockets._new_socket())
+            with suppress(BlockingIOError):  # the queue is full
+                stranger.connect(f"\0{name}/0")
+                if greeting:
+                    stranger.send(greeting)
+        return real(own, *arguments)
+
+    with mock.patch.object(HostSockets, "_call", call_after_strangers):
+        own = connect(name)
+    for stranger in strangers:
+        stranger.close()
+    return own and exchange(own, seconds=10)[1 - rank()].tolist()
+
+
+def test_a_stranger_is_turned_away_whether_it_is_silent_or_names_a_rank(ranks):
+    greetings = [b"", bytes([1]), bytes(32) + bytes([1])]
+    assert ranks(2).run(meets_strangers, uuid.uuid4().hex, greetings) == [[10, 0], [1, 1]]
+
+
+def test_strangers_that_fill_the_queue_send_all_back_to_gloo(ranks):
+    assert ranks(2).run(meets_strangers, uuid.uuid4().hex, [b""] * 200) == [None, None]
+
+
+def meets_another_user(name, doubter):
+    with mock.patch.object(sockets, "_user_of", return_value=os.geteuid() + 1) if rank() == doubter else nullcontext():
+        return connect(name)
+
+
+@pytest.mark.parametrize("doubter", [0, 1], ids=["listener", "caller"])
+def test_neither_end_talks_to_another_user(ranks, doubter):
+    assert ranks(2).run(meets_another_user, uuid.uuid4().hex, doubter) == [None, None]
 
 
 def endings(name):

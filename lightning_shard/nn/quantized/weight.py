@@ -187,7 +187,7 @@ class _ConvertedWeight(QuantizedWeight):
     """
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         raise AttributeError("__tensor_flatten__")
 
 

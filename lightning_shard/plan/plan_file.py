@@ -36,6 +36,9 @@ _TABLE_KEYS = ("rows", "cols", "shards", *_OPTIONS, "kernel", *_SPEC_KEYS)
 _MOST = {"rows": typed_values.MOST_ROWS, "cols": typed_values.MOST_COLS, "batch_size": typed_values.MOST_COUNT}
 _MOST |= dict.fromkeys(("world_size", "ranks_per_host"), typed_values.MOST_RANKS)
 _MOST_A_ROW = 1024  # optimizer arrays, or bytes of bookkeeping
+# What a file may hold besides its shards: enough for the settings of as many tables as are allowed.
+_SPARE_CONTAINERS = 10 * typed_values.MOST_TABLES
+_SPARE_VALUES = 40 * typed_values.MOST_TABLES
 
 
 def encode(plan: EstimatedPlan) -> dict[str, Any]:
@@ -105,8 +108,9 @@ def dumps(value: Any, indent: str = "") -> str:
 def loads(content: bytes) -> Any:
     too_deep = f"It is nested deeper than the limit of {typed_values.MOST_NESTING} levels."
     try:
-        # This detects UTF-8, -16 and a byte-order mark.
-        data = json.loads(content, object_pairs_hook=_without_repeats, parse_float=_real)
+        text = content.decode(json.detect_encoding(content), "surrogatepass")  # UTF-8, -16 or a byte-order mark
+        _check_counts(text)
+        data = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_real)
     except RecursionError:
         raise ValueError(too_deep) from None
     except UnicodeDecodeError as error:
@@ -122,6 +126,17 @@ def loads(content: bytes) -> Any:
     if containers:
         raise ValueError(too_deep)
     return data
+
+
+def _check_counts(text: str) -> None:
+    """Refuse more values than the file's shards and lists of numbers account for, before parsing builds them all."""
+    shards = text.count('"rank"')
+    number_lists = text.count('"ranks"') + 2 * text.count('"edges"')  # a table's traffic has two
+    containers = text.count("[") + text.count("{")
+    most_containers = _SPARE_CONTAINERS + 3 * shards  # a shard is an object with two lists
+    most_commas = _SPARE_VALUES + 5 * shards + typed_values.MOST_RANKS * number_lists
+    if containers > most_containers or text.count(",") > most_commas:
+        raise ValueError(f"It has far more values than a plan of {shards:,} shards. Is it the right file?")
 
 
 def _real(text: str) -> float | str:

@@ -1,9 +1,11 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from lightning_shard.plan import plan_file
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.plan import ShardingPlan
@@ -139,3 +141,19 @@ def test_a_bad_table_list_says_where_and_why(tmp_path, text, message):
     (tmp_path / "tables.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"(?s)tables.yaml.*{message}"):
         read_tables(tmp_path / "tables.yaml", ADAGRAD)
+
+
+@pytest.mark.parametrize("value", ["[]", "{}", "0", '{"a":[]}'])
+def test_a_huge_file_that_is_no_plan_is_refused_before_it_is_parsed(tmp_path, value):
+    values = f"{value}," * (10_000_000 // (len(value) + 1))
+    (tmp_path / "plan.json").write_text(f'{{"tables": [{values}0]}}')
+    with mock.patch.object(json, "loads", side_effect=AssertionError), pytest.raises(ValueError, match="more values"):
+        ShardingPlan.read(tmp_path / "plan.json")
+
+
+def test_shards_do_not_count_towards_that_limit(tmp_path):
+    table = {"rows": 1000, "cols": 4, "sharding": "row_wise", "ranks": list(range(100))}
+    plan = ShardingPlan.from_dict({"tables": {"user": table}})
+    plan.save(tmp_path / "plan.json")
+    with mock.patch.multiple(plan_file, _SPARE_CONTAINERS=10, _SPARE_VALUES=40):
+        assert ShardingPlan.read(tmp_path / "plan.json") == plan

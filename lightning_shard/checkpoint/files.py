@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import pickle
-import posixpath
 import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,13 +16,12 @@ from urllib.parse import urlsplit
 
 import safetensors
 import torch
-from fsspec import AbstractFileSystem
 from fsspec.callbacks import TqdmCallback
 from fsspec.core import split_protocol, url_to_fs
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint import contents, stores
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, token_in
 from lightning_shard.checkpoint.local import move_file, staging_for
@@ -35,6 +33,7 @@ Bar: TypeAlias = tqdm
 StorageOptions = Mapping[str, Any] | None
 NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
 QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
+_TORCH_STARTS = (b"PK\x03\x04", pickle.PROTO)  # of a zip archive, and of the pickle that torch wrote before 1.6
 _BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
 
 
@@ -97,7 +96,7 @@ def find(path: Location, storage_options: StorageOptions, channel: Channel | Non
 
 @contextmanager
 def opened(
-    path: Location, weights_only: bool, storage_options: StorageOptions, channel: Channel | None = None
+    path: Location, weights_only: bool | None, storage_options: StorageOptions, channel: Channel | None = None
 ) -> Iterator[Saved]:
     """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
     path, reader = find(path, storage_options, channel)
@@ -110,7 +109,7 @@ def opened(
             reader.close()
 
 
-def from_reader(reader: Reader, weights_only: bool) -> Saved:
+def from_reader(reader: Reader, weights_only: bool | None) -> Saved:
     loaded, keys = contents.load(reader, weights_only), set(reader.manifest["tables"])
     tables = [name for name, x in loaded.get("state_dict", {}).items() if isinstance(x, StoredTensor) and x.key in keys]
     return Saved(loaded, tables, reader.manifest["parameters"], reader)
@@ -131,16 +130,29 @@ def load_file(path: Location, weights_only: bool | None, storage_options: Storag
                 state = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
                 index = {key: text for key, text in (stream.metadata() or {}).items() if key == QUANTIZED}
             return {"state_dict": state} | index
-        try:
-            loaded = torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
-        except pickle.UnpicklingError as error:
-            raise CheckpointError(
-                f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
-                f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
-            ) from error
+        loaded = _unpickle(file, path, weights_only)
     if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
         raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
     return loaded
+
+
+def _unpickle(file: Path, path: Location, weights_only: bool | None) -> Any:
+    """`path` is where `file` came from."""
+    with file.open("rb") as stream:
+        start = stream.read(40)
+    if not start.startswith(_TORCH_STARTS):  # the unpickler would take text for opcodes, and fail in any way
+        found = f"it starts with {start!r}" if start else "it is empty"
+        raise CheckpointError(
+            f"{path} is no checkpoint: {found}. Name a checkpoint directory, a file from `torch.save`, or one that "
+            "ends in .safetensors."
+        )
+    try:
+        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
+            f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
+        ) from error
 
 
 @contextmanager
@@ -191,14 +203,5 @@ def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path
 def _upload(staged: Path, file: Location, storage_options: StorageOptions) -> None:
     store, name = url_to_fs(os.fspath(file), **(storage_options or {}))
     with TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
-        if type(store).mv is AbstractFileSystem.mv:  # it cannot rename, so it is an object store, whose puts are atomic
-            store.put_file(str(staged), name, callback=bar)
-            return
-        store.makedirs(posixpath.dirname(name), exist_ok=True)
-        try:
-            store.put_file(str(staged), partial := f"{name}.{uuid.uuid4().hex[:12]}.partial", callback=bar)
-            store.mv(partial, name)
-        except BaseException:
-            with suppress(Exception):
-                store.rm_file(partial)
-            raise
+        partial = f"{name}.{uuid.uuid4().hex[:12]}.partial"
+        stores.replace_file(store, name, partial, lambda own, path: own.put_file(str(staged), path, callback=bar))

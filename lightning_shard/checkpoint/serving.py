@@ -7,7 +7,8 @@ import io
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from functools import partial
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,8 @@ from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.patching import deferring_tables, replacing
 from lightning_shard.nn.quantized.weight import QuantizedWeight
-from lightning_shard.store.keyed.resizing import CANDIDATES, SCALARS, Restored, history_entries, read_rows
+from lightning_shard.store.keyed.resizing import CANDIDATES, REQUIRED, SETTINGS, Restored, history_entries, read_rows
+from lightning_shard.store.keyed.settings import Settings
 from lightning_shard.store.table import TableModule
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -57,7 +59,21 @@ def load_from_checkpoint(
     if not isinstance(module_class, type) or not hasattr(module_class, "on_load_checkpoint"):
         raise TypeError(f"load_from_checkpoint needs a LightningModule's class first, not {module_class!r}.")
     device = None if map_location is None else torch.device(map_location)
-    build = module_class.load_from_checkpoint  # type: ignore[attr-defined]
+    stock = module_class.load_from_checkpoint  # type: ignore[attr-defined]
+    if "weights_only" in inspect.signature(stock).parameters:  # since Lightning 2.6
+        kwargs["weights_only"] = weights_only
+    return load_module(module_class, partial(stock, **kwargs), path, device, weights_only, storage_options)
+
+
+def load_module(
+    module_class: type[Module],
+    build: Callable[[IO[bytes]], Module],
+    path: Location,
+    map_location: Any,
+    weights_only: bool | None,
+    storage_options: StorageOptions = None,
+) -> Module:
+    """`build` is Lightning's loader. It gets a file without weights, and a hook adds them once the module exists."""
     filled: list[nn.Module] = []
 
     def with_weights(hook: Callable[..., None]) -> Callable[..., None]:
@@ -74,23 +90,43 @@ def load_from_checkpoint(
         return on_load_checkpoint
 
     with files.opened(path, weights_only, storage_options) as saved:
-        # Lightning imports and calls this name, and its older releases do not check it.
-        if (
-            weights_only
-            and (name := saved.contents.get("hyper_parameters", {}).get("_instantiator")) not in _INSTANTIATORS
-        ):
-            raise CheckpointError(f"{path} asks to run {name!r}. If you trust it, pass weights_only=False.")
-        outline = io.BytesIO()
+        _check_instantiator(saved.contents.get("hyper_parameters", {}), path, weights_only)
         known = {key: saved.contents[key] for key in _FOR_BUILDING if key in saved.contents}
-        torch.save({"pytorch-lightning_version": "2.5.2", "state_dict": {}} | known, outline)
-        outline.seek(0)
-        if "weights_only" in inspect.signature(build).parameters:  # since Lightning 2.6
-            kwargs["weights_only"] = weights_only
+        outline = _as_file({"pytorch-lightning_version": "2.5.2", "state_dict": {}} | known)
         with _PATCHING, replacing(module_class, "on_load_checkpoint", with_weights):
-            module = build(outline, **kwargs)
+            module = build(outline)
     if module not in filled:
         raise TypeError(f"{path} holds a {type(module).__name__}. Pass that class, not {module_class.__name__}.")
-    return module if device is None else module.to(device)
+    if map_location is None:
+        return module
+    # Torch also takes a dict or a function, so ask it where a tensor that was saved on CPU would go.
+    probe = torch.load(_as_file(torch.zeros(1, device="cpu")), map_location, weights_only=True)
+    return module.to(probe.device)
+
+
+def load_data_module(
+    module_class: type, build: Callable[[IO[bytes]], Any], path: Location, map_location: Any, weights_only: bool | None
+) -> Any:
+    """As `load_module`, for a LightningDataModule. Its state is stored as it is, so no weight is read."""
+    with files.opened(path, weights_only, None) as saved:
+        _check_instantiator(saved.contents.get("datamodule_hyper_parameters", {}), path, weights_only)
+        rest = contents.load_tensors(saved.contents, lambda _: None)
+    return build(_as_file(rest))
+
+
+def _check_instantiator(hyperparameters: Mapping[str, Any], path: Location, weights_only: bool | None) -> None:
+    """Lightning imports and calls this name, and its older releases do not check it."""
+    if weights_only is False:
+        return
+    if (name := hyperparameters.get("_instantiator")) not in _INSTANTIATORS:
+        raise CheckpointError(f"{path} asks to run {name!r}. If you trust it, pass weights_only=False.")
+
+
+def _as_file(value: Any) -> IO[bytes]:
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return file
 
 
 def _is_lightnings(method: Callable[..., Any]) -> bool:
@@ -137,10 +173,13 @@ def load_quantized(
         with _PATCHING, deferring_tables():
             module.configure_model()  # type: ignore[operator]
     own = module.state_dict(keep_vars=True)
-    for name, table in module.named_modules(remove_duplicate=False):
-        if isinstance(table, KeyedModule):
-            _fit_keyed(table, name, state)
+    keyed = {name: x for name, x in module.named_modules(remove_duplicate=False) if isinstance(x, KeyedModule)}
+    for name, table in keyed.items():
+        _fit_keyed(table, name, state)
     _check_fit(module, own, state, file)
+    for name, table in keyed.items():
+        key = f"{name}.{SETTINGS}"
+        table.saved_settings().check_initial_rows(Settings.from_entry(state[key]), f"Table '{name}'", key)
 
     replacements: dict[int, Tensor] = {}  # by the id of the module's present tensor, so that ties are kept
     for key, present in own.items():
@@ -171,10 +210,11 @@ def _has_no_floats(value: Any) -> bool:
 
 def _fit_keyed(table: KeyedModule, name: str, state: dict[str, Any]) -> None:
     """Rearrange a keyed table's entries for its capacity, while the rows are still packed."""
-    prefix, required = f"{name}.", ("weight", "slot_keys", "last_used", "uses", *SCALARS)
-    if any(prefix + key not in state for key in required):
+    prefix = f"{name}."
+    if any(prefix + key not in state for key in REQUIRED):
         return  # which `_check_fit` reports
-    entries = {key: state.pop(prefix + key) for key in (*required, *CANDIDATES) if prefix + key in state}
+    state.setdefault(prefix + SETTINGS, table.saved_settings().to_entry())  # an older file has none
+    entries = {key: state.pop(prefix + key) for key in (*REQUIRED, *CANDIDATES) if prefix + key in state}
     if isinstance(weight := entries["weight"], Packed):
         entries["weight"] = weight.rows
     restored = Restored(f"Table '{name}'", entries, table.policy, table.capacity)

@@ -16,9 +16,13 @@ from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, f
 from lightning_shard.nn.patching import replacing
 from lightning_shard.runtime import Runtime
 from lightning_shard.trainer import checkpoints, resuming
+from lightning_shard.trainer.checkpoint_loggers import notifying_after_commit
+from lightning_shard.trainer.import_patches import patch_imported_packages
 from lightning_shard.trainer.packages import Package, package_of
 
 _CONNECTOR = "trainer.connectors.checkpoint_connector"
+
+patch_imported_packages()
 
 
 @cache
@@ -28,6 +32,7 @@ def find_only_whole_checkpoints(package: Package) -> None:
     Lightning resolves them before it calls any hook of the strategy's, so this patch stays for good. It changes nothing
     for a Trainer with another strategy.
     """
+    patch_imported_packages()  # `package` may have been imported after this one
     module, callback_class = package.get(_CONNECTOR), package.get("callbacks.ModelCheckpoint")
     parse = module._CheckpointConnector._parse_ckpt_path
 
@@ -102,16 +107,31 @@ def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
 
         return remove_checkpoint
 
+    def sparing_other_runs(should_remove: Any) -> Any:
+        """Lightning spares a local checkpoint of another folder, and the one that the run resumed from, but no URL."""
+
+        def should_remove_checkpoint(callback: Any, trainer: Trainer, previous: str, current: str) -> bool:
+            if not should_remove(callback, trainer, previous, current):
+                return False
+            if trainer.strategy is not strategy:
+                return True
+            return checkpoints.may_remove(previous, callback.dirpath, keep=[current, trainer.ckpt_path])
+
+        return should_remove_checkpoint
+
     def run_epoch(advance: Any) -> None:
         resuming.count_epoch_as_started(fit_loop)
         advance()
 
     module, fit_loop = package.get("callbacks.model_checkpoint"), strategy.lightning_module.trainer.fit_loop
+    loggers = strategy.lightning_module.trainer.loggers if runtime.options.async_checkpoints else []
     with (
+        notifying_after_commit(loggers, saver),
         replacing(fit_loop, "advance", partial(partial, run_epoch)),
         replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
         replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
         replacing(module.ModelCheckpoint, "_remove_checkpoint", after_relinking),
+        replacing(module.ModelCheckpoint, "_should_remove_checkpoint", sparing_other_runs),
         replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
         replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
     ):

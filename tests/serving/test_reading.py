@@ -3,6 +3,7 @@
 import shutil
 from unittest import mock
 
+import fsspec
 import lightning as L
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from torch import nn
 
 from lightning_shard import CheckpointError, cli, consolidate, load_from_checkpoint, read_table
 from lightning_shard.checkpoint import files, tables
+from lightning_shard.pytorch_lightning import ShardedEmbeddingStrategy
 from tests.examples import as_a_program
-from tests.models import Batches
-from tests.serving.catalog import Catalog
+from tests.models import Batches, loader, make_trainer
+from tests.serving.catalog import Catalog, catalog_batch
 from tests.serving.damage import RunsCode, flip_a_bit
 
 
@@ -42,6 +44,51 @@ def test_the_plain_module_loads_however_it_builds_its_tables(source, trained, ho
     assert "on_load_checkpoint" not in vars(Catalog)
 
 
+@pytest.mark.parametrize("map_location", [None, "cpu", {"cuda:0": "cpu"}, lambda storage, _: storage, "meta"])
+def test_lightnings_own_method_opens_a_directory(saved, trained, map_location):
+    model = Catalog.load_from_checkpoint(saved, map_location=map_location, strict=True, how="meta")
+    assert model.hparams.how == "meta" and model.item.weight.is_meta == (map_location == "meta")
+    if map_location != "meta":
+        assert_equal(dict(model.state_dict()), dict(trained.state_dict()))
+
+
+def test_lightnings_own_method_opens_a_url_and_keeps_its_errors_for_other_paths(saved, trained, tmp_path):
+    fsspec.filesystem("memory").put(str(saved), url := f"memory://{tmp_path.name}/a.ckpt", recursive=True)
+    assert_equal(Catalog.load_from_checkpoint(url).item.weight, trained.item.weight)
+    with pytest.raises(IsADirectoryError):
+        Catalog.load_from_checkpoint(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        Catalog.load_from_checkpoint(tmp_path / "absent.ckpt")
+
+
+class Films(L.LightningDataModule):
+    def __init__(self, count):
+        super().__init__()
+        self.save_hyperparameters()
+        self.seen = torch.zeros(count)
+
+    def train_dataloader(self):
+        self.seen += 1
+        return loader(1, catalog_batch)
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def loads_its_data_module(path):
+    trainer = make_trainer()
+    trainer.fit(Catalog(), Films(3))
+    trainer.save_checkpoint(path)
+    assert Films.load_from_checkpoint(path).seen.tolist() == [1, 1, 1]
+
+
+def test_a_data_module_loads_from_a_directory(ranks, tmp_path):
+    ranks(1).run(loads_its_data_module, tmp_path / "a.ckpt")
+
+
 class Standalone(pl.LightningModule):
     def __init__(self, films):
         super().__init__()
@@ -55,6 +102,8 @@ class Standalone(pl.LightningModule):
 def test_the_modules_hook_sees_real_weights_in_the_standalone_package_too(saved, trained):
     model = load_from_checkpoint(Standalone, saved, map_location="cpu")
     assert model.saved_step == 6
+    ShardedEmbeddingStrategy()  # this file imports the standalone package after ours
+    assert Standalone.load_from_checkpoint(saved).saved_step == 6
     assert_equal(model.film.weight, trained.item.weight * 2)
     with pytest.raises(RuntimeError, match=r"size mismatch for item\.weight"):
         load_from_checkpoint(Catalog, saved, films=51)
@@ -99,15 +148,15 @@ def test_a_table_is_read_by_any_of_its_names_and_a_keyed_one_with_its_keys(sourc
     for name in ("item", "item.weight", "out"):
         assert_equal(read_table(source, name), trained.item.weight)
     assert_equal(read_table(source, "words"), trained.words.items())
-    assert_equal(read_table(source, "user", max_idle_steps=2), trained.user.items())
-    assert set(read_table(source, "user")[0].tolist()) > set(trained.user.items()[0].tolist())
+    assert_equal(read_table(source, "user"), trained.user.items())
+    assert set(read_table(source, "user", max_idle_steps=100)[0].tolist()) > set(trained.user.items()[0].tolist())
     with pytest.raises(ValueError, match=r"no table 'itme'\. The nearest names are 'item'"):
         read_table(source, "itme")
 
 
 def test_the_command_exports_rows_and_keys(source, trained, tmp_path, capsys):
     cli.main(["export", str(source), "--table", "tags", str(tmp_path / "out/tags.npy")])
-    cli.main(["export", str(source), "--table", "user", "--max-idle-steps=2", str(tmp_path / "out/user.npy")])
+    cli.main(["export", str(source), "--table", "user", str(tmp_path / "out/user.npy")])
     arrays = {file.name: torch.from_numpy(np.load(file)) for file in (tmp_path / "out").iterdir()}
     keys, rows = trained.user.items()
     assert_equal(arrays, {"tags.npy": trained.tags.weight, "user.npy": rows, "user.keys.npy": keys})
@@ -166,6 +215,20 @@ def test_code_in_a_checkpoint_runs_only_when_it_is_trusted(trained, tmp_path):
     torch.save({"state_dict": {}, "hyper_parameters": {"_instantiator": "builtins.print"}}, path)
     with pytest.raises(CheckpointError, match=r"asks to run 'builtins\.print'"):
         load_from_checkpoint(Catalog, path)
+
+
+@pytest.mark.parametrize("text", ["", "hello\n", "epoch: 3\n", "version https://git-lfs.github.com/spec/v1\n"])
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_text_file_is_called_no_checkpoint(tmp_path, text, weights_only):
+    (tmp_path / "a.ckpt").write_text(text)
+    with pytest.raises(CheckpointError, match=r"a\.ckpt is no checkpoint: it (starts with|is empty)"):
+        read_table(tmp_path / "a.ckpt", "item", weights_only=weights_only)
+
+
+def test_a_file_in_torchs_older_format_opens(tmp_path):
+    state = {"item.weight": torch.rand(3, 2)}
+    torch.save({"state_dict": state}, tmp_path / "a.ckpt", _use_new_zipfile_serialization=False)
+    assert_equal(read_table(tmp_path / "a.ckpt", "item"), state["item.weight"])
 
 
 def test_only_long_work_shows_a_bar(saved, tmp_path, capsys):

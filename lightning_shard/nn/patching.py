@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -29,12 +30,17 @@ def recording_initializers() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def deferring_tables() -> Iterator[None]:
-    """A table's constructor would allocate all of it, so it is given a deferred weight."""
+def deferring_tables(draws: bool = True) -> Iterator[None]:
+    """A table's constructor would allocate all of it, so it is given a deferred weight.
+
+    Args:
+        draws: Whether to spend the time to match plain torch's random values. See Note [Exact draws].
+    """
+    constructor = partial(deferred.deferring_constructor, draws=draws)
     with (
         recording_initializers(),
-        replacing(nn.Embedding, "__init__", deferred.deferring_constructor),
-        replacing(nn.EmbeddingBag, "__init__", deferred.deferring_constructor),
+        replacing(nn.Embedding, "__init__", constructor),
+        replacing(nn.EmbeddingBag, "__init__", constructor),
         replacing(KeyedModule, "_allocate", deferred.deferring_keyed_memory),
     ):
         yield

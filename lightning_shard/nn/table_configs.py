@@ -30,3 +30,5 @@ def record_initializers(model: nn.Module) -> None:
                 if (recipe := deferred.recipe_of(table)) and recipe.stands_for_meta:
                     with torch.no_grad():
                         init(table.weight)
+                    recipe.misses_a_write = False
+                    recipe.meta_initializer = "the `init_fn` of the collection's config"

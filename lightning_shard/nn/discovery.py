@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_shard.nn.deferred import Deferred
+from lightning_shard.nn.deferred.storage import extent
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.modules import Sharded
 from lightning_shard.nn.quantized.weight import QuantizedWeight
+from lightning_shard.plan.placement import overlap
 from lightning_shard.store.table import TableModule, table_of
 
 
@@ -19,15 +22,25 @@ class Found(NamedTuple):
     tied: list[str]  # the weight's names in other modules
 
 
+class _User(NamedTuple):
+    """A parameter or a buffer, and the part of a storage that it uses."""
+
+    key: str
+    span: range
+    parameter: Tensor | None  # None for a buffer
+
+
 def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     """The tables that can be sharded; and for every other, the reason why not."""
-    users: dict[int, dict[str, Tensor | None]] = defaultdict(dict)  # memory -> the parameters and buffers (None) in it
+    users: dict[int, list[_User]] = defaultdict(list)  # by storage
     sharers: dict[int, dict[str, Any]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
         for key, buffer in module.named_buffers(name, recurse=False, remove_duplicate=False):
-            users[_memory(buffer)][key] = None
+            storage, span = _memory(buffer)
+            users[storage].append(_User(key, span, None))
         for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
-            users[_memory(parameter)][key] = parameter
+            storage, span = _memory(parameter)
+            users[storage].append(_User(key, span, parameter))
             if isinstance(parameter, QuantizedWeight):
                 raise ValueError(f"Table '{name}' is quantized, which is for one process. Use another strategy.")
         if isinstance(module, TableModule | KeyedModule):
@@ -38,7 +51,8 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
         reason, others = next(filter(None, map(_obstacle, modules.values())), None), {}
         if reason is None:
             weight, own = next(iter(modules.values())).weight, {f"{name}.weight" for name in modules}
-            others = {key: user for key, user in users[_memory(weight)].items() if key not in own}
+            storage, span = _memory(weight)
+            others = {x.key: x.parameter for x in users[storage] if x.key not in own and overlap(x.span, span)}
             if strangers := [key for key, user in others.items() if user is not weight]:
                 reason = f"{strangers[0]} shares its memory but is not the same parameter"
         if any(isinstance(module, KeyedModule) for module in modules.values()):
@@ -57,9 +71,18 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     return shardable, unsharded
 
 
-def _memory(tensor: Tensor) -> int:
+def _memory(tensor: Tensor) -> tuple[int, range]:
+    """A number for its storage, and the span of that storage that it uses."""
+    if isinstance(tensor, Deferred):
+        if tensor.lazy_storage.values is None:
+            return id(tensor.lazy_storage), extent(tensor)
+        tensor.make_ordinary()
     has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not table_of(tensor)
-    return (tensor.data_ptr() if has_memory else 0) or id(tensor)
+    if not has_memory or tensor.is_meta or not tensor.numel():
+        return id(tensor), range(1)
+    # By address, since tensors from NumPy or DLPack share memory without sharing a storage.
+    start = tensor.data_ptr()
+    return hash(tensor.device), range(start, start + len(extent(tensor)) * tensor.element_size())
 
 
 def _obstacle(module: TableModule | KeyedModule) -> str | None:

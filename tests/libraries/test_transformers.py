@@ -1,5 +1,6 @@
 """Hugging Face's language models, whose heads are tied to their tables."""
 
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -8,7 +9,18 @@ import pytest
 import torch
 
 from lightning_shard.remote.requests import Gather
-from tests.libraries.parity import Wrapper, assert_equal, equals_ddp, every_layout, train_sharded, train_with_ddp
+from tests.libraries.parity import (
+    Wrapper,
+    assert_equal,
+    assert_sharded,
+    equals_ddp,
+    every_layout,
+    seeded,
+    tables_of,
+    train_sharded,
+    train_with_ddp,
+    trainer_for,
+)
 from tests.ranks import rank
 
 VOCABULARY = 67
@@ -123,3 +135,58 @@ def resize_after_fit(layout):
 @every_layout
 def test_resizing_after_a_fit_asks_for_unshard(ranks, layout):
     ranks(2).run(resize_after_fit, layout)
+
+
+class Resized(Wrapper):
+    """Loads a pretrained model in `configure_model`, and gives it more tokens."""
+
+    def __init__(self, directory, mean_resizing):
+        like = gpt2()
+        super().__init__(None, like.loss, like.make_batch, adamw)
+        self.directory, self.mean_resizing = directory, mean_resizing
+
+    def configure_model(self):
+        from transformers import GPT2LMHeadModel
+
+        if self.model is None:
+            self.model = GPT2LMHeadModel.from_pretrained(self.directory).train()
+            self.model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=self.mean_resizing)
+
+
+def resize_in_configure_model(layout, directory, mean_resizing):
+    seeded(gpt2).model.save_pretrained(directory)  # only rank 0 writes
+    torch.distributed.barrier()
+    build = partial(Resized, directory, mean_resizing)
+    plain = seeded(build)
+    trainer_for(None, **CLIPPING).fit(plain)
+    trainer = trainer_for(layout, **CLIPPING)
+    trainer.fit(seeded(build))
+    assert_sharded(trainer.strategy.plan, tables_of(plain), layout)
+    assert_equal(trainer.strategy.full_state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("mean_resizing", [True, False])
+def test_a_pretrained_model_that_is_resized_in_configure_model_equals_ddp(ranks, mean_resizing, tmp_path):
+    ranks(2).run(resize_in_configure_model, "row_wise", tmp_path, mean_resizing)
+
+
+def build_in_configure_model(build):
+    like = build()
+
+    class Late(Wrapper):
+        def configure_model(self):
+            self.model = self.model or build().model
+
+    late = partial(Late, None, like.loss, like.make_batch, adamw)
+    plain = seeded(late)
+    trainer_for(None, **CLIPPING).fit(plain)
+    trainer = trainer_for("row_wise", **CLIPPING)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*built whole in host memory")
+        trainer.fit(seeded(late))
+    assert_equal(trainer.strategy.full_state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("build", [gpt2, bert, t5])
+def test_a_model_that_is_built_in_configure_model_equals_ddp(ranks, build):
+    ranks(2).run(build_in_configure_model, build)

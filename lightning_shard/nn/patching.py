@@ -39,6 +39,7 @@ def deferring_tables(draws: bool = True) -> Iterator[None]:
     constructor = partial(deferred.deferring_constructor, draws=draws)
     with (
         recording_initializers(),
+        replacing(nn.Parameter, "data", deferred.counting_meta_writes),
         replacing(nn.Embedding, "__init__", constructor),
         replacing(nn.EmbeddingBag, "__init__", constructor),
         replacing(KeyedModule, "_allocate", deferred.deferring_keyed_memory),

@@ -738,3 +738,13 @@ def initialised_on_meta():
 
 def test_a_write_to_a_meta_table_is_kept_or_refused_and_the_log_names_the_initialiser(ranks):
     ranks(2).run(initialised_on_meta)
+
+
+@pytest.mark.parametrize("write", [nn.init.normal_, nn.init.trunc_normal_, lambda weight: weight.data[1:].uniform_()])
+def test_any_write_in_configure_model_to_an_older_meta_table_is_noticed(write):
+    written_to, only_read = nn.Embedding(6, WIDTH, device="meta"), nn.Embedding(6, WIDTH, device="meta")
+    with deferring_tables():
+        write(written_to.weight)
+        only_read.double().weight.data.sum()
+    assert deferred.recipe_of(written_to).misses_a_write
+    assert not deferred.recipe_of(only_read).misses_a_write

@@ -6,6 +6,7 @@ copies are recorded. Any other operation builds the values, and the tensor becom
 
 from lightning_shard.nn.deferred.draws import LARGEST_DRAW
 from lightning_shard.nn.deferred.modules import (
+    counting_meta_writes,
     deferring_constructor,
     deferring_keyed_memory,
     initializer,
@@ -24,6 +25,7 @@ __all__ = [
     "Deferred",
     "Recipe",
     "Step",
+    "counting_meta_writes",
     "deferring_constructor",
     "deferring_keyed_memory",
     "initializer",

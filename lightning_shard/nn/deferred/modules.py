@@ -29,9 +29,25 @@ def recording_truncated_normal(stock: Callable[..., Tensor]) -> Callable[..., Te
             if tensor.record("trunc_normal_", (mean, std, a, b), {"generator": generator}):
                 return tensor
             tensor.make_ordinary("`trunc_normal_`")
+        elif tensor.is_meta:  # which torch leaves alone
+            torch.autograd.graph.increment_version(tensor)
         return stock(tensor, mean, std, a, b, generator=generator)
 
     return truncated_normal
+
+
+def counting_meta_writes(_: Any) -> property:
+    """`Parameter.data`, through which writes to a meta parameter show in its version, as others do."""
+
+    def get(parameter: nn.Parameter) -> Tensor:
+        if type(parameter) is nn.Parameter and parameter.is_meta:
+            return parameter.detach()
+        return Tensor.data.__get__(parameter)  # type: ignore[attr-defined]
+
+    def assign(parameter: nn.Parameter, value: Tensor) -> None:
+        Tensor.data.__set__(parameter, value)  # type: ignore[attr-defined]
+
+    return property(get, assign)
 
 
 def deferring_constructor(init: Callable[..., None], draws: bool = True) -> Callable[..., None]:

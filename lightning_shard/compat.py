@@ -54,8 +54,8 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
 
     `torch.utils.swap_tensors` would refuse a tensor that has a view, a graph or a weak reference.
     """
+    torch._C._swap_tensor_impl(first, second)  # first, since it can refuse
     first.__class__, second.__class__ = type(second), type(first)
-    torch._C._swap_tensor_impl(first, second)
     with plain_torch_functions():
         for tensor in (first, second):  # assigning the hooks registers them with the new data
             if tensor._backward_hooks is not None:

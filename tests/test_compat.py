@@ -79,8 +79,11 @@ OWNERS = {
     "callback": (L.Callback, "_generate_state_key"),
     "model checkpoint": (
         L.pytorch.callbacks.ModelCheckpoint,
-        "_fs _find_last_checkpoints _link_checkpoint _last_checkpoint_saved _ModelCheckpoint__resolve_ckpt_dir",
+        "_fs _find_last_checkpoints _link_checkpoint _last_checkpoint_saved _ModelCheckpoint__resolve_ckpt_dir "
+        "_should_remove_checkpoint _last_global_step_saved _ModelCheckpoint__init_ckpt_dir",
     ),
+    "module loading": (lambda: L.pytorch.core.module, "_load_from_checkpoint"),
+    "data module loading": (lambda: L.pytorch.core.datamodule, "_load_from_checkpoint"),
     "checkpoint connector": (lambda: trainer()._checkpoint_connector, "_parse_ckpt_path"),
     "connector classes": (lambda: L.pytorch.trainer.connectors.checkpoint_connector, "_CheckpointConnector"),
     "weight averaging": (lambda: L.pytorch.callbacks.StochasticWeightAveraging(0.1), "_average_model"),

@@ -170,7 +170,7 @@ def load_quantized(
         raise ValueError("This module's tables are sharded. Build a new module to load the quantized tables into.")
     state = OrderedDict(quantizing.read_file(file, weights_only, storage_options))
     if hasattr(module, "configure_model"):
-        with _PATCHING, deferring_tables():
+        with _PATCHING, deferring_tables(draws=False):
             module.configure_model()  # type: ignore[operator]
     own = module.state_dict(keep_vars=True)
     keyed = {name: x for name, x in module.named_modules(remove_duplicate=False) if isinstance(x, KeyedModule)}

@@ -66,7 +66,8 @@ def warm_start(
         value = saved.state[entry.source]
         if isinstance(table, KeyedTable):  # which fits the saved keys to its capacity itself
             for name in ("weight", *_BOOKKEEPING):
-                if (array := saved.state.get(entry.source.removesuffix("weight") + name)) is not None:
+                old = entry.source.removesuffix("weight") + name
+                if rename.get(old, old) is not None and (array := saved.state.get(old)) is not None:
                     state[table.keys_of(name)[0]] = contents.load_tensors(array) if name in SCALARS else array
         elif table is not None:
             state[entry.keys[0]] = Grown(value, torch.Size((table.rows, table.cols)))

@@ -180,7 +180,7 @@ def _init_args(text: str, build: Callable[..., Any]) -> dict[str, Any]:
 def _build_model(class_path: str, init_args: str) -> LightningModule:
     sys.path.insert(0, str(Path.cwd()))
     try:
-        with deferring_tables():
+        with deferring_tables(draws=False):
             build = pkgutil.resolve_name(class_path)
             with _reading("--init-args"):
                 arguments = _init_args(init_args, build)

@@ -67,7 +67,7 @@ class Cell:
     gathered: Tensor | None = None  # between runs, it keeps its table's entry in `Service.gathered` alive
 
     def __post_init__(self) -> None:
-        if not isinstance(self.node, OptimizerState):  # which lasts for the whole run, and is never settled
+        if not (self.is_alias and isinstance(self.node, OptimizerState)):  # which would slow every step's checks
             self.service.cells.add(self)
 
 

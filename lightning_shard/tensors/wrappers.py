@@ -1,16 +1,16 @@
 """Tensor subclasses that have a shape and no memory, and what keeps torch from reading the memory that they lack.
 
 Note [Assigning to `data`]
-`ordinary.data = wrapper` asks neither tensor's class. It would leave `ordinary` without memory, and its next use would
-crash the process. So `Tensor.data` is patched to assign the wrapper's `as_data()`. The patch stays for good, because
-wrappers outlive every run.
+`ordinary.data = wrapper` and `ordinary.set_(wrapper)` ask neither tensor's class. They would leave `ordinary` without
+memory, and its next use would crash the process. So both are patched to take the wrapper's `as_data()`. The patches
+stay for good, because wrappers outlive every run.
 """
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, wraps
+from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -30,11 +30,18 @@ class _DataProperty(property):
 @cache
 def guard_data_assignment() -> None:
     """Call it before a user can get a `Wrapper`. See Note [Assigning to `data`]."""
-    stock = torch.Tensor.data
+    stock_data, stock_set = Tensor.data, Tensor.set_
 
     def assign(tensor: Tensor, value: Tensor) -> None:
-        if isinstance(value, Wrapper) and not isinstance(tensor, Wrapper):
-            value = value.as_data()
-        stock.__set__(tensor, value)  # type: ignore[attr-defined]
+        stock_data.__set__(tensor, value if isinstance(tensor, Wrapper) else _with_memory(value))  # type: ignore[attr-defined]
 
-    torch.Tensor.data = _DataProperty(stock.__get__, assign)  # type: ignore[assignment, attr-defined]
+    @wraps(stock_set)
+    def set_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return stock_set(tensor, *map(_with_memory, args), **{name: _with_memory(x) for name, x in kwargs.items()})
+
+    Tensor.data = _DataProperty(stock_data.__get__, assign)  # type: ignore[assignment, attr-defined]
+    Tensor.set_ = set_  # type: ignore[method-assign, assignment]
+
+
+def _with_memory(value: Any) -> Any:
+    return value.as_data() if isinstance(value, Wrapper) else value

@@ -46,6 +46,7 @@ TARGETS = {
     "file_exists": (lambda _: ModelCheckpoint(), "filepath trainer"),
     "_link_checkpoint": (lambda _: ModelCheckpoint, "trainer filepath linkpath"),
     "_remove_checkpoint": (lambda _: ModelCheckpoint(), "trainer filepath"),
+    "_should_remove_checkpoint": (lambda _: ModelCheckpoint(), "trainer previous current"),
     "get_filesystem": (lambda _: model_checkpoint, "path"),
     "url_to_fs": (lambda _: checkpoint_connector, "url"),
     "cpu": (lambda _: L.LightningModule(), ""),
@@ -94,7 +95,10 @@ def patched_things(trainer, model):
         TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
         (torch.nn.Embedding.__init__, torch.nn.EmbeddingBag.__init__, torch.nn.init._no_grad_trunc_normal_),
         [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        [vars(ModelCheckpoint)[name] for name in ("file_exists", "_link_checkpoint", "_remove_checkpoint")],
+        [
+            vars(ModelCheckpoint)[name]
+            for name in ("file_exists", "_link_checkpoint", "_remove_checkpoint", "_should_remove_checkpoint")
+        ],
         (model_checkpoint.get_filesystem, checkpoint_connector.url_to_fs),
     )
 

@@ -16,12 +16,7 @@ _CONTENTS = ("lazy_storage", "origin", "_is_param")  # the attributes that descr
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:
     """`tensor` takes the class and data of `contents`, which is left with the old ones."""
     with compat.plain_torch_functions(), compat.rehooking_in_backward(tensor):
-        own_class = type(tensor)
-        try:
-            compat.swap_contents(tensor, contents)
-        except RuntimeError:
-            tensor.__class__ = own_class  # or it would pass for a tensor that has memory
-            raise
+        compat.swap_contents(tensor, contents)
         old = {name: vars(tensor).pop(name) for name in _CONTENTS if name in vars(tensor)}
         vars(tensor).update(vars(contents))
         vars(contents).clear()

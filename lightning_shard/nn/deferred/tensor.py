@@ -15,7 +15,6 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache, wraps
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -112,6 +111,11 @@ class Deferred(Wrapper):
         values = self.lazy_storage.build(cause)
         with compat.plainly():
             return values.as_strided(self.shape, self.stride(), self.storage_offset()).data
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Torch does not pass it to `__torch_function__`."""
+        self.make_ordinary("`set_`")
+        return Tensor.set_(self, *args, **kwargs)
 
     def as_data(self) -> Tensor:
         return self.built("Assigning it to another tensor's `data`")
@@ -220,27 +224,8 @@ class Deferred(Wrapper):
             return _run_on_values(func, name, args, kwargs)
 
 
-@cache
-def _guard_set() -> None:
-    """`other.set_(deferred, offset, size)` asks neither class, and would leave `other` with a null pointer.
-
-    The patch stays for good, as that of Note [Assigning to `data`] does.
-    """
-    stock = Tensor.set_
-
-    @wraps(stock)
-    def set_(*args: Any, **kwargs: Any) -> Tensor:
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Deferred):
-                value.make_ordinary("`set_`")
-        return stock(*args, **kwargs)
-
-    Tensor.set_ = set_  # type: ignore[method-assign]
-
-
 def _view(storage: LazyStorage, shape: Sequence[int], stride: Sequence[int], offset: int) -> Deferred:
     guard_data_assignment()
-    _guard_set()
     tensor = compat.strided_wrapper_tensor(Deferred, shape, stride, offset, storage.dtype, storage.device)
     tensor.lazy_storage = storage
     return tensor

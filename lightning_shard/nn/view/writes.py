@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.lookup.gradients import take_direct_gradient, touched_rows
-from lightning_shard.nn.deferred import Deferred, Recipe
+from lightning_shard.nn.deferred import LARGEST_DRAW, Deferred, Recipe
 from lightning_shard.nn.view import maps
 from lightning_shard.nn.view.maps import Named
 from lightning_shard.nn.view.reads import pin
@@ -28,7 +28,6 @@ from lightning_shard.remote.service import Cell, Service
 from lightning_shard.remote.writes import RowWrite, SetSparseGradient, Write, differs
 from lightning_shard.store.table import Table
 
-LARGEST_DRAW = 256 << 20  # bytes of random values that a rank draws at once, as plain torch would
 RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "exponential_", "log_normal_", "cauchy_"}
 _DEEPEST = 32  # nodes. A chain that is never settled, as from a frozen table, is stored when it gets longer
 

@@ -3,12 +3,14 @@
     python examples/movielens.py
     python examples/movielens.py --data ml-32m/ratings.csv
     python examples/movielens.py --table-dtype bf16
+    python examples/movielens.py --output model.pt
 
 The data is MovieLens (Harper and Konstan, 2015). The model is a plain LightningModule: only the Trainer's `strategy`
 knows about sharding.
 """
 
 import argparse
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +21,7 @@ from ratings import Ratings, RatingsError, load_ratings
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics.classification import BinaryAUROC
+from torchmetrics.functional.classification import binary_auroc
 
 from lightning_shard import ShardedEmbeddingStrategy
 
@@ -59,6 +62,15 @@ def make_loaders(ratings: Ratings, batch_size: int) -> tuple[DataLoader, DataLoa
     return DataLoader(training, batch_size, shuffle=True), DataLoader(validation, 4 * batch_size)
 
 
+@torch.no_grad()
+def score_saved(file: Path, ratings: Ratings, batches: DataLoader) -> float:
+    """The AUROC of a saved state dict, in this process alone and without the strategy."""
+    model = Recommender(ratings.user_count, len(ratings.titles))
+    model.load_state_dict(torch.load(file))
+    scores, labels = zip(*((model(user, film).sigmoid(), liked) for user, film, liked in batches), strict=True)
+    return binary_auroc(torch.cat(scores), torch.cat(labels)).item()
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, help="a ratings.csv, ratings.dat or u.data (default: 100,004 ratings)")
@@ -66,7 +78,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=2, help="(default: 2)")
     parser.add_argument("--batch-size", type=int, default=256, help="ratings a rank a step (default: 256)")
     parser.add_argument("--table-dtype", choices=["bf16"], help="store the tables at half size (default: float32)")
+    parser.add_argument("--output", type=Path, help="where to keep the model's state dict (default: a temporary file)")
     args = parser.parse_args(argv)
+    if args.output is not None and (args.output.is_dir() or not args.output.parent.is_dir()):
+        parser.error(f"--output needs the name of a file in a folder that exists, not {args.output}")
     try:
         ratings = load_ratings(args.data)
     except RatingsError as error:
@@ -89,8 +104,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         enable_model_summary=False,
         num_sanity_val_steps=0,
     )
-    trainer.fit(model, *make_loaders(ratings, args.batch_size))
+    training, validation = make_loaders(ratings, args.batch_size)
+    trainer.fit(model, training, validation)
     if trainer.is_global_zero:
+        with tempfile.TemporaryDirectory() as folder:
+            file = args.output or Path(folder) / "model.pt"
+            torch.save(model.state_dict(), file)  # whole tables: the other ranks send their rows
+            print(f"AUROC of the saved model, in one process: {score_saved(file, ratings, validation):.3f}")
         print(f"Validation AUROC: {trainer.callback_metrics['auroc']:.3f}")
 
 

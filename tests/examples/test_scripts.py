@@ -21,6 +21,7 @@ def test_the_demo_shards_both_tables_shows_progress_and_ends_on_a_good_auroc(tmp
     assert re.search(r"^film +9,066 x 16 .* row_wise +0,1 ", output, re.MULTILINE)
     assert "Epoch 1: 100%" in output
     assert float(re.search(r"Validation AUROC: (\S+)\n$", output)[1]) >= 0.77
+    assert re.search(r"saved model, in one process: (\S+)\nValidation AUROC: \1\n$", output)
     assert not re.search("Warning|site-packages", output)
     assert list(tmp_path.iterdir()) == []
 

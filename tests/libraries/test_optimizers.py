@@ -1,0 +1,129 @@
+"""Other libraries' optimizers on sharded tables, against one process."""
+
+import random
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from tests.models import assert_same, fit, loader, make_trainer
+from tests.ranks import world
+from tests.whole import LAYOUTS, Recommender, batch_of, gathering
+
+PARTS = 6  # of the sweep
+
+
+def seed_step(step):
+    """Some optimizers draw random numbers."""
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(step)
+
+
+class Seeded(Recommender):
+    """In float64, since several optimizers take signs, or divide by a small number."""
+
+    def __init__(self, make):
+        super().__init__(optimizer=make)
+        self.double()
+
+    def on_before_optimizer_step(self, optimizer):
+        seed_step(self.global_step)
+
+    def configure_optimizers(self):
+        seed_step(0)
+        optimizer = super().configure_optimizers()
+        getattr(optimizer, "train", bool)()  # the schedule-free ones
+        return optimizer
+
+
+def in_one_process(make, steps):
+    model = Seeded(make)
+    optimizer = model.configure_optimizers()
+    for step in range(steps):
+
+        def closure(step=step):
+            optimizer.zero_grad()
+            loss = sum(model.loss(batch_of(other, step)) for other in range(world())) / world()
+            loss.backward()
+            seed_step(step)
+            return loss.detach()
+
+        optimizer.step(closure)
+    return model
+
+
+def compare(make, layout, steps, expected=None):
+    trainer = fit(Seeded(make), {"*": LAYOUTS[layout]}, steps, batch_of)
+    assert_same(trainer, expected or in_one_process(make, steps), 1e-6)
+    return trainer
+
+
+def sweep(part):
+    """The names of the optimizers that were compared."""
+    import pytorch_optimizer
+
+    compared, failures = [], []
+    for name in pytorch_optimizer.get_supported_optimizers()[part::PARTS]:
+        make = pytorch_optimizer.load_optimizer(name)
+        warnings.simplefilter("ignore")
+        try:
+            expected = in_one_process(make, 6)
+        except Exception:  # it needs other arguments, or a loop of its own
+            continue
+        if not all(parameter.isfinite().all() for parameter in expected.parameters()):
+            continue
+        for layout in ("row_wise", "column_wise"):
+            try:
+                compare(make, layout, 6, expected)
+            except Exception as error:
+                failures.append(f"{name}, {layout}: {error!r}")
+        compared.append(name)
+    assert not failures, "\n".join(failures)
+    return compared
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_pytorch_optimizers_classes_equal_one_process(ranks, part):
+    assert len(ranks(2).run(sweep, part, seconds=280)[0]) >= 15
+
+
+def optimizer_named(name):
+    import dadaptation
+    import prodigyopt
+    import pytorch_optimizer
+    import transformers
+    from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+
+    return {
+        "Prodigy": prodigyopt.Prodigy,
+        "DAdaptAdam": partial(dadaptation.DAdaptAdam, d0=1e-3),
+        "LAMB": partial(pytorch_optimizer.Lamb, lr=0.02),
+        "torch's Adafactor": partial(torch.optim.Adafactor, lr=0.02),
+        "transformers' Adafactor": transformers.Adafactor,
+        "pytorch_optimizer's Adafactor": pytorch_optimizer.AdaFactor,
+        "pytorch_optimizer's Prodigy": pytorch_optimizer.Prodigy,
+        "TorchRec's RowWiseAdagrad": partial(RowWiseAdagrad, lr=0.1),
+    }[name]
+
+
+def without_gathering(name, folder):
+    make, steps = optimizer_named(name), 150 if name == "Prodigy" else 8
+    with gathering(False):
+        compare(make, "row_wise", steps)
+        compare(make, "column_wise", 4).save_checkpoint(folder / "a.ckpt")
+        resumed = make_trainer({"*": LAYOUTS["row_wise"]}, max_epochs=2)
+        resumed.fit(Seeded(make), loader(4, batch_of, first=4), ckpt_path=folder / "a.ckpt")
+    assert_same(resumed, in_one_process(make, 8), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Prodigy", "DAdaptAdam", "LAMB", "torch's Adafactor", "transformers' Adafactor"),
+        *("pytorch_optimizer's Adafactor", "pytorch_optimizer's Prodigy", "TorchRec's RowWiseAdagrad"),
+    ],
+)
+def test_optimizers_that_use_whole_tensors_train_and_resume_without_a_gather(ranks, name, tmp_path):
+    ranks(2).run(without_gathering, name, tmp_path)

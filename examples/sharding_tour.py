@@ -50,8 +50,8 @@ def visit(sharding: str) -> None:
     )
     trainer.fit(model, DataLoader(samples, batch_size=32))
 
-    # A table's `weight` is now this rank's shard, which is empty if the table lives elsewhere.
-    shapes = {name: table.weight.shape for name, table in model.tables.items()}
+    with trainer.strategy.local_shards():  # `weight` is then this rank's shard, which is empty if it has none
+        shapes = {name: table.weight.shape for name, table in model.tables.items()}
     held = ", ".join(f"{name} {rows}×{cols}" for name, (rows, cols) in shapes.items() if rows * cols)
     lines = [trainer.strategy.broadcast(held, src=rank) for rank in range(trainer.world_size)]
     if trainer.is_global_zero:

@@ -171,7 +171,8 @@ class Runtime:
         if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
             print(plan, *self.saver.memory_notes(plan), sep="\n", flush=True)
             planning.advise_on_dense_updates(plan)
-        sharded.service.settle_all("the tables to be placed")  # which frees the state of earlier optimizers
+        if sharded.plan is not None:
+            sharded.service.settle_all("the tables to be placed")  # which frees the state of earlier optimizers
         with self.phases.entering(Phase.PLACING), torch.no_grad():
             placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
         for adapter in self.adapters:  # the state that its constructor has made
@@ -342,7 +343,8 @@ class Runtime:
     @property
     def at_step_boundary(self) -> bool:
         """Whether a move would leave no lookup and no gradient behind."""
-        waiting = any(t.unstepped and t.local.grad is not None for x in self.adapters for t in x.groups())
+        tables = [table for adapter in self.adapters for table in adapter.groups()]
+        waiting = any(table.unstepped and (table.is_deferred or table.local.grad is not None) for table in tables)
         return not (self.is_accumulating or waiting or self.phases.in_step or Phase.BACKWARD in self.phases)
 
     def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
@@ -398,7 +400,7 @@ class Runtime:
 
     def begin_checkpoint(self) -> None:
         """Before the model's state dict is taken for a checkpoint."""
-        if sharded := self.attached:
+        if (sharded := self.attached) and not sharded.engine.channel.is_standby:
             refuse_mid_exchange(sharded.engine.channel, self.phases)
         for adapter in self.adapters:
             adapter.partition.widen()  # the module may save from inside the optimizer's step

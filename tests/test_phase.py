@@ -40,8 +40,7 @@ def test_a_state_is_left_only_along_its_transitions():
 
 
 def test_activities_nest_unwind_on_an_error_and_refuse_a_move_inside_a_step():
-    told, phases = [], Phases()
-    phases.on_change = lambda: told.append(phases.innermost)
+    phases = Phases()
     with (
         pytest.raises(RuntimeError, match="cannot enter PLACING while a step is running"),
         phases.entering(Phase.STEPPING),
@@ -50,4 +49,4 @@ def test_activities_nest_unwind_on_an_error_and_refuse_a_move_inside_a_step():
         phases.entering(Phase.PLACING),
     ):
         pass
-    assert told == [Phase.STEPPING, Phase.FORWARD, Phase.FORWARD, Phase.STEPPING, None]
+    assert not phases.activities

@@ -26,7 +26,7 @@ from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.view import copies
-from lightning_shard.nn.view.tensors import ShardedTensor
+from lightning_shard.nn.view.tensors import ShardedTensor, ref_of
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer
 from lightning_shard.optim.state_shapes import arrays_in
@@ -41,6 +41,7 @@ _IS_DERIVED = "is_derived"  # in a reference. See `_DerivedPart`
 _IN_SHARDS = {"state_dict", "optimizer_states", "current_model_state", "average_model_state"}
 IN_BACKWARD = "in_backward_optimizer_states"  # by table, a list of state dicts
 _OPTIMIZERS = ("optimizer_states", IN_BACKWARD)
+_IS_ENTRY = "_is_checkpoint_entry"  # on a tensor. See `noting_entries`
 LOADERS = "combined_loader"
 
 KeyPath = tuple[Any, ...]
@@ -103,21 +104,33 @@ def split_state(adapter: OptimizerAdapter, parameter: Tensor) -> dict[str, Tenso
     return parts
 
 
+def noting_entries(state: dict[str, Any]) -> dict[str, Any]:
+    """For the model's and the optimizers' state dicts. Wherever a hook moves their tables, they stay in shards."""
+
+    def note(_: KeyPath, value: Any) -> Any:
+        if isinstance(value, ShardedTensor) and ref_of(value).cell.is_alias:
+            setattr(value, _IS_ENTRY, True)
+        return value
+
+    return rebuild(state, note)
+
+
 def with_sharded_tensors(checkpoint: dict[str, Any], sharded: ShardedModel) -> dict[str, Any]:
     """A collective. The tables, their optimizer state and whatever a hook has derived from them, as `TensorPart`s."""
     found: dict[KeyPath, Tensor] = {}
     rebuild(checkpoint, lambda path, x: found.setdefault(path, x) if isinstance(x, ShardedTensor) else x)
     parts: dict[KeyPath, Any] = {}
     made: dict[Any, TensorPart] = {}  # the keys of a tied table share one
-    for path, held in copies.for_saving(sharded.service, found, lambda path: path[0] in _OPTIMIZERS).items():
+    entries = {path for path, tensor in found.items() if path[0] in _OPTIMIZERS or hasattr(tensor, _IS_ENTRY)}
+    for path, held in copies.for_saving(sharded.service, found, entries).items():
         if isinstance(held, Tensor):
             parts[path] = held
             continue
-        kind = TensorPart if path[0] in ("state_dict", *_OPTIMIZERS) else _DerivedPart
-        if (id(held), path[0]) not in made:
+        kind = TensorPart if path in entries or path[0] == "state_dict" else _DerivedPart
+        if (id(held), kind) not in made:
             block = held.block.to(found[path].dtype) if kind is _DerivedPart else held.block  # half-size rows
-            made[id(held), path[0]] = _part_of(replace(held, block=block), found[path].shape, kind)
-        parts[path] = made[id(held), path[0]]
+            made[id(held), kind] = _part_of(replace(held, block=block), found[path].shape, kind)
+        parts[path] = made[id(held), kind]
     return rebuild(checkpoint, lambda path, value: parts.get(path, value)) if parts else checkpoint
 
 

@@ -66,6 +66,7 @@ class Headers:
         self._options, self._hops = dist.AllToAllOptions(), relay_hops(ranks)
         self.nbytes = header_cost(ranks, length)[1]
         self._work: Any = None
+        self._finished: Any = None  # or gloo's thread would free its tensors, which aborts a Python that is exiting
 
     @property
     def under_way(self) -> bool:
@@ -100,6 +101,7 @@ class Headers:
             return self._incoming
         if not self._hops:
             poller.wait(work)
+            self._finished = work
             return self._incoming
         self._take(work)
         self._take(self._post(1))

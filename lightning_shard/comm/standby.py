@@ -35,6 +35,7 @@ from lightning_shard.comm.connections import Connections
 
 WRITE_PATIENCE = 20.0  # seconds for which a write waits while the other ranks neither read nor arrive
 _POLL = 0.2  # seconds between the calls of a rank that waits for the others
+_DROP_PATIENCE = 0.5  # seconds for which the garbage collector waits for the other ranks to drop a model too
 _GRACE = 5.0  # seconds for which a failed rank tries to say so
 _FOREVER = timedelta(days=20)  # about the longest wait that a store takes
 _END_OF_SESSION = "the end of a read of a sharded table"
@@ -59,7 +60,7 @@ class _Wish:
     write: JointWrite | None
     deadline: float = field(default_factory=lambda: time.monotonic() + WRITE_PATIENCE)
     refusal: str | None = None
-    is_session_over: bool = False  # an error has ended it on every rank
+    has_begun: bool = False
     answered: threading.Event = field(default_factory=threading.Event)
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -71,13 +72,16 @@ class StandbyChannel(Channel):
 
     def __init__(self, like: Channel) -> None:
         """A collective."""
-        self.is_retired = True  # until it is complete
+        self.number = 0  # until it is complete
         self._responder = Responder.get(like)
         super().__init__(like.rank, like.size, like.device, like.timeout, False, self._responder.connections)
         self.is_open = False  # whether the model uses it now
         self.number = max(like.all_gather_int("the tables to be taken over", self._responder.count)) + 1
-        self._responder.count, self._responder.channels[self.number] = self.number, self
-        self.is_retired = False  # the model is plain again, and no rank will ask for it
+        self._responder.add(self)
+
+    def retire(self) -> None:
+        """Every rank calls it. No rank will ask through this channel again."""
+        self._responder.forget(self.number)
 
     def is_for(self, channel: Channel) -> bool:
         """Whether it suits a model that has run on `channel`."""
@@ -95,7 +99,7 @@ class StandbyChannel(Channel):
 
     def __del__(self) -> None:
         """This rank has dropped the model. The channel refers to its shards, so keeping it keeps them."""
-        if not self.is_retired:
+        if self.number:
             self._responder.keep(self)
 
 
@@ -109,9 +113,11 @@ class Responder:
         group = dist.new_group(backend="gloo", timeout=like.timeout)
         self.connections = Connections(group, group, may_use_sockets=False)
         self._channel = Channel(like.rank, like.size, torch.device("cpu"), like.timeout, False, self.connections)
-        self.channels: WeakValueDictionary[int, StandbyChannel] = WeakValueDictionary()
+        self._channels: WeakValueDictionary[int, StandbyChannel] = WeakValueDictionary()
         self.count = 0  # of the models that have had a channel
         self.lock = threading.RLock()  # held while this rank's shards are served
+        self._in_use: dict[int, threading.Event] = {}  # by number. It is set once all ranks have dropped the model
+        self._waited_at = 0.0  # for that, in vain
         self._kept: dict[int, StandbyChannel] = {}  # of the models that this rank has dropped
         self._state, self._process = _RUNNING, os.getpid()
         self._wish: _Wish | None = None
@@ -142,9 +148,10 @@ class Responder:
             try:
                 self._wait_for_answer(wish)
                 try:
+                    wish.has_begun = True
                     yield
+                    channel.exchange_headers(_END_OF_SESSION)
                 except BaseException as error:
-                    wish.is_session_over = True
                     channel.report_failure(error)
                     raise
             finally:
@@ -161,10 +168,28 @@ class Responder:
         if wish.refusal is not None:
             raise RankError(wish.refusal)
 
+    def add(self, channel: StandbyChannel) -> None:
+        self.count = channel.number
+        self._channels[channel.number] = channel
+        self._in_use[channel.number] = threading.Event()
+
+    def forget(self, number: int) -> None:
+        self._kept.pop(number, None)
+        if (is_dropped := self._in_use.pop(number, None)) is not None:
+            is_dropped.set()
+
     def keep(self, channel: StandbyChannel) -> None:
-        if self._ended is None and os.getpid() == self._process:
-            self._kept[channel.number] = channel
-            self._call()
+        """Called by the garbage collector. If the other ranks drop the model now too, this very pass frees it."""
+        is_dropped = self._in_use.get(channel.number)
+        if is_dropped is None or self._ended is not None or os.getpid() != self._process:
+            return
+        self._kept[channel.number] = channel
+        self._call()
+        has_waited = time.monotonic() - self._waited_at < _DROP_PATIENCE  # for another model in the same pass
+        if not has_waited and threading.current_thread() is not self._thread and not is_dropped.wait(_DROP_PATIENCE):
+            self._waited_at = time.monotonic()
+        if is_dropped.is_set():
+            self._kept.pop(channel.number, None)
 
     def leave(self) -> None:
         """At the end of the program. It waits for the other ranks, unless this one has failed."""
@@ -217,7 +242,8 @@ class Responder:
         write = 0 if wish is None or wish.write is None else wish.write.digest or 1
         collectives = self._runs.collectives + compat.collectives_started(self._runs.control)
         own = _Status(self._state, collectives, 0 if wish is None else wish.model, write)
-        heard = self._channel.exchange_headers("an answer", [[*own, *list(self._kept)]] * self._channel.size)
+        dropped = [number for number in list(self._in_use) if number not in self._channels]
+        heard = self._channel.exchange_headers("an answer", [[*own, *dropped]] * self._channel.size)
         statuses = [_Status(*words[: len(own)]) for words in heard]
         if (reason := _reason_to_end(statuses)) is not None:
             self._ended = reason
@@ -226,35 +252,34 @@ class Responder:
 
         read = min((status.model for status in statuses if status.model and not status.write), default=0)
         is_joint_write = write and all(status[2:] == own[2:] for status in statuses)
-        if wish is None:
-            if read:
-                self._hold_session(read, None)
-        elif is_joint_write or (not write and read == wish.model):
-            self._hold_session(wish.model, wish)
+        if wish is not None and (is_joint_write or (not write and read == wish.model)):
+            self._grant(wish)
         elif read:
-            self._hold_session(read, None)
-            wish.deadline = time.monotonic() + WRITE_PATIENCE
-            if not write:
+            self._serve(read)
+            if wish is not None:
+                wish.deadline = time.monotonic() + WRITE_PATIENCE
                 self._call()
-        elif (refusal := _refusal(wish, own, statuses)) is not None:
+        elif wish is not None and (refusal := _refusal(wish, own, statuses)) is not None:
             wish.refusal = refusal
             wish.answered.set()
 
     def _release(self, numbers: set[int]) -> None:
         for number in numbers:
-            del self._kept[number]
+            self.forget(number)
         if numbers:
-            gc.collect()  # a model is a cycle, and its user has already tried to free it
+            gc.collect()  # a model is a cycle. This does nothing if a pass is under way, and waiting in `keep`
 
-    def _hold_session(self, model: int, wish: _Wish | None) -> None:
+    def _grant(self, wish: _Wish) -> None:
+        """The user's thread takes this rank's part in the session."""
+        wish.answered.set()
+        wish.done.wait()
+        if not wish.has_begun:  # an interrupt has ended its wait
+            self._serve(wish.model)
+
+    def _serve(self, model: int) -> None:
         channel = self._open_channel(model)
         if channel.device.type == "cuda":
             torch.cuda.set_device(channel.device)
-        if wish is not None:
-            wish.answered.set()
-            wish.done.wait()
-            if wish.is_session_over:
-                return
         try:
             with self.lock:
                 channel.exchange_headers(_END_OF_SESSION)
@@ -265,7 +290,7 @@ class Responder:
         """The rank that asks may be the first to have left the Trainer."""
         deadline = time.monotonic() + WRITE_PATIENCE
         while time.monotonic() < deadline and self._state != _FAILED:
-            channel = self.channels.get(model) or self._kept.get(model)
+            channel = self._channels.get(model) or self._kept.get(model)
             if channel is not None and channel.is_open:
                 return channel
             time.sleep(0.001)

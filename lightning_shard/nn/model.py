@@ -183,7 +183,7 @@ class ShardedModel:
         keep_views(self.service)
         self.service.close()
         if self._standby is not None:
-            self._standby.is_retired = True
+            self._standby.retire()
 
     def forget_updates(self) -> None:
         """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""

@@ -41,6 +41,7 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
     new = {table: target for table, target in targets.items() if table.plan is None}
     placed = {table: target for table, target in targets.items() if table not in new}
     sharded.torn_ranks()  # raises if an earlier move was left half done
+    sharded.engine.deferred.build()  # while the slots that it names are still the tables'
     vacate = note_vacancies(placed, adapters)
     settled, sharded.layout_number, undo = sharded.layout_number, MOVING, ExitStack()
     try:

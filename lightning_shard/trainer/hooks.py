@@ -25,6 +25,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_shard.checkpoint.contents import noting_entries
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
@@ -352,12 +353,12 @@ class StrategyHooks(Base):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._notice_failure()
         self.runtime.begin_checkpoint()
-        return super().lightning_module_state_dict()
+        return noting_entries(super().lightning_module_state_dict())
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         self.runtime.follow_optimizers(self.optimizers)
-        return state_of(optimizer, self.runtime.adapters)
+        return noting_entries(state_of(optimizer, self.runtime.adapters))
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

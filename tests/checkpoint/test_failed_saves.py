@@ -159,7 +159,8 @@ def test_a_directory_of_other_files_is_not_overwritten(ranks, tmp_path):
 
 class KeepsACopy(Zoo):
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["copy"] = self.state_dict()
+        with self.trainer.strategy.local_shards():
+            checkpoint["copy"] = self.state_dict()
 
 
 class DropsATable(Zoo):

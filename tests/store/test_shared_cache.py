@@ -14,12 +14,15 @@ import torch
 from torch import nn
 
 from lightning_shard.comm.channel import Channel
+from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.view.showing import show_whole
 from lightning_shard.optim.rules import AdagradRule
 from lightning_shard.optim.table_state import TableState
+from lightning_shard.phase import Phases
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.build import build_stores
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.table import Table, by_store
+from lightning_shard.store.table import by_store
 from lightning_shard.tensors.waits import read_together
 from tests.models import OPTIMIZERS, assert_same, everywhere, loader, make_trainer, train_plainly
 from tests.ranks import SIMULATED, rank
@@ -30,12 +33,14 @@ RULE = AdagradRule(lr=0.5, eps=0.1)
 
 def shared_store(heights, factor):
     channel, plans = Channel(0, 1, torch.device("cpu"), timedelta(0)), {}
-    for number, rows in enumerate(heights):
-        shards, table = (Shard(0, range(rows), range(3)),), Table({str(number): nn.Embedding(rows, 3)})
+    sharded = ShardedModel.attach(nn.ModuleList(nn.Embedding(rows, 3) for rows in heights), channel, Phases())
+    for table, rows in zip(sharded.tables.values(), heights, strict=True):
+        shards = (Shard(0, range(rows), range(3)),)
         options = {"storage": "host", "cache_load_factor": factor, "kernel": "torch"}
         plans[table] = TablePlan(rows=rows, cols=3, sharding="table_wise", shards=shards, **options)
     (store,) = build_stores(plans, channel, Path(), {})
     for table, plan in plans.items():
+        show_whole(table)
         table.bind(plan, [store], 0, channel.device)
         table.take_block().normal_()
     return store, list(plans)
@@ -55,7 +60,7 @@ def test_a_shared_cache_behaves_as_the_tables_behind_it(seed):
         TableState(torch.optim.Adagrad([x.weight for x in tables])),
         {x: slice(x.start, x.stop) for x in tables},
     )
-    state.pack(tables)
+    state.pack_loose(tables)
     weights = torch.cat([table.give_block() for table in tables])
     sums, reads = torch.zeros_like(weights), dict.fromkeys(tables, 0)
 
@@ -89,7 +94,7 @@ def test_a_shared_cache_behaves_as_the_tables_behind_it(seed):
         elif action == "state":
             chosen = generator.sample(tables, generator.randint(1, 4))
             sums[span] = state.of(table)["sum"] = torch.rand(table.local_shape)
-            state.pack({table, *chosen})
+            state.pack({other: state.loose(other) for other in (table, *chosen)})
         elif action == "check":
             torch.testing.assert_close([table.give_block(), state.of(table)["sum"]], [weights[span], sums[span]])
         assert mirrored_bytes(store) <= 2 * store._cache.capacity * 3 * 4

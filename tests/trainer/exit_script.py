@@ -45,6 +45,7 @@ def main(folder, ending, start_method):
     if ending == "barrier":
         dist.barrier()
     if ending == "interrupt":
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
         os.kill(os.getpid(), signal.SIGINT)
     time.sleep(60 if ending == "error" else 1)
     torch.save(model.state_dict(), Path(folder) / "model.pt")

@@ -139,9 +139,13 @@ def restarts():
     """As under torchrun, whose store outlives the ranks, and whose next attempt names its groups alike."""
     fit(Zoo(), MIXED, steps=1)
     first = connections.Connections._current
-    first._store.append(first._key, json.dumps(["Rank 1 failed in the first attempt", 0, True]) + "\n")
+    first.store.append(first._key, json.dumps(["Rank 1 failed in the first attempt", 0, True]) + "\n")
     dist.barrier()
-    with mock.patch.object(dist, "new_group", return_value=first.control), mock.patch.object(connections, "_POLL", 0):
+    groups = [first.control, dist.new_group(backend="gloo")]
+    with (
+        mock.patch.object(dist, "new_group", side_effect=groups),
+        mock.patch.object(connections, "_POLL", 0),
+    ):
         connections.Connections._current = None
         assert_same(fit(Zoo(), MIXED), train_plainly(Zoo()))
 

@@ -230,7 +230,7 @@ def looks_up_after_the_others_have_left():
     model = Zoo()
     fit(model, MIXED, strategy={"timeout": timedelta(seconds=8)})
     if rank() == 0:
-        model.user(torch.tensor([1]))
+        torch.testing.assert_close(model.user(torch.tensor([36])), train_plainly(Zoo()).user(torch.tensor([36])))
 
 
 @pytest.fixture(scope="module")
@@ -264,7 +264,5 @@ def test_a_killed_rank_ends_in_an_error_that_says_what_was_awaited(broken):
     assert "RankError: Rank 0 lost contact with another rank while waiting for the answer to a lookup" in survivor
 
 
-def test_a_lone_lookup_after_the_fit_ends_at_the_timeout(broken):
-    (_, alone), other = broken[looks_up_after_the_others_have_left]
-    assert other == (True, None)
-    assert "while waiting for a lookup in table 'user' outside a step" in alone and "0:00:08" in alone
+def test_a_lone_lookup_after_the_fit_is_answered(broken):
+    assert broken[looks_up_after_the_others_have_left] == [(True, None)] * 2

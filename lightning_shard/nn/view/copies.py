@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_shard.nn.view.refs import Ref
 from lightning_shard.nn.view.tensors import ShardedTensor, on_cpu, real, ref_of, unwrap
 from lightning_shard.remote.arrays import Array
 from lightning_shard.remote.encoding import digest
-from lightning_shard.remote.nodes import Bookkeeping, Stored, TableLeaf, Weight, bare_leaf
+from lightning_shard.remote.nodes import Stored, TableLeaf, Weight, bare_leaf
 from lightning_shard.remote.service import Cell, Service, service_of
 from lightning_shard.store.table import Source, Table, read_shard, table_of
 
@@ -88,10 +88,10 @@ def whole_on_cpu(state: dict[str, Any], wholes: Mapping[Table, Mapping[str, Tens
 
 
 @torch.no_grad()
-def for_saving(service: Service, tensors: Mapping[Any, Tensor], is_state: Callable[[Any], bool]) -> dict[Any, Any]:
+def for_saving(service: Service, tensors: Mapping[Any, Tensor], entries: Collection[Any]) -> dict[Any, Any]:
     """A collective. The `Array` of each tensor that is the same on all ranks; otherwise, this rank's values whole.
 
-    A matrix stays in shards, and so do tensors of other shapes if they are the tables' own arrays or `is_state`.
+    A matrix stays in shards. So do tensors of other shapes under the keys `entries`, which every rank must have.
     """
     channel, point = service.channel, "a checkpoint, which all ranks must save"
     leaves: dict[Any, Any] = {}
@@ -101,8 +101,7 @@ def for_saving(service: Service, tensors: Mapping[Any, Tensor], is_state: Callab
             if not (isinstance(ref, Ref) and ref.service is service and ref.is_reshaped):
                 continue
             leaf = bare_leaf(ref.cell.node)
-            is_matrix = ref.is_whole and len(ref.shape) == 2
-            if is_matrix or (isinstance(leaf, Bookkeeping) and ref.is_whole) or is_state(key):
+            if (ref.is_whole and len(ref.shape) == 2) or key in entries:
                 is_held = isinstance(leaf, Stored | TableLeaf)
                 leaves[key] = leaf if is_held else service.store(ref.cell.node, ref.cell.table)
     own = {key: leaf.key for key, leaf in leaves.items()}
@@ -112,7 +111,8 @@ def for_saving(service: Service, tensors: Mapping[Any, Tensor], is_state: Callab
     saved: dict[Any, Any] = {}
     arrays: dict[Any, Array] = {}  # one object for the keys of a tied table
     for key, tensor in tensors.items():
-        if key in own and all(theirs.get(key) == own[key] for theirs in by_rank):
+        is_tables_own = key in entries and isinstance(leaves.get(key), TableLeaf)
+        if is_tables_own or (key in own and all(theirs.get(key) == own[key] for theirs in by_rank)):
             if (own[key], tensor.shape) not in arrays:
                 arrays[own[key], tensor.shape] = _held_array(service, leaves[key], tensor.shape)
             saved[key] = arrays[own[key], tensor.shape]

@@ -327,7 +327,7 @@ def _pinned_span(ref: Ref) -> Tensor:
 
 def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name.startswith("_foreach_") and (result := _each(name.removeprefix("_foreach_"), args, kwargs)) is not None:
-        return None if name.endswith("_") else result
+        return args[0] if name.endswith("_") else result
     originals: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Any:

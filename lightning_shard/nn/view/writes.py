@@ -82,6 +82,7 @@ def write_rows(cell: Cell, ids: Tensor, before: Tensor, after: Tensor, adds: boo
     before, after = before.detach(), after.detach()
     if cell.is_alias:
         assert isinstance(cell.node, TableLeaf)
+        before, after = (rows.reshape(len(ids), cell.node.width) for rows in (before, after))
         changed = differs(after, before)
         rows = changed.any(1).nonzero().squeeze(1)
         values = after[rows] - before[rows] if adds else after[rows]

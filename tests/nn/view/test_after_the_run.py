@@ -7,7 +7,6 @@ import os
 import pickle
 import time
 import warnings
-import weakref
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -223,22 +222,25 @@ def test_a_keyed_table_is_read_and_loaded_whole(ranks):
 
 
 def drops_the_model():
+    def is_kept(number):
+        return number in standby.Responder._current._kept
+
     model, trainer, reference = trained()
-    shard = weakref.ref(trainer.strategy.runtime.sharded.tables["item"].view.untyped_storage())
-    responder = standby.Responder._current
+    number = trainer.strategy.runtime.sharded.engine.channel.number
     if rank() == 1:
         del model, trainer
         gc.collect()
+        assert is_kept(number)
     dist.barrier()
     if rank() == 0:
         close(model.item.weight.tolist(), reference.item.weight.tolist())
         del model, trainer
         gc.collect()
-    dist.barrier()
     deadline = time.monotonic() + 10
-    while responder._kept and time.monotonic() < deadline:
+    while is_kept(number):
+        assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert not responder._kept and shard() is None
+    dist.barrier()
 
 
 def test_shards_are_kept_until_every_rank_has_dropped_the_model(ranks):

@@ -280,8 +280,12 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], na
                 state[name] = value.load_flat(partition.parts[parameter])
             else:
                 state[name] = partition.cut(parameter, value)
+    # The arrays go to their shards first, so that the optimizer's own loading code gets them as whole tensors.
+    tables = {table: arrays for table, arrays in tables.items() if arrays}
+    adapter.state.load(tables)
+    for table, arrays in tables.items():
+        states[table.weight].update({name: adapter.state.of(table)[name] for name in arrays})
     adapter.optimizer.load_state_dict(load_tensors({**saved, "state": ordinary}))
-    adapter.state.load({table: arrays for table, arrays in tables.items() if arrays})
 
 
 def in_order(saved: Mapping[str, Any], saved_names: Sequence[str], names: Sequence[str]) -> Mapping[str, Any]:

@@ -209,7 +209,7 @@ class TableState:
 
     def load(self, saved: Mapping[Table, Mapping[str, Any]]) -> None:
         """Every rank calls it. Fill the arrays from whole ones, in memory or on disk, reusing the blocks that fit."""
-        layouts = {t: {n: (dimensions_of(t, x.shape), t.dtype) for n, x in own.items()} for t, own in saved.items()}
+        layouts = {table: self._layout_of(table, arrays) for table, arrays in saved.items()}
         for table in saved:
             self._shown[table] = {}
         self.allocate(

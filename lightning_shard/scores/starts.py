@@ -37,6 +37,8 @@ def _scores(queries: Any, rows: Any, bias: Any = None, axis: int = -1) -> Any:
         return NotImplemented
     if len(rows.shape) != 2 or not rows.is_row_first or rows.is_few_rows or rows.cell.real is not None:
         return NotImplemented
+    if rows.service.is_stepping_whole:  # an optimizer's products are no scores
+        return NotImplemented
     if isinstance(queries, Tensor) and (queries.layout != torch.strided or queries.is_nested):
         return NotImplemented
     # Activation checkpointing repeats its region when no rank is serving. A gathered table is still there then.

@@ -38,11 +38,13 @@ class Seeded(Recommender):
         return optimizer
 
 
-def in_one_process(make, steps):
+def in_one_process(make, steps, nudge=0.0):
     model = Seeded(make)
+    model.mix.weight.data.mul_(1 + nudge)
     optimizer = model.configure_optimizers()
     for step in range(steps):
 
+        @torch.enable_grad()
         def closure(step=step):
             optimizer.zero_grad()
             loss = sum(model.loss(batch_of(other, step)) for other in range(world())) / world()
@@ -72,8 +74,9 @@ def sweep(part):
             expected = in_one_process(make, 6)
         except Exception:  # it needs other arguments, or a loop of its own
             continue
-        if not all(parameter.isfinite().all() for parameter in expected.parameters()):
-            continue
+        pairs = zip(expected.parameters(), in_one_process(make, 6, nudge=1e-14).parameters(), strict=True)
+        if not all(torch.allclose(first, second, rtol=0, atol=1e-6) for first, second in pairs):
+            continue  # one process does not repeat its own result after a rounding error, or ends in NaN
         for layout in ("row_wise", "column_wise"):
             try:
                 compare(make, layout, 6, expected)
@@ -104,7 +107,7 @@ def optimizer_named(name):
         "transformers' Adafactor": transformers.Adafactor,
         "pytorch_optimizer's Adafactor": pytorch_optimizer.AdaFactor,
         "pytorch_optimizer's Prodigy": pytorch_optimizer.Prodigy,
-        "TorchRec's RowWiseAdagrad": partial(RowWiseAdagrad, lr=0.1),
+        "TorchRec's RowWiseAdagrad": lambda parameters: RowWiseAdagrad([x for x in parameters if x.dim() == 2], lr=0.1),
     }[name]
 
 

@@ -293,7 +293,7 @@ _STRUCTURAL: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_VIEWS, _view),
     **dict.fromkeys(("__getitem__", "__setitem__"), _item),
     **dict.fromkeys(("detach", "data"), _detach),
-    **dict.fromkeys(("to_dense", "resolve_conj", "resolve_neg", "conj", "real"), _itself),
+    **dict.fromkeys(("to_dense", "resolve_conj", "resolve_neg", "conj", "real", "share_memory_"), _itself),
 }
 HANDLERS: dict[str, Callable[[Call], Any]] = {
     **{name: partial(_as_autocast_would, handler) for name, handler in (maps.HANDLERS | reductions.HANDLERS).items()},

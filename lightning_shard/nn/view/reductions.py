@@ -26,13 +26,16 @@ _PARAMETERS = {
     "norm": ("p", "dim", "keepdim"),
     "count_nonzero": ("dim",),
 }
+_NUMPYS = {"axis": "dim", "keepdims": "keepdim"}  # names that torch takes too
 
 
 def _reduce(call: Call) -> Any:
     names, (ref, *rest) = _PARAMETERS[call.name], call.args or (None,)
     if call.name in ("max", "min") and len(rest) == 1 and isinstance(rest[0], Ref | Tensor):
         return maps.pointwise(call)
-    given = dict(zip(names, rest, strict=False)) | {k: v for k, v in call.kwargs.items() if v is not None}
+    given = dict(zip(names, rest, strict=False)) | {
+        _NUMPYS.get(k, k): v for k, v in call.kwargs.items() if v is not None
+    }
     if not isinstance(ref, Ref) or ref.is_here or ref.is_few_rows or not ref.shape:
         return NotImplemented
     if len(rest) > len(names) or not given.keys() <= {*names, "dtype", "correction"}:

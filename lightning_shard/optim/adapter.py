@@ -60,6 +60,7 @@ class OptimizerAdapter:
         self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
         self._is_known = known.is_known(optimizer)
         self._groups: tuple[Any, dict[Table, Group]] | None = None  # kept only during a run
+        self._dense: list[list[Tensor]] = []  # each group's other parameters, as of the last `groups()`
         self._stepping = ExitStack()  # undoes what was changed for the optimizer's own step
         self._step_hooks: tuple[RemovableHandle, RemovableHandle] | None = None
         self._has_stepped = self._is_applying = self._is_writing_whole = False
@@ -82,6 +83,7 @@ class OptimizerAdapter:
         if self._groups is None or self._groups[0] != members or self._step_hooks is None:
             found = ((table_of(x), group) for group in self.optimizer.param_groups for x in group["params"])
             self._groups = members, {table: group for table, group in found if table is not None}
+            self._dense = [[x for x in group["params"] if table_of(x) is None] for group in self.optimizer.param_groups]
         return self._groups[1]
 
     def describe(self, table: Table, group: Group) -> UpdateSpec:
@@ -253,10 +255,8 @@ class OptimizerAdapter:
 
     def _replace_tables(self, stepped: dict[Table, Tensor], groups: dict[Table, Group]) -> None:
         """Until the step returns, the groups have these tensors in the tables' places, and no others."""
-        for group in self.optimizer.param_groups:
-            own = group["params"]
-            self._stepping.callback(group.__setitem__, "params", own)
-            dense = [parameter for parameter in own if table_of(parameter) is None]
+        for group, dense in zip(self.optimizer.param_groups, self._dense, strict=True):
+            self._stepping.callback(group.__setitem__, "params", group["params"])
             group["params"] = dense + [tensor for table, tensor in stepped.items() if groups[table] is group]
 
     def _fit_to_shard(self, table: Table, group: Group) -> None:

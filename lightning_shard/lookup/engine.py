@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -187,10 +188,15 @@ class CallSite:
         return f"{self.file}:{self.line}"
 
 
-def call_site() -> CallSite:
-    """The innermost line that is neither torch's nor this package's."""
+def users_frame() -> FrameType:
+    """The innermost that is neither torch's nor this package's."""
     frame: Any = inspect.currentframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
+    return frame
+
+
+def call_site() -> CallSite:
+    frame = users_frame()
     code = frame.f_code
     return CallSite(code.co_filename, frame.f_lineno, code.co_qualname, zlib.crc32(code.co_code))

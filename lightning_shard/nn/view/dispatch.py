@@ -54,6 +54,7 @@ _VIEWS = {
     *("view_as", "reshape_as", "expand_as"),
 }
 _CONVERSIONS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda"}
+_ADDITIONS = {"add_", "sub_", "__iadd__", "__isub__"}
 _FILLED_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like"}
 _LEADING_PARAMETERS = {
     **dict.fromkeys(("copy_", "view_as", "reshape_as", "expand_as", "equal", "allclose", "dist"), ("input", "other")),
@@ -106,6 +107,8 @@ def _handler(call: Call) -> Callable[[Call], Any] | None:
         return _STRUCTURAL[name]
     if compat.in_function_transform():  # other arguments are batched, and cannot travel
         return None
+    if name in _ADDITIONS and len(call.args) == 2 and type(call.args[1]) is Tensor and call.args[1].is_sparse:
+        return indexing.add_sparse
     if name in maps.IN_PLACE_OPERATORS or (name[-1] == "_" and name[:-1] in maps.POINTWISE):
         return writes.in_place if call.args else None
     if name == "renorm_" and maps.renorms_rows(call):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import pairwise
 from numbers import Integral
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
+from lightning_shard.lookup.engine import users_frame
 from lightning_shard.nn.functional import look_up
 from lightning_shard.nn.pending import plain
 from lightning_shard.nn.view.reads import read, read_rows
@@ -65,9 +70,40 @@ def _on_rows(ref: Ref, ids: Tensor, run: Callable[[Tensor, Tensor], Any], writes
         before = read_rows(ref, distinct)
         after = before.clone(memory_format=torch.contiguous_format)
         run(ref.inside_rows(after), places)
-    accumulates = writes.name == "index_put_" and any((*writes.args[3:], writes.kwargs.get("accumulate")))
-    write_rows(ref.cell, distinct, before, after, accumulates or writes.name == "index_add_")
+    write_rows(ref.cell, distinct, before, after, _adds(writes))
     return ref
+
+
+def _adds(write: Call) -> bool:
+    """Whether the ranks' calls are summed. See Note [One write for all ranks]."""
+    if write.name == "index_put_":
+        return any((*write.args[3:], write.kwargs.get("accumulate")))
+    if write.name == "__setitem__":
+        frame = users_frame()
+        return frame.f_lasti in _ends_of_additions(frame.f_code)
+    return write.name == "index_add_"
+
+
+@lru_cache(maxsize=64)
+def _ends_of_additions(code: CodeType) -> set[int]:
+    """Where it runs the assignment of an `x[ids] += y` or `-=`. Torch is told only of a read and of an assignment."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "SWAP"]
+    return {
+        store.offset
+        for operation, store in pairwise(steps)
+        if operation.opname == "BINARY_OP" and operation.argrepr in ("+=", "-=") and store.opname == "STORE_SUBSCR"
+    }
+
+
+def add_sparse(call: Call) -> Any:
+    """`add_` or `sub_` of an ordinary sparse tensor, as an `index_add_` of its rows."""
+    ref, sparse = call.args
+    if not (isinstance(ref, Ref) and ref.is_whole and ref.shape == sparse.shape) or sparse.requires_grad:
+        return NotImplemented
+    ids = sparse.coalesce().indices()[0].unique()
+    alpha = call.kwargs.get("alpha", 1) * (-1 if "sub" in call.name else 1)
+    rows = sparse.index_select(0, ids).to_dense().to(ref.dtype)
+    return Instead(Call(Tensor.index_add_, "index_add_", (ref, 0, ids, rows), {"alpha": alpha}), ref)
 
 
 def _may_index(call: Call, writes: bool) -> bool:

@@ -73,6 +73,37 @@ def test_a_write_on_one_rank_happens_once_and_in_its_turn(ranks):
     ranks(2).run(writes_alone)
 
 
+def by_index(weight, ids):
+    weight[ids] += 1
+
+
+def by_subtraction(weight, ids):
+    weight[ids, :] -= -1
+
+
+def by_sparse_tensor(weight, ids):
+    weight.add_(torch.zeros(ITEMS, WIDTH).index_fill_(0, ids.cpu(), 0.5).to_sparse().to(ids.device), alpha=2)
+
+
+def adds_to_a_shared_row():
+    def add(module):
+        ids, expected = torch.tensor([3, 40 + rank()], device=module.device), Recommender().item.weight.detach()
+        for write in (by_index, by_subtraction, by_sparse_tensor):
+            write(module.item.weight.data, ids)
+            expected.index_add_(0, torch.tensor([3, 40, 3, 41]), torch.ones(4, WIDTH))
+        module.item.weight.data[ids] *= 2  # no addition, so it happens once
+        expected[[3, 40, 41]] *= 2
+        torch.testing.assert_close(module.item(torch.arange(ITEMS, device=module.device)).cpu(), expected)
+
+    for layout in LAYOUTS.values():
+        with gathering(False):
+            fit(Recommender(), {"*": layout}, 1, batch_of, callbacks=[calling(on_train_start=add)])
+
+
+def test_additions_that_ranks_make_to_one_row_are_summed(ranks):
+    ranks(2).run(adds_to_a_shared_row)
+
+
 def reads_before_a_foreign_barrier():
     def read(module):
         if rank() == 0:

@@ -13,7 +13,8 @@ from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
 from lightning_shard.nn.functional import look_up
 from lightning_shard.nn.view.showing import show_whole
-from lightning_shard.nn.view.tensors import ShardedTensor, refuse_tracing
+from lightning_shard.nn.view.tensors import ShardedTensor
+from lightning_shard.nn.view.tracing import refuse_tracing
 from lightning_shard.remote.service import service_of
 from lightning_shard.store.table import Table, table_of
 

@@ -47,6 +47,30 @@ class _Shown(NamedTuple):
         return value is self.tensor and self.tensor.ref is self.ref  # an assignment to `data` changes the ref
 
 
+class _Arrival(NamedTuple):
+    """A loose entry on its way into an array."""
+
+    value: Any
+    view: Tensor  # this rank's part of `target`
+    target: Ref
+    stays: bool  # `value` is to stand for the array afterwards
+
+    def fill(self) -> None:
+        table = self.target.cell.table
+        with compat.plain_torch_functions():
+            ref = unwrap(self.value)
+            is_sharded = isinstance(ref, Ref) and ref.service is self.target.service and ref.is_reshaped
+            if not is_sharded or ref.cell.node.shape != self.target.shape:
+                read_array(table, real(self.value), self.view, table.shard)
+            elif isinstance(ref.cell.node, Generated):
+                read_shard(ref.cell.node.source, self.view, table.shard)
+            else:
+                writes.replace_values(self.target, ref.cell.node)
+        if self.stays:  # its views follow, since they share its cell
+            ref.cell.node, ref.cell.table, ref.cell.is_alias = self.target.cell.node, table, True
+            ref.service.cells.discard(ref.cell)
+
+
 class TableState:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -182,24 +206,22 @@ class TableState:
         for table in loose:
             self._shown[table] = {name: self._shown[table][name] for name in kept[table]}
         self.allocate(layouts)
-        arriving = []
+        arrivals = []
         for table, entries in loose.items():
-            views = self.blocks[table][1]
             for name in list(kept[table]):
-                views[name].copy_(kept[table].pop(name))
-            for name, value in entries.items():
-                ref = _unstored_ref(table, value)
-                is_same = ref is not None and ref.dtype == views[name].dtype
-                is_same = is_same and not any(ref.cell is x.ref.cell for x in self._shown[table].values())  # type: ignore[union-attr]
-                target = self._show(table, name, tuple(value.shape), value if is_same else None)  # type: ignore[arg-type]
-                arriving.append((table, views[name], value, target, is_same))
-        for table, view, value, target, is_same in arriving:  # now that every rank knows all the new arrays
-            _fill(table, view, value, target)
-            if is_same:  # its views follow, since they share its cell
-                cell = value.ref.cell  # type: ignore[attr-defined]
-                cell.node, cell.table, cell.is_alias = target.cell.node, table, True
-                cell.service.cells.discard(cell)
+                self.blocks[table][1][name].copy_(kept[table].pop(name))
+            arrivals += [self._make_room(table, name, value) for name, value in entries.items()]
+        for arrival in arrivals:  # now that every rank knows all the new arrays
+            arrival.fill()
         channel.exchange_headers(_PACKING)
+
+    def _make_room(self, table: Table, name: str, value: Any) -> _Arrival:
+        """A derived tensor stays the entry, unless its dtype changes or it is a view of another entry."""
+        view, ref = self.blocks[table][1][name], _unstored_ref(table, value)
+        taken = {shown.ref.cell for shown in self._shown[table].values()}
+        stays = ref is not None and ref.dtype == view.dtype and ref.cell not in taken
+        target = self._show(table, name, tuple(value.shape), value if stays else None)
+        return _Arrival(value, view, target, stays)
 
     def _layout_of(self, table: Table, entries: Mapping[str, Any]) -> dict[str, tuple[int, torch.dtype]]:
         is_cast = known.is_known(self._optimizer)
@@ -288,19 +310,6 @@ def _unstored_ref(table: Table, value: Any) -> Ref | None:
     if not isinstance(ref, Ref) or ref.cell.is_alias or ref.service is not service_of(table) or not ref.is_reshaped:
         return None
     return ref if array_shape(table, ref.cell.node.shape) == ref.cell.node.shape else None
-
-
-def _fill(table: Table, view: Tensor, value: Tensor, target: Ref) -> None:
-    """`view` is this rank's part of `target`."""
-    with compat.plain_torch_functions():
-        ref = unwrap(value)
-        is_sharded = isinstance(ref, Ref) and ref.service is target.service and ref.is_reshaped
-        if not is_sharded or ref.cell.node.shape != target.shape:
-            read_array(table, real(value), view, table.shard)
-        elif isinstance(ref.cell.node, Generated):
-            read_shard(ref.cell.node.source, view, table.shard)
-        else:
-            writes.replace_values(target, ref.cell.node)
 
 
 def _runs(labels: Mapping[Table, Any]) -> list[list[Table]]:

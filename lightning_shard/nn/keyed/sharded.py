@@ -13,7 +13,8 @@ from lightning_shard.nn.functional import look_up
 from lightning_shard.nn.keyed.base import KeyedModule
 from lightning_shard.nn.modules import ComputingWithWeight, load_weight
 from lightning_shard.nn.view.refs import Ref
-from lightning_shard.nn.view.tensors import ShardedTensor, on_cpu, refuse_tracing
+from lightning_shard.nn.view.tensors import ShardedTensor, on_cpu
+from lightning_shard.nn.view.tracing import refuse_tracing
 from lightning_shard.phase import Phase
 from lightning_shard.remote.keyed import ReadKeyed
 from lightning_shard.remote.nodes import Bookkeeping

@@ -24,10 +24,11 @@ from lightning_shard.comm.channel import RankError
 from lightning_shard.nn.view import maps, writes
 from lightning_shard.nn.view.dispatch import dispatch
 from lightning_shard.nn.view.fallback import fallback
+from lightning_shard.nn.view.foreach import call_on_each
 from lightning_shard.nn.view.gradients import autograd_grad, keep_stray_gradient
 from lightning_shard.nn.view.reads import ALWAYS_FITS, pin, read
 from lightning_shard.nn.view.refs import Call, Ref, contiguous_strides, map_results
-from lightning_shard.phase import Phase
+from lightning_shard.nn.view.tracing import refuse_tracing
 from lightning_shard.remote.nodes import Gradient, Weight
 from lightning_shard.remote.service import Cell, service_of
 from lightning_shard.store.keyed.table import KeyedTable
@@ -298,14 +299,6 @@ def unwrap(tensor: Any) -> Any:
     return read(ref) if ref.cell.real is not None and ref.cell.on_write is None else ref
 
 
-def refuse_tracing(table: Table) -> None:
-    if compat.is_tracing() or (Phase.FORWARD not in table.engine.phases.activities and torch.compiler.is_exporting()):
-        raise RuntimeError(
-            f"Table '{table.name}' is sharded, so a traced or exported model could not look it up. Call "
-            "`strategy.unshard()` on every rank first."
-        )
-
-
 def _shard_scratch(tensor: Tensor, operands: Any) -> None:
     """An optimizer that writes a table's values into an ordinary tensor would gather them. That tensor is sharded."""
     with compat.plain_torch_functions():
@@ -326,8 +319,10 @@ def _pinned_span(ref: Ref) -> Tensor:
 
 
 def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if name.startswith("_foreach_") and (result := _each(name.removeprefix("_foreach_"), args, kwargs)) is not None:
-        return args[0] if name.endswith("_") else result
+    if name.startswith("_foreach_"):
+        results = call_on_each(name.removeprefix("_foreach_"), args, kwargs)
+        if results is not None:
+            return args[0] if name.endswith("_") else results
     originals: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Any:
@@ -363,24 +358,6 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _for_autograd(tensor: Tensor) -> Tensor:
     return tensor if table_of(tensor) else real(tensor)
-
-
-def _each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
-    """A `_foreach_` function, one tensor at a time."""
-    name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
-    function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name, None)
-    if function is None or not args or not isinstance(args[0], list | tuple):
-        return None
-    if name.startswith("addc") and len(args) > 3:
-        args, kwargs = args[:3], kwargs | {"value": args[3].tolist() if isinstance(args[3], Tensor) else args[3]}
-
-    def pick(value: Any, index: int) -> Any:
-        return value[index] if isinstance(value, list | tuple) else value
-
-    return [
-        function(*(pick(value, index) for value in args), **{key: pick(value, index) for key, value in kwargs.items()})
-        for index in range(len(args[0]))
-    ]
 
 
 def real(tensor: Tensor) -> Tensor:

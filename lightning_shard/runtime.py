@@ -220,7 +220,7 @@ class Runtime:
             sharded.release()
         outer, self._outer = self._outer, None
         if (sharded := self.attached) and sharded.engine.phases is self.phases:
-            sharded.stand_by() if outer is None else sharded.connect(*outer)
+            sharded.stand_by(Phases()) if outer is None else sharded.connect(*outer)
         for adapter in self.adapters:
             adapter.mark_stepped()
 
@@ -261,6 +261,8 @@ class Runtime:
         self.saver.raise_if_failed()
         self.finish_deferred_reshard()
         self.phases.move_to(Phase.IN_BATCH)
+        for adapter in self.adapters if self.has_step_hooks else ():  # for a step that Lightning does not make
+            adapter.order_hooks()
         if not self.is_accumulating and (sharded := self.attached) and sharded.service.cells:
             reads.age_graphs(sharded.service)
         self.channel.clock += 1
@@ -314,10 +316,15 @@ class Runtime:
     @contextmanager
     def local_shards(self) -> Iterator[None]:
         """One rank may enter it alone."""
-        with showing.showing_shards(self.sharded.service) as is_outermost, ExitStack() as stack:
-            for adapter in self.adapters if is_outermost else ():
-                for table in adapter.groups():
-                    stack.enter_context(adapter.state.showing_shards(table))
+        sharded = self.sharded
+        with ExitStack() as stack:
+            if sharded.tables and Phase.SHARDS not in sharded.engine.phases:
+                stack.enter_context(showing.changing_shards(sharded.service))
+                for adapter in self.adapters:
+                    for table in adapter.groups():
+                        stack.enter_context(adapter.state.showing_shards(table))
+                for table in sharded.tables.values():
+                    stack.enter_context(showing.showing_shard(table))
             yield
 
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:

@@ -38,6 +38,7 @@ def result():
 
 
 OWNERS = {
+    "interpreter": (lambda: sys, "_current_frames"),
     "profiler": (lambda: torch.autograd, "_profiler_enabled"),
     "storage": (lambda: torch.empty(1).untyped_storage(), "_cdata"),
     "torch": (

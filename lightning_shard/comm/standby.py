@@ -23,7 +23,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.util import Finalize
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -32,12 +32,13 @@ import torch.distributed as dist
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel, JointWrite, RankError
 from lightning_shard.comm.connections import Connections
+from lightning_shard.comm.stalls import Stall, StallWatch
 
 WRITE_PATIENCE = 20.0  # seconds for which a write waits while the other ranks neither read nor arrive
 _POLL = 0.2  # seconds between the calls of a rank that waits for the others
 _DROP_PATIENCE = 0.5  # seconds for which the garbage collector waits for the other ranks to drop a model too
 _GRACE = 5.0  # seconds for which a failed rank tries to say so
-_FOREVER = timedelta(days=20)  # about the longest wait that a store takes
+_LONGEST_WAIT = timedelta(days=20)  # about the longest that a store takes
 _END_OF_SESSION = "the end of a read of a sharded table"
 _WAY_OUT = "To use the model without the other ranks, call `strategy.unshard()` on every rank once the Trainer returns."
 
@@ -49,9 +50,18 @@ class _Status(NamedTuple):
     """A rank's words in the exchange before a session. The numbers of the models that it has dropped follow them."""
 
     state: int
+    stall: int  # a `Stall`
     collectives: int  # that it has started on the groups of its runs
     model: int  # the number of the one that it wishes to use, or 0
     write: int  # the digest of the write that it wishes to make, or 0
+
+    @property
+    def wish(self) -> tuple[int, int]:
+        return self.model, self.write
+
+    def waits_for(self, other: _Status) -> bool:
+        """Whether it is in a collective that `other` has not joined. gloo counts sends too, so counts are no proof."""
+        return self.stall == Stall.IN_COLLECTIVE or (self.stall != Stall.NONE and self.collectives > other.collectives)
 
 
 @dataclass
@@ -91,8 +101,27 @@ class StandbyChannel(Channel):
         super().session()
         return self._responder.session(self, write)
 
-    def pausing_answers(self) -> AbstractContextManager[Any]:
-        return self._responder.lock
+    @contextmanager
+    def pausing_answers(self) -> Iterator[None]:
+        with self._responder.lock:
+            yield
+            self.finish_kernels()
+
+    def finish_kernels(self) -> None:
+        """Before another thread, which has another stream, may use the shards."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        """A collective of the user's blocks the default stream until the rank that is reading has joined it."""
+        if self.device.type != "cuda":
+            yield
+            return
+        torch.cuda.set_device(self.device)
+        with torch.cuda.stream(torch.cuda.Stream(self.device)):
+            yield
+            self.finish_kernels()
 
     def close(self, what: str) -> str:
         return f"{super().close(what)} {_WAY_OUT}"
@@ -122,7 +151,7 @@ class Responder:
         self._state, self._process = _RUNNING, os.getpid()
         self._wish: _Wish | None = None
         self._asking = threading.RLock()  # the user's threads ask one at a time
-        self._next_call = 0
+        self._next_call, self._stalls = 0, StallWatch()
         self._ended: str | None = None  # why the thread has
         waiter = self.connections.store.clone()  # a connection serves one call at a time, and its waits are long
         self._thread = threading.Thread(target=self._run, args=[waiter], name="table_responder", daemon=True)
@@ -151,6 +180,7 @@ class Responder:
                     wish.has_begun = True
                     yield
                     channel.exchange_headers(_END_OF_SESSION)
+                    channel.finish_kernels()
                 except BaseException as error:
                     channel.report_failure(error)
                     raise
@@ -192,11 +222,11 @@ class Responder:
             self._kept.pop(channel.number, None)
 
     def leave(self) -> None:
-        """At the end of the program. It waits for the other ranks, unless this one has failed."""
+        """At the end of the program. It waits for the other ranks, unless this one has failed or has no shards."""
         error = sys.exception() or getattr(sys, "last_value", None)
         has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         try:
-            self._state = _FAILED if has_failed or self._runs.closed else _FINISHED
+            self._state = _FINISHED if self._in_use and not (has_failed or self._runs.closed) else _FAILED
             if self._runs.sockets is not None:  # a rank that waits in the strategy's barrier would wait for ever
                 self._runs.sockets.shut_down()
             while self._state == _FINISHED and self._thread.is_alive():
@@ -225,7 +255,7 @@ class Responder:
         try:
             while self._ended is None:
                 key = self._key(self._next_call)
-                waiter.wait([key], _FOREVER)
+                _wait_for_key(waiter, key)
                 self._next_call += 1  # before the wish is read, so that a later one makes a new call
                 self._answer_call()
                 if self._channel.rank == 0:
@@ -234,6 +264,8 @@ class Responder:
             self._ended = str(error)
         except RuntimeError:
             self._ended = "Rank 0 or its launcher has ended."
+        finally:
+            self._ended = self._ended or f"The thread of rank {self._channel.rank} has failed."
 
     def _answer_call(self) -> None:
         wish = self._wish
@@ -241,7 +273,7 @@ class Responder:
             wish = None
         write = 0 if wish is None or wish.write is None else wish.write.digest or 1
         collectives = self._runs.collectives + compat.collectives_started(self._runs.control)
-        own = _Status(self._state, collectives, 0 if wish is None else wish.model, write)
+        own = _Status(self._state, self._stalls.look(), collectives, 0 if wish is None else wish.model, write)
         dropped = [number for number in list(self._in_use) if number not in self._channels]
         heard = self._channel.exchange_headers("an answer", [[*own, *dropped]] * self._channel.size)
         statuses = [_Status(*words[: len(own)]) for words in heard]
@@ -251,7 +283,7 @@ class Responder:
         self._release(set.intersection(*(set(words[len(own) :]) for words in heard)))
 
         read = min((status.model for status in statuses if status.model and not status.write), default=0)
-        is_joint_write = write and all(status[2:] == own[2:] for status in statuses)
+        is_joint_write = write and all(status.wish == own.wish for status in statuses)
         if wish is not None and (is_joint_write or (not write and read == wish.model)):
             self._grant(wish)
         elif read:
@@ -278,17 +310,15 @@ class Responder:
 
     def _serve(self, model: int) -> None:
         channel = self._open_channel(model)
-        if channel.device.type == "cuda":
-            torch.cuda.set_device(channel.device)
         try:
-            with self.lock:
+            with self.lock, channel.on_own_stream():
                 channel.exchange_headers(_END_OF_SESSION)
         except Exception as error:  # the ranks that asked raise it
             channel.report_failure(error)
 
     def _open_channel(self, model: int) -> StandbyChannel:
         """The rank that asks may be the first to have left the Trainer."""
-        deadline = time.monotonic() + WRITE_PATIENCE
+        deadline = time.monotonic() + self._channel.timeout.total_seconds()
         while time.monotonic() < deadline and self._state != _FAILED:
             channel = self._channels.get(model) or self._kept.get(model)
             if channel is not None and channel.is_open:
@@ -298,25 +328,37 @@ class Responder:
         raise RankError(self.connections.close())
 
 
+def _wait_for_key(store: dist.Store, key: str) -> None:
+    while True:
+        start = time.monotonic()
+        try:
+            return store.wait([key], _LONGEST_WAIT)
+        except RuntimeError:
+            if time.monotonic() - start < _LONGEST_WAIT.total_seconds():
+                raise
+
+
 def _reason_to_end(statuses: Sequence[_Status]) -> str | None:
     if failed := [rank for rank, status in enumerate(statuses) if status.state == _FAILED]:
         return f"Ranks {failed} have ended with an error."
-    finished = {rank: status.collectives for rank, status in enumerate(statuses) if status.state == _FINISHED}
-    running = [status.collectives for status in statuses if status.state == _RUNNING]
-    if finished and (not running or max(running) > max(finished.values())):  # one waits in vain in a collective
-        return f"Ranks {list(finished)} have ended."
+    finished = {rank: status for rank, status in enumerate(statuses) if status.state == _FINISHED}
+    running = [status for status in statuses if status.state == _RUNNING]
+    if finished:
+        furthest = max(finished.values(), key=lambda status: status.collectives)
+        if not running or any(status.waits_for(furthest) for status in running):
+            return f"Ranks {list(finished)} have ended."
     return None
 
 
 def _refusal(wish: _Wish, own: _Status, statuses: Sequence[_Status]) -> str | None:
     """Why a write will not be joined by the other ranks, or None if it still may be."""
     assert wish.write is not None
-    absent = {rank: status for rank, status in enumerate(statuses) if status[2:] != own[2:]}
+    absent = {rank: status for rank, status in enumerate(statuses) if status.wish != own.wish}
     if any(status.state == _FINISHED for status in absent.values()):
         cause = "have reached the end of the program"
     elif all(status.write for status in statuses):
         cause = "are at another write"
-    elif any(status.collectives > own.collectives for status in absent.values()):
+    elif any(status.waits_for(own) for status in absent.values()):
         cause = "are waiting in a collective"
     elif time.monotonic() > wish.deadline:
         cause = f"did not get there within {WRITE_PATIENCE:.0f} s (if they only take longer, put a barrier before it)"

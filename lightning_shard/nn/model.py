@@ -125,15 +125,15 @@ class ShardedModel:
         with nullcontext() if self._standby is None else self._standby.pausing_answers():
             self.engine.connect(channel, phases)
             self.service.connect(channel)
-            if self._standby is not None:
-                self._standby.is_open = channel is self._standby
+        if self._standby is not None:
+            self._standby.is_open = channel is self._standby
 
-    def stand_by(self) -> None:
+    def stand_by(self, phases: Phases) -> None:
         """After a run, or a collective call that follows one. See Note [Answering between runs]."""
         self.engine.deferred.build()
         for table in self.tables.values():
-            table.give_block()  # after which reading a shard changes nothing, so that two threads may
-        self.connect(self._standby or self._run[0], Phases())
+            table.give_block()  # no cache then has rows to write back, which two threads could try at once
+        self.connect(self._standby or self._run[0], phases)
 
     @contextmanager
     def together(self, point: str) -> Iterator[None]:
@@ -147,7 +147,7 @@ class ShardedModel:
             yield
         finally:
             if ShardedModel.of(self.model) is self:
-                self.stand_by()
+                self.stand_by(self.engine.phases)
 
     def prepare_placing(self) -> None:
         """Take the recipes of the tables that have no values yet. Their weights stand in for them until `release`."""

@@ -62,6 +62,12 @@ class Sharded(nn.Module):
         with self._without(tables):
             return super()._apply(fn, recurse)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._own_tables():
+            if isinstance(entry := destination.get(prefix + name), ShardedTensor):
+                entry.ref.cell.is_in_state_dict = True  # what is gathered for it goes when the dict does
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Torch is left to report the entries that do not fit."""
         tables = {name: x for name, x in self._own_tables().items() if _fits(x, state_dict.get(prefix + name))}

@@ -125,6 +125,7 @@ class OptimizerAdapter:
             stack.callback(self.restore_parameters)
             stack.callback(setattr, self, "_step_hooks", None)
             self._groups = None
+            self.order_hooks()
             yield
 
     def order_hooks(self) -> None:
@@ -274,7 +275,7 @@ class OptimizerAdapter:
         service.is_stepping_whole = self._is_writing_whole = True
         service.is_watched = True  # another optimizer's step may follow, and change what this one's state reads
         self._stepping.callback(setattr, service, "is_stepping_whole", False)
-        self._stepping.callback(service.gathered.clear)
+        self._stepping.callback(service.forget_gathered)
 
     def _end_writes(self) -> None:
         """A collective, if the optimizer has been given whole tables. Another rank may still be asking for them."""

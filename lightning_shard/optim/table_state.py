@@ -32,7 +32,7 @@ from lightning_shard.remote.service import service_of
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.table import Table, read_shard
-from lightning_shard.tensors.arrays import own_storage
+from lightning_shard.tensors.arrays import constant, own_storage
 
 _PACKING = "an optimizer's new state"
 
@@ -277,19 +277,37 @@ class TableState:
 
     @contextmanager
     def showing_shards(self, table: Table) -> Iterator[None]:
-        """Inside `local_shards()`. A shard that is assigned there is copied into its array."""
-        arrays = self.arrays(table)
+        """Around `local_shards()`. A shard that is assigned or loaded there is copied into its array."""
+        arrays, before = self.arrays(table), dict(self._entries(table))
         if arrays:
             self.of(table).update(arrays)
         try:
             yield
         finally:
-            entries = self._entries(table)
-            for name, view in arrays.items():
-                if getattr(entries.get(name), "shape", None) == view.shape:
-                    if entries[name] is not view:
-                        view.copy_(entries[name].detach())
-                    entries[name] = self._shown[table][name].tensor
+            self._take_shards(table, arrays, before)
+
+    def _take_shards(self, table: Table, arrays: dict[str, Tensor], before: dict[str, Any]) -> None:
+        """A collective, if there are shards for arrays that the optimizer has not made yet."""
+        entries, dimensions = self._entries(table), known.dimensions(self._optimizer)
+        shapes = dict.fromkeys(known.array_names(self._optimizer), table.local_shape[:dimensions])
+        shapes |= {name: view.shape for name, view in arrays.items()}
+        shards = {name: x for name, x in entries.items() if name in shapes and x is not before.get(name)}
+        shards = {name: x for name, x in shards.items() if getattr(x, "shape", None) == shapes[name]}
+        entries.update({name: before[name] for name in shards if name in arrays})
+        if new := [name for name in shards if name not in arrays]:
+            entries.update(dict.fromkeys(new, constant(0, (table.rows, table.cols)[:dimensions], table.dtype)))
+            self.pack({table: self.loose(table)})
+        for name, shard in shards.items():
+            if shard is arrays.get(name) and not new:
+                continue
+            if table.is_half and shard.dtype != self.blocks[table][1][name].dtype:
+                raise ValueError(
+                    f"Inside `local_shards()`, torch rounds the state that it loads for half-size table '{table.name}' "
+                    "to bf16, so it was not taken. Assign the shards to `optimizer.state`, or load whole state outside."
+                )
+            with service_of(table).channel.pausing_answers():
+                table.take_block()
+                self.blocks[table][1][name].copy_(shard.detach())
 
 
 def _check_shape(table: Table, name: str, shape: tuple[int, ...], dimensions: int) -> None:

@@ -64,6 +64,7 @@ class Cell:
     is_alias: bool = False  # `node` is one of a table's own arrays: it follows changes, and writes go there
     real: Tensor | None = None  # its values, once this rank has them all. `node` then only gives the shape
     on_write: Any = None  # called after `real` has changed
+    is_in_state_dict: bool = False
     gathered: Tensor | None = None  # between runs, it keeps its table's entry in `Service.gathered` alive
 
     def __post_init__(self) -> None:
@@ -108,7 +109,7 @@ class Service:
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
         self.cells = Cells()
         self.gathered: MutableMapping[Any, Tensor] = {}  # whole arrays by their leaves' keys, until they change
-        self.addressed: Tensor | None = None  # the latest of those whose address was asked for, which must stay valid
+        self.addressed: dict[Any, Tensor | None] = {}  # those whose address was asked for, which must stay valid
         self.budget: int | None = None  # the bytes that the plan may use of a device
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
         # Whether code of the user's runs between a backward pass and the step: on this rank, and on any.
@@ -127,15 +128,15 @@ class Service:
     def connect(self, channel: Channel) -> None:
         self.arrays.channel, channel.serve_requests = channel, self._serve
         self._missed.clear()
-        self.opening = self.addressed = None
+        self.opening, self.addressed = None, {}
         # Between runs no step would ever drop a gathered table, so it lasts only as long as the tensor that was read.
         self.gathered = WeakValueDictionary() if channel.is_standby else {}
         self.engine.service = self
 
     def close(self) -> None:
         """The model is plain again."""
-        self.is_closed, self.addressed = True, None
-        for held in (self.gathered, self.arrays.stored, self.arrays.states):
+        self.is_closed = True
+        for held in (self.gathered, self.addressed, self.arrays.stored, self.arrays.states):
             held.clear()
 
     @property
@@ -146,6 +147,14 @@ class Service:
     def may_ask(self) -> bool:
         phases = self.engine.phases
         return not self.is_closed and Phase.AUTOGRAD not in phases and Phase.ROUND not in phases
+
+    def gathered_for(self, leaf: Leaf) -> Tensor | None:
+        whole = self.gathered.get(leaf.key)
+        return whole if whole is not None and whole.dtype == leaf.dtype else None  # the model may have been cast
+
+    def forget_gathered(self) -> None:
+        self.gathered.clear()
+        self.addressed.clear()
 
     def warn_once(self, key: Any, message: str) -> None:
         """At the user's line."""
@@ -371,10 +380,10 @@ class Service:
         It takes no header if the last backward pass showed that no rank can be asking, or holding a reader.
         """
         self._check_copies()
-        self.gathered.clear()
+        self.forget_gathered()
         if self.is_watched and any(self.channel.all_gather_int(point, self.has_to_settle(is_changing))):
             self.settle(is_changing)
-        self.gathered.clear()
+        self.forget_gathered()
 
     def settle_all(self, point: str, is_changing: LeafTest = lambda leaf: isinstance(leaf, TableLeaf)) -> None:
         """`prepare_change`, at a point that the last backward pass says nothing about."""
@@ -387,7 +396,7 @@ class Service:
             self._settle(is_changing)
 
     def _settle(self, is_changing: LeafTest) -> None:
-        self.gathered.clear()
+        self.forget_gathered()
         waiting: dict[bytes, tuple[Store, list[tuple[Cell, TableLeaf | None]]]] = {}
         for cell in self.readers(is_changing):
             # Gradients may still flow through a differentiable expression, so it keeps its form and reads a copy.

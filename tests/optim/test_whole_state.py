@@ -130,6 +130,48 @@ def test_a_shard_of_state_is_taken_only_inside_local_shards(ranks):
     ranks(2).run(assigns_a_shard)
 
 
+def loads_shards(layout):
+    def load(model):
+        with model.trainer.strategy.local_shards():
+            optimizer_of(model).load_state_dict(saved)
+
+    model = Recommender(optimizer="adamw")
+    with fit(model, {"*": LAYOUTS[layout]}, 2, batch_of).strategy.local_shards():
+        saved = through_a_file(optimizer_of(model).state_dict())
+    trainer = make_trainer({"*": LAYOUTS[layout]}, callbacks=[calling(on_train_start=load)])
+    trainer.fit(model, loader(2, batch_of, first=2))
+    assert_same(trainer, train_plainly(Recommender(optimizer="adamw"), 4, batch_of))
+
+
+@pytest.mark.parametrize("layout", ["cached", "table_wise"])
+def test_a_new_optimizer_loads_each_ranks_shards_inside_local_shards(ranks, layout):
+    ranks(2).run(loads_shards, layout)
+
+
+class SteppedByHand(Recommender):
+    automatic_optimization = False
+
+    def on_train_start(self):
+        def look(optimizer, *_):
+            self.seen.append([tuple(x.shape) for x in optimizer.param_groups[0]["params"]])
+
+        optimizer_of(self).register_step_pre_hook(look)
+        optimizer_of(self).register_step_post_hook(look)
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers(use_pl_optimizer=False).step()
+
+
+def steps_by_hand():
+    fit(model := SteppedByHand(optimizer="adamw"), {"*": LAYOUTS["row_wise"]}, 1, batch_of)
+    assert model.seen == [[tuple(x.shape) for x in Recommender().parameters()]] * 2
+
+
+def test_the_hooks_of_a_step_that_lightning_does_not_make_see_whole_tables(ranks):
+    ranks(2).run(steps_by_hand)
+
+
 KNOWN = [
     *(partial(kind, lr=0.02) for kind in (optim.Adadelta, optim.ASGD, optim.Rprop, optim.RAdam, optim.SGD)),
     *(partial(kind, lr=0.02, eps=1e-3) for kind in (optim.Adamax, optim.NAdam, optim.RMSprop, RowWiseAdagrad)),

@@ -58,7 +58,9 @@ def read_span(ref: Ref, device: torch.device | None = None, is_all_needed: bool 
     if not span:
         return read_rows(ref, torch.empty(0, dtype=torch.int64, device=ref.device)).to(device)
     if is_all_needed and isinstance(leaf, TableLeaf):
-        cell.service.addressed = _whole(cell, leaf, may_gather=True)
+        whole = _whole(cell, leaf, may_gather=True)
+        if not cell.is_in_state_dict:  # the address must outlive a tensor that was made for this one call
+            cell.service.addressed[leaf.key] = whole
     elif ref.is_here and isinstance(leaf, Weight):
         if is_tracked:
             return read_replica(cell.table, span).to(device)
@@ -85,10 +87,9 @@ def _cut(whole: Tensor, rows: range) -> Tensor:
 
 def _whole(cell: Cell, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
     service, device = cell.service, cell.service.channel.device
-    if (whole := service.gathered.get(leaf.key)) is not None:
-        return whole
+    whole = service.gathered_for(leaf)
     is_replica = cell.table.replicated and isinstance(leaf, Weight | Gradient)
-    if is_replica or service.channel.size == 1:
+    if whole is None and (is_replica or service.channel.size == 1):
         block = service.arrays.of(leaf).block
         if not block.is_sparse and (block.device, block.dtype) == (device, leaf.dtype):
             return block.view(leaf.shape)
@@ -145,7 +146,7 @@ def read_rows(ref: Ref, ids: Tensor, is_sparse: bool = False) -> Tensor:
     for key, (leaf, shift, _) in node.uses.items():
         if isinstance(leaf, Generated):
             leaves[key] = leaf.source.select(ids + shift, leaf)  # type: ignore[attr-defined]
-        elif (held := leaf.tensor.value if isinstance(leaf, Operand) else service.gathered.get(leaf.key)) is not None:
+        elif (held := leaf.tensor.value if isinstance(leaf, Operand) else service.gathered_for(leaf)) is not None:
             leaves[key] = held.index_select(0, (ids + shift).to(held.device)).to(ids.device)
         else:
             missing[key] = Fetch(leaf, ids + shift)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,28 +43,24 @@ def show_plain(table: Table) -> None:
 
 
 @contextmanager
-def showing_shards(service: Service) -> Iterator[bool]:
-    """`local_shards()`, once the other ranks have been answered. Gives False if the shards were showing already."""
+def changing_shards(service: Service) -> Iterator[None]:
+    """Around `local_shards()`. The other ranks are answered before it, and forget what they have gathered after it."""
     engine = service.engine
-    if Phase.SHARDS in engine.phases:
-        yield False
-        return
-    if engine.tables:
-        service.ask(Change(tuple(map(Weight.of, engine.tables))))
+    change = Change(tuple(map(Weight.of, engine.tables)))
+    service.ask(change)
     engine.deferred.build()
-    with engine.phases.entering(Phase.SHARDS), ExitStack() as stack:
-        for table in engine.tables:
-            stack.enter_context(_showing_shard(table, service))
-        yield True
+    with engine.phases.entering(Phase.SHARDS):
+        yield
+    service.ask(change)
 
 
 @contextmanager
-def _showing_shard(table: Table, service: Service) -> Iterator[None]:
+def showing_shard(table: Table) -> Iterator[None]:
     weight, local = table.weight, table.local
 
     def swap(holder: nn.Parameter) -> None:
         """`holder` has the shard afterwards."""
-        with service.channel.pausing_answers(), compat.plain_torch_functions():
+        with service_of(table).channel.pausing_answers(), compat.plain_torch_functions():
             is_trained = weight.requires_grad
             compat.swap_contents(weight, local)
             table.local = holder

@@ -100,6 +100,10 @@ class ShardedTensor(Wrapper):
     _hooked: Tensor | None = None  # does the same for one that is no leaf, once its own gradient has been asked for
     _wants_gradient = False
 
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        """Libraries make a parameter like another by `type(weight)(data, requires_grad=...)`."""
+        return nn.Parameter(data, requires_grad)
+
     @staticmethod
     def of(ref: Ref) -> ShardedTensor:
         tensor = compat.strided_wrapper_tensor(ShardedTensor, ref.shape, ref.stride, ref.offset, ref.dtype, ref.device)

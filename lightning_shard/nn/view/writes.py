@@ -163,7 +163,8 @@ def assign(table: Table, kind: type[Weight | Gradient], value: Ref | Tensor, run
     target = Ref.to(table, kind.of(table)).detach()
     service, leaf = target.service, target.cell.node
     assert isinstance(leaf, TableLeaf)
-    if isinstance(value, Ref) and value.cell.is_alias and value.cell.node.key == leaf.key and value.is_whole:  # type: ignore[attr-defined]
+    is_alias = isinstance(value, Ref) and value.service is service and value.cell.is_alias and value.is_whole
+    if is_alias and value.cell.node.key == leaf.key:  # type: ignore[union-attr]
         return
     if tuple(value.shape) != leaf.shape:
         raise ValueError(wrong_shape(table, tuple(value.shape), "data" if kind is Weight else "grad"))

@@ -7,13 +7,14 @@ import os
 import pickle
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
 import lightning as L
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -137,6 +138,32 @@ def writes_after_the_run(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_write_on_every_rank_waits_for_readers_and_takes_no_shard(ranks, layout):
     ranks(2).run(writes_after_the_run, layout)
+
+
+def keeps_gathered_tables_valid_and_current():
+    (model, trainer, reference), (other, *_) = trained(), trained(steps=1)
+    close(safetensors.torch.load(safetensors.torch.save(dict(model.named_parameters()))), dict(reference.state_dict()))
+    assert model.user.weight.data_ptr() != model.item.weight.data.data_ptr()
+
+    other.item.weight.data = model.item.weight.data  # of the same name, in another model
+    close(other.item.weight.tolist(), reference.item.weight.tolist())
+    assert type(type(model.item.weight)(QUERIES, requires_grad=False)) is nn.Parameter
+
+    held = model.state_dict()
+    with trainer.strategy.local_shards() if rank() else nullcontext():
+        dist.barrier()
+        if rank() == 0:
+            held["item.weight"].tolist()
+        dist.barrier()
+        if rank() == 1:
+            model.item.weight.data.fill_(7)
+    dist.barrier()
+    assert held["item.weight"].tolist()[-1] == [7] * WIDTH
+    assert saved_and_loaded(model.half().state_dict())["item.weight"].dtype == torch.float16
+
+
+def test_a_gathered_table_keeps_its_address_and_is_never_stale(ranks):
+    ranks(2).run(keeps_gathered_tables_valid_and_current)
 
 
 def writes_alone():

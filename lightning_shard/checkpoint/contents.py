@@ -51,6 +51,10 @@ class _DerivedPart(TensorPart):
     """Of what a hook took for an ordinary tensor, and so expects to get back as one."""
 
 
+class DerivedTensor(StoredTensor):
+    """A `_DerivedPart` that is not yet read, such as the weights that a wrapper keeps beside its optimizer's state."""
+
+
 # Saving
 
 
@@ -126,7 +130,7 @@ def with_sharded_tensors(checkpoint: dict[str, Any], sharded: ShardedModel) -> d
         if isinstance(held, Tensor):
             parts[path] = held
             continue
-        kind = TensorPart if path in entries or path[0] == "state_dict" else _DerivedPart
+        kind = TensorPart if hasattr(found[path], _IS_ENTRY) or path[0] in ("state_dict", IN_BACKWARD) else _DerivedPart
         if (id(held), kind) not in made:
             block = held.block.to(found[path].dtype) if kind is _DerivedPart else held.block  # half-size rows
             made[id(held), kind] = _part_of(replace(held, block=block), found[path].shape, kind)
@@ -225,7 +229,9 @@ def load(reader: Reader, weights_only: bool | None) -> dict[str, Any]:
         if not _is_reference(value):
             return value
         stored = reader.tensor(value[_REFERENCE])
-        return stored.load() if value.get(_IS_DERIVED) and _IN_SHARDS.isdisjoint((path[0], *path[2:3])) else stored
+        if not value.get(_IS_DERIVED):
+            return stored
+        return stored.load() if _IN_SHARDS.isdisjoint((path[0], *path[2:3])) else DerivedTensor(**vars(stored))
 
     return rebuild(reader.load_object(_REST, weights_only), resolve)
 
@@ -270,7 +276,7 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], na
             state.update(table.fit_state(state))
         mismatches.check_state(adapter, parameter, state, name_of.get(parameter))
         if table is not None:
-            tables[table] = arrays_in(table, state)
+            tables[table] = {n: x for n, x in arrays_in(table, state).items() if not isinstance(x, ShardedTensor)}
             for name in tables[table]:
                 del state[name]
         for name, value in state.items():

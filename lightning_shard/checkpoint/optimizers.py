@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.contents import IN_BACKWARD
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.nn.view.copies import sharded_copy
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer, has_stock_form
@@ -72,8 +73,21 @@ def in_saved_order(
 
 def load_wrapper(wrapper: Optimizer, adapters: Sequence[OptimizerAdapter], saved: Mapping[str, Any]) -> None:
     """`adapters` are those of its leaves."""
+    tables = {table.weight.shape: table for adapter in adapters for table in adapter.groups()}
+
+    def read_derived(_: Any, value: Any) -> Any:
+        """The wrapper's own loading code needs tensors."""
+        if not isinstance(value, contents.DerivedTensor):
+            return value
+        table = tables.get(value.shape)
+        return sharded_copy(table, value).to(value.dtype) if table else value.load()
+
+    saved = contents.rebuild(saved, read_derived)
     if (parameters := _parameters_by_key(wrapper, saved)) is None:
         _load_through(wrapper, adapters, saved)
+        for state in getattr(wrapper, "state", {}).values():  # what it has kept for itself
+            if isinstance(state, dict):
+                state.update(contents.load_tensors(state))
         return
     if unknown := [key for key in saved["state"] if key not in parameters]:
         raise ValueError(f"The saved optimizer has state for {unknown[0]!r}, which this one has no parameter for.")

@@ -10,6 +10,7 @@ evaluation batches; one rank's exception is raised on all; and ranks at differen
 from __future__ import annotations
 
 import os
+import threading
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -35,6 +36,10 @@ _SIGNAL_BITS = 8  # of the word that they share with the clock
 _FAILED = "the other ranks to hear of a failure"
 _GRACE = timedelta(seconds=10)
 _NO_SESSION = nullcontext()
+OTHER_THREAD = (
+    "While the Trainer runs, only its own thread can use a sharded table, or a tensor derived from one. Give other "
+    "threads an ordinary tensor, such as `torch.tensor(weight)`."
+)
 
 
 class JointWrite(NamedTuple):
@@ -88,6 +93,7 @@ class Channel:
         self._connections = (connections or Connections.get(timeout)) if size > 1 else None
         self.data_group: Any = self._connections and self._connections.data
         self._process = os.getpid()
+        self.thread: int | None = None  # the only one that may ask, once a model uses the channel
         self._group: Any = self._connections and self._connections.control
         sockets = self._connections.sockets if self._connections else None
         self._headers = Headers(self._group, rank, size, header_length(size), sockets)
@@ -107,12 +113,18 @@ class Channel:
 
     def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
         """Around a lookup or a request. During a run the others answer from their next header, so it does nothing."""
+        self.refuse_forked_process()
+        if self.size > 1 and self.thread not in (None, threading.get_ident()):
+            raise RuntimeError(OTHER_THREAD)
+        return _NO_SESSION
+
+    def refuse_forked_process(self) -> None:
         if self.size > 1 and os.getpid() != self._process:
             raise RuntimeError(
-                "A sharded table cannot be used in a forked process, such as a DataLoader's worker, which has no "
-                "connection to the other ranks. Read the rows that it needs beforehand, or use `num_workers=0`."
+                "A sharded table, or a tensor derived from one, cannot be used in a forked process such as a "
+                "DataLoader's worker, which has no connection to the other ranks. Give it an ordinary tensor, such as "
+                "`torch.tensor(weight)`, or use `num_workers=0`."
             )
-        return _NO_SESSION
 
     def pausing_answers(self) -> AbstractContextManager[Any]:
         """Around a change to this rank's shards that no other rank takes part in."""

@@ -100,8 +100,8 @@ class Headers:
             work.wait()
             return self._incoming
         if not self._hops:
-            poller.wait(work)
             self._finished = work
+            poller.wait(work)
             return self._incoming
         self._take(work)
         self._take(self._post(1))

@@ -14,7 +14,9 @@ stays at the end of its program until all have reached theirs.
 from __future__ import annotations
 
 import gc
+import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -23,20 +25,21 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.util import Finalize
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 
 from lightning_shard import compat
-from lightning_shard.comm.channel import Channel, JointWrite, RankError
+from lightning_shard.comm.channel import OTHER_THREAD, Channel, JointWrite, RankError
 from lightning_shard.comm.connections import Connections
 from lightning_shard.comm.stalls import Stall, StallWatch
 
 WRITE_PATIENCE = 20.0  # seconds for which a write waits while the other ranks neither read nor arrive
 _POLL = 0.2  # seconds between the calls of a rank that waits for the others
 _DROP_PATIENCE = 0.5  # seconds for which the garbage collector waits for the other ranks to drop a model too
+_LINGER, _LONGEST_LINGER = 2.0, 30.0  # seconds that a failed rank stays: after the last read, and in all
 _GRACE = 5.0  # seconds for which a failed rank tries to say so
 _LONGEST_WAIT = timedelta(days=20)  # about the longest that a store takes
 _END_OF_SESSION = "the end of a read of a sharded table"
@@ -89,6 +92,10 @@ class StandbyChannel(Channel):
         self.number = max(like.all_gather_int("the tables to be taken over", self._responder.count)) + 1
         self._responder.add(self)
 
+    def excluding_other_threads(self) -> AbstractContextManager[Any]:
+        """Around the model's change to another channel."""
+        return self._responder.asking
+
     def retire(self) -> None:
         """Every rank calls it. No rank will ask through this channel again."""
         self._responder.forget(self.number)
@@ -98,7 +105,7 @@ class StandbyChannel(Channel):
         return (self._responder, self.device) == (Responder.get(channel), channel.device)
 
     def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
-        super().session()
+        self.refuse_forked_process()
         return self._responder.session(self, write)
 
     @contextmanager
@@ -147,12 +154,14 @@ class Responder:
         self.lock = threading.RLock()  # held while this rank's shards are served
         self._in_use: dict[int, threading.Event] = {}  # by number. It is set once all ranks have dropped the model
         self._waited_at = 0.0  # for that, in vain
+        self._served_at = 0.0  # when this rank last answered a read
         self._kept: dict[int, StandbyChannel] = {}  # of the models that this rank has dropped
         self._state, self._process = _RUNNING, os.getpid()
         self._wish: _Wish | None = None
-        self._asking = threading.RLock()  # the user's threads ask one at a time
+        self.asking = threading.RLock()  # the user's threads ask one at a time
         self._next_call, self._stalls = 0, StallWatch()
         self._ended: str | None = None  # why the thread has
+        self._has_ended = threading.Event()  # a `join` that Ctrl-C cuts short takes the thread for ended
         waiter = self.connections.store.clone()  # a connection serves one call at a time, and its waits are long
         self._thread = threading.Thread(target=self._run, args=[waiter], name="table_responder", daemon=True)
         self._thread.start()
@@ -169,21 +178,24 @@ class Responder:
 
     @contextmanager
     def session(self, channel: StandbyChannel, write: JointWrite | None) -> Iterator[None]:
-        with self._asking:
+        with self.asking:
             if self._wish is not None:  # this thread has one open
                 yield
                 return
+            if not channel.is_open:
+                raise RuntimeError(OTHER_THREAD)
             wish = self._wish = _Wish(channel.number, write)
             try:
                 self._wait_for_answer(wish)
-                try:
-                    wish.has_begun = True
-                    yield
-                    channel.exchange_headers(_END_OF_SESSION)
-                    channel.finish_kernels()
-                except BaseException as error:
-                    channel.report_failure(error)
-                    raise
+                with _postponing_interrupt():  # which would cut an exchange short, and so close the connections
+                    try:
+                        wish.has_begun = True
+                        yield
+                        channel.exchange_headers(_END_OF_SESSION)
+                        channel.finish_kernels()
+                    except BaseException as error:
+                        channel.report_failure(error)
+                        raise
             finally:
                 self._wish = None
                 wish.done.set()
@@ -222,16 +234,20 @@ class Responder:
             self._kept.pop(channel.number, None)
 
     def leave(self) -> None:
-        """At the end of the program. It waits for the other ranks, unless this one has failed or has no shards."""
+        """At the end of the program. A rank that has shards waits for the others, but not for long if it has failed."""
         error = sys.exception() or getattr(sys, "last_value", None)
         has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         try:
-            self._state = _FINISHED if self._in_use and not (has_failed or self._runs.closed) else _FAILED
+            self._state, start = _FINISHED if self._in_use else _FAILED, time.monotonic()
             if self._runs.sockets is not None:  # a rank that waits in the strategy's barrier would wait for ever
                 self._runs.sockets.shut_down()
-            while self._state == _FINISHED and self._thread.is_alive():
+            while self._state == _FINISHED and not self._has_ended.is_set():
                 self._call()
-                self._thread.join(_POLL)
+                self._has_ended.wait(_POLL)
+                # After a failure, another rank may be saving the model in an `except` block.
+                deadline = min(max(start, self._served_at) + _LINGER, start + _LONGEST_LINGER)
+                if (has_failed or self._runs.closed) and time.monotonic() > deadline:
+                    break
         finally:  # Python aborts if it exits while a thread is inside torch
             self._state = _FAILED
             self._call()
@@ -266,6 +282,7 @@ class Responder:
             self._ended = "Rank 0 or its launcher has ended."
         finally:
             self._ended = self._ended or f"The thread of rank {self._channel.rank} has failed."
+            self._has_ended.set()
 
     def _answer_call(self) -> None:
         wish = self._wish
@@ -287,7 +304,9 @@ class Responder:
         if wish is not None and (is_joint_write or (not write and read == wish.model)):
             self._grant(wish)
         elif read:
+            self._served_at = math.inf
             self._serve(read)
+            self._served_at = time.monotonic()
             if wish is not None:
                 wish.deadline = time.monotonic() + WRITE_PATIENCE
                 self._call()
@@ -326,6 +345,22 @@ class Responder:
             time.sleep(0.001)
         self.connections.post(f"Rank {self._channel.rank} was asked for a table that its Trainer is still using.")
         raise RankError(self.connections.close())
+
+
+@contextmanager
+def _postponing_interrupt() -> Iterator[None]:
+    """Ctrl-C is raised at the end, and a second one at once."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, signal.default_int_handler))
+    try:
+        yield
+    finally:
+        was_interrupted = signal.signal(signal.SIGINT, signal.default_int_handler) is signal.default_int_handler
+    if was_interrupted:
+        raise KeyboardInterrupt
 
 
 def _wait_for_key(store: dist.Store, key: str) -> None:

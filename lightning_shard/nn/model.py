@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -114,17 +115,22 @@ class ShardedModel:
     def take_over(self, channel: Channel, phases: Phases) -> None:
         """A collective. The tables then use a run's channel and phases, until `stand_by`."""
         arrays = self.service.arrays
-        arrays.count = max(channel.all_gather_int(_TAKING_OVER, arrays.count))  # a failure may have left one ahead
-        if channel.size > 1 and (self._standby is None or not self._standby.is_for(channel)):
-            self._standby = StandbyChannel(channel)
-        self._run = channel, phases
-        self.connect(channel, phases)
+        with self._excluding_other_threads():
+            arrays.count = max(channel.all_gather_int(_TAKING_OVER, arrays.count))  # a failure may have left one ahead
+            if channel.size > 1 and (self._standby is None or not self._standby.is_for(channel)):
+                self._standby = StandbyChannel(channel)
+            self._run = channel, phases
+            self.connect(channel, phases)
+
+    def _excluding_other_threads(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._standby is None else self._standby.excluding_other_threads()
 
     def connect(self, channel: Channel, phases: Phases) -> None:
         """To a channel and its phases. The model does not keep their runtime alive."""
         with nullcontext() if self._standby is None else self._standby.pausing_answers():
             self.engine.connect(channel, phases)
             self.service.connect(channel)
+            channel.thread = threading.get_ident()
         if self._standby is not None:
             self._standby.is_open = channel is self._standby
 
@@ -141,13 +147,14 @@ class ShardedModel:
         if not self.engine.channel.is_standby:
             yield
             return
-        self._run[0].exchange_headers(point)
-        self.connect(self._run[0], self.engine.phases)
-        try:
-            yield
-        finally:
-            if ShardedModel.of(self.model) is self:
-                self.stand_by(self.engine.phases)
+        with self._excluding_other_threads():
+            self._run[0].exchange_headers(point)
+            self.connect(self._run[0], self.engine.phases)
+            try:
+                yield
+            finally:
+                if ShardedModel.of(self.model) is self:
+                    self.stand_by(self.engine.phases)
 
     def prepare_placing(self) -> None:
         """Take the recipes of the tables that have no values yet. Their weights stand in for them until `release`."""

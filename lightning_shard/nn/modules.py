@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -34,8 +34,8 @@ class Sharded(nn.Module):
         table = None if weight is None else table_of(weight)
         if table is None:
             raise RuntimeError(
-                "The `weight` of a sharded table was replaced, by an assignment, `torch.export` or `functional_call`. "
-                "Copy the new values into it instead, or call `strategy.unshard()` first."
+                "The `weight` of a sharded table was replaced, by an assignment, a parametrization, pruning, "
+                "`functional_call` or `torch.export`. Copy new values into it, or call `strategy.unshard()` first."
             )
         return table
 
@@ -53,12 +53,9 @@ class Sharded(nn.Module):
             self._parameters.update(aside)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # The shard stays in its store. A new dtype is noted, and the next `setup` converts the rows.
         tables = self._own_tables()
         for table in tables.values():
-            table.dtype = fn(torch.empty(0, dtype=table.dtype, device="cpu")).dtype
-            if isinstance(table.weight, ShardedTensor):
-                show_whole(table)
+            _cast(table, fn(torch.empty(0, dtype=table.dtype, device="cpu")).dtype)
         with self._without(tables):
             return super()._apply(fn, recurse)
 
@@ -68,13 +65,19 @@ class Sharded(nn.Module):
             if isinstance(entry := destination.get(prefix + name), ShardedTensor):
                 entry.ref.cell.is_in_state_dict = True  # what is gathered for it goes when the dict does
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any) -> None:
         """Torch is left to report the entries that do not fit."""
         tables = {name: x for name, x in self._own_tables().items() if _fits(x, state_dict.get(prefix + name))}
         for name, table in tables.items():
-            load_weight(table, state_dict.pop(prefix + name))
+            value = state_dict.pop(prefix + name)
+            if local_metadata.get("assign_to_params_buffers") and not table.shows_shard:
+                _cast(table, value.dtype)
+            load_weight(table, value)
         with self._without(tables):
-            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("A module with a sharded table cannot be scripted. Call `strategy.unshard()` first.")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         for table in self._own_tables().values():
@@ -82,6 +85,13 @@ class Sharded(nn.Module):
                 where = "inside `local_shards()`" if table.shows_shard else "while the strategy is setting it up"
                 raise TypeError(f"The module of table '{table.name}' cannot be copied or pickled {where}.")
         return object.__new__, (self.plain_class,), self.__getstate__()
+
+
+def _cast(table: Table, dtype: torch.dtype) -> None:
+    """The shard stays as it is stored, and is read in the new dtype until the next set-up converts it."""
+    table.dtype = dtype
+    if isinstance(table.weight, ShardedTensor):
+        show_whole(table)
 
 
 def _fits(table: Table, value: Any) -> bool:

@@ -22,6 +22,10 @@ class Wrapper(Tensor):
         """The ordinary tensor that `other.data = self` assigns."""
         raise NotImplementedError
 
+    def share_with(self, other: Tensor) -> bool:
+        """`other.data = self`, where `as_data` would lose the link between the two. False if it would not."""
+        return False
+
 
 class _DataProperty(property):
     __name__ = "data"  # by which `__torch_function__` knows it
@@ -33,7 +37,11 @@ def guard_data_assignment() -> None:
     stock_data, stock_set = Tensor.data, Tensor.set_
 
     def assign(tensor: Tensor, value: Tensor) -> None:
-        stock_data.__set__(tensor, value if isinstance(tensor, Wrapper) else _with_memory(value))  # type: ignore[attr-defined]
+        if isinstance(value, Wrapper) and not isinstance(tensor, Wrapper):
+            if value.share_with(tensor):
+                return
+            value = value.as_data()
+        stock_data.__set__(tensor, value)  # type: ignore[attr-defined]
 
     @wraps(stock_set)
     def set_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

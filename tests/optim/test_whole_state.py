@@ -281,6 +281,40 @@ def test_any_other_optimizer_is_exact_without_a_gather_and_its_state_is_sharded(
     ranks(2).run(trains_moves_and_resumes, name, tmp_path)
 
 
+class SlowWeights(optim.Optimizer):
+    """A wrapper with state of its own."""
+
+    def __init__(self, parameters):
+        self.inner = optim.Adagrad(parameters, lr=0.1, eps=1e-3)
+        super().__init__(self.inner.param_groups, {})
+
+    def step(self, closure=None):
+        loss = self.inner.step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            slow = self.state[parameter].setdefault("slow", parameter.detach().clone())
+            parameter.data.copy_(slow.lerp_(parameter.detach(), 0.5))
+        return loss
+
+    def state_dict(self):
+        return super().state_dict() | {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.inner.load_state_dict(saved["inner"])
+
+
+def resumes_a_wrapper(folder):
+    with gathering(False):
+        fit(Recommender(optimizer=SlowWeights), {"*": LAYOUTS["row_wise"]}, 2, batch_of).save_checkpoint(folder / "a")
+        trainer = make_trainer({"*": LAYOUTS["column_wise"]}, max_epochs=2)
+        trainer.fit(Recommender(optimizer=SlowWeights), loader(2, batch_of, first=2), ckpt_path=folder / "a")
+    assert_same(trainer, train_plainly(Recommender(optimizer=SlowWeights), 4, batch_of))
+
+
+def test_a_wrapper_resumes_with_its_own_state(ranks, tmp_path):
+    ranks(2).run(resumes_a_wrapper, tmp_path)
+
+
 def searches_along_all_parameters():
     make = partial(optim.LBFGS, lr=0.5, max_iter=3, line_search_fn="strong_wolfe")
     reference = Recommender(optimizer=make)

@@ -32,6 +32,7 @@ POINTWISE = set(
     """.split()  # noqa: SIM905
 )
 IN_PLACE_OPERATORS = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
+DEEPEST = 32  # nodes in a chain, which is walked by recursion
 OVERWRITES = {"copy_", "fill_", "zero_"}
 # Functions along one dimension: the place of `dim` among the arguments, and its default.
 _ALONG_A_DIMENSION: dict[str, tuple[int, int | None]] = {
@@ -75,13 +76,25 @@ def pointwise(call: Call) -> Any:
     function = Named.of(call)
     if function is None or call.kwargs.get("inplace") or (call.name == "where" and len(call.args) == 1):
         return NotImplemented
-    return apply(function, call.args, call.kwargs) or NotImplemented
+    return _kept_short(apply(function, call.args, call.kwargs))
 
 
 def row_wise(call: Call) -> Any:
     """For a function that the caller has found to treat each row apart."""
     function = Named.of(call)
-    return (function and apply(function, call.args, call.kwargs, is_pointwise=False)) or NotImplemented
+    return _kept_short(function and apply(function, call.args, call.kwargs, is_pointwise=False))
+
+
+def _kept_short(result: Ref | None) -> Any:
+    """A long chain of functions is evaluated and stored or, if gradients flow through it, left to a gather."""
+    if result is None:
+        return NotImplemented
+    cell = result.cell
+    if cell.node.is_differentiable:
+        return NotImplemented if cell.node.depth > 2 * DEEPEST else result
+    if cell.node.depth > DEEPEST and cell.table.plan is not None:
+        cell.node = cell.service.store(cell.node, cell.table)
+    return result
 
 
 def along_a_dimension(call: Call) -> Any:

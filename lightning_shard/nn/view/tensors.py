@@ -113,6 +113,19 @@ class ShardedTensor(Wrapper):
     def as_data(self) -> Tensor:
         return real(self).detach().clone()
 
+    def share_with(self, other: Tensor) -> bool:
+        """`other` becomes a view of the table too."""
+        with compat.plain_torch_functions():
+            ref = ref_of(self).detach()
+            if not ref.cell.is_alias:
+                return False
+            if other.requires_grad or table_of(other):
+                raise RuntimeError(writes.tied_by_data(ref.cell.table))
+            is_parameter = isinstance(other, nn.Parameter)
+            compat.swap_contents(other, ShardedTensor.of(ref))
+            vars(other).update(ref=ref, _is_param=is_parameter)
+        return True
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with compat.plain_torch_functions():
             is_between_runs = not ref_of(self).service.engine.phases.is_active

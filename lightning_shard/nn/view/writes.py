@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lightning_shard import compat
 from lightning_shard.lookup.gradients import take_direct_gradient, touched_rows
 from lightning_shard.nn.deferred import LARGEST_DRAW, Deferred, Recipe
 from lightning_shard.nn.view import maps
@@ -29,7 +30,6 @@ from lightning_shard.remote.writes import RowWrite, SetSparseGradient, Write, di
 from lightning_shard.store.table import Table
 
 RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "exponential_", "log_normal_", "cauchy_"}
-_DEEPEST = 32  # nodes. A chain that is never settled, as from a frozen table, is stored when it gets longer
 
 
 def check_writable(ref: Ref) -> None:
@@ -71,7 +71,7 @@ def replace_values(ref: Ref, node: Node) -> None:
     if cell.is_alias:
         assert isinstance(cell.node, TableLeaf)
         cell.service.ask(Write((cell.node,), ref.span.start, detached(node)))
-    elif node.depth > _DEEPEST and not node.is_differentiable:
+    elif node.depth > maps.DEEPEST and not node.is_differentiable:
         cell.node = cell.service.store(node, cell.table)
     else:
         cell.node = node
@@ -168,6 +168,8 @@ def assign(table: Table, kind: type[Weight | Gradient], value: Ref | Tensor, run
         return
     if tuple(value.shape) != leaf.shape:
         raise ValueError(wrong_shape(table, tuple(value.shape), "data" if kind is Weight else "grad"))
+    if kind is Weight and isinstance(value, Tensor) and _is_trained_elsewhere(value, service):
+        raise RuntimeError(tied_by_data(table))
     let_go(table, kind, service, keep=target.cell)
     if isinstance(value, Tensor) and value.is_sparse and kind is Gradient:
         service.ask(SetSparseGradient((leaf,), *(x.to(target.device) for x in touched_rows(value.detach()))))
@@ -183,6 +185,18 @@ def assign(table: Table, kind: type[Weight | Gradient], value: Ref | Tensor, run
     else:
         with torch.no_grad():
             run(Call(Tensor.copy_, "copy_", (target, value), {}))
+
+
+def _is_trained_elsewhere(value: Tensor, service: Service) -> bool:
+    dense = [x for x in service.arrays.dense_parameters().values() if type(x) is nn.Parameter and x.requires_grad]
+    return type(value) in (Tensor, nn.Parameter) and any(compat.is_alias(value, parameter) for parameter in dense)
+
+
+def tied_by_data(table: Table) -> str:
+    return (
+        f"Table '{table.name}' is sharded, so it cannot share its memory with another trained parameter. Tie the "
+        "parameters themselves before the fit (`head.weight = table.weight`), or assign a `clone()`."
+    )
 
 
 def wrong_shape(table: Table, shape: tuple[int, ...], attribute: str) -> str:

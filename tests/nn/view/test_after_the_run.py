@@ -5,8 +5,10 @@ import gc
 import io
 import os
 import pickle
+import signal
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
@@ -22,10 +24,11 @@ from torch import nn
 from lightning_shard import KeyedEmbedding, RankError, cross_entropy, top_k
 from lightning_shard.comm import standby
 from lightning_shard.nn.view import reads
+from lightning_shard.remote import requests
 from tests.legs import contents
 from tests.models import Batches, assert_same, fit, train_plainly
 from tests.ranks import Ranks, rank
-from tests.whole import ITEMS, LAYOUTS, WIDTH, Recommender, batch_of, named, tie, tied_loss
+from tests.whole import ITEMS, LAYOUTS, WIDTH, Recommender, batch_of, calling, named, tie, tied_loss
 
 ROW_WISE = {"*": LAYOUTS["row_wise"]}
 close = partial(torch.testing.assert_close, atol=2e-5, rtol=1e-4, check_device=False)
@@ -164,6 +167,62 @@ def keeps_gathered_tables_valid_and_current():
 
 def test_a_gathered_table_keeps_its_address_and_is_never_stale(ranks):
     ranks(2).run(keeps_gathered_tables_valid_and_current)
+
+
+def shares_memory_or_refuses():
+    model, _, reference = trained(build=lambda m: setattr(m, "head", nn.Linear(WIDTH, ITEMS)), extra=tied_loss)
+    for target, source in ((model.head, model.item), (model.item, model.head)):
+        with pytest.raises(RuntimeError, match=r"cannot share its memory.*head.weight = table.weight"):
+            target.weight.data = source.weight.data
+    for module in (model, reference):
+        module.head.requires_grad_(False).weight.data = module.item.weight.data
+        module.item.weight.data.mul_(2)
+    close(model.head(QUERIES).tolist(), reference.head(QUERIES).tolist())
+
+    halves = {key: value.half() for key, value in Recommender().state_dict().items()}
+    model.load_state_dict(halves, strict=False, assign=True)
+    close(model.user(IDS % 19), halves["user.weight"][IDS % 19])
+
+
+def test_a_tie_through_data_shares_the_table_or_is_refused(ranks):
+    ranks(2).run(shares_memory_or_refuses)
+
+
+def chains_and_is_interrupted():
+    model, _, reference = trained()
+    values = [module.item.weight.detach() for module in (model, reference)]
+    for _ in range(300):
+        values = [x * 0.999 + 0.001 for x in values]
+    close(*(x.sum() for x in values))
+
+    def interrupting(*args):
+        signal.raise_signal(signal.SIGINT)
+        return stock(*args)
+
+    stock = requests.Gather.run
+    if rank() == 0:
+        with mock.patch.object(requests.Gather, "run", interrupting), pytest.raises(KeyboardInterrupt):
+            model.item.weight.tolist()
+        close(model.item.weight.tolist(), reference.item.weight.tolist())
+    dist.barrier()
+
+
+def test_reads_outlast_a_long_chain_of_functions_and_a_ctrl_c(ranks):
+    ranks(2).run(chains_and_is_interrupted)
+
+
+def reads_on_a_thread():
+    def read(module):
+        with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="only its own thread"):
+            pool.submit(module.item.weight.norm).result()
+
+    fit(model := Recommender(), ROW_WISE, 1, batch_of, callbacks=[calling(on_train_end=read)])
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(lambda _: model.item.weight.norm().item(), range(6)))) == 1
+
+
+def test_other_threads_may_read_only_between_runs(ranks):
+    ranks(2).run(reads_on_a_thread)
 
 
 def writes_alone():

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from lightning_shard.nn.deferred import Deferred
 from lightning_shard.nn.deferred.storage import extent
@@ -32,6 +34,7 @@ class _User(NamedTuple):
 
 def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
     """The tables that can be sharded; and for every other, the reason why not."""
+    _refuse_dtensors(model)
     users: dict[int, list[_User]] = defaultdict(list)  # by storage
     sharers: dict[int, dict[str, Any]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -69,6 +72,22 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
         else:
             unsharded.update(dict.fromkeys(modules, reason))
     return shardable, unsharded
+
+
+def _refuse_dtensors(model: nn.Module) -> None:
+    """Everything but the tables is taken to be whole on each rank, by DDP, by clipping and by checkpoints."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    found = [f"'{name}' is a DTensor" for name, tensor in tensors if isinstance(tensor, DTensor)]
+    # After a forward pass, FSDP2 may show a module's parameters as ordinary tensors.
+    for name, module in model.named_modules():
+        if isinstance(module, FSDPModule):
+            found.append(f"'{name or type(module).__name__}' is under `fully_shard`, whose parameters are DTensors")
+    if found:
+        raise ValueError(
+            f"{found[0]}, which ShardedEmbeddingStrategy does not support: a checkpoint would hold only rank 0's part. "
+            "Remove `fully_shard` or tensor parallelism from the model. To save memory on the dense part, "
+            "`partition_optimizer=True` splits its optimizer state."
+        )
 
 
 def _memory(tensor: Tensor) -> tuple[int, range]:

@@ -48,6 +48,7 @@ class Options:
     async_checkpoints: bool = False
     incremental_checkpoints: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # which may hold credentials
+    pad_evaluation: bool = False
 
 
 class Runtime:

@@ -53,6 +53,8 @@ class ShardedEmbeddingMixin(StrategyHooks):
         async_checkpoints: During training, copy a checkpoint to host memory and write it in the background.
         incremental_checkpoints: After a run's first checkpoint, write only the rows that have changed.
         storage_options: For the fsspec back end of checkpoints at a URL, such as an `endpoint_url` for S3.
+        pad_evaluation: Keep the samples that DistributedSampler repeats in validation and testing, so that all ranks
+            have equal batches as under DDP, which `self.all_gather` needs. Those samples then count twice.
         **ddp_options: DDPStrategy's own, such as `timeout` and `start_method`.
     """
 
@@ -74,6 +76,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
         async_checkpoints: bool = False,
         incremental_checkpoints: bool = False,
         storage_options: dict[str, Any] | None = None,
+        pad_evaluation: bool = False,
         **ddp_options: Any,
     ) -> None:
         _check_ddp_options(ddp_options, package_of(self).get("strategies.DDPStrategy"))
@@ -83,6 +86,8 @@ class ShardedEmbeddingMixin(StrategyHooks):
         for name, flag in {"async": async_checkpoints, "incremental": incremental_checkpoints}.items():
             if not isinstance(flag, bool):
                 raise TypeError(f"{name}_checkpoints must be True or False, not {flag!r}.")
+        if not isinstance(pad_evaluation, bool):
+            raise TypeError(f"pad_evaluation must be True or False, not {pad_evaluation!r}.")
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict for fsspec, not a {type(storage_options).__name__}.")
         settings = Settings(
@@ -94,7 +99,15 @@ class ShardedEmbeddingMixin(StrategyHooks):
             batch_size=batch_size,
         )
         wire = (wire_dtype and _WIRE_DTYPES[choice("wire_dtype", wire_dtype, list(_WIRE_DTYPES))]) or None
-        options = Options(wire, lazy_lookups, tune_process, async_checkpoints, incremental_checkpoints, storage_options)
+        options = Options(
+            wire_dtype=wire,
+            lazy_lookups=lazy_lookups,
+            tune_process=tune_process,
+            async_checkpoints=async_checkpoints,
+            incremental_checkpoints=incremental_checkpoints,
+            storage_options=storage_options,
+            pad_evaluation=pad_evaluation,
+        )
         self.runtime = Runtime(settings, options)
         self._storage_dir, self._log_traffic, self._restore, self._said = storage_dir, log_traffic, Restore(), set()
         find_only_whole_checkpoints(package_of(self))

@@ -36,7 +36,7 @@ from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
 from lightning_shard.runtime import Runtime
 from lightning_shard.scores.tensor import LAZY_CLASSES, Scores, real
-from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
+from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming, shapes
 from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
@@ -144,7 +144,8 @@ class StrategyHooks(Base):
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
-        return loaders.prepare(dataloader, self.lightning_module.trainer, self.runtime.channel, self._said)
+        pads = self.runtime.options.pad_evaluation
+        return loaders.prepare(dataloader, self.lightning_module.trainer, self.runtime.channel, self._said, pads)
 
     @override
     def teardown(self) -> None:
@@ -286,7 +287,8 @@ class StrategyHooks(Base):
 
     def _announce(self, point: str) -> None:
         self._notice_failure()
-        self.runtime.exchange_headers(point)
+        with loops.advising_on_padding():
+            self.runtime.exchange_headers(point)
 
     @override
     @torch.compiler.disable
@@ -315,8 +317,13 @@ class StrategyHooks(Base):
             return tensor.unsqueeze(0) if sync_grads else tensor.detach().unsqueeze(0)
         if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
             tensor = real(tensor)
-        if group in (None, torch.distributed.group.WORLD):
-            self._announce("an all-gather")
+        if group not in (None, torch.distributed.group.WORLD):
+            shapes.compare_in_group(group, "an all-gather", tensor)
+        elif self.runtime.is_connected:
+            self._notice_failure()
+            self.runtime.flush()
+            with loops.advising_on_padding():
+                shapes.announce(self.runtime.channel, "an all-gather", tensor)
         return super().all_gather(tensor, group, sync_grads)
 
     @override
@@ -327,7 +334,9 @@ class StrategyHooks(Base):
         self._notice_failure()
         self.runtime.flush()
         values = real(tensor).clone() if isinstance(tensor, LAZY_CLASSES) else tensor  # while the others still answer
-        reduced = loops.reduce(self.runtime.channel, super().reduce, values, group, reduce_op)
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        is_training = trainer is not None and trainer.training
+        reduced = loops.reduce(self.runtime.channel, super().reduce, values, group, reduce_op, is_training)
         if values is not tensor:
             tensor.detach().copy_(values.detach())  # Lightning reduces in place
         return reduced

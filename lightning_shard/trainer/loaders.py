@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -20,11 +21,11 @@ _END = object()
 _RAN_OUT = "a rank ran out of data"
 
 
-def prepare(loader: Any, trainer: Any, channel: Channel, said: set[str]) -> Any:
-    """A collective in training. `said` has the messages that have been logged already."""
+def prepare(loader: Any, trainer: Any, channel: Channel, said: set[str], pads: bool) -> Any:
+    """A collective in training. `said` has the messages that have been logged already. `pads` is `pad_evaluation`."""
     if not trainer.training:
         if channel.size > 1:
-            count_each_sample_once(loader, package_of(trainer))
+            _set_loader_padding(loader, package_of(trainer), pads)
         return loader
     set_epoch(loader, trainer)
     # On one rank, the wrapper only keeps the batch that Lightning reads ahead out of the loader's saved position.
@@ -129,29 +130,33 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
     return (ExactEvenLoader if is_exact else SizedEvenLoader)(loader, channel, min(lengths), said)
 
 
-def resolve_sampler(trainer: Any, resolve: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Around Lightning's choice of a loader's sampler. It warns of repeated samples, and here none is repeated."""
+def resolve_sampler(trainer: Any, pads: bool, resolve: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Around Lightning's choice of a loader's sampler. It warns of repeated samples, which only padding keeps."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
+            if not pads:
+                warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
             sampler = resolve(*args, **kwargs)
     except AssertionError:  # the sampler for predictions insists on a sample for every rank
         if not trainer.predicting:
             raise
         return []
     if trainer.validating or trainer.testing:  # now, since a batch sampler of the user's may hide it
-        _stop_repeating(sampler, package_of(trainer))
+        _set_padding(sampler, package_of(trainer), pads)
     return sampler
 
 
-def count_each_sample_once(loader: Any, package: Package) -> None:
+def _set_loader_padding(loader: Any, package: Package, pads: bool) -> None:
     for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        _stop_repeating(sampler, package)
+        _set_padding(sampler, package, pads)
 
 
-def _stop_repeating(sampler: Any, package: Package) -> None:
-    """A DistributedSampler evens the ranks out by repeating samples, which evaluation would count twice."""
+def _set_padding(sampler: Any, package: Package, pads: bool) -> None:
+    """A DistributedSampler evens the ranks out by repeating samples, which evaluation then counts twice."""
     wrapper = package.get_from_fabric("utilities.distributed.DistributedSamplerWrapper")
-    if type(sampler) in (DistributedSampler, wrapper) and not sampler.drop_last:
-        sampler.total_size = len(sampler.dataset)
-        sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))
+    if type(sampler) not in (DistributedSampler, wrapper) or sampler.drop_last:
+        return
+    sampler.total_size = len(sampler.dataset)
+    if pads:  # as it was built, since an earlier Trainer may have taken the padding off the user's own sampler
+        sampler.total_size = math.ceil(sampler.total_size / sampler.num_replicas) * sampler.num_replicas
+    sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.channel import Channel, RankError
 from lightning_shard.runtime import Runtime
+from lightning_shard.trainer import shapes
 from lightning_shard.trainer.packages import package_of
 
 # Points at which a rank may wait while others go on with their batches
@@ -24,20 +26,44 @@ Duties = Mapping[str, Callable[[], Any]]  # what a rank that has finished its lo
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
-def reduce(channel: Channel, on_all_ranks: Callable[..., Tensor], tensor: Tensor, group: Any, op: Any) -> Tensor:
-    """`strategy.reduce`, over the ranks that still have batches."""
+def reduce(
+    channel: Channel, on_all_ranks: Callable[..., Tensor], tensor: Tensor, group: Any, op: Any, is_training: bool
+) -> Tensor:
+    """`strategy.reduce`, over the ranks that still have batches. In training all do, which saves a header."""
     name = str(getattr(op, "name", op or "sum")).lower().replace("avg", "mean")
     if name == "mean" and not tensor.is_floating_point():
         tensor = tensor.double()  # Lightning averages the ranks' sample counts, and would round the result down
-    if group not in (None, torch.distributed.group.WORLD) or channel.are_all_at(REDUCTION, (END_OF_LOADER, REQUEUE)):
+    if group not in (None, torch.distributed.group.WORLD):
+        shapes.compare_in_group(group, REDUCTION, tensor)
         return on_all_ranks(tensor, group, op)
-    values = channel.all_gather_unannounced(REDUCTION, tensor.detach().cpu())
-    return _REDUCTIONS[name](torch.stack([value for value in values if value is not None]), 0).to(tensor)
+    if is_training or channel.are_all_at(REDUCTION, (END_OF_LOADER, REQUEUE)):
+        shapes.announce(channel, REDUCTION, tensor)
+        return on_all_ranks(tensor, group, op)
+    values = _gather_values(channel, tensor.detach().cpu())
+    return _REDUCTIONS[name](torch.stack(values), 0).to(tensor)
 
 
 def joining_reductions(channel: Channel) -> dict[str, Callable[[], Any]]:
     """The duty, in `reduce`, of a rank that has no value."""
-    return {REDUCTION: lambda: channel.all_gather_unannounced(REDUCTION, None)}
+    return {REDUCTION: lambda: _gather_values(channel, None)}
+
+
+def _gather_values(channel: Channel, own: Tensor | None) -> list[Tensor]:
+    """They travel pickled, so unequal ones arrive whole and are compared afterwards."""
+    values = channel.all_gather_unannounced(REDUCTION, own)
+    shapes.require_equal(REDUCTION, [None if value is None else shapes.describe(value) for value in values])
+    return [value for value in values if value is not None]
+
+
+@contextmanager
+def advising_on_padding() -> Iterator[None]:
+    """Around a header exchange. If it finds that some ranks have run out of batches, the error names the cure."""
+    try:
+        yield
+    except RankError as error:
+        if f"are waiting for {END_OF_LOADER}" in str(error):
+            error.args = (f"{error} {shapes.PADDING_ADVICE}",)
+        raise
 
 
 class _Uneven:
@@ -55,7 +81,8 @@ class _Uneven:
         return all(self._runtime.channel.all_gather_int("the counts of evaluation batches", is_empty))
 
     def _serve_until_all_finish(self) -> None:
-        self._runtime.channel.exchange_headers(END_OF_LOADER, join_meanwhile=self.duties)
+        with advising_on_padding():
+            self._runtime.channel.exchange_headers(END_OF_LOADER, join_meanwhile=self.duties)
 
 
 class _UnevenPrediction(_Uneven):

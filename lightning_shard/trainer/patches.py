@@ -178,7 +178,7 @@ def reporting_batch_ends(
 
 
 @contextmanager
-def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties) -> Iterator[None]:
+def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties, pads: bool) -> Iterator[None]:
     """For more than one rank. Lightning assumes that all have the same batches, clocks and signals."""
     epoch_loop = trainer.fit_loop.epoch_loop
 
@@ -191,7 +191,7 @@ def uneven_loops(trainer: Trainer, channel: Channel, duties: loops.Duties) -> It
             stack.callback(setattr, loop, "__class__", type(loop))
             loop.__class__ = loops.uneven(loop.__class__, is_prediction=loop is trainer.predict_loop)
             stack.enter_context(replacing(loop, "duties", lambda _: duties))
-        patch = partial(partial, loaders.resolve_sampler, trainer)
+        patch = partial(partial, loaders.resolve_sampler, trainer, pads)
         stack.enter_context(replacing(trainer._data_connector, "_resolve_sampler", patch))
         allowance = "allow_zero_length_dataloader_with_multiple_devices"
         stack.enter_context(replacing(trainer.lightning_module, allowance, lambda _: True))

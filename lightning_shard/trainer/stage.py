@@ -43,7 +43,7 @@ class Stage(ExitStack):
         self.enter_context(patches.before_train_end(trainer, lambda: self._runtime.saver.end_training(channel)))
         if channel.size > 1:
             duties = joining_reductions(channel) | {REQUEUE: self.signals.requeue_during_validation}
-            self.enter_context(patches.uneven_loops(trainer, channel, duties))
+            self.enter_context(patches.uneven_loops(trainer, channel, duties, self._runtime.options.pad_evaluation))
 
     def end_after_last_hooks(self, stop: Callable[[], None]) -> None:
         """Lightning runs `on_fit_end` and `teardown` after the strategy's teardown, and they see whole tables too."""

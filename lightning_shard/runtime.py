@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_shard import compat, tuning
-from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint import contents, full
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.optimizers import in_backward_states
@@ -48,6 +48,7 @@ class Options:
     async_checkpoints: bool = False
     incremental_checkpoints: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # which may hold credentials
+    state_dict_type: str = "sharded"
     pad_evaluation: bool = False
 
 
@@ -418,4 +419,6 @@ class Runtime:
                 checkpoint = checkpoint | in_backward_states(sharded, self.adapters)
             checkpoint = contents.with_sharded_tensors(checkpoint, sharded)
             write = partial(self.saver.write, destination, step, self.plan)
+            if self.options.state_dict_type == "full":
+                write = partial(full.write_file, destination)
             contents.save(checkpoint, write, sharded, self.adapters, self._optimizers)

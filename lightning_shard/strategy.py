@@ -53,6 +53,8 @@ class ShardedEmbeddingMixin(StrategyHooks):
         async_checkpoints: During training, copy a checkpoint to host memory and write it in the background.
         incremental_checkpoints: After a run's first checkpoint, write only the rows that have changed.
         storage_options: For the fsspec back end of checkpoints at a URL, such as an `endpoint_url` for S3.
+        state_dict_type: With sharded, a checkpoint is a directory in which each rank writes its part. With full, it is
+            one ordinary file that rank 0 gathers, for tools that open or upload a checkpoint themselves.
         pad_evaluation: Keep the samples that DistributedSampler repeats in validation and testing, so that all ranks
             have equal batches as under DDP, which `self.all_gather` needs. Those samples then count twice.
         **ddp_options: DDPStrategy's own, such as `timeout` and `start_method`.
@@ -76,6 +78,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
         async_checkpoints: bool = False,
         incremental_checkpoints: bool = False,
         storage_options: dict[str, Any] | None = None,
+        state_dict_type: str = "sharded",
         pad_evaluation: bool = False,
         **ddp_options: Any,
     ) -> None:
@@ -88,6 +91,12 @@ class ShardedEmbeddingMixin(StrategyHooks):
                 raise TypeError(f"{name}_checkpoints must be True or False, not {flag!r}.")
         if not isinstance(pad_evaluation, bool):
             raise TypeError(f"pad_evaluation must be True or False, not {pad_evaluation!r}.")
+        state_dict_type = choice("state_dict_type", state_dict_type, ["sharded", "full"])
+        if state_dict_type == "full" and (async_checkpoints or incremental_checkpoints):
+            raise ValueError(
+                'state_dict_type="full" writes one whole file while training waits, so it cannot be combined with '
+                'async_checkpoints or incremental_checkpoints. Turn those off, or use "sharded".'
+            )
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict for fsspec, not a {type(storage_options).__name__}.")
         settings = Settings(
@@ -106,6 +115,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
             async_checkpoints=async_checkpoints,
             incremental_checkpoints=incremental_checkpoints,
             storage_options=storage_options,
+            state_dict_type=state_dict_type,
             pad_evaluation=pad_evaluation,
         )
         self.runtime = Runtime(settings, options)

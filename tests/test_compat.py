@@ -94,14 +94,20 @@ OWNERS = {
         lambda: trainer()._signal_connector,
         "_sigterm_notifier_fn _slurm_sigusr_handler_fn register_signal_handlers received_sigterm",
     ),
-    "fit loop": (lambda: trainer().fit_loop, "_combined_loader _data_fetcher _skip_backward"),
+    "fit loop": (
+        lambda: trainer().fit_loop,
+        "_combined_loader _data_fetcher _skip_backward",
+    ),
+    "data loader": (lambda: torch.utils.data.DataLoader([]), "_iterator"),
     "epoch loop": (
         lambda: trainer().fit_loop.epoch_loop,
-        "_broadcast_sigterm_tensor _should_check_val_fx _num_ready_batches_reached update_lr_schedulers val_loop",
+        "_broadcast_sigterm_tensor _should_check_val_fx _num_ready_batches_reached update_lr_schedulers val_loop "
+        "on_run_start restarted_on_train_batch_end",
     ),
     "evaluation loop": (
         lambda: trainer().validate_loop,
-        "_results _is_sequential _evaluation_step _store_dataloader_outputs num_dataloaders skip",
+        "_results _is_sequential _evaluation_step _store_dataloader_outputs num_dataloaders skip "
+        "increment_progress_to_evaluation_end",
     ),
     "prediction loop": (lambda: trainer().predict_loop, "_predict_step skip"),
     "results": (lambda: trainer().validate_loop._results, "valid_items dataloader_idx"),

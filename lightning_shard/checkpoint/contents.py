@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import mismatches
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
 from lightning_shard.nn.model import ShardedModel
@@ -187,6 +188,8 @@ def save(
     objects = {_REST: rest} if channel.rank == 0 else {}
     if loaders := fit_loop_state(rest).pop(LOADERS, None):
         objects[f"loaders.{channel.rank}"] = loaders
+    if generators := rest.pop(GENERATORS, None):
+        objects[f"generators.{channel.rank}"] = generators
     parts = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)]
     summary = {
         "epoch": checkpoint.get("epoch"),
@@ -200,6 +203,11 @@ def save(
     if bookkeeping := [keys[part] for part in parts if len(part.shape) == 1]:
         summary["bookkeeping"] = bookkeeping
     write(channel, tensors, objects, summary)
+
+
+def with_tensors(objects: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The checkpoint dict that `save` took apart, from rank 0's objects and the whole tensors."""
+    return rebuild(objects[_REST], lambda _, value: tensors[value[_REFERENCE]] if _is_reference(value) else value)
 
 
 def _shards_by_address(tables: Iterable[Table], adapters: Sequence[OptimizerAdapter]) -> dict[int, Table]:

@@ -18,6 +18,7 @@ from lightning_shard.checkpoint import files, quantizing
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.files import Location, Saved, StorageOptions, identity
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.checkpoint.tables import fill, size_of, weight_key
 from lightning_shard.nn.quantized.rows import BITS
@@ -100,6 +101,10 @@ def _to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> s
 def _all_contents(saved: Saved, weights_only: bool) -> dict[str, Any]:
     if saved.reader is not None:
         checkpoint.add_loaders(saved.contents, saved.reader, 0, 1, weights_only)
+        manifest = saved.reader.manifest
+        names = [f"generators.{rank}" for rank in range(manifest["world_size"])]
+        if all(name in manifest["objects"] for name in names):
+            saved.contents[GENERATORS] = [saved.reader.load_object(name, weights_only) for name in names]
     return saved.contents | {files.NAMES: {"tables": saved.tables, "parameters": saved.parameters}}
 
 

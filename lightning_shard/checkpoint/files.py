@@ -24,7 +24,7 @@ from tqdm import tqdm
 from lightning_shard.checkpoint import contents, stores
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, token_in
-from lightning_shard.checkpoint.local import move_file, staging_for
+from lightning_shard.checkpoint.local import move_file, remove, staging_for
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.comm.channel import Channel
 
@@ -32,6 +32,8 @@ Location = str | os.PathLike[str]  # a path or an fsspec URL
 Bar: TypeAlias = tqdm
 StorageOptions = Mapping[str, Any] | None
 NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
+PLAN = "lightning_shard.plan"  # a full checkpoint's key for its plan and that plan's fingerprint
+LOADERS_BY_RANK = "lightning_shard.loaders"  # and for the states of the ranks' stateful loaders
 QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
 _TORCH_STARTS = (b"PK\x03\x04", pickle.PROTO)  # of a zip archive, and of the pickle that torch wrote before 1.6
 _BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
@@ -195,9 +197,23 @@ def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path
         yield staged
         with staged.open("rb") as stream:
             os.fsync(stream.fileno())
-        move_file(staged, local)
+        if not local.is_symlink() and (local / METADATA).is_file():
+            _replace_checkpoint_directory(staged, local)
+        else:
+            move_file(staged, local)
     finally:
         staged.unlink(missing_ok=True)
+
+
+def _replace_checkpoint_directory(file: Path, directory: Path) -> None:
+    """A file cannot be renamed over a directory, so the old checkpoint moves aside until the new one is in place."""
+    aside = directory.rename(directory.with_name(f".{directory.name}.replaced"))
+    try:
+        move_file(file, directory)
+    except OSError:
+        aside.rename(directory)
+        raise
+    remove(aside)
 
 
 def _upload(staged: Path, file: Location, storage_options: StorageOptions) -> None:

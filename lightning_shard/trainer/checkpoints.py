@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Iterable
@@ -33,12 +34,13 @@ def check_setup(trainer: Any, runtime: Runtime) -> None:
             if isinstance(place, RemoteDirectory):
                 with naming(folder):
                     place.probe()
-    for logger in trainer.loggers if trainer.checkpoint_callbacks else ():
+    saves_directories = trainer.checkpoint_callbacks and runtime.options.state_dict_type == "sharded"
+    for logger in trainer.loggers if saves_directories else ():
         if getattr(logger, "_log_model", False) or getattr(logger, "_log_model_checkpoints", False):
             rank_zero_warn(
                 f"{type(logger).__name__} will upload no checkpoint, although it has `log_model` set: it takes "
-                "single files, and a sharded checkpoint is a directory. Upload the directory yourself, or the "
-                "file that `lightning_shard.consolidate` makes of it."
+                'single files, and a sharded checkpoint is a directory. Pass `state_dict_type="full"` to the '
+                "strategy, or upload the file that `lightning_shard.consolidate` makes of the directory."
             )
     if type(plugin := trainer.strategy.checkpoint_io) is not package_of(trainer).get("plugins.TorchCheckpointIO"):
         raise ValueError(
@@ -97,9 +99,17 @@ def link(runtime: Runtime, target: str, path: str, only_from: str | None = None)
     def work() -> None:
         if only_from is None or (os.path.islink(path) and os.path.realpath(path) == os.path.realpath(only_from)):
             with naming(path):
-                local.link(Path(target), Path(path))
+                _link_or_copy(Path(target), Path(path))
 
     runtime.saver.after_saves(work, destination_for(path), leaves_it=True)
+
+
+def _link_or_copy(target: Path, path: Path) -> None:
+    try:
+        local.link(target, path)
+    except NotADirectoryError:  # the file system has no links, and `local.link` copies only a directory
+        with files.publishing(path, None) as staged:
+            shutil.copyfile(target, staged)
 
 
 def upload_file(runtime: Runtime, checkpoint: dict[str, Any], url: Any, storage_options: Any, is_writer: bool) -> None:

@@ -27,6 +27,7 @@ from typing_extensions import override
 
 from lightning_shard.checkpoint.contents import noting_entries
 from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.patching import deferring_tables, recording_initializers
@@ -240,7 +241,9 @@ class StrategyHooks(Base):
 
     @override
     def on_train_start(self) -> None:
-        resuming.skip_finished_epoch(self.lightning_module.trainer)
+        self._stage.randomness.on_train_start()
+        if resuming.skip_finished_epoch(self.lightning_module.trainer):
+            self._stage.randomness.note_restarted_loaders()
         self._stage.signals.on_train_start()
         self.runtime.saver.begin_training()
         self._stage.positions.note()
@@ -249,6 +252,7 @@ class StrategyHooks(Base):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer, traffic = self.lightning_module.trainer, self._stage.traffic
         traffic.log(trainer, at_least=max(1, trainer.log_every_n_steps))
+        self._stage.randomness.begin_batch()
         self._stage.drift.begin_batch(trainer.global_step)
         self.runtime.follow_optimizers(self.optimizers)
         self.runtime.begin_batch()
@@ -295,6 +299,8 @@ class StrategyHooks(Base):
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._announce("a barrier")
         if args == (END_OF_RESTORE,):  # the only sign that the loops and schedulers have been restored too
+            if self._restore.generators is not None:
+                self._stage.randomness.resume(self._restore.generators)
             self._restore.close()
             self.runtime.end_restore()
 
@@ -378,6 +384,8 @@ class StrategyHooks(Base):
         elif self.runtime.attached or self.runtime.phases.torn_in is Phase.RESTORING:
             if hasattr(self, "_stage"):
                 self._stage.rewind_after_failure(checkpoint)
+                if "optimizer_states" in checkpoint:  # no fit resumes from the weights alone
+                    checkpoint = checkpoint | {GENERATORS: self._stage.randomness.for_checkpoint()}
             checkpoints.save_sharded(self.lightning_module.trainer, self.runtime, checkpoint, filepath, storage_options)
         elif local_path(filepath) is None:
             checkpoints.upload_file(self.runtime, checkpoint, filepath, storage_options, self.is_global_zero)

@@ -253,6 +253,19 @@ def after_last_hooks(trainer: Trainer, then: Callable[[], None]) -> AbstractCont
     return replacing(package_of(trainer).get("trainer.call"), "_call_teardown_hook", partial(partial, tear_down))
 
 
+def around_skipped_validation(
+    trainer: Trainer, context: Callable[[], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    """A resumed fit may count a validation as done without running it, for which it starts the first loader."""
+
+    def skip_validation(skip: Any) -> None:
+        with context():
+            skip()
+
+    val_loop = trainer.fit_loop.epoch_loop.val_loop
+    return replacing(val_loop, "increment_progress_to_evaluation_end", partial(partial, skip_validation))
+
+
 def before_train_end(trainer: Trainer, first: Callable[[], None]) -> AbstractContextManager[None]:
     """The strategy's `on_train_end` comes after the user's, which may read a checkpoint."""
 
@@ -261,6 +274,16 @@ def before_train_end(trainer: Trainer, first: Callable[[], None]) -> AbstractCon
         hooks()
 
     return replacing(trainer.fit_loop, "on_run_end", partial(partial, end_run))
+
+
+def before_epoch_batches(trainer: Trainer, first: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """A strategy has no hook at the start of an epoch. `first` gets the data fetcher."""
+
+    def start_epoch(start: Any, data_fetcher: Any) -> None:
+        first(data_fetcher)
+        start(data_fetcher)
+
+    return replacing(trainer.fit_loop.epoch_loop, "on_run_start", partial(partial, start_epoch))
 
 
 def skipping_saves(trainer: Trainer) -> AbstractContextManager[None]:

@@ -23,13 +23,16 @@ def set_epoch(loader: Any, trainer: Any) -> None:
     _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
 
 
-def skip_finished_epoch(trainer: Any) -> None:
+def skip_finished_epoch(trainer: Any) -> bool:
+    """Returns whether it has started the loaders again."""
     loop = trainer.fit_loop
     epoch_is_over = loop.epoch_loop.restarted_on_train_batch_end and loop.epoch_loop.batch_progress.is_last_batch
     if epoch_is_over and any(map(is_stateful, loop._combined_loader.flattened)):
         for loader in loop._combined_loader.flattened:
             set_epoch(loader, trainer)
         iter(loop._data_fetcher)
+        return True
+    return False
 
 
 def count_epoch_as_started(loop: Any) -> None:

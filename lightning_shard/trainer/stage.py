@@ -15,6 +15,7 @@ from lightning_shard.trainer import patches
 from lightning_shard.trainer.drift import DriftCheck
 from lightning_shard.trainer.loops import REQUEUE, joining_reductions
 from lightning_shard.trainer.metrics import TrafficLogger
+from lightning_shard.trainer.randomness import Randomness
 from lightning_shard.trainer.resuming import LoaderPositions
 from lightning_shard.trainer.signals import DeferredSignals
 from lightning_shard.trainer.user_hooks import UserHooks
@@ -29,6 +30,7 @@ class Stage(ExitStack):
         self._was_accumulating = False
         self.signals = DeferredSignals(trainer, runtime.channel)
         self.positions = LoaderPositions(trainer)
+        self.randomness = Randomness(trainer, runtime.channel, self.positions.is_wanted)
         self.traffic = TrafficLogger(runtime, log_traffic)
         self.drift = DriftCheck(runtime)
         self.user_hooks = UserHooks(trainer)
@@ -41,6 +43,8 @@ class Stage(ExitStack):
         self.enter_context(patches.reporting_batch_ends(trainer, self._on_batch_counted, self._on_batch_end))
         self.enter_context(patches.surviving_exception_hooks(trainer))
         self.enter_context(patches.before_train_end(trainer, lambda: self._runtime.saver.end_training(channel)))
+        self.enter_context(patches.around_skipped_validation(trainer, self.randomness.keeping_states))
+        self.enter_context(patches.before_epoch_batches(trainer, self.randomness.on_epoch_start))
         if channel.size > 1:
             duties = joining_reductions(channel) | {REQUEUE: self.signals.requeue_during_validation}
             self.enter_context(patches.uneven_loops(trainer, channel, duties, self._runtime.options.pad_evaluation))
@@ -70,6 +74,7 @@ class Stage(ExitStack):
     def _on_batch_counted(self) -> None:
         self._runtime.count_batch()
         self.positions.note()
+        self.randomness.end_batch()
         self._was_accumulating = self._runtime.is_accumulating
 
     def _on_batch_end(self) -> None:

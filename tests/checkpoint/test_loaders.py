@@ -120,3 +120,18 @@ def resumes_again_and_again(kind, folder, steps):
 @pytest.mark.parametrize(("kind", "steps"), [("shuffled", [4, 8, 12]), ("unsized", [4, 6, 8, 12])])
 def test_a_run_that_is_resumed_twice_at_an_epochs_last_batch_trains_no_extra_epoch(ranks, tmp_path, kind, steps):
     ranks(1).run(resumes_again_and_again, kind, tmp_path, steps)
+
+
+def save_one_file(folder):
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2)
+    trainer = make_trainer(strategy={"state_dict_type": "full"}, callbacks=[saver], max_steps=2)
+    trainer.fit(Recorder(), make_loader("unsized"))
+
+
+def test_a_full_checkpoint_keeps_each_ranks_position_for_the_same_world_size(ranks, tmp_path):
+    ranks(2).run(save_one_file, tmp_path)
+    path = tmp_path / "step=2.ckpt"
+    assert [seen[0] for seen in ranks(2).run(samples, "unsized", path)] == [(0, [4, 5]), (0, [104, 105])]
+    ((seen, said),) = ranks(1).run(samples_and_warnings, path)
+    assert seen[0] == (0, [0, 1])
+    assert "saved for 2 ranks" in said

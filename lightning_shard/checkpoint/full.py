@@ -1,0 +1,148 @@
+"""Saving a checkpoint as one ordinary file, which rank 0 gathers and writes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from lightning_shard.checkpoint import contents, files
+from lightning_shard.checkpoint.destinations import Destination, LocalDirectory
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.generators import GENERATORS
+from lightning_shard.checkpoint.items import Chunk, TensorPart
+from lightning_shard.checkpoint.writer import CHUNK_BYTES, chunks_of, naming
+from lightning_shard.comm.channel import Channel
+from lightning_shard.plan.sizes import format_size
+
+_GATHERING = "the checkpoint to be gathered on rank 0"
+
+
+def write_file(
+    place: Destination,
+    channel: Channel,
+    tensors: Mapping[str, TensorPart],
+    objects: Mapping[str, Any],
+    summary: dict[str, Any],
+) -> None:
+    """A collective, with the arguments of `write_directory`. Only rank 0 touches `place`."""
+    wholes = _gather(channel, tensors)
+    by_rank = channel.gather_unannounced(_GATHERING, objects if channel.rank else {})
+    with channel.raising_on_all("rank 0 to write the checkpoint"), naming(place):
+        if channel.rank == 0:
+            all_objects = {key: value for own in (objects, *by_rank) for key, value in own.items()}
+            _publish(_file_contents(wholes, all_objects, summary), place)
+
+
+def _gather(channel: Channel, tensors: Mapping[str, TensorPart]) -> dict[str, Tensor]:
+    """The whole tensors, on rank 0's CPU. They travel in rounds, so that the other ranks need little memory."""
+    wholes: dict[str, Tensor] = {}
+    filled: Counter[str] = Counter()  # elements
+
+    def put(key: str, offset: tuple[int, ...], values: Tensor) -> None:
+        if key not in wholes:
+            raise _incomplete(key)
+        box = tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))
+        wholes[key][box] = values
+        filled[key] += values.numel()
+
+    messages: list[list[Chunk]] = []
+    with channel.raising_on_all(_GATHERING):
+        if channel.rank == 0:
+            wholes.update(_allocate(tensors))
+            for chunk in chunks_of(tensors):
+                put(chunk.key, chunk.offset, chunk.view)
+        else:
+            messages = _in_messages(chunks_of(tensors))
+    for _ in range(max(channel.all_gather_int(_GATHERING, len(messages)))):
+        with channel.raising_on_all(_GATHERING):
+            chunks = messages.pop() if messages else []
+            sent = [(chunk.key, chunk.offset, chunk.values()) for chunk in chunks]
+        received = channel.gather_unannounced(_GATHERING, sent)
+        with channel.raising_on_all(_GATHERING):
+            for message in received:
+                for key, offset, values in message:
+                    put(key, offset, values)
+    with channel.raising_on_all(_GATHERING):
+        for key, whole in wholes.items():
+            if filled[key] != whole.numel():
+                raise _incomplete(key)
+    return wholes
+
+
+def _allocate(tensors: Mapping[str, TensorPart]) -> dict[str, Tensor]:
+    needed = sum(part.shape.numel() * part.dtype.itemsize for part in tensors.values())
+    free = psutil.virtual_memory().available
+    if needed > free:
+        raise CheckpointError(
+            f'No checkpoint was saved: state_dict_type="full" gathers {format_size(needed)} on rank 0, whose host has '
+            f'{format_size(free)} free. Use "sharded", and `lightning_shard.consolidate` where you need one file.'
+        )
+    wholes = {}
+    for key, part in tensors.items():
+        order = part.dim_order or tuple(range(len(part.shape)))
+        wholes[key] = torch.empty_permuted(part.shape, order, dtype=part.dtype, device="cpu")
+    return wholes
+
+
+def _in_messages(chunks: Iterable[Chunk]) -> list[list[Chunk]]:
+    """Small chunks share a message, up to the size of a large one."""
+    messages: list[list[Chunk]] = []
+    room = 0
+    for chunk in chunks:
+        if chunk.view.nbytes > room:
+            messages.append([])
+            room = CHUNK_BYTES
+        messages[-1].append(chunk)
+        room -= chunk.view.nbytes
+    return messages
+
+
+def _incomplete(key: str) -> CheckpointError:
+    return CheckpointError(
+        f"The ranks' parts of '{key}' do not add up to the whole. `on_save_checkpoint` must keep and rename the same "
+        "entries on every rank."
+    )
+
+
+def _file_contents(wholes: Mapping[str, Tensor], objects: Mapping[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """Lightning's checkpoint dict, with what a directory's manifest knows under keys that Lightning ignores."""
+    checkpoint = contents.with_tensors(objects, wholes)
+    table_ids = {id(wholes[key]) for key in summary["tables"]}
+    tables = [name for name, value in checkpoint.get("state_dict", {}).items() if id(value) in table_ids]
+    checkpoint[files.NAMES] = {"tables": tables, "parameters": summary["parameters"]}
+    checkpoint[files.PLAN] = {"plan": summary["plan"], "fingerprint": summary["fingerprint"]}
+
+    ranks = range(summary["world_size"])
+    generators = [objects.get(f"generators.{rank}") for rank in ranks]
+    if all(generators):
+        checkpoint[GENERATORS] = generators
+    loaders = [objects.get(f"loaders.{rank}") for rank in ranks]
+    if any(loaders):
+        checkpoint[files.LOADERS_BY_RANK] = loaders
+        if len(ranks) == 1:  # where a Trainer with another strategy looks for them
+            contents.fit_loop_state(checkpoint)[contents.LOADERS] = loaders[0]
+    return checkpoint
+
+
+def _publish(checkpoint: dict[str, Any], place: Destination) -> None:
+    is_local = isinstance(place, LocalDirectory)
+    if not is_local and place.is_directory():
+        raise CheckpointError(
+            f'{place} is a directory, which at a URL the file of state_dict_type="full" cannot replace in one step. '
+            "Remove it, or choose another path."
+        )
+    try:
+        if is_local:
+            place.prepare()  # refuses a directory of other files, and clears what killed saves have left
+        with files.publishing(str(place), place.options) as staged:
+            try:
+                torch.save(checkpoint, staged)
+            except RuntimeError as error:  # how torch reports a full disk
+                raise OSError(f"{error}. Check the free space in {staged.parent}") from error
+    finally:
+        place.clean_up()

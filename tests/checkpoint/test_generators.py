@@ -1,0 +1,173 @@
+"""A resumed fit draws the random numbers of the unbroken one, on each rank."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lightning_shard import consolidate
+from tests.legs import error_of
+from tests.models import Zoo, make_trainer
+from tests.ranks import rank, world
+from tests.trainer.helpers import rescuer
+
+
+def seed(number):
+    torch.manual_seed(number + rank())
+    random.seed(number + rank())
+    np.random.seed(number + rank())
+
+
+def draw():
+    return torch.rand(()).item(), random.gauss(0, 1), np.random.standard_normal()
+
+
+class Noisy(Zoo):
+    """Three batches an epoch. It records each step's samples and random numbers."""
+
+    def __init__(self, data="stateful", draws_each_epoch=False, fails_at=None):
+        super().__init__()
+        self.data, self.draws_each_epoch, self.fails_at, self.steps = data, draws_each_epoch, fails_at, []
+
+    def train_dataloader(self):
+        ids = range(6 * world())
+        if self.data == "stateful":
+            return StatefulDataLoader(ids, 2, sampler=DistributedSampler(ids, world(), rank()))
+        return DataLoader(range(6), 2, shuffle=True, **self.workers())
+
+    def val_dataloader(self):
+        return DataLoader(range(2), **self.workers())
+
+    def workers(self):
+        if self.data != "persistent":
+            return {}
+        return {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+
+    def on_train_start(self):
+        draw()
+
+    def on_train_epoch_start(self):
+        if self.draws_each_epoch:
+            draw()
+
+    def training_step(self, ids, batch_idx):
+        self.steps.append((ids.tolist(), draw()))
+        if self.global_step == self.fails_at:
+            raise ValueError("no luck")
+        return nn.functional.dropout(self.user(ids)).square().mean() + self.head[2].bias.sum()
+
+    def validation_step(self, ids, batch_idx):
+        self.user(ids)
+
+    def configure_optimizers(self):
+        self.head[0].requires_grad_(False)
+        self.head[2].weight.requires_grad_(False)
+        return super().configure_optimizers()
+
+
+def run(model, ckpt_path=None, **options):
+    seed(10 if ckpt_path is None else 20)
+    trainer = make_trainer(**({"max_epochs": 3, "use_distributed_sampler": False} | options))
+    trainer.fit(model, ckpt_path=ckpt_path)
+    return model.steps, trainer.strategy.full_state_dict()
+
+
+def resumes_exactly(folder, step, model, saving, options):
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+    steps, weights = run(Noisy(**model), callbacks=[saver], **options)
+    resumed_steps, resumed_weights = run(Noisy(**model), folder / f"step={step}.ckpt", **options)
+    assert resumed_steps == steps[step:]
+    torch.testing.assert_close(resumed_weights, weights, atol=0, rtol=0)
+
+
+EACH_STEP = {"every_n_train_steps": 1}
+SHUFFLED = {"data": "shuffled", "draws_each_epoch": True}
+CASES = {
+    "mid-epoch": (4, {}, EACH_STEP, {}),
+    "mid-epoch, in one file": (4, {}, EACH_STEP, {"strategy": {"state_dict_type": "full"}}),
+    "before a validation": (2, {}, EACH_STEP, {"val_check_interval": 2}),
+    "after a validation": (2, {}, {}, {"val_check_interval": 2}),
+    "last batch": (3, {}, EACH_STEP, {}),
+    "last batch, shuffled": (6, {"data": "shuffled"}, EACH_STEP, {"check_val_every_n_epoch": 2}),
+    "epoch end": (3, SHUFFLED, {}, {"num_sanity_val_steps": 1}),
+    "epoch end, by steps": (3, SHUFFLED, {}, {"max_steps": 8, "max_epochs": -1}),
+    "epoch end, new loaders": (3, SHUFFLED, {}, {"reload_dataloaders_every_n_epochs": 1}),
+    "epoch end, persistent workers": (3, {"data": "persistent"}, {}, {}),
+    "validation end": (3, SHUFFLED, {"save_on_train_epoch_end": False}, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_resumed_run_with_dropout_equals_the_unbroken_one(ranks, tmp_path, case):
+    ranks(2).run(resumes_exactly, tmp_path, *CASES[case])
+
+
+def test_one_rank_resumes_exactly_too(ranks, tmp_path):
+    ranks(1).run(resumes_exactly, tmp_path, *CASES["epoch end"])
+
+
+@pytest.mark.gpu
+def test_dropout_on_cuda_resumes_exactly(gpus, tmp_path):
+    gpus.run(resumes_exactly, tmp_path, *CASES["mid-epoch"])
+
+
+def repeats_a_failed_batch(folder):
+    steps, _ = run(Noisy())
+    assert "no luck" in error_of(run, Noisy(fails_at=4), callbacks=[rescuer(folder)])
+    assert run(Noisy(), max(folder.glob("rescued*"), key=lambda x: x.stat().st_mtime))[0] == steps[4:]
+
+
+def test_a_failed_batch_is_repeated_with_the_same_numbers(ranks, tmp_path):
+    ranks(2).run(repeats_a_failed_batch, tmp_path)
+
+
+def save_first_epoch(path):
+    model, trainer = Noisy("shuffled"), make_trainer(use_distributed_sampler=False)
+    seed(10)
+    trainer.fit(model)
+    trainer.save_checkpoint(path)
+    return run(Noisy("shuffled"), max_epochs=2)[0][3:]
+
+
+def second_epoch(path):
+    return run(Noisy("shuffled"), path, max_epochs=2)[0]
+
+
+def first_python_number(path):
+    seed(20)
+    draw()  # as `on_train_start` does
+    expected = draw()[1]
+    assert second_epoch(path)[0][1][1] == expected
+
+
+def evaluates(path):
+    seed(30)
+    expected = draw()[1:]
+    model = Noisy()
+    seed(30)
+    make_trainer().validate(model, ckpt_path=path, verbose=False)
+    assert draw()[1:] == expected
+
+
+@pytest.fixture(scope="module")
+def first_epoch(ranks, tmp_path_factory):
+    """A checkpoint that was saved after `fit`, and the ranks' second epochs in an unbroken run."""
+    path = tmp_path_factory.mktemp("generators") / "a"
+    expected = ranks(2).run(save_first_epoch, path)
+    consolidate(path, path.with_suffix(".ckpt"))
+    return path, expected
+
+
+@pytest.mark.parametrize("suffix", ["", ".ckpt"], ids=["directory", "consolidated"])
+def test_generators_are_restored_only_for_a_fit_on_as_many_ranks(ranks, first_epoch, suffix):
+    path, expected = Path(f"{first_epoch[0]}{suffix}"), first_epoch[1]
+    assert expected[0] != expected[1]
+    assert ranks(2).run(second_epoch, path) == expected
+    ranks(1).run(first_python_number, path)
+    ranks(2).run(evaluates, path)

@@ -27,6 +27,7 @@ from typing_extensions import override
 
 from lightning_shard.checkpoint.contents import noting_entries
 from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
 from lightning_shard.nn.patching import deferring_tables, recording_initializers
@@ -36,7 +37,7 @@ from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
 from lightning_shard.runtime import Runtime
 from lightning_shard.scores.tensor import LAZY_CLASSES, Scores, real
-from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming
+from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming, shapes
 from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
@@ -144,7 +145,8 @@ class StrategyHooks(Base):
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
-        return loaders.prepare(dataloader, self.lightning_module.trainer, self.runtime.channel, self._said)
+        pads = self.runtime.options.pad_evaluation
+        return loaders.prepare(dataloader, self.lightning_module.trainer, self.runtime.channel, self._said, pads)
 
     @override
     def teardown(self) -> None:
@@ -239,7 +241,9 @@ class StrategyHooks(Base):
 
     @override
     def on_train_start(self) -> None:
-        resuming.skip_finished_epoch(self.lightning_module.trainer)
+        self._stage.randomness.on_train_start()
+        if resuming.skip_finished_epoch(self.lightning_module.trainer):
+            self._stage.randomness.note_restarted_loaders()
         self._stage.signals.on_train_start()
         self.runtime.saver.begin_training()
         self._stage.positions.note()
@@ -248,6 +252,7 @@ class StrategyHooks(Base):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer, traffic = self.lightning_module.trainer, self._stage.traffic
         traffic.log(trainer, at_least=max(1, trainer.log_every_n_steps))
+        self._stage.randomness.begin_batch()
         self._stage.drift.begin_batch(trainer.global_step)
         self.runtime.follow_optimizers(self.optimizers)
         self.runtime.begin_batch()
@@ -286,13 +291,16 @@ class StrategyHooks(Base):
 
     def _announce(self, point: str) -> None:
         self._notice_failure()
-        self.runtime.exchange_headers(point)
+        with loops.advising_on_padding():
+            self.runtime.exchange_headers(point)
 
     @override
     @torch.compiler.disable
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self._announce("a barrier")
         if args == (END_OF_RESTORE,):  # the only sign that the loops and schedulers have been restored too
+            if self._restore.generators is not None:
+                self._stage.randomness.resume(self._restore.generators)
             self._restore.close()
             self.runtime.end_restore()
 
@@ -315,8 +323,13 @@ class StrategyHooks(Base):
             return tensor.unsqueeze(0) if sync_grads else tensor.detach().unsqueeze(0)
         if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
             tensor = real(tensor)
-        if group in (None, torch.distributed.group.WORLD):
-            self._announce("an all-gather")
+        if group not in (None, torch.distributed.group.WORLD):
+            shapes.compare_in_group(group, "an all-gather", tensor)
+        elif self.runtime.is_connected:
+            self._notice_failure()
+            self.runtime.flush()
+            with loops.advising_on_padding():
+                shapes.announce(self.runtime.channel, "an all-gather", tensor)
         return super().all_gather(tensor, group, sync_grads)
 
     @override
@@ -327,7 +340,9 @@ class StrategyHooks(Base):
         self._notice_failure()
         self.runtime.flush()
         values = real(tensor).clone() if isinstance(tensor, LAZY_CLASSES) else tensor  # while the others still answer
-        reduced = loops.reduce(self.runtime.channel, super().reduce, values, group, reduce_op)
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        is_training = trainer is not None and trainer.training
+        reduced = loops.reduce(self.runtime.channel, super().reduce, values, group, reduce_op, is_training)
         if values is not tensor:
             tensor.detach().copy_(values.detach())  # Lightning reduces in place
         return reduced
@@ -369,6 +384,8 @@ class StrategyHooks(Base):
         elif self.runtime.attached or self.runtime.phases.torn_in is Phase.RESTORING:
             if hasattr(self, "_stage"):
                 self._stage.rewind_after_failure(checkpoint)
+                if "optimizer_states" in checkpoint:  # no fit resumes from the weights alone
+                    checkpoint = checkpoint | {GENERATORS: self._stage.randomness.for_checkpoint()}
             checkpoints.save_sharded(self.lightning_module.trainer, self.runtime, checkpoint, filepath, storage_options)
         elif local_path(filepath) is None:
             checkpoints.upload_file(self.runtime, checkpoint, filepath, storage_options, self.is_global_zero)

@@ -12,16 +12,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from lightning_shard.comm.forks import refuse_if_withheld
 from lightning_shard.store.kernels import KERNELS
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.half import HalfKernel, Noise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.layout import KeyLayout
-from lightning_shard.store.memory import allocate
+from lightning_shard.store.memory import allocate, track
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.waits import Reading
 
@@ -53,6 +55,11 @@ class StateBlock:
     arrays: dict[str, Tensor]
     layout: KeyLayout | None = None  # which names the store, without keeping its memory
 
+    def __post_init__(self) -> None:
+        if self.layout is None:  # the optimizer made these arrays, and not a store
+            for array in self.arrays.values():
+                track(array)
+
 
 class RowStore:
     """This rank's rows of one kind. Slots are int64 and in range; those of an update are distinct."""
@@ -65,11 +72,30 @@ class RowStore:
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
         self.pending: Any = None  # these two are for keyed tables: see `store/keyed/table.py`
         self.members: list[Any] = []
+        self.is_in_worker = False  # this process is a DataLoader's forked worker
+        _stores[id(self)] = self
+
+    def tables(self) -> list[Any]:
+        """Those that have a shard here now."""
+        members: list[Any] = list(self.layout.bands)
+        return [table for table in members if getattr(table, "store", None) is self]
+
+    def check_usable(self) -> None:
+        """See Note [Loader workers get no tables]."""
+        if not self.is_in_worker:
+            return
+        if self.kind.storage == "disk":  # the worker's stale cache would be written back into the rank's own file
+            raise RuntimeError(
+                "A table with storage='disk' cannot be used in a DataLoader's worker, which shares its file but not "
+                "its cache. Give the dataset a copy of the rows that it needs, or use `num_workers=0`."
+            )
+        refuse_if_withheld()
 
     def read_rows(
         self, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """Rows on the compute device or, with `offsets`, the sums of their bags."""
+        self.check_usable()
         if slots.numel():
             return self._read(slots, offsets, per_sample_weights)
         bags = 0 if offsets is None else len(offsets)
@@ -123,6 +149,7 @@ class RowStore:
 
     def take_rows(self, slots: Tensor) -> Tensor:
         """All the weights, of which these rows and their optimizer state may be written until the store's next call."""
+        self.check_usable()
         return self._weights
 
     def give_block(self, span: slice) -> Tensor:
@@ -168,15 +195,26 @@ class RowStore:
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An unfilled tensor in the same kind of memory as the weights."""
-        return allocate(shape, dtype, self.kind.storage, self.device, self._directory)
+        array = allocate(shape, dtype, self.kind.storage, self.device, self._directory)
+        return array if self.kind.storage == "disk" else track(array)
 
     def allocate_resident(self, length: int, dtype: torch.dtype) -> Tensor:
         """An unfilled array on the compute device."""
-        return allocate((length,), dtype, "device", self.device, self._directory)
+        return track(allocate((length,), dtype, "device", self.device, self._directory))
+
+
+_stores: WeakValueDictionary[int, RowStore] = WeakValueDictionary()
+
+
+def live_stores() -> list[RowStore]:
+    """Of all models in this process."""
+    stores = (reference() for reference in _stores.valuerefs())
+    return [store for store in stores if store is not None]
 
 
 class ResidentStore(RowStore):
     def give_block(self, span: slice) -> Tensor:
+        self.check_usable()
         return self._weights[span]
 
     take_block = give_block

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from lightning_shard.store.memory import track
 from lightning_shard.store.mirror import Mirror
 from lightning_shard.tensors.arrays import where_true
 from lightning_shard.tensors.waits import Reading, start_download
@@ -25,7 +26,7 @@ class RowCache:
         self._edges = torch.tensor([*starts, rows], device=device)
         self._reads, self._misses = torch.zeros_like(self._edges), torch.zeros_like(self._edges)  # before each edge
         # Its last entry takes the writes for slots that were empty.
-        self._slot_of = torch.full((rows + 1,), -1, dtype=torch.int32, device=device)
+        self._slot_of = track(torch.full((rows + 1,), -1, dtype=torch.int32, device=device))
         self._clock, self.is_empty = 0, True
         self.resize(capacity)
 
@@ -33,9 +34,9 @@ class RowCache:
         """Begin again, empty and with no mirrors."""
         self.clear()
         self._mirrors: list[Mirror] = []
-        self._row_in = torch.full((capacity,), -1, dtype=torch.int64, device=self.device)
-        self._used_at = torch.zeros(capacity, dtype=torch.int64, device=self.device)
-        self._dirty = torch.zeros(capacity, dtype=torch.bool, device=self.device)
+        self._row_in = track(torch.full((capacity,), -1, dtype=torch.int64, device=self.device))
+        self._used_at = track(torch.zeros(capacity, dtype=torch.int64, device=self.device))
+        self._dirty = track(torch.zeros(capacity, dtype=torch.bool, device=self.device))
         self.capacity, self._hand = capacity, 0
 
     def resident(self, backing: Tensor, start: int = 0) -> Tensor:

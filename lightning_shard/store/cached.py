@@ -31,6 +31,7 @@ class CachedStore(RowStore):
         self._staged: tuple[Sequence[Tensor], int] = (), 0  # slots that are in the cache while it has this version
 
     def stage(self, slots: Sequence[Tensor]) -> Reading[None]:
+        self.check_usable()
         if (yield from self._cache.stage(join(slots))):
             self._staged = slots, self._cache.version
 
@@ -58,10 +59,12 @@ class CachedStore(RowStore):
             array[place] = torch.where(place[0] >= 0, values, array[place])
 
     def give_block(self, span: slice) -> Tensor:
+        self.check_usable()
         self._cache.write_back(range(span.start, span.stop))
         return self._weights[span]
 
     def take_block(self, span: slice) -> Tensor:
+        self.check_usable()
         if not self._cache.is_empty:
             # If optimizers step every table whole, the others' turns follow, and one pass serves them all.
             is_dense = all(table.rule.needs_dense_gradient for table in self._shares)
@@ -69,6 +72,7 @@ class CachedStore(RowStore):
         return self._weights[span]
 
     def take_rows(self, slots: Tensor) -> Tensor:
+        self.check_usable()
         self._cache.drop(slots)
         return self._weights
 

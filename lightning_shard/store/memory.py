@@ -15,12 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from lightning_shard.tensors.arrays import own_storage
 from lightning_shard.tensors.devices import takes_cpu_path
 
 _HUGE_PAGE = 2 << 20
+_tracked: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, storage: str, device: torch.device, directory: Path) -> Tensor:
@@ -36,6 +37,19 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, storage: str, device: tor
             memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=dtype).view(shape)
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+def track(array: Tensor) -> Tensor:
+    """For an array that steps write to, and that only a store reaches. See Note [Loader workers get no tables]."""
+    if array.is_cpu and array.layout == torch.strided:
+        storage = array.untyped_storage()
+        _tracked[id(storage)] = storage
+    return array
+
+
+def tracked_storages() -> list[UntypedStorage]:
+    storages = (reference() for reference in _tracked.valuerefs())  # a copy, since another thread may add one
+    return [storage for storage in storages if storage is not None]
 
 
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels.stock import write_rows
+from lightning_shard.store.memory import track
 from lightning_shard.tensors.waits import pinned_like
 
 _COPY_ROWS = 1 << 14  # bounds the temporaries of a load or a write-back
@@ -22,7 +23,7 @@ class Mirror:
 
     def __init__(self, like: Tensor, capacity: int, store_rows: int, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.resident = torch.empty(capacity, *like.shape[1:], dtype=like.dtype, device=device)
+            self.resident = track(torch.empty(capacity, *like.shape[1:], dtype=like.dtype, device=device))
         self.backings: dict[range, Tensor] = {}
         self._store_rows = store_rows
 

@@ -16,11 +16,14 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning_shard.nn.deferred import materialize
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.trainer.packages import Package, package_of
+from lightning_shard.trainer.workers import watch_forks
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as Base
 else:
     Base = object  # `launcher_class` adds a Lightning package's launcher
+
+watch_forks()
 
 
 class WholeTablesLauncher(Base):

@@ -6,18 +6,20 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
+from sys import _current_frames as current_frames
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
+from torch.distributed.distributed_c10d import _world
 from torch.profiler import record_function
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-__all__ = ["StorageInfo", "no_dispatch", "tree_leaves", "tree_map_only"]
+__all__ = ["StorageInfo", "current_frames", "no_dispatch", "tree_leaves", "tree_map_only"]
 
 DDP_IGNORE = "_ddp_params_and_buffers_to_ignore"
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -234,6 +236,11 @@ def rehooking_in_backward(parameter: Tensor) -> Iterator[None]:
         with torch.inference_mode(False), torch.enable_grad():
             node = registry.param_to_acc_grad_map[parameter] = torch.autograd.graph.get_gradient_edge(parameter).node
         registry.param_to_optim_hook_handle_map[parameter] = [node.register_hook(hook) for hook in hooks]
+
+
+def process_groups() -> list[tuple[Any, str]]:
+    """Those that this rank is in, each with the name that all its ranks know it by."""
+    return list(_world.pg_names.items())
 
 
 def collectives_started(group: Any) -> int:

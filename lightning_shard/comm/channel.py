@@ -23,7 +23,9 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard.comm.connections import Connections
+from lightning_shard.comm.forks import refuse_if_withheld
 from lightning_shard.comm.headers import FIXED_WORDS, Headers, Words, header_length
+from lightning_shard.comm.order import uneven_groups
 from lightning_shard.compat import profiler_label
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tuning import Poller
@@ -31,10 +33,19 @@ from lightning_shard.tuning import Poller
 ASKING = "the answer to a lookup"
 _REQUESTING = "the answer to a read or write of a table's weight"
 LOOKUP_PRIORITY = 1  # a request's is its first word. See Note [Requests take turns]
-_SIGNAL_BITS = 8  # of the word that they share with the clock
+# A header's status word has the signals in its lowest bits, then a count of collectives, and then the clock.
+_SIGNAL_BITS, _COUNT_BITS = 8, 16
 _FAILED = "the other ranks to hear of a failure"
 _GRACE = timedelta(seconds=10)
 _NO_SESSION = nullcontext()
+# In the messages of transport errors that are no `DistError`: gloo's, and NCCL's from torch 2.15.
+_TRANSPORT_SIGNS = (
+    "gloo/",
+    "caused pair closure",
+    "NCCL communicator was aborted",
+    "NCCL Async Error",
+    "NCCL operation timed out",
+)
 
 
 class JointWrite(NamedTuple):
@@ -112,6 +123,7 @@ class Channel:
                 "A sharded table cannot be used in a forked process, such as a DataLoader's worker, which has no "
                 "connection to the other ranks. Read the rows that it needs beforehand, or use `num_workers=0`."
             )
+        refuse_if_withheld()
         return _NO_SESSION
 
     def pausing_answers(self) -> AbstractContextManager[Any]:
@@ -120,27 +132,31 @@ class Channel:
 
     def request_rows(self, words: Words, where: str | None = None) -> Words:
         """Open a round. Returns what each rank asks of this one. `where` is the user's line, if it may be alone."""
-        with self._asking(where):
-            while True:
+        while True:
+            with self._asking(where):
                 codes, heard = self._exchange_once(ASKING, words)
-                looking_up, requesting = self._next_turn(codes, heard)
-                if self.rank in looking_up:
-                    return self._lookups(looking_up, heard)
-                self._serve_turn(looking_up, requesting, heard)
+            looking_up, requesting = self._next_turn(codes, heard)
+            if self.rank in looking_up:
+                return self._lookups(looking_up, heard)
+            self._serve_turn(looking_up, requesting, heard)
 
     def request(self, words: Sequence[int], where: str) -> None:
         """Return once `serve_requests` has served this rank."""
-        with self._asking(where):
-            while True:
+        while True:
+            with self._asking(where):
                 codes, heard = self._exchange_once(_REQUESTING, [words] * self.size)
-                if self.rank in self._serve_turn(*self._next_turn(codes, heard), heard):
-                    return
+            if self.rank in self._serve_turn(*self._next_turn(codes, heard), heard):
+                return
 
     def _asking(self, where: str | None) -> AbstractContextManager[None]:
+        """Only around the header. While a request is served, the others may rightly wait for this rank's part."""
         if where is None or self._connections is None:
             return nullcontext()
-        return self._connections.asking(
-            f"Rank {self.rank} uses a sharded table at {where} and needs the other ranks to answer, but they are "
+        return self._connections.asking(self._complaint(f"at {where}"))
+
+    def _complaint(self, where: str) -> str:
+        return (
+            f"Rank {self.rank} uses a sharded table {where} and needs the other ranks to answer, but they are "
             "waiting for it in a collective that the strategy does not know of. Use `trainer.strategy.barrier()`, "
             "`broadcast` or `all_gather` there, which keep answering, or run that line on every rank."
         )
@@ -188,7 +204,7 @@ class Channel:
         """Start the `exchange_headers` that is sure to be this rank's next, so that work can hide its latency."""
         if self.size > 1 and not self.broken:
             self._announced = point
-            self._headers.start(_code(point), self._signals, words, self.timeout)
+            self._headers.start(_code(point), self._status(), words, self.timeout)
 
     def are_all_at(self, point: str, others: Iterable[str]) -> bool:
         """`exchange_headers`, for a `point` that ranks which wait at one of the `others` join from there."""
@@ -252,6 +268,12 @@ class Channel:
         """Turn a transport error, which names no rank and no cause, into one that says what is known."""
         return _Waiting(self, what)
 
+    def is_lost_contact(self, error: BaseException) -> bool:
+        if is_transport_error(error):
+            return True
+        # Once the group has been aborted, whatever else NCCL says follows from that.
+        return self.broken and type(error) is RuntimeError and "NCCL" in str(error)
+
     def close(self, what: str) -> str:
         """Give up on the connections. Returns the best explanation there is."""
         assert self._connections is not None
@@ -265,7 +287,7 @@ class Channel:
         """For the error that ends a run. If it only follows from another rank's failure, it is given that cause."""
         if self.size == 1 or error is self._settled or isinstance(error, RankError):
             return
-        if is_transport_error(error):
+        if self.is_lost_contact(error):
             error.args = (f"{self.close('a collective of DDP or of the module')}\n{error}",)
         elif self.broken and not takes_cpu_path(self.device):  # an aborted NCCL collective returns arbitrary values
             error.add_note(f"The connections between the ranks were closed. {self.close('a collective')}")
@@ -320,47 +342,66 @@ class Channel:
                 continue
             if len(set(codes)) == 1 and not self._is_serving:
                 self.clock, self.turn = 0, (self.turn[0] + 1, 0)
+                if self._connections is not None:
+                    self._connections.counter.note_meeting()
             return codes, heard
 
     @staticmethod
     def _lookups(ranks: list[int], heard: Words) -> Words:
         return [words if rank in ranks else [] for rank, words in enumerate(heard)]
 
-    @property
-    def _signals(self) -> int:
-        return self.clock << _SIGNAL_BITS | self.own_signals
+    def _status(self) -> int:
+        assert self._connections is not None
+        count = self._connections.counter.count_for_header() % (1 << _COUNT_BITS)
+        return (self.clock << _COUNT_BITS | count) << _SIGNAL_BITS | self.own_signals
 
     def _exchange_once(self, point: str, words: Words | None) -> tuple[list[int], Words]:
         if self._connections is None:
             self.shared_signals |= self.own_signals
             return [_code(point)], words or [[]]
-        if self.broken:
-            raise RankError(
-                f"Cannot wait for {point}: an earlier failure closed the connections between the ranks. "
-                f"{self.close(point)}"
-            )
         with self.waiting_for(point):
             self._exchanging = True
             headers = self._send_and_wait(point, words, self.timeout)
-            codes, signals, counts, longest_by_rank = headers[:, :FIXED_WORDS].T.tolist()
+            codes, statuses, counts, longest_by_rank = headers[:, :FIXED_WORDS].T.tolist()
             if _code(_FAILED) in codes:
                 raise RankError(self._hear_failures(None, self.timeout))
-            self.shared_signals |= reduce(or_, signals) % (1 << _SIGNAL_BITS)
-            self._clocks = [word >> _SIGNAL_BITS for word in signals]
+            self.shared_signals |= reduce(or_, statuses) % (1 << _SIGNAL_BITS)
+            self._clocks = [word >> _SIGNAL_BITS + _COUNT_BITS for word in statuses]
             length = FIXED_WORDS + max(longest_by_rank)
             if length > self._headers.length:
                 longer = Headers(self._group, self.rank, self.size, length)
                 headers = self._send_and_wait(point, words, self.timeout, longer)
             self._exchanging = False
+        self.data_group = self._connections.data
+        is_uneven = len({(word >> _SIGNAL_BITS) % (1 << _COUNT_BITS) for word in statuses}) > 1
+        if is_uneven and (_code(ASKING) in codes or _code(_REQUESTING) in codes):
+            self._avoid_pending_collectives(point)
         heard = headers[:, FIXED_WORDS:length].tolist()
         return codes, [own[:count] for own, count in zip(heard, counts, strict=True)]
+
+    def _avoid_pending_collectives(self, point: str) -> None:
+        """A collective, before the ranks answer one that asks. See Note [Collectives of the user's]."""
+        assert self._connections is not None
+        counter, question = self._connections.counter, self._connections.question
+        if point == ASKING and question is None:
+            question = self._complaint("in its step")
+        counts, questions = zip(*self.all_gather_unannounced(point, (counter.at_header, question)), strict=True)
+        uneven = sorted(uneven_groups(counts))
+        is_stalled = any(map(counter.stalls_device, uneven))
+        if uneven and any(self.all_gather_unannounced(point, is_stalled)):  # a rank knows only the groups that it is in
+            message = next(filter(None, questions))
+            self._connections.post(message, groups=uneven)
+            self._connections.close()
+            raise RankError(message)
+        if uneven:
+            self.data_group = self._group
 
     def _send_and_wait(
         self, point: str, words: Words | None, timeout: timedelta, headers: Headers | None = None
     ) -> np.ndarray:
         headers = headers or self._headers
         if not headers.under_way:
-            headers.start(_code(point), self._signals, words, timeout)
+            headers.start(_code(point), self._status(), words, timeout)
         elif point != self._announced:
             raise RuntimeError(f"Cannot wait for {point}: the other ranks have been told to expect {self._announced}.")
         self.bytes_sent += headers.nbytes
@@ -380,13 +421,18 @@ class _Waiting(AbstractContextManager[None]):
         self._channel, self._what = channel, what
 
     def __enter__(self) -> None:
-        pass
+        if self._channel.broken:  # a collective that starts while NCCL is being aborted can kill the process
+            cause = self._channel.close(self._what)
+            raise RankError(
+                f"Cannot wait for {self._what}: an earlier failure closed the connections between the ranks. {cause}"
+            )
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, RuntimeError) and self._channel.size > 1 and is_transport_error(error):
+        if isinstance(error, RuntimeError) and self._channel.size > 1 and self._channel.is_lost_contact(error):
             raise RankError(self._channel.close(self._what)) from error
 
 
 def is_transport_error(error: BaseException) -> bool:
-    is_gloos = type(error) is RuntimeError and any(sign in str(error) for sign in ("gloo/", "caused pair closure"))
-    return is_gloos or isinstance(error, dist.DistError)
+    if isinstance(error, dist.DistError):
+        return True
+    return type(error) is RuntimeError and any(sign in str(error) for sign in _TRANSPORT_SIGNS)

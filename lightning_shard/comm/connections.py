@@ -6,7 +6,8 @@ group. A thread on every rank watches for notices. A rank that has started more 
 waiting for something that will not come, such as DDP's reduction, so its thread closes that rank's connections and
 tells all others to close theirs. Every rank must close its own: aborting an NCCL communicator frees no other rank.
 
-A rank that has long been asking for rows alone leaves a like notice, and the others compare their counts with that.
+A rank that has long been asking for rows alone leaves its counts for every group, the user's too. Another gives up on
+it only if it is ahead on a group of both, and cannot get past that collective. A slow rank is left alone.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, ClassVar, NamedTuple
@@ -25,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard import compat
+from lightning_shard.comm.order import CollectiveCounter, Counts, place_of_wait
 from lightning_shard.comm.sockets import HostSockets
 from lightning_shard.tensors import devices
 
@@ -37,6 +39,7 @@ class Notice(NamedTuple):
     message: str  # empty from a rank that only closes, and knows no cause
     collectives: int
     closing: bool
+    groups: Sequence[str]  # the names of further groups to close, on which ranks are stuck
 
 
 class Connections:
@@ -48,6 +51,7 @@ class Connections:
         """A collective. `data` is the process group for rows and gradients, and `control` a gloo group for the rest."""
         self.data, self.control = data, control
         self._is_gloo = dist.get_backend(data) == "gloo"
+        self.counter = CollectiveCounter(data, control)
         self.store = self.control.get_group_store()
         # torchrun keeps its store when it restarts the ranks, with the notices of the attempt that failed.
         attempt = [uuid.uuid4().hex]
@@ -59,7 +63,7 @@ class Connections:
         self._settled = 0  # failures that all ranks have heard of with the connections intact
         self._closing, self._stop = threading.Lock(), threading.Event()
         self._watcher: threading.Thread | None = None
-        self._question: str | None = None  # what to say if this rank's present request is never answered
+        self.question: str | None = None  # what to say if this rank's present request is never answered
 
     @classmethod
     def get(cls, timeout: timedelta) -> Connections:
@@ -72,17 +76,17 @@ class Connections:
     def collectives(self) -> int:
         return compat.collectives_started(self.data)
 
-    def post(self, message: str, closing: bool = False) -> None:
+    def post(self, message: str, closing: bool = False, groups: Sequence[str] = ()) -> None:
         with suppress(RuntimeError):  # the store has gone with its process
-            self.store.append(self._key, json.dumps(Notice(message, self.collectives, closing)) + "\n")
+            self.store.append(self._key, json.dumps(Notice(message, self.collectives, closing, groups)) + "\n")
 
     @contextmanager
     def asking(self, complaint: str) -> Iterator[None]:
-        self._question = complaint
+        self.question = complaint
         try:
             yield
         finally:
-            self._question = None
+            self.question = None
 
     def settle(self) -> None:
         """All ranks have heard of the failure, so its notices no longer count."""
@@ -111,6 +115,10 @@ class Connections:
                 # Let the others read the notices first. The store may end with this process, and NCCL's watchdog kills
                 # a process, without our message, if it finds a peer gone.
                 time.sleep(2 * _POLL)
+            elif not self._is_gloo:
+                # A collective that starts during the abort can kill the process. `closed` stops the package's next one,
+                # and this lets one that is already past that check be queued first.
+                time.sleep(_POLL)
             if self.sockets is not None:
                 self.sockets.shut_down()
             _close_gloo(self.control)
@@ -119,13 +127,18 @@ class Connections:
                     self.data.abort()
             if self._is_gloo:
                 _close_gloo(self.data)
+            stuck = {name for notice in notices for name in notice.groups}
+            for name, group in self.counter.groups().items():
+                if name in stuck and group is not self.data:
+                    _close_users_group(group)
             return self._cause
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         self.stop_watching()
         self._stop = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, args=[self._stop], name="lightning_shard", daemon=True)
+        arguments = self._stop, threading.get_ident()
+        self._watcher = threading.Thread(target=self._watch, args=arguments, name="lightning_shard", daemon=True)
         self._watcher.start()
         atexit.register(self.stop_watching)  # a thread that is inside torch when Python exits aborts the process
         try:
@@ -139,27 +152,73 @@ class Connections:
         if self._watcher is not None:
             self._watcher.join(5)  # it can hang only on a store whose host is cut off
 
-    def _watch(self, stop: threading.Event) -> None:
-        asked = ignored = 0  # polls for which this rank has been asking, and for which it has kept another waiting
-        question = None
+    def _watch(self, stop: threading.Event, thread: int) -> None:
+        """`thread` is the one that runs the Trainer."""
+        own, others = _OwnQuestion(self), _OthersQuestion(self, thread)
         while not stop.wait(_POLL) and not self.closed:
             started, key = self.collectives, self._key  # in this order, or the count could be from after `settle`
             try:
                 is_blocked = any(notice.closing or notice.collectives < started for notice in self._notices(key))
-                was_said, is_same, question = asked >= _PATIENCE, self._question is question, self._question
-                asked = asked + 1 if question and is_same else 0
-                if was_said or asked >= _PATIENCE:
-                    text = json.dumps(Notice(question or "", started, False)) if asked else ""
-                    self.store.set(f"{key}/asking", text)
-                waiting = [notice for notice in self._notices(f"{key}/asking") if notice.collectives < started]
-                ignored = ignored + 1 if waiting and not question else 0
-                if ignored >= 2 * _PATIENCE:
-                    self.post(waiting[0].message)
-                    is_blocked = True
+                own.publish(f"{key}/asking")
+                is_blocked = others.give_up(f"{key}/asking") or is_blocked
             except RuntimeError:  # the store has gone, and so has rank 0 or its launcher
                 is_blocked = True
             if is_blocked:
                 self.close()
+
+
+class _OwnQuestion:
+    """Tells the other ranks when this one has long been asking."""
+
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        self._question: str | None = None
+        self._polls = 0  # for which it has been asked
+
+    def publish(self, key: str) -> None:
+        question, was_published = self._connections.question, self._polls >= _PATIENCE
+        self._polls = self._polls + 1 if question and question is self._question else 0
+        self._question = question
+        if self._polls >= _PATIENCE:
+            self._connections.store.set(key, json.dumps([question, self._connections.counter.now()]))
+        elif was_published:
+            self._connections.store.set(key, "")
+
+
+class _OthersQuestion:
+    """Finds that another rank's question will never be answered, because this one waits for that rank."""
+
+    def __init__(self, connections: Connections, thread: int) -> None:
+        self._connections, self._thread = connections, thread
+        self._place: object = None
+        self._polls = 0  # for which this rank has been stuck
+
+    def give_up(self, key: str) -> bool:
+        """Whether it is time to. The question is then posted as the cause."""
+        store, counter = self._connections.store, self._connections.counter
+        text = store.get(key) if store.check([key]) else b""
+        if not text or self._connections.question:
+            self._place, self._polls = None, 0
+            return False
+        question, theirs = json.loads(text)
+        ahead = counter.now().ahead_of(Counts(*theirs))
+        # On gloo the collective may be asynchronous or another thread's, and this rank may yet come to answer.
+        place = place_of_wait(self._thread) if ahead else None
+        is_waiting = place is not None and place == self._place
+        is_stuck = is_waiting or any(map(counter.stalls_device, ahead))
+        self._place, self._polls = place, self._polls + 1 if is_stuck else 0
+        if self._polls < 2 * _PATIENCE:
+            return False
+        self._connections.post(question, groups=ahead)
+        return True
+
+
+def _close_users_group(group: Any) -> None:
+    if dist.get_backend(group) == "gloo":
+        _close_gloo(group)
+    else:
+        with suppress(RuntimeError):
+            group.abort()
 
 
 def _close_gloo(group: Any) -> None:

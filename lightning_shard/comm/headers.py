@@ -22,7 +22,7 @@ from lightning_shard.tuning import Poller
 Words = Sequence[Sequence[int]]  # one list of integers for each rank
 
 MOST_DIRECT = 32  # ranks
-FIXED_WORDS = 4  # the sender's point, its clock and signals, the count of words here, the most that it sends to any
+FIXED_WORDS = 4  # the sender's point, its status, the count of words here, the most that it sends to any
 
 
 class Bundle(NamedTuple):
@@ -72,13 +72,13 @@ class Headers:
     def under_way(self) -> bool:
         return self._work is not None
 
-    def start(self, code: int, signals: int, words: Words | None, timeout: timedelta) -> None:
+    def start(self, code: int, status: int, words: Words | None, timeout: timedelta) -> None:
         if words is None:
-            self._outgoing[:, :FIXED_WORDS] = code, signals, 0, 0
+            self._outgoing[:, :FIXED_WORDS] = code, status, 0, 0
         else:
             longest, room = max(map(len, words)), self.length - FIXED_WORDS
             for rank, message in enumerate(words):
-                header = [code, signals, len(message), longest, *message[:room]]
+                header = [code, status, len(message), longest, *message[:room]]
                 self._outgoing[rank, : len(header)] = header
         if self._sockets is not None and not self._hops:
             self._work = Exchange(self._sockets, *self._rows, timeout)

@@ -31,9 +31,17 @@ class DenseReplicas:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         if self._runtime.channel.size > 1 and any(self._trainable):
             self._runtime.channel.exchange_headers("DDP to be set up")
+            # Lightning builds DDP on a new stream, which neither waits for the last step's kernels nor is waited for.
+            self._wait_for_device()
             wrap()
+            self._wait_for_device()
         else:
             self.copy_rank_zeros()
+
+    def _wait_for_device(self) -> None:
+        device = self._runtime.channel.device
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
     def copy_rank_zeros(self) -> None:
         if self._runtime.channel.size > 1:

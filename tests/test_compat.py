@@ -39,6 +39,7 @@ def result():
 
 OWNERS = {
     "interpreter": (lambda: sys, "_current_frames"),
+    "group registry": (lambda: torch.distributed.distributed_c10d._world, "pg_names"),
     "profiler": (lambda: torch.autograd, "_profiler_enabled"),
     "storage": (lambda: torch.empty(1).untyped_storage(), "_cdata"),
     "torch": (

@@ -244,6 +244,9 @@ OPERATIONS = {
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_an_operation_gives_what_it_gives_in_torch(name):
+    if name == "trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("torch 2.16 has no tracing")
+
     def program():
         table = nn.Embedding(6, WIDTH)
         result = OPERATIONS[name](table)

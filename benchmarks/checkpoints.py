@@ -81,9 +81,10 @@ def _load(strategy, path):
 def _on_each_rank(size, folder):
     trainer, ours, theirs = _fit(size, "row_wise"), folder / "ours", folder / "theirs"
     strategy, plain = trainer.strategy, {}
-    for index, table in enumerate(trainer.lightning_module.tables):
-        plain[f"weight.{index}.{rank()}"] = table.weight.detach().clone()
-        plain[f"sum.{index}.{rank()}"] = trainer.optimizers[0].state[table.weight]["sum"].clone()
+    with strategy.local_shards():
+        for index, table in enumerate(trainer.lightning_module.tables):
+            plain[f"weight.{index}.{rank()}"] = table.weight.detach().clone()
+            plain[f"sum.{index}.{rank()}"] = trainer.optimizers[0].state[table.weight]["sum"].clone()
 
     contenders = {
         "save": lambda: trainer.save_checkpoint(ours),

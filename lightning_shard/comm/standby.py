@@ -20,12 +20,11 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import timedelta
 from multiprocessing.util import Finalize
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -34,48 +33,15 @@ import torch.distributed as dist
 from lightning_shard import compat
 from lightning_shard.comm.channel import OTHER_THREAD, Channel, JointWrite, RankError
 from lightning_shard.comm.connections import Connections
-from lightning_shard.comm.stalls import Stall, StallWatch
+from lightning_shard.comm.stalls import StallWatch
+from lightning_shard.comm.wishes import FAILED, FINISHED, RUNNING, WAY_OUT, Status, Wish, reason_to_end, refusal_of
 
-WRITE_PATIENCE = 20.0  # seconds for which a write waits while the other ranks neither read nor arrive
 _POLL = 0.2  # seconds between the calls of a rank that waits for the others
 _DROP_PATIENCE = 0.5  # seconds for which the garbage collector waits for the other ranks to drop a model too
 _LINGER, _LONGEST_LINGER = 2.0, 30.0  # seconds that a failed rank stays: after the last read, and in all
 _GRACE = 5.0  # seconds for which a failed rank tries to say so
 _LONGEST_WAIT = timedelta(days=20)  # about the longest that a store takes
 _END_OF_SESSION = "the end of a read of a sharded table"
-_WAY_OUT = "To use the model without the other ranks, call `strategy.unshard()` on every rank once the Trainer returns."
-
-# What a rank is doing, apart from its wish.
-_RUNNING, _FINISHED, _FAILED = range(3)
-
-
-class _Status(NamedTuple):
-    """A rank's words in the exchange before a session. The numbers of the models that it has dropped follow them."""
-
-    state: int
-    stall: int  # a `Stall`
-    collectives: int  # that it has started on the groups of its runs
-    model: int  # the number of the one that it wishes to use, or 0
-    write: int  # the digest of the write that it wishes to make, or 0
-
-    @property
-    def wish(self) -> tuple[int, int]:
-        return self.model, self.write
-
-    def waits_for(self, other: _Status) -> bool:
-        """Whether it is in a collective that `other` has not joined. gloo counts sends too, so counts are no proof."""
-        return self.stall == Stall.IN_COLLECTIVE or (self.stall != Stall.NONE and self.collectives > other.collectives)
-
-
-@dataclass
-class _Wish:
-    model: int
-    write: JointWrite | None
-    deadline: float = field(default_factory=lambda: time.monotonic() + WRITE_PATIENCE)
-    refusal: str | None = None
-    has_begun: bool = False
-    answered: threading.Event = field(default_factory=threading.Event)
-    done: threading.Event = field(default_factory=threading.Event)
 
 
 class StandbyChannel(Channel):
@@ -131,7 +97,7 @@ class StandbyChannel(Channel):
             self.finish_kernels()
 
     def close(self, what: str) -> str:
-        return f"{super().close(what)} {_WAY_OUT}"
+        return f"{super().close(what)} {WAY_OUT}"
 
     def __del__(self) -> None:
         """This rank has dropped the model. The channel refers to its shards, so keeping it keeps them."""
@@ -156,8 +122,8 @@ class Responder:
         self._waited_at = 0.0  # for that, in vain
         self._served_at = 0.0  # when this rank last answered a read
         self._kept: dict[int, StandbyChannel] = {}  # of the models that this rank has dropped
-        self._state, self._process = _RUNNING, os.getpid()
-        self._wish: _Wish | None = None
+        self._state, self._process = RUNNING, os.getpid()
+        self._wish: Wish | None = None
         self.asking = threading.RLock()  # the user's threads ask one at a time
         self._next_call, self._stalls = 0, StallWatch()
         self._ended: str | None = None  # why the thread has
@@ -184,7 +150,7 @@ class Responder:
                 return
             if not channel.is_open:
                 raise RuntimeError(OTHER_THREAD)
-            wish = self._wish = _Wish(channel.number, write)
+            wish = self._wish = Wish(channel.number, write)
             try:
                 self._wait_for_answer(wish)
                 with _postponing_interrupt():  # which would cut an exchange short, and so close the connections
@@ -200,13 +166,13 @@ class Responder:
                 self._wish = None
                 wish.done.set()
 
-    def _wait_for_answer(self, wish: _Wish) -> None:
+    def _wait_for_answer(self, wish: Wish) -> None:
         while self._ended is None:
             self._call()
             if wish.answered.wait(_POLL):
                 break
         if not wish.answered.is_set():
-            raise RankError(f"The other ranks no longer answer for their shards. {self._ended} {_WAY_OUT}")
+            raise RankError(f"The other ranks no longer answer for their shards. {self._ended} {WAY_OUT}")
         if wish.refusal is not None:
             raise RankError(wish.refusal)
 
@@ -238,10 +204,10 @@ class Responder:
         error = sys.exception() or getattr(sys, "last_value", None)
         has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
         try:
-            self._state, start = _FINISHED if self._in_use else _FAILED, time.monotonic()
+            self._state, start = FINISHED if self._in_use else FAILED, time.monotonic()
             if self._runs.sockets is not None:  # a rank that waits in the strategy's barrier would wait for ever
                 self._runs.sockets.shut_down()
-            while self._state == _FINISHED and not self._has_ended.is_set():
+            while self._state == FINISHED and not self._has_ended.is_set():
                 self._call()
                 self._has_ended.wait(_POLL)
                 # After a failure, another rank may be saving the model in an `except` block.
@@ -249,7 +215,7 @@ class Responder:
                 if (has_failed or self._runs.closed) and time.monotonic() > deadline:
                     break
         finally:  # Python aborts if it exits while a thread is inside torch
-            self._state = _FAILED
+            self._state = FAILED
             self._call()
             self._thread.join(_GRACE)
             if self._thread.is_alive():
@@ -290,11 +256,11 @@ class Responder:
             wish = None
         write = 0 if wish is None or wish.write is None else wish.write.digest or 1
         collectives = self._runs.collectives + compat.collectives_started(self._runs.control)
-        own = _Status(self._state, self._stalls.look(), collectives, 0 if wish is None else wish.model, write)
+        own = Status(self._state, self._stalls.look(), collectives, 0 if wish is None else wish.model, write)
         dropped = [number for number in list(self._in_use) if number not in self._channels]
         heard = self._channel.exchange_headers("an answer", [[*own, *dropped]] * self._channel.size)
-        statuses = [_Status(*words[: len(own)]) for words in heard]
-        if (reason := _reason_to_end(statuses)) is not None:
+        statuses = [Status(*words[: len(own)]) for words in heard]
+        if (reason := reason_to_end(statuses)) is not None:
             self._ended = reason
             return
         self._release(set.intersection(*(set(words[len(own) :]) for words in heard)))
@@ -308,9 +274,9 @@ class Responder:
             self._serve(read)
             self._served_at = time.monotonic()
             if wish is not None:
-                wish.deadline = time.monotonic() + WRITE_PATIENCE
+                wish.waiting_since = time.monotonic()
                 self._call()
-        elif wish is not None and (refusal := _refusal(wish, own, statuses)) is not None:
+        elif wish is not None and (refusal := refusal_of(wish, own, statuses)) is not None:
             wish.refusal = refusal
             wish.answered.set()
 
@@ -320,7 +286,7 @@ class Responder:
         if numbers:
             gc.collect()  # a model is a cycle. This does nothing if a pass is under way, and waiting in `keep`
 
-    def _grant(self, wish: _Wish) -> None:
+    def _grant(self, wish: Wish) -> None:
         """The user's thread takes this rank's part in the session."""
         wish.answered.set()
         wish.done.wait()
@@ -338,7 +304,7 @@ class Responder:
     def _open_channel(self, model: int) -> StandbyChannel:
         """The rank that asks may be the first to have left the Trainer."""
         deadline = time.monotonic() + self._channel.timeout.total_seconds()
-        while time.monotonic() < deadline and self._state != _FAILED:
+        while time.monotonic() < deadline and self._state != FAILED:
             channel = self._channels.get(model) or self._kept.get(model)
             if channel is not None and channel.is_open:
                 return channel
@@ -371,35 +337,3 @@ def _wait_for_key(store: dist.Store, key: str) -> None:
         except RuntimeError:
             if time.monotonic() - start < _LONGEST_WAIT.total_seconds():
                 raise
-
-
-def _reason_to_end(statuses: Sequence[_Status]) -> str | None:
-    if failed := [rank for rank, status in enumerate(statuses) if status.state == _FAILED]:
-        return f"Ranks {failed} have ended with an error."
-    finished = {rank: status for rank, status in enumerate(statuses) if status.state == _FINISHED}
-    running = [status for status in statuses if status.state == _RUNNING]
-    if finished:
-        furthest = max(finished.values(), key=lambda status: status.collectives)
-        if not running or any(status.waits_for(furthest) for status in running):
-            return f"Ranks {list(finished)} have ended."
-    return None
-
-
-def _refusal(wish: _Wish, own: _Status, statuses: Sequence[_Status]) -> str | None:
-    """Why a write will not be joined by the other ranks, or None if it still may be."""
-    assert wish.write is not None
-    absent = {rank: status for rank, status in enumerate(statuses) if status.wish != own.wish}
-    if any(status.state == _FINISHED for status in absent.values()):
-        cause = "have reached the end of the program"
-    elif all(status.write for status in statuses):
-        cause = "are at another write"
-    elif any(status.waits_for(own) for status in absent.values()):
-        cause = "are waiting in a collective"
-    elif time.monotonic() > wish.deadline:
-        cause = f"did not get there within {WRITE_PATIENCE:.0f} s (if they only take longer, put a barrier before it)"
-    else:
-        return None
-    return (
-        f"{wish.write.description} is a write to a sharded table, which every rank must make once the Trainer has "
-        f"returned. Ranks {list(absent)} {cause}, so the table is unchanged. {_WAY_OUT}"
-    )

@@ -133,6 +133,20 @@ def gradient_hooks(parameter: Tensor) -> tuple[list[Any], list[Any]]:
     return list(before.values()), list(after.values())
 
 
+def hook_first_and_once(parameter: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+    """`register_hook`, ahead of the hooks that it has, and for one call."""
+
+    def once(gradient: Tensor) -> Tensor | None:
+        handle.remove()
+        return hook(gradient)
+
+    earlier = dict(parameter._backward_hooks or {})
+    handle = parameter.register_hook(once)
+    hooks = handle.hooks_dict_ref()
+    for key in earlier:  # autograd goes by the order of insertion, and takes no notice of `move_to_end`
+        hooks[key] = hooks.pop(key)
+
+
 @contextmanager
 def without_gradient_hooks(parameter: Tensor) -> Iterator[None]:
     with ExitStack() as stack:

@@ -48,6 +48,17 @@ def rounding(model):
     return to_nearest(model)
 
 
+def rounding_writes(model):
+    """A function to call with a table's name after each write to it, before the first step."""
+    seeds = {name: NoiseSeeds(f"writes to {name}", lambda: 0) for name in tables_in(model)}
+
+    def after_write(name):
+        weight = tables_in(model)[name]
+        weight.copy_(stochastically(weight, seeds[name].next()))
+
+    return after_write
+
+
 def assert_rounded_alike(actual, expected):
     """Another order of float32 sums can tip a rare rounding. Other noise would tip a third of the updated values."""
     assert list(actual) == list(expected)

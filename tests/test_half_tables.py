@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_shard import Rebalance, Reshard, WarmStart, load_from_checkpoint
 from tests.examples import as_a_program
-from tests.half import assert_rounded_alike, half, rounding, tables_in, to_nearest
+from tests.half import assert_rounded_alike, half, rounding, rounding_writes, tables_in, to_nearest
 from tests.keyed import Keyed, crowded, keyed_batch
 from tests.models import Batches, Zoo, everywhere, fit, loader, make_trainer, train_plainly
 from tests.ranks import SIMULATED, world
@@ -165,12 +165,46 @@ def reads(model):
     model.seen.append([x.detach().clone() for x in (*values, copy.deepcopy(model.item).weight[7:9])])
 
 
-def writes(model):
+def writes(model, after_each=lambda name: None):
     with torch.no_grad():
         model.item.weight.mul_(0.7)
+        after_each("item")
         model.user.weight[2] = 0.123
+        after_each("user")
         model.user.weight.index_add_(0, torch.tensor([4, 17]), torch.full((2, 6), 0.011))
+        after_each("user")
         model.user.weight.data[10:12, 1] += 0.3
+        after_each("user")
+
+
+SMALL_WRITES = {
+    "in place": lambda weight: weight.mul_(0.999),
+    "assigned": lambda weight: setattr(weight, "data", weight.data * 0.999),
+    "from a copy": lambda weight: weight.copy_(torch.tensor(weight) * 0.999),
+    "by ids": lambda weight: weight.index_copy_(0, torch.arange(32), weight[torch.arange(32)] * 0.999),
+    "added": lambda weight: weight.index_add_(0, torch.arange(32), weight[torch.arange(32)] * -0.001),
+}
+
+
+def small_writes():
+    for layout in ("row_wise", "data_parallel"):
+        trainer = make_trainer(half(layout))
+        trainer.fit(model := Drifting(0), Batches([]))
+        for name, write in SMALL_WRITES.items():
+            with named((layout, name)), torch.no_grad():
+                model.load_state_dict({"table.weight": torch.full((32, 32), 1.501)})
+                assert model.table.weight.eq(1.5).all()  # a load is rounded to nearest
+                for _ in range(30):
+                    write(model.table.weight)
+                assert model.table.weight.mean().item() == pytest.approx(1.5 * 0.999**30, abs=0.002)
+        if layout == "data_parallel":
+            with trainer.strategy.local_shards():
+                own = model.table.weight.detach().float()
+            assert torch.equal(*trainer.strategy.all_gather(own))
+
+
+def test_writes_too_small_for_bf16_add_up(ranks):
+    ranks(2).run(small_writes)
 
 
 def uses(model, batch):
@@ -184,8 +218,8 @@ def whole_tables(cases):
     for layout, optimizer in cases:
         with named(layout), gathering(True), small_tiles():
             reference = rounding(Recommender(uses, tie, optimizer))
-            writes(reference)
-            train_plainly(to_nearest(reference), 2, batch_of, before_step=lambda model, _: reads(model))
+            writes(reference, rounding_writes(reference))
+            train_plainly(reference, 2, batch_of, before_step=lambda model, _: reads(model))
             model = Recommender(uses, tie, optimizer)
             callback = calling(on_train_start=writes, on_before_optimizer_step=reads)
             trainer = fit(model, half(LAYOUTS[layout]), 2, batch_of, callbacks=[callback])

@@ -13,7 +13,7 @@ from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.gradients import add_rows, count_by_table
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.keyed.admission import take_rows
+from lightning_shard.store.keyed.admission import take_rows, with_rows
 from lightning_shard.store.keyed.index import Sightings
 from lightning_shard.store.keyed.table import KeyedTable, pending_in
 from lightning_shard.store.table import Table, by_store
@@ -47,20 +47,31 @@ class KeyedGradients:
         self.arrived = {}
 
     def add_held(self) -> None:
-        """For hooks and direct uses of `weight`. As in the plain module, they come before new keys take slots."""
+        """For direct uses of `weight`. As in the plain module, they come before new keys take slots."""
         for store, tables in by_store(_pending(self.tables)).items():
             slots, values = self._waiting[store]
             is_new = torch.isin(slots, pending_in(store).new_slots)
             add_rows(store, tables, slots[~is_new], values[~is_new])
             self._waiting[store] = slots[is_new], values[is_new]
 
-    def finish(self) -> None:
+    def finish(self, earlier: dict[Table, Tensor | None]) -> None:
+        """`earlier` has the gradients of the passes before, for the tables whose hooks must see this pass's alone."""
         for store, tables in by_store(_pending(self.tables)).items():
             if store in self._deferred.stores:
                 self._deferred.build()
+            new, carried = pending_in(store).new_slots, pending_in(store).take_carried()
             if any(table.local.grad is not None for table in tables):
-                _take(store, tables, pending_in(store).new_slots)  # what the keys that are to be evicted have got
-            self._deferred.add(store, tables, [RowGradients(*self._waiting.pop(store))], 1, has_padding=False)
+                _take(store, tables, new)  # what the keys that are to be evicted have got
+            for table in tables:
+                if (gradient := earlier.get(table)) is not None:
+                    is_own = (new >= table.start) & (new < table.stop)
+                    own = None if carried is None else carried[is_own]
+                    earlier[table] = with_rows(gradient, new[is_own] - table.start, own)
+                    carried = None if carried is None else carried.masked_fill(is_own[:, None], 0)
+            parts = [RowGradients(*self._waiting.pop(store))]
+            if carried is not None:
+                parts.append(RowGradients(new, carried))
+            self._deferred.add(store, tables, parts, 1, has_padding=False)
 
 
 def _pending(tables: Sequence[Table]) -> list[Table]:

@@ -197,7 +197,8 @@ class ShardedModel:
         self.updates = 0  # optimizer steps that this rank has applied
         self.is_half_updated = False  # a failure cut one short
         for name, table in self.tables.items():  # the module's count of steps is one that checkpoints restore
-            table.seeds = NoiseSeeds(name, partial(getattr, self.model, "global_step", 0))
+            read_step = partial(getattr, self.model, "global_step", 0)
+            table.seeds, table.write_seeds = NoiseSeeds(name, read_step), NoiseSeeds(f"writes to {name}", read_step)
 
     def torn_ranks(self) -> list[int]:
         """A collective. The ranks that a failure left ahead of the others. Raises if a move left tables unfilled."""

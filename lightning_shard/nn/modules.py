@@ -107,7 +107,8 @@ def load_weight(table: Table, value: Any) -> None:
     elif table.plan is None or table.shows_shard:
         table.load(value)
     elif isinstance(value, Tensor):
-        table.weight.detach().copy_(value)
+        # Loading rounds to nearest by any route, where a write would round stochastically.
+        table.weight.detach().copy_(value.bfloat16() if table.is_half else value)
     else:
         with service_of(table).loading(table):
             table.load(value)

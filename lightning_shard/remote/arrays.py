@@ -22,6 +22,7 @@ from lightning_shard.remote.nodes import (
     Stored,
     TableLeaf,
 )
+from lightning_shard.store.kernels.half import Noise, round_into
 from lightning_shard.store.table import Table
 
 
@@ -33,6 +34,7 @@ class Array:
     own: Shard | None
     block: Tensor  # a gradient's may be sparse, in rows
     read_as: torch.dtype | None = None  # if that is not the block's dtype, as with half-size rows
+    noise_seed: int | None = None  # for rounding what is written to half-size rows
 
     def window(self, rows: range, cols: range) -> Tensor:
         """A rectangle of this rank's part, for reading."""
@@ -48,6 +50,20 @@ class Array:
         first, stop = torch.searchsorted(indices, indices.new_tensor([top, top + len(rows)])).tolist()
         dense = values.new_zeros(len(rows), len(cols))
         return dense.index_copy_(0, indices[first:stop] - top, values[first:stop, left : left + len(cols)])
+
+    def write(self, rows: range, cols: range, values: Tensor) -> None:
+        """Set a rectangle of this rank's part."""
+        if self.noise_seed is not None:
+            values = self.rounded(values, torch.arange(rows.start, rows.stop, device=values.device), cols)
+        self.view(rows, cols).copy_(values)
+
+    def rounded(self, values: Tensor, ids: Tensor, cols: range) -> Tensor:
+        """`values`, which are for these rows and columns, in the block's dtype. See Note [Half-size rows]."""
+        if self.noise_seed is None or self.block.dtype != torch.bfloat16:
+            return values.to(self.block.dtype)
+        result = torch.empty(values.shape, dtype=torch.bfloat16, device=values.device)
+        round_into(result, values.to(torch.float32, copy=True), Noise.of(self.noise_seed, ids, cols))
+        return result
 
     def select(self, ids: Tensor) -> Tensor:
         """This rank's columns of some of its rows."""

@@ -54,10 +54,6 @@ def deliver(channel: Channel, deliveries: Sequence[Delivery], is_local: bool = F
                 put(tensor)
 
 
-def copy_into(array: Array, rows: range, cols: range, values: Tensor) -> None:
-    array.view(rows, cols).copy_(values)
-
-
 def add_into(array: Array, rows: range, cols: range, values: Tensor) -> None:
     array.view(rows, cols).add_(values.to(array.block.device))
 
@@ -129,7 +125,7 @@ class Tiling:
             else:
                 shape = (len(need.rows), len(need.cols)) if need else (0, 0)
                 found[key] = torch.empty(shape, dtype=use.leaf.dtype, device=device)
-                array, put = self._held[key], partial(copy_into, Array((), need, found[key]))
+                array, put = self._held[key], Array((), need, found[key]).write
                 deliveries.append(Delivery(array.shards, array.window, self.of_leaf(use, tiles), put, use.leaf.dtype))
         deliver(self._channel, deliveries)
         return found
@@ -152,8 +148,7 @@ class Tiling:
         is_local = set(self.parts) == set(seen_from(self.node, target.shards, shift))
         for tiles, values in self.values():
             values = replace(values, own=shifted([values.own], shift)[0] if values.own else None)
-            put = partial(copy_into, target)
-            delivery = Delivery(shifted(tiles, shift), values.window, target.shards, put, self.node.dtype)
+            delivery = Delivery(shifted(tiles, shift), values.window, target.shards, target.write, self.node.dtype)
             deliver(self._channel, [delivery], is_local)
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 from lightning_shard.lookup.gradients import sparse_rows, touched_rows
 from lightning_shard.plan.placement import overlap
 from lightning_shard.remote.arrays import Array, Arrays, within
-from lightning_shard.remote.nodes import Gradient, Leaf, Local, Map, Node, TableLeaf, rows_of
+from lightning_shard.remote.nodes import Gradient, Leaf, Local, Map, Node, TableLeaf, Weight, rows_of
 from lightning_shard.remote.requests import Priority, Request, Store, on_touched_rows
 from lightning_shard.remote.tiles import WHAT, Tiling, seen_from
 
@@ -107,11 +107,14 @@ def _write(arrays: Arrays, target: TableLeaf, start: int, node: Node) -> None:
 @contextmanager
 def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterator[Array]:
     """A sparse gradient is made dense for the write. Which rows it has matters to Adam, so it is made sparse again."""
-    array = arrays.for_writing(target)
+    array, table = arrays.for_writing(target), arrays.tables[target.table]
+    if isinstance(target, Weight) and table.is_half:
+        # Rank 0's seed, since a rank that only serves may already have counted the next step.
+        array.noise_seed = arrays.channel.all_gather_int(WHAT, table.write_seeds.next())[0]
     if not isinstance(target, Gradient):
         yield array
         return
-    table, before = arrays.tables[target.table], array.block
+    before = array.block
     is_converted = before.is_sparse and not is_done
     yield arrays.dense_gradient(target.table) if is_converted else array
     after, has_new_rows = table.local.grad, False
@@ -146,7 +149,8 @@ class RowWrite(Change):
         values, changed = (x[part, cols.start : cols.stop].to(device) for x in (self.values, self.changed))
         before = array.select(self.ids[part])
         after = torch.where(changed, before + values if self.adds else values, before)
-        array.block.index_copy_(0, self.ids[part].to(device) - array.own.rows.start, after.to(array.block.dtype))
+        ids = self.ids[part].to(device)
+        array.block.index_copy_(0, ids - array.own.rows.start, array.rounded(after, ids, cols))
 
 
 @dataclass

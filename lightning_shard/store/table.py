@@ -68,7 +68,8 @@ class Table:
         self.options = TableOptions()
         self.wants_half = False  # see Note [Half-size rows]
         self.is_half = False  # its shards are so now. After a change of options, that waits for the next set-up
-        self.seeds = NoiseSeeds(self.name, lambda: 0)  # for rounding them
+        self.seeds = NoiseSeeds(self.name, lambda: 0)  # for rounding their updates
+        self.write_seeds = NoiseSeeds(f"writes to {self.name}", lambda: 0)  # and what users write
         self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
         self.unstepped = False  # holds gradients that its optimizer has yet to apply
         self.last_gradient: Tensor | None = None  # what `zero_grad` took, for ranks that have not got that far

@@ -25,7 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_shard import compat
 from lightning_shard.lookup.gradients import sparse_rows
-from lightning_shard.store.keyed.admission import PendingStep, StateResets, take_rows
+from lightning_shard.store.keyed.admission import PendingStep, StateResets, take_rows, with_rows
 from lightning_shard.store.keyed.hashing import first_slots
 from lightning_shard.store.keyed.index import Sightings
 from lightning_shard.store.keyed.resizing import Restored, read_rows
@@ -86,6 +86,8 @@ class Training:
             self._drop_if_zeroed()
             self._pending = self._pending or PendingStep(self.module.index(), gradient)
             self._pending.reopen(partial(take_rows, self.module.weight))
+            if compat.with_gradient_hooks([self.module.weight]):
+                compat.hook_first_and_once(self.module.weight, self._place_for_hooks)
         noted.append((seen, gradient.clone()))
         compat.after_backward(partial(self._place_new_keys, noted))
 
@@ -114,24 +116,41 @@ class Training:
                 stacklevel=2,
             )
 
+    def _assign_slots(self, running: _Pass) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The new keys' slots, their gradients that no hook has seen, and the rest of their gradients."""
+        assert self._pending is not None
+        slots, values = self._pending.add([seen for seen, _ in running], [gradient for _, gradient in running])
+        running.clear()
+        new = self._pending.new_slots
+        return new, values[torch.isin(slots, new)], self._pending.take_carried()
+
+    @torch.no_grad()
+    def _place_for_hooks(self, gradient: Tensor | None) -> Tensor | None:
+        """A hook that runs before the user's, so that they see the new keys' gradients."""
+        running, weight = self._running(), self.module.weight
+        if not running or self._pending is None or gradient is None:
+            return None
+        new, unseen, carried = self._assign_slots(running)
+        if weight.grad is not None:
+            weight.grad = with_rows(weight.grad, new, carried)
+        return with_rows(gradient.clone(), new, unseen)
+
     @torch.no_grad()
     def _place_new_keys(self, running: _Pass) -> None:
-        noted, weight = list(running), self.module.weight
-        running.clear()
-        if not noted or self._pending is None or weight.grad is None:
+        weight = self.module.weight
+        if self._pending is None or weight.grad is None:
+            running.clear()
             return
-        slots, values = self._pending.add([seen for seen, _ in noted], [gradient for _, gradient in noted])
-        new = self._pending.new_slots
-        take_rows(weight, new)
-        values = values[torch.isin(slots, new)].to(weight.grad.dtype)
-        if weight.grad.is_sparse:
-            if not len(new) and self._is_zeroed():  # see Note [Telling a zeroed gradient]
-                self._filler = new = new.new_zeros(1)
-                values = values.new_zeros(1, weight.shape[1])
-            weight.grad = _with_rows(weight.grad.coalesce(), new, values)
-        else:
-            corner = weight.grad.index_copy_(0, new, values)[0, 0]
-            corner.masked_fill_(corner == 0, -0.0)  # see Note [Telling a zeroed gradient]
+        if running:
+            new, unseen, carried = self._assign_slots(running)
+            weight.grad = with_rows(weight.grad, new, unseen if carried is None else unseen + carried)
+        # See Note [Telling a zeroed gradient].
+        if not weight.grad.is_sparse:
+            corner = weight.grad[0, 0]
+            corner.masked_fill_(corner == 0, -0.0)
+        elif self._is_zeroed():
+            self._filler = torch.zeros(1, dtype=torch.int64, device=weight.device)
+            weight.grad = with_rows(weight.grad, self._filler, weight.new_zeros(1, weight.shape[1]))
 
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer, group: dict[str, Any], clock: int) -> None:
@@ -143,7 +162,7 @@ class Training:
                     state[name] = read_rows(self._resized.fit(array), range(module.capacity)).to(array.device)
             self._resized = None
         self._resets.stepping(module.weight, optimizer, group)
-        if running := self._running():  # an optimizer may step inside the backward pass
+        if (running := self._running()) is not None:  # an optimizer may step inside the backward pass
             self._place_new_keys(running)
         self._drop_if_zeroed()
         if self._pending is not None and module.history.clock != clock:  # L-BFGS runs its closure many times a step
@@ -157,12 +176,6 @@ class Training:
             self._resets.admitted(module.weight, new.slots)
             if message := module.history.crowding("A keyed table", module.history.tally):
                 warnings.warn(message, stacklevel=2)
-
-
-def _with_rows(gradient: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    """A sparse gradient with further rows. Torch cannot add sparse tensors of float16."""
-    rows, order = torch.cat([gradient.indices()[0], rows]).sort()
-    return sparse_rows(rows, torch.cat([gradient.values(), values])[order], (len(gradient), values.shape[1]))
 
 
 class _Rows(torch.autograd.Function):

@@ -112,20 +112,19 @@ def backward_pass(service: Service, loss: Tensor, is_one_pass: bool, before: Cal
             yield
         running.send()
     service.is_watched = bool(running.flags & _IS_WATCHED)
-    if hooked or running.flags & _HAS_REQUESTS:
+    if running.flags & _HAS_REQUESTS:
         engine.deferred.build()
-    if keyed.tables and (hooked or running.flags & _HAS_REQUESTS):
+    if keyed.tables and running.flags & _HAS_REQUESTS:
         with plainly():
             keyed.add_held()
     if running.flags & _HAS_REQUESTS:
         service.send_gradients()
-    if hooked:
-        _run_hooks(service, earlier)
     if keyed.tables:
-        if hooked:
-            service.prepare_change(is_gradient, "the new keys' gradients")
         with plainly(), compat.profiler_label("accumulate"):
-            keyed.finish()
+            keyed.finish(earlier)
+    if hooked:
+        engine.deferred.build()
+        _run_hooks(service, earlier)
 
 
 def _run_hooks(service: Service, earlier: dict[Table, Tensor | None]) -> None:

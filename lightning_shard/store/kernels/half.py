@@ -5,7 +5,7 @@ Only the store's rows are bf16. Lookups, gradients, optimizer state and the upda
 row is rounded up or down at random, with chances that make the mean exact. Rounding to nearest would lose every update
 below 1/512 of its weight. The noise is a hash of the table's name, the step, and the value's row and column in the
 whole table, so that neither the plan nor a resume changes it. A value that bf16 holds exactly is never changed, so it
-does not matter which rows without a gradient are rounded too.
+does not matter which rows without a gradient are rounded too. What users write is rounded in the same way.
 """
 
 from __future__ import annotations

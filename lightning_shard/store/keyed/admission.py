@@ -5,6 +5,9 @@ A lookup never changes a keyed table: a key that it does not hold reads as its i
 new keys get the slots that they would have if the step came now, and their gradients go to those rows of `.grad`, where
 unscaling, clipping and any optimizer find them. A further pass takes them out again, since it may use a key that was to
 be evicted. Only the step itself writes keys, so a step that never comes leaves no trace.
+
+A hook on the weight sees each part of a key's gradient once: in the first pass that ends with the key in a slot. What a
+further pass takes out of `.grad` has been seen, so it is *carried* apart from the rest.
 """
 
 from __future__ import annotations
@@ -31,14 +34,16 @@ class PendingStep:
         nothing = torch.empty(0, dtype=torch.int64, device=index.device)
         self._seen = Sightings(nothing, nothing, nothing, nothing)  # distinct, and in the order of `SortedPairs`
         self._targets = nothing  # see `KeyIndex.assign`
-        # The gradients that are not in `.grad`, and for each key its row there, or -1.
+        # The gradients that have never been in `.grad`, and for each key its row there, or -1.
         self._aside, self._row_aside = like.new_empty(0, like.shape[1]), nothing
+        # The same for those that were taken out of it.
+        self._carried, self._row_carried = self._aside, nothing
         self.new_slots = nothing  # those of `.grad` that hold new keys' gradients, ascending
 
     def add(self, seen: Sequence[Sightings], gradients: Sequence[Tensor], scale: float = 1) -> tuple[Tensor, Tensor]:
         """One backward pass's keys, with a gradient for each. Returns ascending slots, and what they get.
 
-        Those in `new_slots` get all that their key has had in this step, which replaces what `.grad` has there.
+        For those in `new_slots`, that and `take_carried` replace what `.grad` has there.
         """
         assert not len(self.new_slots)
         every, known = Sightings(*map(join, zip(self._seen, *seen, strict=True))), len(self._targets)
@@ -46,6 +51,7 @@ class PendingStep:
         counts = torch.zeros_like(groups.keys).index_add_(0, groups.inverse, every.counts)
         self._seen = Sightings(groups.keys, groups.raw, counts, every.slots.index_select(0, groups.leaders))
         self._targets = self.index.assign(self._seen)
+        self._row_carried = torch.full_like(counts, -1).index_copy_(0, groups.inverse[:known], self._row_carried)
 
         owners, rows = groups.inverse[known:], join([self._aside[:0], *gradients])
         if len(waiting := where_true(self._row_aside >= 0)):
@@ -67,10 +73,23 @@ class PendingStep:
 
     def reopen(self, take: Callable[[Tensor], Tensor]) -> None:
         """Before a further backward pass. `take` removes the rows at some slots from `.grad`, and returns them."""
-        if len(self.new_slots):
-            rows = torch.arange(len(self.new_slots), device=self.index.device) + len(self._aside)
-            self._row_aside = self._row_aside.index_copy(0, self._newcomers(), rows)
-            self._aside, self.new_slots = torch.cat([self._aside, take(self.new_slots)]), self.new_slots[:0]
+        if not len(self.new_slots):
+            return
+        newcomers, taken = self._newcomers(), take(self.new_slots)
+        rows = torch.arange(len(taken), device=self.index.device)
+        self._row_carried = self._row_carried.index_copy(0, newcomers, rows + len(self._carried))
+        self._carried = torch.cat([self._carried, taken])
+        # `add` counts on a row for every key that the table does not hold, even if the next pass gives it nothing.
+        self._row_aside = self._row_aside.index_copy(0, newcomers, rows + len(self._aside))
+        self._aside = torch.cat([self._aside, torch.zeros_like(taken)])
+        self.new_slots = self.new_slots[:0]
+
+    def take_carried(self) -> Tensor | None:
+        """After `add`: what `reopen` took from the keys that are now in `new_slots`. None stands for zeros."""
+        if not len(self._carried):
+            return None
+        rows = self._row_carried.index_select(0, self._newcomers())
+        return self._carried[rows].masked_fill_((rows < 0)[:, None], 0)
 
     def remove(self, members: Sequence[bool]) -> tuple[Sightings, Tensor]:
         """Take out the keys of the index's members that are flagged. Returns them and their targets."""
@@ -80,8 +99,10 @@ class PendingStep:
         flags = torch.tensor(members, device=self.index.device)
         kept = targets[:0] if all(members) else where_true(~flags[self.index.member_at(seen.firsts)])
         self._seen, self._targets, self._row_aside = seen.pick(kept), targets[kept], self._row_aside[kept]
+        self._row_carried = self._row_carried[kept]
         if not len(kept):
-            self._aside, self.new_slots = self._aside.new_empty(0, self._aside.shape[1]), self.new_slots[:0]
+            self._aside = self._carried = self._aside.new_empty(0, self._aside.shape[1])
+            self.new_slots = self.new_slots[:0]
             return seen, targets
         self.new_slots = self.new_slots[~flags[self.index.member_at(self.new_slots)]]
         goes = where_true(flags[self.index.member_at(seen.firsts)])
@@ -96,22 +117,28 @@ def take_rows(weight: Tensor, rows: Tensor) -> Tensor:
     """Remove some ascending rows from a parameter's gradient, and return them."""
     assert weight.grad is not None
     rows = rows.to(weight.grad.device)
-    if not weight.grad.is_sparse:
-        taken = weight.grad.index_select(0, rows)
-        weight.grad.index_fill_(0, rows, 0)
-        return taken
-    gradient = weight.grad.coalesce()
-    indices, values = gradient.indices(), gradient.values()
-    is_taken, taken = torch.isin(indices[0], rows), values.new_zeros(len(rows), values.shape[1])
-    weight.grad = torch.sparse_coo_tensor(
-        indices[:, ~is_taken],
-        values[~is_taken],
-        gradient.shape,
-        device=rows.device,
-        is_coalesced=True,
-        check_invariants=False,
+    taken = weight.grad.index_select(0, rows).to_dense()
+    weight.grad = with_rows(weight.grad, rows, None)
+    return taken
+
+
+def with_rows(gradient: Tensor, rows: Tensor, values: Tensor | None) -> Tensor:
+    """The gradient with some distinct rows replaced, by zeros if there are no `values`. A dense one is changed."""
+    rows = rows.to(gradient.device)
+    if not gradient.is_sparse:
+        return (
+            gradient.index_fill_(0, rows, 0) if values is None else gradient.index_copy_(0, rows, values.to(gradient))
+        )
+    # Not by adding, which torch cannot do with sparse tensors of float16.
+    gradient = gradient.coalesce()
+    is_kept = ~torch.isin(gradient.indices()[0], rows)
+    ids, kept = gradient.indices()[0][is_kept], gradient.values()[is_kept]
+    if values is not None:
+        ids, order = torch.cat([ids, rows]).sort()
+        kept = torch.cat([kept, values.to(kept)])[order]
+    return torch.sparse_coo_tensor(
+        ids[None], kept, gradient.shape, device=kept.device, is_coalesced=True, check_invariants=False
     )
-    return taken.index_copy_(0, torch.searchsorted(rows, indices[0][is_taken]), values[is_taken])
 
 
 class StateHolder(Protocol):

@@ -89,6 +89,52 @@ def run_gradients():
         assert_same(fit(models[1], ROW_WISE, 6, keyed_batch, accumulate_grad_batches=3), reference)
 
 
+def test_hooks_see_each_part_of_a_new_keys_gradient_once(ranks):
+    ranks(2).run(run_hooks)
+
+
+def run_hooks():
+    """Under SGD, a hook that scales the gradients equals a smaller learning rate."""
+
+    def build(hook_factor, rate_factor, **options):
+        model = Keyed(capacity=32, **options)
+        scaled = [model.item.weight, model.tags.weight]
+        others = [x for x in model.parameters() if all(x is not weight for weight in scaled)]
+        groups = [{"params": scaled, "lr": 0.5 * rate_factor}, {"params": others}]
+        model.make_optimizer = lambda _: torch.optim.SGD(groups, lr=0.1)
+        if hook_factor is not None:
+            for weight in scaled:
+                weight.register_hook(lambda gradient: gradient * hook_factor)
+        return model
+
+    cases = [(0.0, 1, {}), (0.0, 3, {"min_count": 2, "sparse": True}), (0.25, 3, {"min_count": 2}), (0.25, 2, {})]
+    for factor, accumulate, options in cases:
+        with named((factor, accumulate, options)), crowded():
+            expected = train_plainly(build(None, factor, **options), 6, keyed_batch, accumulate=accumulate)
+            plain = train_plainly(build(factor, 1, **options), 6, keyed_batch, accumulate=accumulate)
+            torch.testing.assert_close(plain.state_dict(), expected.state_dict())
+            trainer = fit(build(factor, 1, **options), ROW_WISE, 6, keyed_batch, accumulate_grad_batches=accumulate)
+            assert_same(trainer, expected)
+
+
+def test_a_hook_after_accumulation_sees_new_keys_too(ranks):
+    ranks(2).run(run_late_hook)
+
+
+def run_late_hook():
+    def cancel(weight):
+        weight.grad.mul_(0)
+
+    models = Keyed("sgd"), Keyed("sgd")
+    for model in models:
+        model.item.weight.register_post_accumulate_grad_hook(cancel)
+    with crowded():
+        reference = train_plainly(models[0], 4, keyed_batch, accumulate=2)
+        assert_same(fit(models[1], ROW_WISE, 4, keyed_batch, accumulate_grad_batches=2), reference)
+    keys, rows = reference.item.items()
+    assert len(keys) and torch.equal(rows, Keyed().item(keys))
+
+
 class TwoOptimizers(Keyed):
     """They take turns, and then both step, and then neither."""
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from benchmarks import contenders
 from benchmarks.workloads import STEPS, WORKLOADS, Clock, Model
 from lightning_shard import KeyedEmbeddingBag
-from lightning_shard.store.keyed.hashing import mix
+from lightning_shard.keyed.hashing import mix
 from tests.models import Batches, make_trainer
 
 CRITEO = WORKLOADS["criteo"]

@@ -3,19 +3,19 @@
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_shard.callbacks import Rebalance, Reshard, TableStats, WarmStart
-from lightning_shard.checkpoint.export import consolidate
 from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.serving import load_from_checkpoint, load_quantized
-from lightning_shard.checkpoint.tables import read_table
 from lightning_shard.comm.channel import RankError
-from lightning_shard.nn.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
+from lightning_shard.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
 from lightning_shard.optim.clipping import clip_grad_norm_
 from lightning_shard.optim.combined import CombinedOptimizer, dense_parameters, table_parameters
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.moves import ReshardResult
-from lightning_shard.scores.functions import cross_entropy, top_k
+from lightning_shard.scoring.functions import cross_entropy, top_k
+from lightning_shard.serving.export import consolidate
+from lightning_shard.serving.loading import load_from_checkpoint, load_quantized
+from lightning_shard.serving.tables import read_table
 from lightning_shard.strategy import ShardedEmbeddingStrategy
 
 __all__ = [

@@ -19,7 +19,7 @@ from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.reshard.planning import Settings
-from lightning_shard.runtime import Options, Runtime
+from lightning_shard.runtime.runtime import Options, Runtime
 from lightning_shard.trainer.checkpoint_patches import find_only_whole_checkpoints
 from lightning_shard.trainer.hooks import StrategyHooks
 from lightning_shard.trainer.packages import PACKAGES, package_of
@@ -123,9 +123,6 @@ class ShardedEmbeddingMixin(StrategyHooks):
         find_only_whole_checkpoints(package_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "runtime" not in state:  # pickled by 0.1.0
-            runtime = Runtime(state["_settings"], Options(state["_wire_dtype"], state["_lazy"]))
-            state = state | {"runtime": runtime, "_restore": Restore()}
         vars(self).update(state)
         find_only_whole_checkpoints(package_of(self))  # in a spawned rank
 

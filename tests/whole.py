@@ -128,6 +128,6 @@ def small_tiles():
     """So that these small tables take several."""
     with (
         mock.patch.dict("lightning_shard.plan.memory.SCORE_TILES", cpu=(3, 7), cuda=(3, 7)),
-        mock.patch("lightning_shard.remote.tiles.TILE_BYTES", 400),
+        mock.patch("lightning_shard.weight.remote.tiles.TILE_BYTES", 400),
     ):
         yield

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lightning_shard.checkpoint.writer import TensorPart
 from lightning_shard.comm.channel import Channel
-from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.plan.placement import Shard
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import Table, read_shard
+from lightning_shard.store.unsummed import DeferredGradients
 
 WHAT = "the tables' statistics"
 EARLIER, RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0 is never

@@ -19,13 +19,13 @@ from typing_extensions import override
 from lightning_shard import compat
 from lightning_shard.callbacks.base import Base, strategy_of
 from lightning_shard.callbacks.marks import EARLIER, RECENT, WHAT, Marks, StoreMarks, merge_columns, rows_with_gradient
-from lightning_shard.lookup.gradients import touched_rows
 from lightning_shard.optim.in_backward import tables_and_optimizers
 from lightning_shard.optim.wrappers import parameters_of
 from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.reshard.planning import log
 from lightning_shard.reshard.transfer import Move, transfer
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
+from lightning_shard.store.gradients import touched_rows
 from lightning_shard.store.kernels.stock import tiles_of
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.trainer.metrics import log_values

@@ -26,14 +26,14 @@ from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view import copies
-from lightning_shard.nn.view.tensors import ShardedTensor, ref_of
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer
 from lightning_shard.optim.state_shapes import arrays_in
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.remote.arrays import Array
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.weight import copies
+from lightning_shard.weight.remote.arrays import Array
+from lightning_shard.weight.tensors import ShardedTensor, ref_of
 
 _REST = "checkpoint"
 _REFERENCE = "lightning_shard.tensor"

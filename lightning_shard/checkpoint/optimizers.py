@@ -17,10 +17,10 @@ from torch.optim import Optimizer
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.contents import IN_BACKWARD
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view.copies import sharded_copy
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer, has_stock_form
+from lightning_shard.weight.copies import sharded_copy
 
 
 def adapters_of(optimizer: Optimizer, adapters: Sequence[OptimizerAdapter]) -> list[OptimizerAdapter]:

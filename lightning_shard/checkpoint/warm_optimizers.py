@@ -17,11 +17,11 @@ from torch.optim import Optimizer
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.saved_states import State
+from lightning_shard.keyed.admission import reset_state
+from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.known import Group
 from lightning_shard.plan.placement import Shard, overlap
-from lightning_shard.store.keyed.admission import reset_state
-from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, read_shard, table_of
 
 Shape = tuple[int, ...]

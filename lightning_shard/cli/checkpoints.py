@@ -6,8 +6,8 @@ import argparse
 import json
 from typing import Any
 
-from lightning_shard.checkpoint import export, tables
-from lightning_shard.nn.quantized.rows import BITS
+from lightning_shard.serving import export, tables
+from lightning_shard.serving.packed_rows import BITS
 
 _SOURCE = "a checkpoint directory or file, at a path or an fsspec URL"
 

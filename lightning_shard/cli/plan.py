@@ -20,7 +20,6 @@ from lightning.pytorch import LightningModule
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.patching import deferring_tables, recording_initializers
-from lightning_shard.nn.view.showing import LazyOptimizerState
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
 from lightning_shard.phase import Phases
@@ -44,6 +43,7 @@ from lightning_shard.plan.typed_values import (
 )
 from lightning_shard.reshard import planning
 from lightning_shard.trainer.packages import package_of
+from lightning_shard.weight.showing import LazyOptimizerState
 
 _UPDATES = {
     "none": UpdateSpec(),

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from lightning_shard.comm.headers import Words
 from lightning_shard.compat import plain_torch_functions, profiler_label
+from lightning_shard.keyed.gradients import KeyedGradients
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.keyed import KeyedGradients
 from lightning_shard.lookup.messages import Message, describe, gradient_dtype, label_routes, read_requests
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.round import SavedRouting

@@ -23,15 +23,15 @@ from torch.utils.hooks import RemovableHandle
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
+from lightning_shard.keyed.table import keyed
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass
-from lightning_shard.lookup.deferred import DeferredGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.phase import Phase, Phases
-from lightning_shard.store.keyed.table import keyed
 from lightning_shard.store.table import Table, stores_of
+from lightning_shard.store.unsummed import DeferredGradients
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.devices import takes_cpu_path
 

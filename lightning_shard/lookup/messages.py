@@ -13,11 +13,11 @@ from torch import Tensor
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.headers import Words
+from lightning_shard.keyed.index import Sightings
+from lightning_shard.keyed.table import pending_in, read_keys
 from lightning_shard.lookup.routed_ids import KINDS, RoutedIds, RouteKind
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.keyed.index import Sightings
-from lightning_shard.store.keyed.table import pending_in, read_keys
 from lightning_shard.tensors.arrays import bag_of_each, offsets_of
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.grouping import KeyOrder

@@ -12,13 +12,13 @@ from torch import Tensor
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.deferred import DeferredGradients
-from lightning_shard.lookup.gradients import add_block, places_end_to_end, take_direct_gradient, touched_rows
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
+from lightning_shard.store.gradients import add_block, places_end_to_end, take_direct_gradient, touched_rows
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.table import Table, by_store
+from lightning_shard.store.unsummed import DeferredGradients
 from lightning_shard.tensors.arrays import join
 
 _WHAT = "the gradients of data-parallel tables"

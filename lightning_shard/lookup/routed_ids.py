@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_shard.keyed.hashing import first_slots
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.store.base import RowStore
-from lightning_shard.store.keyed.hashing import first_slots
 from lightning_shard.store.table import ColumnBand, Table
 from lightning_shard.tensors.arrays import (
     bag_of_each,

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_shard.keyed.hashing import SortedPairs
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.routed_ids import Piece, RoutedIds, RouteKind
 from lightning_shard.plan.placement import pools_on_owner
 from lightning_shard.store.base import RowStore
-from lightning_shard.store.keyed.hashing import SortedPairs
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import (
     count_each,

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_shard.nn.keyed.base import KeyedModule
-from lightning_shard.nn.keyed.sharded import ShardedKeyed
+from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.keyed.sharded import ShardedKeyed
 from lightning_shard.nn.modules import MIXINS, ComputingWithWeight, Sharded
 from lightning_shard.store.table import TableModule, table_of
 

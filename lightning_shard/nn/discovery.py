@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from lightning_shard.nn.deferred import Deferred
-from lightning_shard.nn.deferred.storage import extent
-from lightning_shard.nn.keyed.base import KeyedModule
+from lightning_shard.deferred import Deferred
+from lightning_shard.deferred.storage import extent
+from lightning_shard.keyed.base import KeyedModule
 from lightning_shard.nn.modules import Sharded
-from lightning_shard.nn.quantized.weight import QuantizedWeight
 from lightning_shard.plan.placement import overlap
+from lightning_shard.serving.quantized_weight import QuantizedWeight
 from lightning_shard.store.table import TableModule, table_of
 
 

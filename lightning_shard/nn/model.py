@@ -11,24 +11,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_shard import compat
+from lightning_shard import compat, deferred
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.standby import StandbyChannel
+from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.lookup.engine import LookupEngine, engine_of
-from lightning_shard.nn import deferred, table_configs
+from lightning_shard.nn import table_configs
 from lightning_shard.nn.conversion import convert, revert
 from lightning_shard.nn.discovery import find_tables
-from lightning_shard.nn.keyed.base import KeyedModule
-from lightning_shard.nn.view.copies import keep_values, keep_views, make_real, move_views
-from lightning_shard.nn.view.showing import show_plain
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.remote.service import Service, service_of
 from lightning_shard.store.kernels.half import NoiseSeeds
-from lightning_shard.store.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
 from lightning_shard.tensors.wrappers import guard_data_assignment
+from lightning_shard.weight.copies import keep_values, keep_views, make_real, move_views
+from lightning_shard.weight.remote.service import Service, service_of
+from lightning_shard.weight.showing import show_plain
 
 _ATTRIBUTE = "_sharded_tables"
 _TAKING_OVER = "the tables to be taken over"

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
-from lightning_shard.nn.functional import look_up
-from lightning_shard.nn.view.showing import show_whole
-from lightning_shard.nn.view.tensors import ShardedTensor
-from lightning_shard.nn.view.tracing import refuse_tracing
-from lightning_shard.remote.service import service_of
+from lightning_shard.lookup.autograd import look_up
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.showing import show_whole
+from lightning_shard.weight.tensors import ShardedTensor
+from lightning_shard.weight.tracing import refuse_tracing
 
 
 class Sharded(nn.Module):

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from lightning_shard.nn import deferred
-from lightning_shard.nn.keyed.base import KeyedModule
+from lightning_shard import deferred
+from lightning_shard.keyed.base import KeyedModule
 
 
 @contextmanager

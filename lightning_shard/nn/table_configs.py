@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from lightning_shard.nn import deferred
+from lightning_shard import deferred
 from lightning_shard.store.table import TableModule, table_of
 
 # The method that lists a collection's configs, and the attribute that holds its tables by `config.name`.

@@ -27,9 +27,8 @@ from torch.utils.hooks import RemovableHandle
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.compat import profiler_label
-from lightning_shard.lookup.keyed import admit
-from lightning_shard.nn.view.gradients import keep_stray_gradient
-from lightning_shard.nn.view.writes import drop_gradient
+from lightning_shard.keyed.gradients import admit
+from lightning_shard.keyed.table import KeyedTable, keyed
 from lightning_shard.optim import known
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.optim.half_tables import stepping_in_float32
@@ -43,10 +42,11 @@ from lightning_shard.optim.table_state import TableState
 from lightning_shard.optim.wrappers import parameters_of, replacing_method
 from lightning_shard.phase import Phase
 from lightning_shard.plan.specs import UpdateSpec
-from lightning_shard.remote.nodes import is_stepped
-from lightning_shard.remote.service import service_of
-from lightning_shard.store.keyed.table import KeyedTable, keyed
 from lightning_shard.store.table import Table, local_of, table_of
+from lightning_shard.weight.gradients import keep_stray_gradient
+from lightning_shard.weight.remote.nodes import is_stepped
+from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.writes import drop_gradient
 
 
 class OptimizerAdapter:

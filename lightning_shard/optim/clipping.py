@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.lookup.engine import engine_of
-from lightning_shard.lookup.gradients import gradient_values
-from lightning_shard.remote.nodes import is_gradient
-from lightning_shard.remote.service import service_of
+from lightning_shard.store.gradients import gradient_values
 from lightning_shard.store.table import local_of, table_of
+from lightning_shard.weight.remote.nodes import is_gradient
+from lightning_shard.weight.remote.service import service_of
 
 
 def prepare_to_change_gradients(parameters: Iterable[Tensor], point: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_shard.nn.keyed.base import KeyedModule
+from lightning_shard.keyed.base import KeyedModule
 from lightning_shard.optim.known import Group
 from lightning_shard.optim.wrappers import parameters_of
 from lightning_shard.store.table import TableModule

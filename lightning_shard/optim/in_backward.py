@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard import compat
-from lightning_shard.nn.deferred import Deferred
+from lightning_shard.deferred import Deferred
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view.showing import LazyOptimizerState
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.rules import rule_for
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.optim.wrappers import leaves_of
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table
+from lightning_shard.weight.showing import LazyOptimizerState
 
 _STATE = "_sharded_table_state"  # an optimizer's `TableState`, for the next Trainer
 

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
-from lightning_shard.lookup.gradients import collect, gradient_values
 from lightning_shard.optim.known import Group
 from lightning_shard.optim.rules import RowRule
 from lightning_shard.optim.table_state import TableState
+from lightning_shard.store.gradients import collect, gradient_values
 from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import constant, join

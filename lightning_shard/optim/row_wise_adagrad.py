@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from lightning_shard.lookup.gradients import touched_rows
+from lightning_shard.store.gradients import touched_rows
 
 
 class RowWiseAdagrad(Optimizer):

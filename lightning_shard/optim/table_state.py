@@ -19,20 +19,20 @@ from torch.optim import Optimizer
 
 from lightning_shard import compat
 from lightning_shard.lookup.engine import engine_of
-from lightning_shard.nn.view import writes
-from lightning_shard.nn.view.refs import Ref
-from lightning_shard.nn.view.tensors import ShardedTensor, real, unwrap
 from lightning_shard.optim import known
 from lightning_shard.optim.state_shapes import array_shape, dimensions_of, read_array
 from lightning_shard.plan import progress
-from lightning_shard.remote.arrays import beside
-from lightning_shard.remote.encoding import digest
-from lightning_shard.remote.nodes import Generated, OptimizerState
-from lightning_shard.remote.service import service_of
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.table import Table, read_shard
 from lightning_shard.tensors.arrays import constant, own_storage
+from lightning_shard.weight import writes
+from lightning_shard.weight.refs import Ref
+from lightning_shard.weight.remote.arrays import beside
+from lightning_shard.weight.remote.encoding import digest
+from lightning_shard.weight.remote.nodes import Generated, OptimizerState
+from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.tensors import ShardedTensor, real, unwrap
 
 _PACKING = "an optimizer's new state"
 

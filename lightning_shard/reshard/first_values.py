@@ -8,8 +8,8 @@ from collections import defaultdict
 
 import torch
 
-from lightning_shard.nn import deferred
-from lightning_shard.nn.deferred import initializer
+from lightning_shard import deferred
+from lightning_shard.deferred import initializer
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.store.table import Table
 

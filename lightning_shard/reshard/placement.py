@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
+from lightning_shard.keyed.table import KeyedTable, keyed
 from lightning_shard.nn.model import MOVING, ShardedModel
-from lightning_shard.nn.view.showing import show_whole
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.plan import progress
 from lightning_shard.plan.placement import Shard, TablePlan
@@ -27,8 +27,8 @@ from lightning_shard.reshard.offloaded import find_steppings, note_vacancies
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
-from lightning_shard.store.keyed.table import KeyedTable, keyed
 from lightning_shard.store.table import Table, read_shard
+from lightning_shard.weight.showing import show_whole
 
 GATHERING = "the whole tables, which all ranks must gather"
 

@@ -70,7 +70,7 @@ class RowStore:
         self.kernel = HalfKernel() if kind.is_half else KERNELS["torch" if is_simulated else kind.kernel]()
         self._weights = self.allocate((layout.sizes[rank], kind.width), kind.stored_dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
-        self.pending: Any = None  # these two are for keyed tables: see `store/keyed/table.py`
+        self.pending: Any = None  # these two are for keyed tables: see `keyed/table.py`
         self.members: list[Any] = []
         self.is_in_worker = False  # this process is a DataLoader's forked worker
         _stores[id(self)] = self

@@ -14,11 +14,11 @@ from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 from lightning_shard.comm.channel import Channel
+from lightning_shard.keyed.table import KeyedTable, add_index, keyed
 from lightning_shard.plan.memory import cache_rows
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.base import ResidentStore, RowStore, StoreKind
 from lightning_shard.store.cached import CachedStore
-from lightning_shard.store.keyed.table import KeyedTable, add_index, keyed
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.table import Table
 

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view.copies import sharded_copy
-from lightning_shard.nn.view.tensors import ShardedTensor
 from lightning_shard.store.table import Table
 from lightning_shard.trainer.packages import package_of
+from lightning_shard.weight.copies import sharded_copy
+from lightning_shard.weight.tensors import ShardedTensor
 
 _LOADED = "_loaded_tables"  # on the copy: by table name, the values that wait for the tables to be placed
 

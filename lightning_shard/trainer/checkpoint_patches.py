@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, file_system
 from lightning_shard.nn.patching import replacing
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer import checkpoints, resuming
 from lightning_shard.trainer.checkpoint_loggers import notifying_after_commit
 from lightning_shard.trainer.import_patches import patch_imported_packages

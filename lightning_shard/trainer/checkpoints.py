@@ -21,7 +21,7 @@ from lightning_shard.checkpoint.remote import RemoteDirectory
 from lightning_shard.checkpoint.whole_step import PartwayError
 from lightning_shard.checkpoint.writer import naming
 from lightning_shard.phase import Phase
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer.packages import package_of
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_shard import compat
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.table import table_of
 
 

@@ -11,7 +11,7 @@ import zlib
 
 from lightning_shard import compat
 from lightning_shard.optim.checksums import checksum
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.table import table_of
 
 _LONGEST_GAP = 1024  # steps

@@ -30,19 +30,19 @@ from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.lookup.pending import Pending
 from lightning_shard.nn.patching import deferring_tables, recording_initializers
-from lightning_shard.nn.pending import Pending
-from lightning_shard.nn.view.showing import LazyOptimizerState
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
-from lightning_shard.runtime import Runtime
-from lightning_shard.scores.tensor import LAZY_CLASSES, Scores, real
+from lightning_shard.runtime.runtime import Runtime
+from lightning_shard.scoring.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming, shapes
 from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
 from lightning_shard.trainer.packages import is_stock, package_of
 from lightning_shard.trainer.stage import Stage
+from lightning_shard.weight.showing import LazyOptimizerState
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import DDPStrategy as Base

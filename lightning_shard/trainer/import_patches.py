@@ -17,9 +17,9 @@ import fsspec
 from fsspec.core import split_protocol
 from lightning_utilities import compare_version
 
-from lightning_shard.checkpoint import serving
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.listing import has_data_files
+from lightning_shard.serving import loading as serving
 from lightning_shard.trainer.packages import PACKAGES, Package
 
 

@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_shard.nn.deferred import materialize
+from lightning_shard.deferred import materialize
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.trainer.packages import Package, package_of
 from lightning_shard.trainer.workers import watch_forks

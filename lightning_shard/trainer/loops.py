@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_shard.comm.channel import Channel, RankError
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer import shapes
 from lightning_shard.trainer.packages import package_of
 

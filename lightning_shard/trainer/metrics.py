@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_shard.runtime import Runtime
-from lightning_shard.store.keyed.table import KeyedTable
+from lightning_shard.keyed.table import KeyedTable
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.table import by_store
 
 _COUNTS = ("lookups", "unique_ids", "rows_served", "bytes", "rounds")

@@ -24,10 +24,10 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.pending import Pending
 from lightning_shard.nn.patching import replacing
-from lightning_shard.nn.pending import Pending
 from lightning_shard.optim.checksums import checksum
-from lightning_shard.scores.tensor import LAZY_CLASSES, real
+from lightning_shard.scoring.tensor import LAZY_CLASSES, real
 from lightning_shard.trainer import loaders, loops, precision
 from lightning_shard.trainer.packages import is_stock, package_of
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_shard.comm.channel import Channel, outside_inference
-from lightning_shard.remote.encoding import digest
+from lightning_shard.weight.remote.encoding import digest
 
 PADDING_ADVICE = (
     "In evaluation the strategy counts each sample once, so the ranks' batches can differ in size and number. "

@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_shard.phase import Phase
-from lightning_shard.runtime import Runtime
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer import patches
 from lightning_shard.trainer.drift import DriftCheck
 from lightning_shard.trainer.loops import REQUEUE, joining_reductions

@@ -28,7 +28,7 @@ from tests.callbacks.days import (
     warm_fit,
 )
 from tests.examples import as_a_program
-from tests.keyed import Keyed, as_dict, crowded, keyed_batch
+from tests.keyed.models import Keyed, as_dict, crowded, keyed_batch
 from tests.legs import error_of
 from tests.models import LAYOUTS, assert_same, everywhere, fit, loader, train_plainly
 from tests.ranks import rank, world

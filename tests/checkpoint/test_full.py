@@ -16,7 +16,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from lightning_shard import Reshard, ShardedEmbeddingStrategy, dense_parameters, table_parameters
 from lightning_shard.checkpoint import full, writer
 from tests.examples import as_a_program
-from tests.keyed import Keyed, crowded, keyed_batch
+from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.legs import STEPS, assert_holds, contents, error_of, leg, run_leg
 from tests.models import Zoo, assert_same, everywhere, loader, make_trainer, train_plainly
 from tests.ranks import rank, world

@@ -26,7 +26,7 @@ from lightning_shard.checkpoint.items import row_bytes
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.row_hashes import RowHasher
 from tests.checkpoint.saves import assert_at, load, patched_keys, read, write
-from tests.keyed import hashed
+from tests.keyed.models import hashed
 from tests.models import OPTIMIZERS, assert_same, everywhere, fit, loader, make_trainer, train_plainly
 from tests.ranks import rank
 

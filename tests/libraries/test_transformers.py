@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_shard.remote.requests import Gather
+from lightning_shard.weight.remote.requests import Gather
 from tests.libraries.parity import (
     Wrapper,
     assert_equal,

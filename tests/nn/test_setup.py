@@ -11,9 +11,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_shard import ShardedEmbeddingStrategy
-from lightning_shard.nn import deferred
-from lightning_shard.nn.deferred import initializer
+from lightning_shard import ShardedEmbeddingStrategy, deferred
+from lightning_shard.deferred import initializer
 from lightning_shard.optim.rules import FBGEMM_RULES
 from lightning_shard.reshard import planning
 from lightning_shard.store.kernels.fbgemm import fbgemm_problem

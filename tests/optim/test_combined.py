@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from lightning_shard import CombinedOptimizer, Reshard, consolidate, dense_parameters, table_parameters
 from lightning_shard.optim import row_wise_adagrad
-from tests.keyed import Keyed, crowded, keyed_batch
+from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.models import (
     LAYOUTS,
     OPTIMIZERS,

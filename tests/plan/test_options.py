@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_shard import cli
-from lightning_shard.nn.deferred import initializer
+from lightning_shard.deferred import initializer
 from lightning_shard.plan.options import TableOptions, parse_tables, resolve_options
 from lightning_shard.plan.sizes import format_size, parse_size
 

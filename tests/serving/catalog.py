@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lightning_shard import KeyedEmbedding, KeyedEmbeddingBag
-from tests.keyed import crowded, hashed
+from tests.keyed.models import crowded, hashed
 from tests.models import everywhere, fit
 
 TABLES = ["item", "tags", "peaks", "user", "words"]

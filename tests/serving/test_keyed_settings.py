@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_shard import KeyedEmbedding, WarmStart, cli, consolidate, load_quantized, read_table
-from lightning_shard.store.keyed.settings import Settings
+from lightning_shard.keyed.settings import Settings
 from tests.legs import error_of
 from tests.models import loader, make_trainer
 from tests.serving.catalog import Catalog, catalog_batch

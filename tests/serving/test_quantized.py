@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from lightning_shard import CheckpointError, cli, consolidate, load_from_checkpoint, load_quantized, top_k
-from lightning_shard.nn.quantized import weight as quantized
-from lightning_shard.nn.quantized.rows import pack, unpack
-from lightning_shard.nn.quantized.weight import QuantizedWeight
+from lightning_shard.serving import quantized_weight as quantized
+from lightning_shard.serving.packed_rows import pack, unpack
+from lightning_shard.serving.quantized_weight import QuantizedWeight
 from lightning_shard.tensors import devices
-from tests.keyed import as_dict
+from tests.keyed.models import as_dict
 from tests.memory import start_peak
 from tests.models import Batches, make_trainer
 from tests.serving.catalog import TABLES, Catalog, catalog_batch

@@ -13,8 +13,9 @@ from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
 from lightning_shard import CheckpointError, cli, consolidate, load_from_checkpoint, read_table
-from lightning_shard.checkpoint import files, tables
+from lightning_shard.checkpoint import files
 from lightning_shard.pytorch_lightning import ShardedEmbeddingStrategy
+from lightning_shard.serving import tables
 from tests.examples import as_a_program
 from tests.models import Batches, loader, make_trainer
 from tests.serving.catalog import Catalog, catalog_batch

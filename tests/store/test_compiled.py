@@ -10,14 +10,14 @@ from unittest import mock
 import pytest
 import torch
 
+from lightning_shard.keyed.compiled import CompiledIndex
+from lightning_shard.keyed.hashing import SortedPairs, first_slots
+from lightning_shard.keyed.index import KeyIndex, Member, Sightings
+from lightning_shard.keyed.policy import History, Policy
 from lightning_shard.optim.rules import AdagradRule, AdamRule, RowWiseAdagradRule, SgdRule
 from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.kernels import KERNELS, compiled
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.keyed.compiled import CompiledIndex
-from lightning_shard.store.keyed.hashing import SortedPairs, first_slots
-from lightning_shard.store.keyed.index import KeyIndex, Member, Sightings
-from lightning_shard.store.keyed.policy import History, Policy
 from tests.models import Zoo, assert_same, fit, train_plainly
 from tests.ranks import CPU, Ranks
 

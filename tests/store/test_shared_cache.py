@@ -15,7 +15,6 @@ from torch import nn
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.view.showing import show_whole
 from lightning_shard.optim.rules import AdagradRule
 from lightning_shard.optim.table_state import TableState
 from lightning_shard.phase import Phases
@@ -24,6 +23,7 @@ from lightning_shard.store.build import build_stores
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.table import by_store
 from lightning_shard.tensors.waits import read_together
+from lightning_shard.weight.showing import show_whole
 from tests.models import OPTIMIZERS, assert_same, everywhere, loader, make_trainer, train_plainly
 from tests.ranks import SIMULATED, rank
 from tests.whole import named

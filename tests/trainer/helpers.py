@@ -6,7 +6,7 @@ from unittest import mock
 
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_shard.remote.service import Service
+from lightning_shard.weight.remote.service import Service
 from tests.models import zoo_batch
 from tests.ranks import rank, world
 

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from benchmarks.workloads import Model, Workload
 from lightning_shard import Rebalance, Reshard
-from lightning_shard.nn import pending
+from lightning_shard.lookup import pending
 from tests.legs import STEPS, assert_holds, leg
 from tests.models import OPTIMIZERS, Batches, Zoo, assert_same, everywhere, fit, make_trainer, train_plainly
 from tests.ranks import device_of, hardware, rank, world

@@ -108,7 +108,7 @@ def audited(folder, optimizer, tables, scaled=False, **strategy):
 def test_every_tensor_takes_its_device_from_an_input(ranks, tmp_path, case):
     for unplaced, files in ranks(2).run(audited, tmp_path, **case):
         assert not unplaced
-        assert {"optim/clipping.py", "nn/functional.py", "reshard/transfer.py", "checkpoint/writer.py"} <= files
+        assert {"optim/clipping.py", "lookup/autograd.py", "reshard/transfer.py", "checkpoint/writer.py"} <= files
         assert "store/cache.py" in files or case["tables"] == MIXED
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from torch import nn
 
 from lightning_shard.plan import progress
-from tests.keyed import Keyed, crowded, keyed_batch
+from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.models import Zoo, assert_same, everywhere, fit, loader, make_trainer
 from tests.ranks import rank
 

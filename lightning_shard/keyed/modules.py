@@ -1,0 +1,117 @@
+"""The public keyed modules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightning_shard.keyed.base import KeyedModule, as_keys
+from lightning_shard.plan.options import choice
+
+
+class KeyedEmbedding(KeyedModule):
+    """An `nn.Embedding` for any 64-bit keys, which gives each key a row of its own for as long as there is room.
+
+    A key that the table does not hold reads as its initial row. Keys are admitted at the optimizer's step.
+
+    Args:
+        capacity: The most keys that it holds, rounded up to a multiple of 32.
+        embedding_dim: The width of a row.
+        min_count: How often training must look a key up before it is admitted, up to 255.
+        eviction: Which key makes room for a new one: the least recently (lru) or least often (lfu) used.
+        max_idle_steps: Forget a key that more than this many steps have not used. Unset, never.
+        padding_key: A key that reads as zeros and is never admitted.
+        init: The distribution of initial rows: a function that fills a block of rows in place, or text such as
+            "normal(std=0.01)". Unset, the standard normal.
+        seed: A key's initial row depends only on the key and this.
+        sparse: Whether the gradient is sparse, as in `nn.Embedding`.
+        device: As in `nn.Embedding`.
+        dtype: As in `nn.Embedding`.
+    """
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        if getattr(input, "is_nested", False):
+            keys, offsets = _unnest(input)
+            return torch.nested.nested_tensor_from_jagged(self._embed(as_keys(keys)).clone(), offsets)
+        return self._embed(as_keys(input))
+
+    def _embed(self, keys: Tensor) -> Tensor:
+        return F.embedding(*self._distinct_rows(keys))
+
+
+class KeyedEmbeddingBag(KeyedModule):
+    """An `nn.EmbeddingBag` for any 64-bit keys. Bags leave out `padding_key`.
+
+    Args:
+        capacity: The most keys that it holds, rounded up to a multiple of 32.
+        embedding_dim: The width of a row.
+        mode: One of sum, mean and max.
+        include_last_offset: As in `nn.EmbeddingBag`.
+        device: As in `nn.EmbeddingBag`.
+        **options: Those of `KeyedEmbedding`.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        embedding_dim: int,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        device: torch.device | str | None = None,  # `skip_init` looks for it in the signature
+        **options: Any,
+    ) -> None:
+        mode = choice("mode", mode, ("sum", "mean", "max"))
+        super().__init__(capacity, embedding_dim, device=device, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        has_end = self.include_last_offset
+        if getattr(input, "is_nested", False):
+            (input, offsets), has_end = _unnest(input), True
+            per_sample_weights = None if per_sample_weights is None else _unnest(per_sample_weights)[0]
+        keys = as_keys(input)
+        _check_bags(keys, offsets, per_sample_weights)
+        if offsets is not None and keys.dim() == 1 and (has_end or not len(offsets)):  # keys in no bag are not seen
+            end = int(offsets[-1]) if len(offsets) else 0
+            keys, per_sample_weights = keys[:end], None if per_sample_weights is None else per_sample_weights[:end]
+        return self._pool(keys, offsets, per_sample_weights, has_end)
+
+    def _pool(self, keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool) -> Tensor:
+        places, rows, padding = self._distinct_rows(keys)
+        return F.embedding_bag(
+            places,
+            rows if len(rows) else F.pad(rows, (0, 0, 0, 1)),
+            None if offsets is None else offsets.long(),
+            mode=self.mode,
+            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows.dtype),
+            include_last_offset=has_end and offsets is not None,
+            padding_idx=padding,
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+def _unnest(nested: Any) -> tuple[Tensor, Tensor]:
+    """Its values and offsets, without the gaps that `torch.nested.narrow` leaves."""
+    if nested.layout != torch.jagged:
+        raise TypeError(f"A keyed table needs nested arguments to have layout=torch.jagged, not {nested.layout}.")
+    nested = nested if nested.lengths() is None else nested.contiguous()
+    return nested.values(), nested.offsets()
+
+
+def _check_bags(keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> None:
+    """What torch would refuse, had the arguments not been cast and trimmed first."""
+    if offsets is not None and (not isinstance(offsets, Tensor) or offsets.dim() != 1 or offsets.is_floating_point()):
+        raise ValueError("offsets has to be a 1D Tensor of integers.")
+    if per_sample_weights is not None and per_sample_weights.shape != keys.shape:
+        raise ValueError(
+            f"per_sample_weights must have the same shape as the input, {tuple(keys.shape)}, not "
+            f"{tuple(per_sample_weights.shape)}."
+        )

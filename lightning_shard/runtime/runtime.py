@@ -1,0 +1,431 @@
+"""One model on one set of ranks, and its phase. It knows nothing of Lightning: `trainer/hooks.py` drives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_shard import compat, tuning
+from lightning_shard.checkpoint import contents, full
+from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.optimizers import in_backward_states
+from lightning_shard.checkpoint.saver import Saver
+from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
+from lightning_shard.comm.channel import Channel
+from lightning_shard.lookup.engine import LookupEngine
+from lightning_shard.nn.model import ShardedModel
+from lightning_shard.optim import in_backward, wrappers
+from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.phase import Phase, Phases
+from lightning_shard.plan.plan import ShardingPlan
+from lightning_shard.reshard import moves, placement, planning
+from lightning_shard.reshard.moves import ReshardResult
+from lightning_shard.store.table import TableModule
+from lightning_shard.tensors import scratch
+from lightning_shard.tensors.arrays import clear_tensor_caches
+from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.weight import copies, gradients, reads, showing, writes
+from lightning_shard.weight.remote.nodes import Gradient, is_gradient
+
+
+@dataclass(frozen=True)
+class Options:
+    """The strategy's arguments that do not bear on the plan."""
+
+    wire_dtype: torch.dtype | None = None
+    lazy_lookups: bool = True
+    tune_process: bool = True
+    async_checkpoints: bool = False
+    incremental_checkpoints: bool = False
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)  # which may hold credentials
+    state_dict_type: str = "sharded"
+    pad_evaluation: bool = False
+
+
+class Runtime:
+    def __init__(self, settings: planning.Settings, options: Options) -> None:
+        self.settings, self.options = settings, options
+        self.model: nn.Module | None = None
+        self.phases = Phases()
+        self.saver = Saver(options.async_checkpoints, options.incremental_checkpoints)
+        self.adapters: tuple[OptimizerAdapter, ...] = ()  # see Note [Only leaves are adapted]
+        self._optimizers: Sequence[Optimizer] = ()  # the Trainer's
+        self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
+        self.is_accumulating = False  # gradients wait for a later batch's optimizer step
+        self.has_step_hooks = True  # the Trainer runs code of the user's between a backward pass and its step
+        self._channel: Channel | None = None
+        self._directory = Path()  # for tables on disk
+        self._deferred_plan: ShardingPlan | None = None
+        self._outer: tuple[Channel, Phases] | None = None  # of the run whose hook has started this one
+        self._cleanup = ExitStack()  # undoes `connect` and `start`
+        self._optimizer_hooks: ExitStack | None = None  # while optimizers are followed
+
+    @property
+    def is_connected(self) -> bool:
+        return self._channel is not None
+
+    @property
+    def channel(self) -> Channel:
+        if self._channel is None:
+            raise RuntimeError("The ranks have not started yet. Call this during or after `fit`, on every rank.")
+        return self._channel
+
+    @property
+    def attached(self) -> ShardedModel | None:
+        """None before set-up, after `unshard`, and in the parent of spawned ranks."""
+        return ShardedModel.of(self.model)
+
+    @property
+    def sharded(self) -> ShardedModel:
+        if (sharded := self.attached) is None or sharded.plan is None:
+            raise RuntimeError(
+                "The model is not sharded in this process. Call this on every rank, from `on_fit_start` onwards."
+            )
+        return sharded
+
+    @property
+    def plan(self) -> ShardingPlan:
+        plan = (self.attached and self.attached.plan) or self.last_plan
+        if plan is None:
+            raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
+        return plan
+
+    @property
+    def _engine(self) -> LookupEngine:
+        return self.sharded.engine
+
+    # A run, in the order of its calls
+
+    def connect(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+        """A collective, once the default process group exists."""
+        self._channel = Channel(rank, size, device, timeout, polls=self.options.tune_process)
+        self._cleanup.close()  # of a run that was never stopped
+        self._cleanup.callback(self.saver.close)
+        self.phases.move_to(Phase.IDLE)
+        self.phases.move_to(Phase.CONNECTED)
+        if self.phases.torn_in is Phase.RESTORING:  # it may only have been a mistyped path
+            self.phases.torn_in = None
+
+    def keep_until_stop(self, context: AbstractContextManager[Any]) -> None:
+        self._cleanup.enter_context(context)
+
+    def attach(self) -> ShardedModel:
+        """A collective."""
+        assert self.model is not None
+        if (earlier := self.attached) and earlier.engine.phases is not self.phases and earlier.engine.phases.is_running:
+            self._outer = earlier.engine.channel, earlier.engine.phases
+        sharded = ShardedModel.attach(self.model, self.channel, self.phases)
+        if sharded.plan is not None:  # this run may load or move the tables
+            sharded.service.settle_all("the tables to be taken over")
+        return sharded
+
+    def start(self, trains: bool) -> None:
+        """A collective. Takes over the tables, which have no memory of their own until `place`."""
+        self._drop_stale_adapters()
+        if self.phases.state is not Phase.RESTORING:
+            self.phases.move_to(Phase.BETWEEN_STEPS)
+        self.is_accumulating, self.has_step_hooks = False, True
+        self._cleanup.enter_context(self.channel.watching())
+        if self.options.tune_process and self.channel.size > 1:
+            self._cleanup.enter_context(tuning.batch_policy_for_socket_threads())
+        sharded = self.attach()
+        planning.assign_options(sharded, self.settings)
+        sharded.engine.wire_dtype, sharded.engine.lazy = self.options.wire_dtype, self.options.lazy_lookups
+        if trains:
+            sharded.warn_if_torn()
+            sharded.forget_updates()
+            self.phases.torn_in = None
+
+    def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        assert self.model is not None and self.attached
+        if self.attached.tables:
+            wrappers.refuse_across_ranks(optimizers)
+        self._optimizers, leaves = list(optimizers), self._leaves(optimizers)
+        sparse = {m.weight for m in self.model.modules() if isinstance(m, TableModule) and m.sparse}
+        known, partition = {x.optimizer: x for x in self.adapters}, self.settings.partition_optimizer
+        self._unhook_optimizers()
+        self._optimizer_hooks = ExitStack()
+        self._cleanup.callback(self._unhook_optimizers)
+        self.adapters = tuple(known.get(o) or OptimizerAdapter(o, self.channel, partition, sparse) for o in leaves)
+        in_backward.adopt(self.attached, self.adapters)
+        for adapter in self.adapters:
+            self._optimizer_hooks.enter_context(adapter.hooked(self._count_update))
+
+    def place(self, ranks_per_host: int, directory: Path, saved: tuple[ShardingPlan, str] | None) -> None:
+        """A collective. Plans for the present optimizers. `saved` is a checkpoint's plan and fingerprint."""
+        sharded, self._directory = self.attached, directory
+        assert sharded is not None
+        cluster = planning.measure_cluster(sharded, self.settings, ranks_per_host, directory)
+        cluster = planning.with_dense_model(cluster, sharded.model, self.adapters)
+        kept = None if sharded.plan is None else (sharded.plan, sharded.fingerprint)
+        earlier = (kept or saved) if self._optimizer_hooks is None else (saved or kept)
+        plan, fingerprint = planning.choose_plan(sharded, self.settings, cluster, self.adapters, earlier)
+        if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
+            print(plan, *self.saver.memory_notes(plan), sep="\n", flush=True)
+            planning.advise_on_dense_updates(plan)
+        if sharded.plan is not None:
+            sharded.service.settle_all("the tables to be placed")  # which frees the state of earlier optimizers
+        with self.phases.entering(Phase.PLACING), torch.no_grad():
+            placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
+        for adapter in self.adapters:  # the state that its constructor has made
+            adapter.state.pack_loose(adapter.groups())
+        sharded.fingerprint, self.last_plan, sharded.service.budget = fingerprint, plan, cluster.memory
+        if self.options.tune_process and takes_cpu_path(self.channel.device):
+            tuning.keep_freed_memory()
+
+    def begin_restore(self) -> None:
+        if self.phases.state in (Phase.CONNECTED, Phase.BETWEEN_STEPS):
+            self.phases.move_to(Phase.RESTORING)
+
+    def end_restore(self) -> None:
+        if self.phases.state is Phase.RESTORING:
+            self.phases.move_to(Phase.BETWEEN_STEPS)
+            self.phases.torn_in = None
+            for table in self.attached.engine.keyed_tables if self.attached else ():
+                table.restored = None
+
+    def fail(self, error: BaseException) -> None:
+        """Raise it on the other ranks too, and note what it left unfinished. Calling it again changes nothing."""
+        if self._channel is not None:
+            self._channel.explain_or_report(error)
+        if self.phases.state not in (Phase.IDLE, Phase.FAILED):
+            self.saver.note_failure()
+            self.phases.move_to(Phase.FAILED)
+            for adapter in self.adapters:
+                adapter.restore_parameters()
+            if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
+                sharded.is_half_updated = True
+
+    def end(self) -> None:
+        """A collective, after the last hook of a run that has not failed."""
+        self.exchange_headers("the end of the run")
+
+    def stop(self) -> None:
+        """Also runs after an exception, so nothing here may be a collective."""
+        self._cleanup.close()
+        scratch.release()
+        clear_tensor_caches()
+        self.phases.move_to(Phase.IDLE)
+        self.is_accumulating, self._deferred_plan = False, None
+        if sharded := self.attached:
+            self.last_plan, sharded.engine.sends_early = sharded.plan or self.last_plan, bool
+            sharded.release()
+        outer, self._outer = self._outer, None
+        if (sharded := self.attached) and sharded.engine.phases is self.phases:
+            sharded.stand_by(Phases()) if outer is None else sharded.connect(*outer)
+        for adapter in self.adapters:
+            adapter.mark_stepped()
+
+    # Optimizers
+
+    def follow_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        """Callbacks may replace the optimizers during a fit, and another Trainer may move the tables after it."""
+        if not self.phases.is_running:
+            self._drop_stale_adapters()
+        elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != self._leaves(optimizers):
+            self.adopt_optimizers(optimizers)
+            planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
+
+    def _leaves(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+        assert self.attached
+        return in_backward.with_leaves_of(optimizers, self.attached)
+
+    def _drop_stale_adapters(self) -> None:
+        sharded = self.attached
+        tables = set(sharded.tables.values()) if sharded else set()
+        unmoved = self.last_plan and sharded and sharded.plan and sharded.plan.tables == self.last_plan.tables
+        self.adapters = tuple(adapter for adapter in self.adapters if unmoved and adapter.groups().keys() <= tables)
+
+    def _unhook_optimizers(self) -> None:
+        hooks, self._optimizer_hooks = self._optimizer_hooks, None
+        if hooks is not None:
+            hooks.close()
+
+    def _count_update(self) -> None:
+        if sharded := self.attached:
+            sharded.updates += 1
+        if self.phases.state is Phase.IN_BATCH:
+            self.phases.move_to(Phase.UPDATED)
+
+    # A batch
+
+    def begin_batch(self) -> None:
+        self.saver.raise_if_failed()
+        self.finish_deferred_reshard()
+        self.phases.move_to(Phase.IN_BATCH)
+        for adapter in self.adapters if self.has_step_hooks else ():  # for a step that Lightning does not make
+            adapter.order_hooks()
+        if not self.is_accumulating and (sharded := self.attached) and sharded.service.cells:
+            reads.age_graphs(sharded.service)
+        self.channel.clock += 1
+
+    def count_batch(self) -> None:
+        """The loop has counted the batch and stepped its schedulers."""
+        self.phases.move_to(Phase.BETWEEN_STEPS)
+        if sharded := self.attached:
+            sharded.service.is_watched = True  # the hooks from here on may step an optimizer, or clip
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Around a batch of a loop that ends in a header exchange, so that the ranks' lookups need not match."""
+        self.channel.clock += 1
+        return self.phases.entering(Phase.EVALUATING)
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        engine = self._engine
+        self.channel.clock += 1
+        with self.phases.entering(Phase.FORWARD):
+            try:
+                yield
+                engine.flush()
+            finally:
+                engine.end_step()
+                self.channel.clock += 1
+
+    def announce_backward(self) -> None:
+        """After a forward pass that only the Trainer's own code separates from `backward`."""
+        service = self.sharded.service
+        is_nested = self.phases.state is not Phase.IN_BATCH or self.phases.activities not in ([], [Phase.STEPPING])
+        if is_nested or self.channel.size == 1 or not service.engine.promises or self._has_step_hooks():
+            return
+        if all([adapter.has_stock_zero_grad for adapter in self.adapters]):
+            service.has_step_hooks = False
+            gradients.announce_backward(service)
+
+    def _has_step_hooks(self) -> bool:
+        leaves = [adapter.optimizer for adapter in self.adapters]  # a wrapper's own code counts as a hook
+        return self.has_step_hooks or any(x not in leaves or compat.has_step_hooks(x, own=1) for x in self._optimizers)
+
+    @contextmanager
+    def backward(self, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
+        """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
+        sharded = self.sharded
+        if sharded.service.opening is None:
+            sharded.service.has_step_hooks = self._has_step_hooks()
+        with in_backward.stepping(sharded), gradients.backward_pass(sharded.service, loss, is_one_pass, before):
+            yield
+
+    @contextmanager
+    def local_shards(self) -> Iterator[None]:
+        """One rank may enter it alone."""
+        sharded = self.sharded
+        with ExitStack() as stack:
+            if sharded.tables and Phase.SHARDS not in sharded.engine.phases:
+                stack.enter_context(showing.changing_shards(sharded.service))
+                for adapter in self.adapters:
+                    for table in adapter.groups():
+                        stack.enter_context(adapter.state.showing_shards(table))
+                for table in sharded.tables.values():
+                    stack.enter_context(showing.showing_shard(table))
+            yield
+
+    def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
+        """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
+        self._engine.flush()
+        if activity is Phase.STEPPING:
+            for adapter in self.adapters:
+                adapter.order_hooks()
+        return self.phases.entering(activity)
+
+    def exchange_headers(self, point: str) -> None:
+        """Announce a collective, after answering the queued lookups whose results may go into it."""
+        if self._channel is not None and self._channel.size > 1:
+            self.flush()
+            self._channel.exchange_headers(point)
+
+    def flush(self) -> None:
+        if sharded := self.attached:
+            sharded.engine.flush()
+
+    # Resharding
+
+    @property
+    def at_step_boundary(self) -> bool:
+        """Whether a move would leave no lookup and no gradient behind."""
+        tables = [table for adapter in self.adapters for table in adapter.groups()]
+        waiting = any(table.unstepped and (table.is_deferred or table.local.grad is not None) for table in tables)
+        return not (self.is_accumulating or waiting or self.phases.in_step or Phase.BACKWARD in self.phases)
+
+    def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
+        with self.sharded.together("a reshard, which all ranks must ask for"):
+            target = moves.checked_target(self.sharded, self._deferred_plan or self.plan, tables, self.adapters)
+            if self.at_step_boundary:
+                return self._move(target)
+        self._deferred_plan = target
+        return ReshardResult(0, 0.0, moves.changed_tables(self.plan, target), deferred=True)
+
+    def finish_deferred_reshard(self) -> None:
+        if self._deferred_plan is not None and self.at_step_boundary:
+            self._move(self._deferred_plan)
+
+    def _move(self, target: ShardingPlan) -> ReshardResult:
+        self._deferred_plan = None
+        self.flush()
+        service = self.sharded.service
+        for table in self.sharded.tables.values():  # a move drops the gradients
+            writes.let_go(table, Gradient, service)
+        service.settle_all("the tables to move", is_gradient)  # which also answers any rank that is still asking
+        with service.engine.phases.entering(Phase.PLACING):
+            result = moves.reshard(
+                self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory
+            )
+        self.last_plan = self.plan
+        return result
+
+    # The whole model
+
+    def full_state_dict(self) -> dict[str, Any]:
+        if self.model is None:
+            raise RuntimeError("There is no model yet. Call this during or after `fit`.")
+        if not self.attached:
+            return copies.whole_on_cpu(self.model.state_dict(), {})
+        sharded = self.sharded
+        with sharded.together(placement.GATHERING):
+            wholes = placement.gather(sharded, range(sharded.engine.channel.size))
+        with sharded.service.quietly():
+            return copies.whole_on_cpu(self.model.state_dict(), wholes)
+
+    def unshard(self, ranks: Sequence[int]) -> None:
+        """A collective. `ranks` get the whole tables, and the others empty ones."""
+        if not self.attached:
+            return
+        self.last_plan, sharded = self.plan, self.sharded
+        with sharded.together(placement.GATHERING):
+            copies.keep_values(sharded.service)
+            with sharded.engine.phases.entering(Phase.PLACING):
+                sharded.detach(placement.gather(sharded, ranks))
+        in_backward.drop_state(sharded)
+        self.adapters = ()
+
+    def begin_checkpoint(self) -> None:
+        """Before the model's state dict is taken for a checkpoint."""
+        if (sharded := self.attached) and not sharded.engine.channel.is_standby:
+            refuse_mid_exchange(sharded.engine.channel, self.phases)
+        for adapter in self.adapters:
+            adapter.partition.widen()  # the module may save from inside the optimizer's step
+
+    def save(self, checkpoint: dict[str, Any], destination: Destination, step: int, may_follow_update: bool) -> None:
+        """A collective. `may_follow_update` allows a save between an optimizer's step and the end of its batch."""
+        sharded, is_uncounted = self.sharded, self.phases.state is Phase.UPDATED and not may_follow_update
+        if Phase.SHARDS in sharded.engine.phases:
+            raise CheckpointError("No checkpoint can be saved inside `local_shards()`. End that `with` block first.")
+        adapters = self.adapters if "optimizer_states" in checkpoint or self._optimizer_hooks else ()
+        with sharded.together("a checkpoint, which all ranks must save"):
+            require_whole_step(sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
+            if "optimizer_states" in checkpoint:
+                checkpoint = checkpoint | in_backward_states(sharded, self.adapters)
+            checkpoint = contents.with_sharded_tensors(checkpoint, sharded)
+            write = partial(self.saver.write, destination, step, self.plan)
+            if self.options.state_dict_type == "full":
+                write = partial(full.write_file, destination)
+            contents.save(checkpoint, write, sharded, self.adapters, self._optimizers)

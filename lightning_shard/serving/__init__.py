@@ -1,0 +1,1 @@
+"""A trained model for other programs: ordinary files, single tables, and quantized rows."""

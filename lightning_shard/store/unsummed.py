@@ -1,0 +1,92 @@
+"""Gradients that are not summed until someone needs them.
+
+Note [Gradients are built on demand]
+Most steps only hand a gradient to its update rule, which can sum and update in one pass over the rows. So a store's
+gradient stays as it arrived, with `Table.is_deferred` set and no `.grad`. `build` makes the ordinary `.grad` of Note
+[Gradients wait in `.grad`], and every way to a gradient calls it first: the weight's `grad` attribute, a request from
+another rank, the package's own work on the shards, and the next backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lightning_shard import compat
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.gradients import add_arrived, add_nothing, padding_slots
+from lightning_shard.store.kernels.gradients import RowGradients, merge
+from lightning_shard.store.table import Table
+
+
+class Arrived(NamedTuple):
+    tables: Sequence[Table]  # in slot order
+    gradients: RowGradients
+    scale: float
+    padding: Tensor | None  # slots to leave out: the padding rows when it arrived, since a hook may change them
+    parts: Sequence[Tensor]  # the slots, as they came
+
+
+class DeferredGradients:
+    """Call its methods under `plain_torch_functions`, apart from `build`."""
+
+    def __init__(self) -> None:
+        self.stores: dict[RowStore, Arrived] = {}
+        self._tables: list[Table] = []  # also those with no rows here, and those that `zero_grad` has reached since
+
+    def add(
+        self, store: RowStore, tables: Sequence[Table], parts: list[RowGradients], scale: float, has_padding: bool
+    ) -> None:
+        """Add to the gradients of `tables`. Each gets one, even if none of the slots is its."""
+        if store in self.stores:
+            self.build()
+        padding = padding_slots(store, tables) if has_padding else None
+        arrived = Arrived(tables, merge(parts or [store.no_gradients()]), scale, padding, [x.slots for x in parts])
+        if store.takes_unsummed(arrived.parts) and not [
+            x for x in tables if x.rule.needs_dense_gradient or x.local.grad is not None
+        ]:
+            self.stores[store] = arrived
+            self._defer(tables)
+        else:
+            add_arrived(store, *arrived[:4])
+
+    def add_nothing(self, tables: Sequence[Table]) -> None:
+        """For tables of which this rank holds no row."""
+        self._defer([x for x in tables if not x.rule.needs_dense_gradient and x.local.grad is None])
+        for table in tables:
+            if not table.is_deferred:
+                add_nothing(table)
+
+    def _defer(self, tables: Sequence[Table]) -> None:
+        self._tables += tables
+        for table in tables:
+            table.is_deferred = True
+
+    def suits(self, tables: Sequence[Table]) -> bool:
+        """Whether one kernel call can step these neighbours without `build`."""
+        if (store := tables[0].store) not in self.stores or store is None:
+            return True
+        arrived = self.stores[store]
+        return arrived.tables == tables and all([x.is_deferred for x in tables]) and store.takes_unsummed(arrived.parts)
+
+    def begin_backward(self) -> None:
+        if any(table.is_deferred for table in self._tables):
+            self.build()
+        self.stores, self._tables = {}, []
+
+    def build(self) -> None:
+        if not self._tables:
+            return
+        stores, tables, self.stores, self._tables = self.stores, dict.fromkeys(self._tables), {}, []
+        dropped = [table for table in tables if not table.is_deferred]
+        with compat.plainly():
+            for table in tables:
+                table.is_deferred = False
+                if table.store is None:
+                    add_nothing(table)
+            for store, arrived in stores.items():
+                add_arrived(store, *arrived[:4])
+            for table in dropped:
+                table.last_gradient, table.local.grad = table.local.grad, None

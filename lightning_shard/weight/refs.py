@@ -1,0 +1,216 @@
+"""A strided window on a cell, which is all that a tensor of this folder is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_shard.store.table import Table
+from lightning_shard.weight.remote.nodes import Gradient, Map, Node, TableLeaf, Weight, bare_leaf, detached, rows_of
+from lightning_shard.weight.remote.service import Cell, Service, service_of
+from lightning_shard.weight.remote.tiles import TILE_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Ref:
+    """Strides and offset count elements of the cell's node, as if that were contiguous."""
+
+    cell: Cell
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int = 0
+    is_attached: bool = False  # it shares its cell's place in autograd, which a write may give the cell later
+
+    @staticmethod
+    def of(cell: Cell) -> Ref:
+        shape = cell.node.shape
+        return Ref(cell, shape, contiguous_strides(shape), 0, True)
+
+    @staticmethod
+    def to(table: Table, leaf: TableLeaf) -> Ref:
+        """One of a table's own arrays."""
+        cell = Cell(service_of(table), table, leaf, is_alias=True)
+        is_attached = isinstance(leaf, Weight) and table.weight.requires_grad
+        return Ref(cell, leaf.shape, contiguous_strides(leaf.shape), 0, is_attached)
+
+    def derive(self, node: Node) -> Ref:
+        return Ref.of(Cell(self.service, self.cell.table, node))
+
+    def detach(self) -> Ref:
+        return replace(self, is_attached=False)
+
+    @property
+    def tracks(self) -> bool:
+        """Whether gradients flow through it. Once its values are real, autograd has the last word."""
+        return self.is_attached and (self.cell.real is not None or self.cell.node.is_differentiable)
+
+    @property
+    def service(self) -> Service:
+        return self.cell.service
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.cell.node.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.service.channel.device if self.cell.real is None else self.cell.real.device
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> range:
+        """The cell's rows that it reaches."""
+        if not self.numel:
+            return range(0)
+        width, reach = self.cell.node.width, _reach(self.shape, self.stride)
+        return range(self.offset // width, (self.offset + reach) // width + 1)
+
+    @property
+    def is_row_first(self) -> bool:
+        """Whether its own row `i` lies in row `i` of its span."""
+        width = self.cell.node.width
+        if not (self.numel and self.shape) or (self.stride[0] != width and self.shape[0] > 1):
+            return False
+        return self.offset % width + _reach(self.shape[1:], self.stride[1:]) < width
+
+    @property
+    def is_cover(self) -> bool:
+        """Whether it has each element of its span once, as a transposed or flattened table does."""
+        is_expanded = any(size > 1 and not step for size, step in zip(self.shape, self.stride, strict=True))
+        return 0 < self.numel == len(self.span) * self.cell.node.width and not is_expanded
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is the cell's node as it stands."""
+        return self.shape == self.cell.node.shape and self.is_row_first and self.has_plain_rows
+
+    @property
+    def is_reshaped(self) -> bool:
+        """Whether it is all of the cell's node in the same order, as a flattened table is."""
+        steps = zip(self.shape, self.stride, contiguous_strides(self.shape), strict=True)
+        is_contiguous = all(size == 1 or step == usual for size, step, usual in steps)
+        return is_contiguous and self.offset == 0 and self.numel == math.prod(self.cell.node.shape)
+
+    @property
+    def has_plain_rows(self) -> bool:
+        inner = zip(self.shape[1:], self.stride[1:], contiguous_strides(self.shape[1:]), strict=True)
+        return self.shape[1:] == self.cell.node.shape[1:] and all(n == 1 or a == b for n, a, b in inner)
+
+    @property
+    def is_few_rows(self) -> bool:
+        """Whether it is cheaper to bring its rows here than to send work to them."""
+        node, rows = self.cell.node, len(self.span)
+        return 2 * rows < node.shape[0] and rows * node.width * node.dtype.itemsize <= TILE_BYTES
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this rank can read it with no other's help."""
+        leaf = bare_leaf(self.cell.node)
+        return self.cell.real is not None or (isinstance(leaf, Weight | Gradient) and self.cell.table.replicated)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether plain torch would have a sparse gradient here."""
+        cell = self.cell
+        is_gradient = cell.is_alias and isinstance(cell.node, Gradient) and self.is_whole
+        return is_gradient and cell.table.is_sparse and not cell.table.has_dense_gradient
+
+    @property
+    def base(self) -> Node:
+        """The cell's node, through which gradients flow only if they should now."""
+        return self.cell.node if self.tracks and torch.is_grad_enabled() else detached(self.cell.node)
+
+    @property
+    def spanned(self) -> Node:
+        return rows_of(self.base, self.span)
+
+    @property
+    def inside_rows(self) -> Strides:
+        return Strides(self.shape[1:], self.stride[1:], self.offset % self.cell.node.width)
+
+    def as_node(self) -> Node:
+        """Its own values, if it `is_row_first`."""
+        if self.has_plain_rows:
+            return self.spanned
+        return Map(self.shape, self.dtype, self.inside_rows.__call__, (self.spanned,))
+
+    def within(self, rows: Tensor) -> Tensor:
+        """A view of the values of its span."""
+        if self.is_row_first and self.has_plain_rows:
+            return rows
+        if not self.numel:
+            return rows.reshape(self.shape)
+        rows = rows.contiguous()
+        start = self.offset - self.span.start * self.cell.node.width
+        return rows.as_strided(self.shape, self.stride, int(rows.storage_offset()) + start)
+
+    def twin(self) -> Tensor:
+        """A meta tensor with its shape and strides."""
+        whole = torch.empty(math.prod(self.cell.node.shape), dtype=self.dtype, device="meta")
+        return whole.as_strided(self.shape, self.stride, self.offset)
+
+    def in_shape(self, shape: Sequence[int]) -> Ref:
+        """A view of one that `is_reshaped`."""
+        return replace(self, shape=tuple(shape), stride=contiguous_strides(tuple(shape)))
+
+    def viewed_as(self, view: Tensor, offset: int = 0) -> Ref:
+        return replace(self, shape=tuple(view.shape), stride=view.stride(), offset=int(view.storage_offset()) + offset)
+
+
+class Strides(NamedTuple):
+    """A window on each row. Calling it gives that view of some rows."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        rows, width = rows.contiguous(), math.prod(rows.shape[1:])
+        start = int(rows.storage_offset()) + self.offset
+        return rows.as_strided((len(rows), *self.shape), (width, *self.stride), start)
+
+    def scatter(self, rows: Tensor, values: Tensor) -> Tensor:
+        """A copy of `rows` with `values` in the window."""
+        rows = rows.clone(memory_format=torch.contiguous_format)
+        self(rows).copy_(values)
+        return rows
+
+
+class Call(NamedTuple):
+    """A call of a torch function, with a `Ref` in the place of each tensor of this folder."""
+
+    func: Any
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Instead(NamedTuple):
+    """A handler's answer that another call does its work."""
+
+    call: Call
+    result: Any
+
+
+def map_results(function: Callable[[Any], Any], result: Any) -> Any:
+    """For a result that is one value or a sequence of tensors. A `torch.Size` or a list of numbers stays as it is."""
+    if not isinstance(result, tuple | list):
+        return function(result)
+    has_tensors = any(isinstance(item, Ref | Tensor) for item in result[:2])
+    return type(result)(list(map(function, result))) if has_tensors else result
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
+
+
+def _reach(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    return sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

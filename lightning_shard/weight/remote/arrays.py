@@ -1,0 +1,192 @@
+"""The leaves of expressions as this rank holds them. Here every array is a matrix, of `width` elements a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lightning_shard.comm.channel import Channel
+from lightning_shard.plan.placement import Shard, grid, split_evenly
+from lightning_shard.store.gradients import sparse_rows, touched_rows
+from lightning_shard.store.kernels.half import Noise, round_into
+from lightning_shard.store.table import Table
+from lightning_shard.weight.remote.nodes import (
+    Bookkeeping,
+    Generated,
+    Gradient,
+    Leaf,
+    Node,
+    Operand,
+    OptimizerState,
+    Stored,
+    TableLeaf,
+)
+
+
+@dataclass
+class Array:
+    """Which rank holds which rectangle, and this rank's. Rows and columns count from the whole array's corner."""
+
+    shards: Sequence[Shard]
+    own: Shard | None
+    block: Tensor  # a gradient's may be sparse, in rows
+    read_as: torch.dtype | None = None  # if that is not the block's dtype, as with half-size rows
+    noise_seed: int | None = None  # for rounding what is written to half-size rows
+
+    def window(self, rows: range, cols: range) -> Tensor:
+        """A rectangle of this rank's part, for reading."""
+        return self.view(rows, cols).to(self.read_as or self.block.dtype)
+
+    def view(self, rows: range, cols: range) -> Tensor:
+        """The same as it is stored, which can be written to unless the block is sparse."""
+        assert self.own is not None
+        top, left = rows.start - self.own.rows.start, cols.start - self.own.cols.start
+        if not self.block.is_sparse:
+            return self.block[top : top + len(rows), left : left + len(cols)]
+        indices, values = touched_rows(self.block)
+        first, stop = torch.searchsorted(indices, indices.new_tensor([top, top + len(rows)])).tolist()
+        dense = values.new_zeros(len(rows), len(cols))
+        return dense.index_copy_(0, indices[first:stop] - top, values[first:stop, left : left + len(cols)])
+
+    def write(self, rows: range, cols: range, values: Tensor) -> None:
+        """Set a rectangle of this rank's part."""
+        if self.noise_seed is not None:
+            values = self.rounded(values, torch.arange(rows.start, rows.stop, device=values.device), cols)
+        self.view(rows, cols).copy_(values)
+
+    def rounded(self, values: Tensor, ids: Tensor, cols: range) -> Tensor:
+        """`values`, which are for these rows and columns, in the block's dtype. See Note [Half-size rows]."""
+        if self.noise_seed is None or self.block.dtype != torch.bfloat16:
+            return values.to(self.block.dtype)
+        result = torch.empty(values.shape, dtype=torch.bfloat16, device=values.device)
+        round_into(result, values.to(torch.float32, copy=True), Noise.of(self.noise_seed, ids, cols))
+        return result
+
+    def select(self, ids: Tensor) -> Tensor:
+        """This rank's columns of some of its rows."""
+        assert self.own is not None
+        ids = ids.to(self.block.device) - self.own.rows.start
+        if not self.block.is_sparse:
+            return self.block.index_select(0, ids).to(self.read_as or self.block.dtype)
+        indices, values = touched_rows(self.block)
+        if not len(indices):
+            return values.new_zeros(len(ids), values.shape[1])
+        places = torch.searchsorted(indices, ids).clamp_(max=len(indices) - 1)
+        return values[places].masked_fill_((indices[places] != ids)[:, None], 0)
+
+
+def within(ids: Tensor, rows: range) -> slice:
+    """The part of ascending `ids` that lies in `rows`."""
+    return slice(*torch.searchsorted(ids, ids.new_tensor([rows.start, rows.stop])).tolist())
+
+
+def whole(node: Node, rank: int) -> Shard:
+    return Shard(rank, range(node.shape[0]), range(node.width))
+
+
+class Arrays:
+    """The tables' weights, gradients and optimizer state, and the expressions that have been stored beside them."""
+
+    def __init__(self, tables: Mapping[str, Table], channel: Channel) -> None:
+        self.tables, self.channel = tables, channel
+        self.dense_parameters: Callable[[], dict[str, Tensor]] = dict  # the model's, by name
+        self.stored: dict[int, Array] = {}
+        self.states: dict[int, Array] = {}
+        self._leases: dict[int, set[int]] = {}  # the ranks that still refer to each array of those two kinds
+        self.count = 0  # of the numbers given out, which is the same on all ranks
+
+    def of(self, leaf: Leaf) -> Array:
+        """For reading."""
+        if isinstance(leaf, Stored):
+            return self.stored[leaf.number]
+        if isinstance(leaf, Operand):
+            shards = [whole(leaf, rank) for rank in leaf.tensor.holders]
+            if leaf.tensor.value is None:
+                return Array(shards, None, torch.empty(0, device="cpu"))
+            return Array(shards, whole(leaf, self.channel.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width))
+        assert isinstance(leaf, TableLeaf)
+        table = self.tables[leaf.table]
+        if isinstance(leaf, Gradient):
+            return beside(table, _gradient(table))
+        if isinstance(leaf, Bookkeeping):
+            return beside(table, table.bookkeeping()[leaf.name])
+        block = table.give_block()  # which brings the optimizer state up to date too
+        return self.states[leaf.number] if isinstance(leaf, OptimizerState) else beside(table, block, leaf.dtype)
+
+    def for_writing(self, leaf: TableLeaf) -> Array:
+        """A gradient stays sparse if it is."""
+        table = self.tables[leaf.table]
+        if isinstance(leaf, Gradient):
+            table.local.grad, table.unstepped = _gradient(table), True
+        else:
+            table.take_block()
+        return self.of(leaf)
+
+    def dense_gradient(self, name: str) -> Array:
+        """For writing. The table gets a gradient if it has none."""
+        table = self.tables[name]
+        gradient = table.local.grad
+        if gradient is None or gradient.is_sparse:
+            dense = table.local.new_zeros(table.local_shape, dtype=table.held_dtype)
+            table.local.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
+        table.last_gradient, table.unstepped = table.local.grad, True
+        return self.of(Gradient.of(table))
+
+    def generate(self, leaf: Generated, rows: range, cols: range) -> Tensor:
+        tile = torch.empty(len(rows), len(cols), dtype=leaf.dtype, device=self.channel.device)
+        leaf.source.read_into(tile, rows, cols)
+        return tile
+
+    def row_bands(self, node: Node) -> Sequence[Shard]:
+        """An even split of a node's rows."""
+        return grid(split_evenly(node.shape[0], self.channel.size), [range(node.width)], range(self.channel.size))
+
+    def allocate(self, node: Node, name: str, holders: Sequence[int]) -> int:
+        """An unfilled array for `node`, in the memory and, if it has its shape, the layout of a table."""
+        table = self.tables[name]
+        assert table.plan is not None
+        shards = table.plan.shards if node.shape == (table.rows, table.cols) else self.row_bands(node)
+        own = next((shard for shard in shards if shard.rank == self.channel.rank), None)
+        shape = (len(own.rows), len(own.cols)) if own else (0, node.width)
+        number = self.new_number(holders)
+        self.stored[number] = Array(shards, own, table.bands[0].store.allocate(shape, node.dtype))
+        return number
+
+    def new_number(self, holders: Iterable[int]) -> int:
+        """Every rank calls it."""
+        self.count += 1
+        self._leases[self.count] = set(holders)
+        return self.count
+
+    def release(self, number: int, rank: int) -> None:
+        if number in self._leases:
+            self._leases[number].discard(rank)
+            if not self._leases[number]:
+                del self._leases[number]
+                self.stored.pop(number, None)
+                self.states.pop(number, None)
+
+
+def beside(table: Table, block: Tensor, read_as: torch.dtype | None = None) -> Array:
+    """The array in the table's layout of which this rank holds `block`."""
+    assert table.plan is not None
+    if block.dim() == 2:
+        return Array(table.plan.shards, table.shard, block, read_as)
+    # With one value a row, the column shards of a row band hold copies.
+    shards = [replace(shard, cols=range(1)) for shard in table.plan.shards]
+    return Array(shards, table.shard and replace(table.shard, cols=range(1)), block.unsqueeze(1))
+
+
+def _gradient(table: Table) -> Tensor:
+    """The rank that asks may not have reached the `zero_grad` that this one has."""
+    if table.local.grad is not None:
+        if table.local.grad.is_sparse and not table.local.grad.is_coalesced():
+            table.local.grad = table.local.grad.coalesce()
+        return table.local.grad
+    if table.last_gradient is not None:
+        return table.last_gradient.coalesce() if table.last_gradient.is_sparse else table.last_gradient
+    nothing = table.local.new_empty(0, table.local_shape[1], dtype=table.held_dtype)
+    return sparse_rows(nothing.new_empty(0, dtype=torch.int64), nothing, table.local_shape)

@@ -1,0 +1,93 @@
+"""Making a table's parameter the whole table, and showing its shard on request. See Note [A shard never shows]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_shard import compat
+from lightning_shard.phase import Phase
+from lightning_shard.store.table import Table, table_of
+from lightning_shard.weight import maps
+from lightning_shard.weight.refs import Ref
+from lightning_shard.weight.remote.nodes import Weight
+from lightning_shard.weight.remote.service import Cell, Service, service_of
+from lightning_shard.weight.remote.writes import Change
+from lightning_shard.weight.tensors import ShardedTensor
+
+_IS_PARAMETER = "_is_param"  # by which `isinstance` takes a tensor of another class for an `nn.Parameter`
+
+
+def show_whole(table: Table) -> None:
+    """When the table gets its first place, and whenever its dtype or its device may have changed."""
+    shape, stride, weight = (table.rows, table.cols), (table.cols, 1), table.weight
+    whole = compat.strided_wrapper_tensor(ShardedTensor, shape, stride, 0, table.dtype, table.device)
+    with compat.plain_torch_functions():
+        if isinstance(weight, ShardedTensor):
+            if (weight.dtype, weight.device) != (whole.dtype, whole.device):
+                weight.data = whole
+            return
+        table.replace_contents(whole.requires_grad_(weight.requires_grad))
+    setattr(weight, _IS_PARAMETER, True)
+    table.local = nn.Parameter(torch.empty(0, device="cpu"), requires_grad=False)
+
+
+def show_plain(table: Table) -> None:
+    """Undo what `show_whole` has left on a parameter that has its own values again."""
+    vars(table.weight).pop(_IS_PARAMETER, None)
+
+
+@contextmanager
+def changing_shards(service: Service) -> Iterator[None]:
+    """Around `local_shards()`. The other ranks are answered before it, and forget what they have gathered after it."""
+    engine = service.engine
+    change = Change(tuple(map(Weight.of, engine.tables)))
+    service.ask(change)
+    engine.deferred.build()
+    with engine.phases.entering(Phase.SHARDS):
+        yield
+    service.ask(change)
+
+
+@contextmanager
+def showing_shard(table: Table) -> Iterator[None]:
+    weight, local = table.weight, table.local
+
+    def swap(holder: nn.Parameter) -> None:
+        """`holder` has the shard afterwards."""
+        with service_of(table).channel.pausing_answers(), compat.plain_torch_functions():
+            is_trained = weight.requires_grad
+            compat.swap_contents(weight, local)
+            table.local = holder
+            weight.requires_grad = is_trained
+            table.take_block()  # the cache must hold no row that may be, or has been, written
+
+    swap(weight)
+    try:
+        yield
+    finally:
+        try:
+            with torch.no_grad():
+                table.absorb_assigned_data()
+        finally:
+            swap(local)
+            local.requires_grad = False
+
+
+class LazyOptimizerState(TorchFunctionMode):
+    """While optimizers are built, state in the shape of a table that has no place yet takes no memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_filled = func in (torch.zeros_like, torch.ones_like, torch.full_like) and args
+        table = table_of(args[0]) if is_filled and isinstance(args[0], Tensor) else None
+        if table is None or table.plan is not None:
+            return func(*args, **kwargs)
+        sample = func(torch.zeros((), dtype=table.dtype, device="cpu"), *args[1:], **kwargs | {"device": "cpu"})
+        values = maps.constant((table.rows, table.cols), sample.dtype, sample.item())
+        return ShardedTensor.of(Ref.of(Cell(service_of(table), table, values)))

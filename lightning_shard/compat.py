@@ -156,11 +156,6 @@ def without_gradient_hooks(parameter: Tensor) -> Iterator[None]:
         yield
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer, own: int) -> bool:
-    """Whether it has more hooks before its step than `own`."""
-    return len(getattr(optimizer, "_optimizer_step_pre_hooks", ())) > own
-
-
 def move_step_hooks_inside(before: RemovableHandle, after: RemovableHandle) -> None:
     """Of an optimizer's hooks, make these the last before its step and the first after it."""
     for handle, is_last in ((before, True), (after, False)):
@@ -279,10 +274,6 @@ def release_ddp(wrapper: Any) -> None:
 def ddp_forward_may_wait(wrapper: Any) -> bool:
     """Whether its next forward may start with a collective: a broadcast of buffers or, once, of the buckets' order."""
     return wrapper.will_sync_module_buffers() or not (wrapper._has_rebuilt_buckets or wrapper.find_unused_parameters)
-
-
-def has_comm_hooks(wrapper: Any) -> bool:
-    return bool(wrapper._comm_hooks)
 
 
 def sync_ddp_buffers(wrapper: Any) -> None:

@@ -2,8 +2,10 @@
 
 import random
 from collections import Counter
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -14,6 +16,7 @@ from benchmarks.ranks import layouts, reshard_cost
 from lightning_shard.checkpoint import reader
 from lightning_shard.comm import headers
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.reshard import transfer
 from tests.legs import STEPS, error_of, leg
 from tests.models import Zoo, assert_same, everywhere, fit, train_plainly
@@ -33,14 +36,18 @@ def test_relayed_headers_each_reach_their_receiver_in_few_messages(size):
     assert headers.header_cost(size)[0] <= 2 * size**0.5
 
 
+class Numbers(NamedTuple):
+    values: Sequence[int]
+
+
 def relays():
     def words(sender, receiver, length):
-        return [1000 * sender + receiver] * ((sender + receiver) % 3 * length)
+        return Numbers([1000 * sender + receiver] * ((sender + receiver) % 3 * length))
 
     with mock.patch.object(headers, "MOST_DIRECT", 1):
-        channel, others = Channel(rank(), world(), torch.device("cpu"), timedelta(seconds=60)), range(world())
+        channel, others = Channel(Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60))), range(world())
         for length in (1, 6, 40):
-            heard = channel.exchange_headers("a test", [words(rank(), other, length) for other in others])
+            heard = channel.all_to_all_headers("a test", [words(rank(), other, length) for other in others])
             assert heard == [words(other, rank(), length) for other in others]
         assert_same(fit(Zoo(), MIXED), train_plainly(Zoo()))
 

@@ -17,7 +17,7 @@ from lightning_shard.plan.placement import Shard
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import Table, read_shard
-from lightning_shard.store.unsummed import DeferredGradients
+from lightning_shard.store.unsummed import UnsummedGradients
 
 WHAT = "the tables' statistics"
 EARLIER, RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0 is never
@@ -26,9 +26,9 @@ EARLIER, RECENT = 1, 2  # a row's mark: touched before the last log, or since. 0
 def rows_with_gradient(table: Table) -> Tensor | None:
     """The rows of this rank's shard that a sparse gradient lists, or in which a dense one is not all zero.
 
-    Build deferred gradients first. It runs for every table in every step, so it reads no sparse gradient's values.
+    Build unsummed gradients first. It runs for every table in every step, so it reads no sparse gradient's values.
     """
-    gradient = None if table.shard is None else table.local.grad
+    gradient = None if table.shard is None else table.gradient.value
     if gradient is None:
         return None
     if gradient.is_sparse:
@@ -88,8 +88,8 @@ class StoreMarks:
         # table can be copied to another store and keep its plan.
         self._parts: dict[tuple[str, int], tuple[Tensor, int | None]] = {}
 
-    def mark(self, deferred: DeferredGradients) -> None:
-        for store, arrived in deferred.stores.items():
+    def mark(self, unsummed: UnsummedGradients) -> None:
+        for store, arrived in unsummed.stores.items():
             if store not in self._arrays:
                 self._arrays[store] = torch.zeros(store.layout.stride, dtype=torch.uint8, device=store.device)
             store.kernel.mark(marks := self._arrays[store], arrived.gradients, RECENT)

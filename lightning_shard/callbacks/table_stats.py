@@ -90,7 +90,7 @@ class TableStatsMixin(Base):
             marks = self._marks[name] = Marks(table)
             if saved[name].shape[0] == table.rows:
                 marks.load(saved[name])
-            elif table.bookkeeping_bytes:  # another capacity has moved the keys, and each key was touched once
+            elif not table.has_fixed_rows:  # another capacity has moved the keys, and each key was touched once
                 marks.values.copy_((table.bookkeeping()["last_used"] > 0) * EARLIER)
 
     @override
@@ -129,9 +129,6 @@ class TableStatsMixin(Base):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._before_step(trainer, optimizer)
 
-    # It asks nothing of the other ranks, so the optimizer's step need not exchange a header on its account.
-    on_before_optimizer_step.reads_only_shards = True  # type: ignore[attr-defined]
-
     @torch.compiler.disable
     def _before_step(self, trainer: Any, optimizer: Optimizer, *_: Any) -> None:
         runtime, scale = trainer.strategy.runtime, _scale(trainer)
@@ -139,17 +136,19 @@ class TableStatsMixin(Base):
         tables = [table for table in map(table_of, parameters_of(optimizer)) if table is not None]
         # Each optimizer's step counts in `global_step`, and the one that reaches the interval may have no table.
         is_due = tables and trainer.global_step + len(trainer.optimizers) >= self._due
-        deferred, stepped = runtime.sharded.engine.deferred, set(tables)
-        is_deferred = all([table.is_deferred and self._marks[table.name].plan is table.plan for table in tables])
+        unsummed, stepped = runtime.sharded.engine.unsummed, set(tables)
+        is_unsummed = all(
+            [table.gradient.is_unsummed and self._marks[table.name].plan is table.plan for table in tables]
+        )
         if (
-            is_deferred
+            is_unsummed
             and not (is_due or scale)
-            and all(stepped.issuperset(x.tables) for x in deferred.stores.values())
+            and all(stepped.issuperset(x.tables) for x in unsummed.stores.values())
         ):
-            return self._by_store.mark(deferred)
+            return self._by_store.mark(unsummed)
         if is_due:
             runtime.exchange_headers(WHAT)  # which completes a write to a gradient that one rank has asked for
-        deferred.build()
+        unsummed.build()
         self._follow(runtime, tables)
         rows = {table.name: own for table in tables if (own := rows_with_gradient(table)) is not None}
         # Lightning has unscaled the gradients, unless the optimizer does that itself.
@@ -173,11 +172,11 @@ class TableStatsMixin(Base):
         self._gradients |= sums
 
     def _gradient_sums(self, table: Table, divisor: float) -> Sums:
-        gradient, squares, non_finite = table.local.grad, 0.0, 0
+        gradient, squares, non_finite = table.gradient.value, 0.0, 0
         with torch.no_grad(), compat.without_autocast():
             if gradient is not None and self._marks[table.name].band is not None:
                 squares, non_finite = _measure(table, touched_rows(gradient)[1] if gradient.is_sparse else gradient)
-            before = _measure(table, table.give_block())[1] if non_finite else 0
+            before = _measure(table, table.shard_for_read())[1] if non_finite else 0
         return {"grad_squares": squares / divisor**2, "non_finite_gradients": non_finite, "non_finite_before": before}
 
     def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
@@ -218,7 +217,7 @@ class TableStatsMixin(Base):
                 marks = self._marks[name]
                 if marks.band is not None:
                     sums = own.setdefault(name, {})
-                    sums["weight_squares"], sums["non_finite_weights"] = _measure(table, table.give_block())
+                    sums["weight_squares"], sums["non_finite_weights"] = _measure(table, table.shard_for_read())
                 if marks.band == 0:
                     sums["ever"], sums["recent"] = marks.counts()
                 marks.values.clamp_(max=EARLIER)

@@ -63,7 +63,7 @@ class WarmStartMixin(Base):
             if trainer.is_global_zero:
                 print(f"No warm start from {self.path}: this run has already begun.", flush=True)
             return
-        runtime.sharded.service.settle_all("the warm start")  # an earlier hook may hold values of the tables
+        runtime.sharded.service.prepare_change("the warm start")  # an earlier hook may hold values of the tables
         runtime.follow_optimizers(trainer.optimizers)
         runtime.begin_restore()  # if this fails partway, nothing saves the half-loaded model
         adapters = runtime.adapters if self.optimizer_state else ()

@@ -13,20 +13,20 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.comm.mesh import Mesh
 
 
 class BackgroundRanks:
     """`Writers`. Making it is a collective, on the main threads."""
 
-    def __init__(self, rank: int, size: int, timeout: timedelta) -> None:
-        self.rank, self._size = rank, size
-        self._group: Any = dist.new_group(backend="gloo", timeout=timeout) if size > 1 else None
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh.on_new_group()
+        self._group = self.mesh.control_group
 
     def broadcast_object(self, point: str, value: Any) -> Any:
         values = [value]
@@ -34,18 +34,18 @@ class BackgroundRanks:
         return values[0]
 
     def gather_unannounced(self, point: str, value: Any) -> list[Any]:
-        values = [value] * self._size if self.rank == 0 else []
+        values = [value] * self.mesh.size if self.mesh.rank == 0 else []
         self._run(point, dist.gather_object, value, values or None)
         return values
 
     @contextmanager
     def raising_on_all(self, point: str) -> Iterator[None]:
-        messages: list[str | None] = [None] * self._size
+        messages: list[str | None] = [None] * self.mesh.size
         try:
             yield
         except Exception as error:
             with suppress(CheckpointError):
-                message = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+                message = f"Rank {self.mesh.rank} failed with {type(error).__name__}: {error}"
                 self._run(point, dist.all_gather_object, messages, message)
             raise
         self._run(point, dist.all_gather_object, messages, None)
@@ -54,11 +54,11 @@ class BackgroundRanks:
 
     def _run(self, point: str, collective: Callable[..., Any], *args: Any) -> None:
         try:
-            if self._size > 1:
+            if self.mesh.size > 1:
                 collective(*args, group=self._group)
         except RuntimeError as error:
             raise CheckpointError(
-                f"A background save on rank {self.rank} lost contact with another rank while waiting for {point}. "
+                f"A background save on rank {self.mesh.rank} lost contact with another rank while waiting for {point}. "
                 "That rank was killed, or did not get there within the strategy's `timeout`."
             ) from error
 

@@ -33,7 +33,7 @@ from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.weight import copies
 from lightning_shard.weight.remote.arrays import Array
-from lightning_shard.weight.tensors import ShardedTensor, ref_of
+from lightning_shard.weight.tensors import ShardedTensor, view_of
 
 _REST = "checkpoint"
 _REFERENCE = "lightning_shard.tensor"
@@ -113,7 +113,7 @@ def noting_entries(state: dict[str, Any]) -> dict[str, Any]:
     """For the model's and the optimizers' state dicts. Wherever a hook moves their tables, they stay in shards."""
 
     def note(_: KeyPath, value: Any) -> Any:
-        if isinstance(value, ShardedTensor) and ref_of(value).cell.is_alias:
+        if isinstance(value, ShardedTensor) and view_of(value).storage.is_alias:
             setattr(value, _IS_ENTRY, True)
         return value
 
@@ -158,7 +158,7 @@ def save(
     `write` is `write_directory` with its place given, or something that takes the same arguments.
     """
     assert sharded.plan is not None
-    channel, named = sharded.engine.channel, {x.optimizer: parameter_names(sharded.model, x) for x in adapters}
+    channel, named = sharded.channel, {x.optimizer: parameter_names(sharded.model, x) for x in adapters}
     for combined in (optimizer for optimizer in optimizers if isinstance(optimizer, CombinedOptimizer)):
         if all(inner in named for inner in combined.optimizers):
             named[combined] = [name for inner in combined.optimizers for name in named[inner]]
@@ -175,7 +175,7 @@ def save(
             )
         is_state = path[0] == "optimizer_states" and len(path) == 5 and path[2] == "state"
         if (is_state or path[0] == "state_dict") and _is_plain_tensor(value):
-            pieces = [((0,) * value.dim(), value)] if channel.rank == 0 else []
+            pieces = [((0,) * value.dim(), value)] if channel.mesh.rank == 0 else []
             value = TensorPart(value.shape, value.dtype, pieces, value.dim_order())
         if not isinstance(value, TensorPart):
             return value
@@ -189,16 +189,16 @@ def save(
 
     with channel.raising_on_all("a checkpoint, which all ranks must save"):
         rest = dict(rebuild(checkpoint, extract))
-    objects = {_REST: rest} if channel.rank == 0 else {}
+    objects = {_REST: rest} if channel.mesh.rank == 0 else {}
     if loaders := fit_loop_state(rest).pop(LOADERS, None):
-        objects[f"loaders.{channel.rank}"] = loaders
+        objects[f"loaders.{channel.mesh.rank}"] = loaders
     if generators := rest.pop(GENERATORS, None):
-        objects[f"generators.{channel.rank}"] = generators
+        objects[f"generators.{channel.mesh.rank}"] = generators
     parts = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)]
     summary = {
         "epoch": checkpoint.get("epoch"),
         "global_step": checkpoint.get("global_step"),
-        "world_size": channel.size,
+        "world_size": channel.mesh.size,
         "tables": [keys[part] for part in parts if len(part.shape) > 1],
         "parameters": names,
         "plan": sharded.plan.to_dict(),

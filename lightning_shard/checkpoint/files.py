@@ -36,6 +36,7 @@ PLAN = "lightning_shard.plan"  # a full checkpoint's key for its plan and that p
 LOADERS_BY_RANK = "lightning_shard.loaders"  # and for the states of the ranks' stateful loaders
 QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
 _TORCH_STARTS = (b"PK\x03\x04", pickle.PROTO)  # of a zip archive, and of the pickle that torch wrote before 1.6
+_BLOCK_BYTES = 128 << 20  # several chunks, since one that straddles two blocks is read twice
 _BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
 
 
@@ -91,7 +92,7 @@ def is_directory(path: Location, storage_options: StorageOptions) -> bool:
 def find(path: Location, storage_options: StorageOptions, channel: Channel | None) -> tuple[str, Reader | None]:
     """Rank 0's path, since a name with a metric in it can differ by rank, and a reader if it is a directory."""
     with channel.raising_on_all("the checkpoint to be found") if channel else nullcontext():
-        found = (os.fspath(path), (not channel or channel.rank == 0) and is_directory(path, storage_options))
+        found = (os.fspath(path), (not channel or channel.mesh.rank == 0) and is_directory(path, storage_options))
     name, is_sharded = channel.broadcast_object("the checkpoint's path", found) if channel else found
     return name, Reader(name, channel, storage_options) if is_sharded else None
 
@@ -221,3 +222,13 @@ def _upload(staged: Path, file: Location, storage_options: StorageOptions) -> No
     with TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
         partial = f"{name}.{uuid.uuid4().hex[:12]}.partial"
         stores.replace_file(store, name, partial, lambda own, path: own.put_file(str(staged), path, callback=bar))
+
+
+def blocks(matrix: Any, bar: Bar | None = None) -> Iterator[range]:
+    """Stretches of rows that are small enough to hold. Each moves the bar on once it has been dealt with."""
+    count, row_bytes = matrix.shape[0], matrix.shape[1:].numel() * matrix.dtype.itemsize
+    height = max(1, _BLOCK_BYTES // max(1, row_bytes))
+    for start in range(0, count, height):
+        yield (rows := range(start, min(start + height, count)))
+        if bar is not None:
+            bar.update(len(rows) * row_bytes)

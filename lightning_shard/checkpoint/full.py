@@ -31,9 +31,9 @@ def write_file(
 ) -> None:
     """A collective, with the arguments of `write_directory`. Only rank 0 touches `place`."""
     wholes = _gather(channel, tensors)
-    by_rank = channel.gather_unannounced(_GATHERING, objects if channel.rank else {})
+    by_rank = channel.gather_unannounced(_GATHERING, objects if channel.mesh.rank else {})
     with channel.raising_on_all("rank 0 to write the checkpoint"), naming(place):
-        if channel.rank == 0:
+        if channel.mesh.rank == 0:
             all_objects = {key: value for own in (objects, *by_rank) for key, value in own.items()}
             _publish(_file_contents(wholes, all_objects, summary), place)
 
@@ -52,7 +52,7 @@ def _gather(channel: Channel, tensors: Mapping[str, TensorPart]) -> dict[str, Te
 
     messages: list[list[Chunk]] = []
     with channel.raising_on_all(_GATHERING):
-        if channel.rank == 0:
+        if channel.mesh.rank == 0:
             wholes.update(_allocate(tensors))
             for chunk in chunks_of(tensors):
                 put(chunk.key, chunk.offset, chunk.view)

@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,6 +22,7 @@ from torch import Tensor
 from lightning_shard.checkpoint.destinations import Destination, destination_for
 from lightning_shard.checkpoint.format import FORMAT, METADATA, ROW_NUMBER, CheckpointError, Piece, with_patches
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.plan.placement import overlap
 
 _MOST_HELD = 64  # open files
@@ -51,7 +51,7 @@ class Reader:
 
         `directory` is a path or a URL, and `storage_options` go to the URL's fsspec back end.
         """
-        channel = channel or Channel(0, 1, torch.device("cpu"), timedelta(0))
+        channel = channel or Channel(Mesh())
         self._buffer = bytearray()
         self._held: dict[str, BinaryIO] = {}
         weakref.finalize(self, _close_all, self._held)
@@ -70,7 +70,7 @@ class Reader:
         self.close()
         with channel.raising_on_all("the checkpoint's index"):
             directory = directory.resolved()  # a link may move on while this reads
-            packed = zlib.compress(directory.manifest_text(), 1) if channel.rank == 0 else b""
+            packed = zlib.compress(directory.manifest_text(), 1) if channel.mesh.rank == 0 else b""
         found, packed = channel.broadcast_object("the checkpoint's index", (directory.with_options(None), packed))
         self.directory: Destination = found.with_options(directory.options)  # each rank keeps its own credentials
         self.manifest = json.loads(zlib.decompress(packed))
@@ -82,7 +82,7 @@ class Reader:
         sizes, is_current = self.manifest["files"], True
         with channel.raising_on_all("the other ranks to open the checkpoint"):
             try:
-                for name in files_to_check(list(sizes), channel.rank, channel.size):
+                for name in files_to_check(list(sizes), channel.mesh.rank, channel.mesh.size):
                     self._check_file(name, sizes[name], hold=len(sizes) <= _MOST_HELD)
             except Replaced:
                 is_current = False

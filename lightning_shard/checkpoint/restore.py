@@ -55,10 +55,10 @@ class Restore:
     ) -> dict[str, Any]:
         checkpoint, manifest = contents.load(reader, weights_only), reader.manifest
         if trains:
-            if not contents.add_loaders(checkpoint, reader, channel.rank, channel.size, weights_only):
+            if not contents.add_loaders(checkpoint, reader, channel.mesh.rank, channel.mesh.size, weights_only):
                 _warn_of_fresh_loaders(manifest["world_size"], channel)
-            name = f"generators.{channel.rank}"
-            if manifest["world_size"] == channel.size and name in manifest["objects"]:
+            name = f"generators.{channel.mesh.rank}"
+            if manifest["world_size"] == channel.mesh.size and name in manifest["objects"]:
                 self.generators = reader.load_object(name, weights_only)
         if plan := contents.saved_plan(reader):
             self.plan = plan, manifest["fingerprint"]
@@ -73,16 +73,16 @@ class Restore:
         """A file that the strategy did not write has none of its keys."""
         checkpoint, self._names = saved.contents, saved.parameters
         generators = checkpoint.pop(GENERATORS, ())
-        if trains and len(generators) == channel.size:
-            self.generators = generators[channel.rank]
+        if trains and len(generators) == channel.mesh.size:
+            self.generators = generators[channel.mesh.rank]
         loaders = checkpoint.pop(files.LOADERS_BY_RANK, None)
         if trains and loaders is not None:
             loop_state = contents.fit_loop_state(checkpoint)
             loop_state.pop(contents.LOADERS, None)
-            if len(loaders) != channel.size:
+            if len(loaders) != channel.mesh.size:
                 _warn_of_fresh_loaders(len(loaders), channel)
-            elif loaders[channel.rank]:
-                loop_state[contents.LOADERS] = loaders[channel.rank]
+            elif loaders[channel.mesh.rank]:
+                loop_state[contents.LOADERS] = loaders[channel.mesh.rank]
         if hint := checkpoint.pop(files.PLAN, None):
             with suppress(ValueError):  # another release's plan; a new one is made
                 self.plan = ShardingPlan.from_dict(hint["plan"]), hint["fingerprint"]
@@ -91,7 +91,7 @@ class Restore:
     @staticmethod
     def load_model(sharded: ShardedModel, state: dict[str, Any], strict: bool) -> None:
         tables = {key: table for table in sharded.tables.values() for key in table.keys}
-        lazy = {key for table in sharded.engine.keyed_tables for x in table.policy.layout for key in table.keys_of(x)}
+        lazy = {key for table in tables.values() for name in table.bookkeeping_layout for key in table.keys_of(name)}
         for key, value in list(state.items()):
             if table := tables.get(key):
                 table.check_shape(value.shape)
@@ -128,9 +128,9 @@ class Restore:
 
 
 def _warn_of_fresh_loaders(saved_size: int, channel: Channel) -> None:
-    if channel.rank == 0:
+    if channel.mesh.rank == 0:
         warnings.warn(
-            f"The loaders' positions were saved for {saved_size} ranks and cannot be shared among {channel.size}. "
+            f"The loaders' positions were saved for {saved_size} ranks and cannot be shared among {channel.mesh.size}. "
             "The loaders start afresh, so part of this epoch's data may be seen twice.",
             stacklevel=2,
         )

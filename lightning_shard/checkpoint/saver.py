@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -25,6 +25,11 @@ from lightning_shard.checkpoint.writer import write_directory
 from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import format_size
+
+
+class _SnapshotHeader(NamedTuple):
+    needed: int  # bytes of host memory, or 0 if the snapshot has been taken
+    room: int
 
 
 class Saver:
@@ -124,7 +129,7 @@ class Saver:
             return
         if self._worker is None:
             with channel.waiting_for("the other ranks to connect for background saves"):
-                self._worker = Worker(BackgroundRanks(channel.rank, channel.size, channel.timeout))
+                self._worker = Worker(BackgroundRanks(channel.mesh))
         ranks, self._step = self._worker.ranks, step
         work = partial(write_directory, place, ranks, snapshot.tensors, snapshot.objects, summary, self._history)
         self._worker.submit(work, str(place))
@@ -135,17 +140,19 @@ class Saver:
         """A collective. None on all ranks if any lacks the memory."""
         snapshots = self._snapshots = self._snapshots or Snapshots()
         free = psutil.virtual_memory().available // plan.cluster.ranks_per_host + snapshots.held_bytes
-        planned = plan.spare_host_memory(channel.rank) - (plan.row_hash_bytes(channel.rank) if self._history else 0)
+        planned = plan.spare_host_memory(channel.mesh.rank) - (
+            plan.row_hash_bytes(channel.mesh.rank) if self._history else 0
+        )
         room, snapshot, needed = max(0, int(min(free, planned))), None, 0
         with channel.raising_on_all("the other ranks to take their snapshots"):
             try:
                 snapshot = snapshots.take(tensors, objects, room)
             except NoRoom as shortage:
                 needed = shortage.needed
-        heard = channel.exchange_headers("the sizes of the snapshots", [[needed, room]] * channel.size)
-        for rank, (needed, room) in enumerate(heard):
+        headers = channel.all_gather_headers("the sizes of the snapshots", _SnapshotHeader(needed, room))
+        for rank, (needed, room) in enumerate(headers):
             if needed:
-                if channel.rank == 0:
+                if channel.mesh.rank == 0:
                     warnings.warn(
                         f"Saving in the foreground, although async_checkpoints=True: the snapshot needs "
                         f"{format_size(needed)} of host memory on rank {rank}, which has {format_size(room)} to spare.",

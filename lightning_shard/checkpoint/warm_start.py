@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
-from lightning_shard.checkpoint.files import Saved, identity
+from lightning_shard.checkpoint.files import Saved, blocks, identity
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.saved_states import saved_states
 from lightning_shard.checkpoint.warm_optimizers import Grown, load_states
@@ -27,7 +27,6 @@ from lightning_shard.keyed.resizing import CANDIDATES, SCALARS, read_rows
 from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
-from lightning_shard.serving.tables import blocks
 from lightning_shard.store.table import table_of
 
 Renames = Mapping[str, str | None]  # old name -> new name, of a module or a tensor. None leaves it out

@@ -9,6 +9,7 @@ applied from the optimizer's first write until the loop has counted the batch an
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.comm.channel import Channel
@@ -23,10 +24,15 @@ class PartwayError(CheckpointError):
     """The ranks are at one step, but some have applied part of the next."""
 
 
+class _StepHeader(NamedTuple):
+    step: int
+    is_partway: bool
+
+
 def refuse_mid_exchange(channel: Channel, phases: Phases) -> None:
     """Only a signal handler or an autograd hook saves there, when the other ranks could not exchange a header."""
     is_busy = channel.is_mid_exchange or Phase.ROUND in phases or Phase.AUTOGRAD in phases
-    if is_busy and channel.size > 1 and not channel.broken:
+    if is_busy and channel.mesh.size > 1 and not channel.broken:
         raise CheckpointError(
             f"No checkpoint was saved: this rank is in the middle of a step's communication. {_ADVICE} Set a flag in "
             "the signal handler or hook, and save in `on_train_batch_end` once all ranks have it."
@@ -37,15 +43,16 @@ def require_whole_step(
     sharded: ShardedModel, adapters: Sequence[OptimizerAdapter], step: int, is_uncounted: bool
 ) -> None:
     """A collective. `is_uncounted` says that this rank's optimizer has stepped in a batch that has not ended."""
-    channel, is_partway = sharded.engine.channel, is_uncounted or any(adapter.is_partway for adapter in adapters)
-    heard = channel.exchange_headers("a checkpoint, which all ranks must save", [[step, is_partway]] * channel.size)
-    steps, partway = zip(*heard, strict=True)
+    channel, is_partway = sharded.channel, is_uncounted or any(adapter.is_partway for adapter in adapters)
+    headers = channel.all_gather_headers("a checkpoint, which all ranks must save", _StepHeader(step, is_partway))
+    steps = [header.step for header in headers]
+    partway = [rank for rank, header in enumerate(headers) if header.is_partway]
     if len(set(steps)) > 1:
         raise CheckpointError(
-            f"No checkpoint was saved: the ranks are at different steps ({list(steps)}), so their shards do not "
+            f"No checkpoint was saved: the ranks are at different steps ({steps}), so their shards do not "
             f"belong together. {_ADVICE}"
         )
-    if ranks := sorted({*sharded.torn_ranks(), *(rank for rank, flag in enumerate(partway) if flag)}):
+    if ranks := sorted({*sharded.torn_ranks(), *partway}):
         raise PartwayError(
             f"No checkpoint was saved: ranks {ranks} are partway through an optimizer step, so the weights, the "
             f"optimizer and the step count do not belong together. {_ADVICE}"

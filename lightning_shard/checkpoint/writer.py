@@ -15,6 +15,7 @@ from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, data_file, format_of, seal, with_patches
 from lightning_shard.checkpoint.incremental import Changes, History
 from lightning_shard.checkpoint.items import Chunk, DataFile, Item, TensorPart
+from lightning_shard.comm.mesh import Mesh
 
 CHUNK_BYTES = 16 << 20  # a reader takes a whole chunk for any part of it
 
@@ -22,7 +23,7 @@ CHUNK_BYTES = 16 << 20  # a reader takes a whole chunk for any part of it
 class Writers(Protocol):
     """The ranks that save together: a `Channel`, or their background threads."""
 
-    rank: int
+    mesh: Mesh
 
     def broadcast_object(self, point: str, value: Any) -> Any: ...
 
@@ -47,23 +48,23 @@ def write_directory(
     place = channel.broadcast_object(point, place.with_options(None)).with_options(options)
     try:
         with channel.raising_on_all("the checkpoint's directory"), naming(place):
-            if channel.rank == 0:
+            if channel.mesh.rank == 0:
                 place.prepare()
         with channel.raising_on_all("the other ranks to write their shards"), naming(place):
             chunks = list(chunks_of(tensors))
-            changes = history.changes(chunks, place, channel.rank) if history else Changes()
-            written, placed, sizes = _write_items(place, channel.rank, objects, chunks, changes)
+            changes = history.changes(chunks, place, channel.mesh.rank) if history else Changes()
+            written, placed, sizes = _write_items(place, channel.mesh.rank, objects, chunks, changes)
         written += [(chunk.key, placed[chunk]) for chunk in chunks]
         gathered = channel.gather_unannounced("the checkpoint's contents", (written, sizes))
         with channel.raising_on_all("the checkpoint to be committed"), naming(place):
-            if channel.rank == 0:
+            if channel.mesh.rank == 0:
                 contents = _contents(place, tensors, gathered)
                 _write_metadata(place, tensors, {"format": format_of(contents)} | summary | contents)
                 place.commit()
         if history:
             history.record(place, tensors.keys(), changes, placed, sizes)
     finally:
-        if channel.rank == 0:
+        if channel.mesh.rank == 0:
             place.clean_up()
 
 

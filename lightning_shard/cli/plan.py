@@ -10,16 +10,16 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
+from lightning_shard.kinds import KINDS, deferring_tables
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.patching import deferring_tables, recording_initializers
+from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
 from lightning_shard.phase import Phases
@@ -134,9 +134,9 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     with _reading("--options"):
         tables = parse_options(args.options or "")
     model = _build_model(args.model, args.init_args or "")
-    channel = Channel(0, 1, torch.device("cpu"), timedelta(0))
+    channel = Channel(Mesh())
     with recording_initializers():
-        sharded = ShardedModel.attach(model, channel, Phases())
+        sharded = ShardedModel.attach(model, KINDS, channel, Phases())
     planning.assign_options(sharded, planning.Settings(tables=tables))
     adapters = []
     if args.optimizer is None:

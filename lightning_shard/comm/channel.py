@@ -23,9 +23,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_shard.comm.asking import LOOKUP_PRIORITY, LookupHeader, RequestHeader
 from lightning_shard.comm.connections import Connections
+from lightning_shard.comm.encoding import Header, decode, encode
 from lightning_shard.comm.forks import refuse_if_withheld
-from lightning_shard.comm.headers import FIXED_WORDS, Headers, Words, header_length
+from lightning_shard.comm.headers import FIXED_WORDS, Headers, Payloads, header_length
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.order import uneven_groups
 from lightning_shard.compat import profiler_label
 from lightning_shard.tensors.devices import takes_cpu_path
@@ -33,7 +36,6 @@ from lightning_shard.tuning import Poller
 
 ASKING = "the answer to a lookup"
 _REQUESTING = "the answer to a read or write of a table's weight"
-LOOKUP_PRIORITY = 1  # a request's is its first word. See Note [Requests take turns]
 # A header's status word has the signals in its lowest bits, then a count of collectives, and then the clock.
 _SIGNAL_BITS, _COUNT_BITS = 8, 16
 _FAILED = "the other ranks to hear of a failure"
@@ -51,6 +53,9 @@ _TRANSPORT_SIGNS = (
     "NCCL Async Error",
     "NCCL operation timed out",
 )
+
+
+Duties = Mapping[str, Callable[[], object]]
 
 
 class JointWrite(NamedTuple):
@@ -79,21 +84,13 @@ class Channel:
 
     is_standby = False  # see Note [Answering between runs]
 
-    def __init__(
-        self,
-        rank: int,
-        size: int,
-        device: torch.device,
-        timeout: timedelta,
-        polls: bool = True,
-        connections: Connections | None = None,
-    ) -> None:
-        self.rank, self.size, self.device, self.timeout = rank, size, device, timeout
-        self.serve: Callable[[Words], None] | None = None
-        self.serve_requests: Callable[[Mapping[int, Sequence[int]]], Collection[int]] | None = None
+    def __init__(self, mesh: Mesh, polls: bool = True, connections: Connections | None = None) -> None:
+        self.mesh = mesh
+        self.serve_lookups: Callable[[Sequence[LookupHeader]], None] | None = None
+        self.serve_requests: Callable[[Mapping[int, RequestHeader]], Collection[int]] | None = None
         self.clock = 0  # the steps and batches that this rank has begun or ended since all were at one point
         self.turn = (0, 0)  # the same on all ranks: how often they were at one point, and the clock being served
-        self._clocks, self._is_serving = [0] * size, False
+        self._clocks, self._is_serving = [0] * mesh.size, False
         self.bytes_sent = 0
         self.poller = Poller(polls)
         # Bit masks. Every header carries the first; the second is the same on all ranks between two exchanges.
@@ -101,13 +98,12 @@ class Channel:
         self._settled: BaseException | None = None  # the last exception that all ranks already know of
         self._exchanging = False  # stays set if an exception cuts an exchange short
         self._announced = ""  # the point of the last header that was sent ahead
-        self._connections = (connections or Connections.get(timeout)) if size > 1 else None
-        self.data_group: Any = self._connections and self._connections.data
+        self._connections = (connections or Connections.get(mesh)) if mesh.size > 1 else None
+        self.data_group = mesh.data_group  # for one turn it may be another: see Note [Collectives of the user's]
         self._process = os.getpid()
         self.thread: int | None = None  # the only one that may ask, once a model uses the channel
-        self._group: Any = self._connections and self._connections.control
         sockets = self._connections.sockets if self._connections else None
-        self._headers = Headers(self._group, rank, size, header_length(size), sockets)
+        self._headers = Headers(mesh, header_length(mesh.size), sockets)
 
     @property
     def broken(self) -> bool:
@@ -125,12 +121,12 @@ class Channel:
     def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
         """Around a lookup or a request. During a run the others answer from their next header, so it does nothing."""
         self.refuse_forked_process()
-        if self.size > 1 and self.thread not in (None, threading.get_ident()):
+        if self.mesh.size > 1 and self.thread not in (None, threading.get_ident()):
             raise RuntimeError(OTHER_THREAD)
         return _NO_SESSION
 
     def refuse_forked_process(self) -> None:
-        if self.size > 1 and os.getpid() != self._process:
+        if self.mesh.size > 1 and os.getpid() != self._process:
             raise RuntimeError(
                 "A sharded table, or a tensor derived from one, cannot be used in a forked process such as a "
                 "DataLoader's worker, which has no connection to the other ranks. Give it an ordinary tensor, such as "
@@ -142,22 +138,25 @@ class Channel:
         """Around a change to this rank's shards that no other rank takes part in."""
         return _NO_SESSION
 
-    def request_rows(self, words: Words, where: str | None = None) -> Words:
+    def request_rows(self, headers: Sequence[LookupHeader], where: str | None = None) -> list[LookupHeader]:
         """Open a round. Returns what each rank asks of this one. `where` is the user's line, if it may be alone."""
+        payloads = [encode(header) for header in headers]
         while True:
             with self._asking(where):
-                codes, heard = self._exchange_once(ASKING, words)
-            looking_up, requesting = self._next_turn(codes, heard)
-            if self.rank in looking_up:
-                return self._lookups(looking_up, heard)
-            self._serve_turn(looking_up, requesting, heard)
+                codes, received = self._exchange_once(ASKING, payloads)
+            looking_up, requesting = self._next_turn(codes, received)
+            if self.mesh.rank in looking_up:
+                return self._lookups(looking_up, received)
+            self._serve_turn(looking_up, requesting, received)
 
-    def request(self, words: Sequence[int], where: str) -> None:
+    def request(self, header: RequestHeader, where: str) -> None:
         """Return once `serve_requests` has served this rank."""
+        payloads = [encode(header)] * self.mesh.size
         while True:
             with self._asking(where):
-                codes, heard = self._exchange_once(_REQUESTING, [words] * self.size)
-            if self.rank in self._serve_turn(*self._next_turn(codes, heard), heard):
+                codes, received = self._exchange_once(_REQUESTING, payloads)
+            looking_up, requesting = self._next_turn(codes, received)
+            if self.mesh.rank in self._serve_turn(looking_up, requesting, received):
                 return
 
     def _asking(self, where: str | None) -> AbstractContextManager[None]:
@@ -168,55 +167,72 @@ class Channel:
 
     def _complaint(self, where: str) -> str:
         return (
-            f"Rank {self.rank} uses a sharded table {where} and needs the other ranks to answer, but they are "
+            f"Rank {self.mesh.rank} uses a sharded table {where} and needs the other ranks to answer, but they are "
             "waiting for it in a collective that the strategy does not know of. Use `trainer.strategy.barrier()`, "
             "`broadcast` or `all_gather` there, which keep answering, or run that line on every rank."
         )
 
-    def _next_turn(self, codes: list[int], heard: Words) -> tuple[list[int], list[int]]:
+    def _next_turn(self, codes: list[int], received: Payloads) -> tuple[list[int], list[int]]:
         """The ranks whose lookups go next, or else those whose requests do."""
         looking_up = [rank for rank, code in enumerate(codes) if code == _code(ASKING)]
         if _code(_REQUESTING) not in codes:
             return looking_up, []
-        places = {rank: (self._clocks[rank], heard[rank][0]) for rank, x in enumerate(codes) if x == _code(_REQUESTING)}
+        places = {
+            rank: (self._clocks[rank], decode(RequestHeader, received[rank]).priority)
+            for rank, code in enumerate(codes)
+            if code == _code(_REQUESTING)
+        }
         first = min(places.values())
         self.turn = self.turn[0], first[0]
         looking_up = [rank for rank in looking_up if (self._clocks[rank], LOOKUP_PRIORITY) < first]
-        return looking_up, [] if looking_up else [rank for rank, place in places.items() if place == first]
-
-    def _serve_turn(self, looking_up: list[int], requesting: list[int], heard: Words) -> Collection[int]:
-        """Returns the ranks whose requests were served."""
-        assert self.serve is not None and self.serve_requests is not None
         if looking_up:
-            self.serve(self._lookups(looking_up, heard))
+            return looking_up, []
+        return [], [rank for rank, place in places.items() if place == first]
+
+    def _serve_turn(self, looking_up: list[int], requesting: list[int], received: Payloads) -> Collection[int]:
+        """Returns the ranks whose requests were served."""
+        assert self.serve_lookups is not None and self.serve_requests is not None
+        if looking_up:
+            self.serve_lookups(self._lookups(looking_up, received))
             return ()
         self._is_serving = True
         try:
-            return self.serve_requests({rank: heard[rank] for rank in requesting})
+            return self.serve_requests({rank: decode(RequestHeader, received[rank]) for rank in requesting})
         finally:
             self._is_serving = False
 
-    def exchange_headers(
-        self, point: str, words: Words | None = None, *, join_meanwhile: Mapping[str, Callable[[], Any]] | None = None
-    ) -> Words:
-        """Answer lookups until every rank is at `point`, and return the words that each sent to this one.
+    def exchange_headers(self, point: str, *, join_meanwhile: Duties | None = None) -> None:
+        """Wait until every rank is at `point`, and answer those that ask meanwhile.
 
-        `join_meanwhile` names other points at which ranks may stop, with this rank's part in what they do there.
+        `join_meanwhile` has other points at which ranks may be, and for each a function that joins them there.
         """
+        self._meet(point, None, join_meanwhile or {})
+
+    def all_gather_headers(self, point: str, header: Header) -> list[Header]:
+        """`exchange_headers`, with the same contents for every rank. Returns each rank's."""
+        received = self._meet(point, [encode(header)] * self.mesh.size, {})
+        return [decode(type(header), payload) for payload in received]
+
+    def all_to_all_headers(self, point: str, headers: Sequence[Header]) -> list[Header]:
+        """`exchange_headers`, with contents for each rank. Returns what each has for this one."""
+        received = self._meet(point, [encode(header) for header in headers], {})
+        return [decode(type(headers[0]), payload) for payload in received]
+
+    def start_all_to_all_headers(self, point: str, headers: Sequence[Header]) -> None:
+        """Start the `all_to_all_headers` that is sure to be this rank's next, so that work can hide its latency."""
+        if self.mesh.size > 1 and not self.broken:
+            self._announced = point
+            self._headers.start(_code(point), self._status(), [encode(header) for header in headers], self.mesh.timeout)
+
+    def _meet(self, point: str, payloads: Payloads | None, duties: Duties) -> Payloads:
         while True:
-            codes, heard = self._serve_until_none_asks(point, words)
+            codes, received = self._serve_until_none_asks(point, payloads)
             if len(set(codes)) == 1:
-                return heard
-            duty = next((duty for other, duty in (join_meanwhile or {}).items() if _code(other) in codes), None)
+                return received
+            duty = next((duty for other, duty in duties.items() if _code(other) in codes), None)
             if duty is None:
                 self._raise_out_of_step(point)
             duty()
-
-    def start_header_exchange(self, point: str, words: Words) -> None:
-        """Start the `exchange_headers` that is sure to be this rank's next, so that work can hide its latency."""
-        if self.size > 1 and not self.broken:
-            self._announced = point
-            self._headers.start(_code(point), self._status(), words, self.timeout)
 
     def are_all_at(self, point: str, others: Iterable[str]) -> bool:
         """`exchange_headers`, for a `point` that ranks which wait at one of the `others` join from there."""
@@ -227,7 +243,7 @@ class Channel:
 
     def all_gather_int(self, point: str, value: int) -> list[int]:
         """Every rank's `value`."""
-        return [words[0] for words in self.exchange_headers(point, [[value]] * self.size)]
+        return [integer for (integer,) in self._meet(point, [[value]] * self.mesh.size, {})]
 
     def all_gather_object(self, point: str, value: Any) -> list[Any]:
         """Every rank's picklable `value`."""
@@ -236,27 +252,27 @@ class Channel:
 
     def all_gather_unannounced(self, point: str, value: Any) -> list[Any]:
         """`all_gather_object`, for ranks that have just exchanged a header."""
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.mesh.size
+        if self.mesh.size > 1:
             with self._sending_objects(point):
-                dist.all_gather_object(values, value, group=self._group)
+                dist.all_gather_object(values, value, group=self.mesh.control_group)
         return values
 
     def gather_unannounced(self, point: str, value: Any) -> list[Any]:
         """Every rank's `value` on rank 0, and nothing on the others. For ranks that have just exchanged a header."""
-        values = [value] * self.size if self.rank == 0 else []
-        if self.size > 1:
+        values = [value] * self.mesh.size if self.mesh.rank == 0 else []
+        if self.mesh.size > 1:
             with self._sending_objects(point):
-                dist.gather_object(value, values or None, group=self._group)
+                dist.gather_object(value, values or None, group=self.mesh.control_group)
         return values
 
     def broadcast_object(self, point: str, value: Any) -> Any:
         """Rank 0's picklable `value`."""
         self.exchange_headers(point)
         values = [value]
-        if self.size > 1:
+        if self.mesh.size > 1:
             with self._sending_objects(point):
-                dist.broadcast_object_list(values, 0, group=self._group)
+                dist.broadcast_object_list(values, 0, group=self.mesh.control_group)
         return values[0]
 
     @contextmanager
@@ -272,7 +288,7 @@ class Channel:
         try:
             yield
         except BaseException as error:
-            self.report_failure(error, self.timeout if isinstance(error, Exception) else _GRACE)
+            self.report_failure(error, self.mesh.timeout if isinstance(error, Exception) else _GRACE)
             raise
         self.exchange_headers(point)
 
@@ -290,18 +306,20 @@ class Channel:
         """Give up on the connections. Returns the best explanation there is."""
         assert self._connections is not None
         own = (
-            f"Rank {self.rank} lost contact with another rank while waiting for {what}. That rank was killed, or did "
-            f"not get there within the strategy's `timeout` ({self.timeout}); its own output may say why."
+            f"Rank {self.mesh.rank} lost contact with another rank while waiting for {what}. That rank was killed, or "
+            f"did not get there within the strategy's `timeout` ({self.mesh.timeout}); its own output may say why."
         )
         return self._connections.close() or own
 
     def explain_or_report(self, error: BaseException) -> None:
         """For the error that ends a run. If it only follows from another rank's failure, it is given that cause."""
-        if self.size == 1 or error is self._settled or isinstance(error, RankError):
+        if self.mesh.size == 1 or error is self._settled or isinstance(error, RankError):
             return
         if self.is_lost_contact(error):
             error.args = (f"{self.close('a collective of DDP or of the module')}\n{error}",)
-        elif self.broken and not takes_cpu_path(self.device):  # an aborted NCCL collective returns arbitrary values
+        elif self.broken and not takes_cpu_path(
+            self.mesh.device
+        ):  # an aborted NCCL collective returns arbitrary values
             error.add_note(f"The connections between the ranks were closed. {self.close('a collective')}")
         else:
             self.report_failure(error)
@@ -316,7 +334,7 @@ class Channel:
         if self._connections is None or self.broken or error is self._settled or isinstance(error, RankError):
             return
         self._settled = error
-        message = f"Rank {self.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
+        message = f"Rank {self.mesh.rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
         self._connections.post(message)
         if not self.is_mid_exchange:
             with suppress(RuntimeError):
@@ -346,50 +364,51 @@ class Channel:
             self._connections.settle()
         return "\n".join(filter(None, messages))
 
-    def _serve_until_none_asks(self, point: str, words: Words | None) -> tuple[list[int], Words]:
+    def _serve_until_none_asks(self, point: str, payloads: Payloads | None) -> tuple[list[int], Payloads]:
         while True:
-            codes, heard = self._exchange_once(point, words)
+            codes, received = self._exchange_once(point, payloads)
             if _code(ASKING) in codes or _code(_REQUESTING) in codes:
-                self._serve_turn(*self._next_turn(codes, heard), heard)
+                self._serve_turn(*self._next_turn(codes, received), received)
                 continue
             if len(set(codes)) == 1 and not self._is_serving:
                 self.clock, self.turn = 0, (self.turn[0] + 1, 0)
                 if self._connections is not None:
                     self._connections.counter.note_meeting()
-            return codes, heard
+            return codes, received
 
     @staticmethod
-    def _lookups(ranks: list[int], heard: Words) -> Words:
-        return [words if rank in ranks else [] for rank, words in enumerate(heard)]
+    def _lookups(ranks: list[int], received: Payloads) -> list[LookupHeader]:
+        """What these ranks ask. The others ask nothing."""
+        return [decode(LookupHeader, payload if rank in ranks else []) for rank, payload in enumerate(received)]
 
     def _status(self) -> int:
         assert self._connections is not None
         count = self._connections.counter.count_for_header() % (1 << _COUNT_BITS)
         return (self.clock << _COUNT_BITS | count) << _SIGNAL_BITS | self.own_signals
 
-    def _exchange_once(self, point: str, words: Words | None) -> tuple[list[int], Words]:
+    def _exchange_once(self, point: str, payloads: Payloads | None) -> tuple[list[int], Payloads]:
         if self._connections is None:
             self.shared_signals |= self.own_signals
-            return [_code(point)], words or [[]]
+            return [_code(point)], payloads or [[]]
         with self.waiting_for(point):
             self._exchanging = True
-            headers = self._send_and_wait(point, words, self.timeout)
+            headers = self._send_and_wait(point, payloads, self.mesh.timeout)
             codes, statuses, counts, longest_by_rank = headers[:, :FIXED_WORDS].T.tolist()
             if _code(_FAILED) in codes:
-                raise RankError(self._hear_failures(None, self.timeout))
+                raise RankError(self._hear_failures(None, self.mesh.timeout))
             self.shared_signals |= reduce(or_, statuses) % (1 << _SIGNAL_BITS)
             self._clocks = [word >> _SIGNAL_BITS + _COUNT_BITS for word in statuses]
             length = FIXED_WORDS + max(longest_by_rank)
             if length > self._headers.length:
-                longer = Headers(self._group, self.rank, self.size, length)
-                headers = self._send_and_wait(point, words, self.timeout, longer)
+                longer = Headers(self.mesh, length)
+                headers = self._send_and_wait(point, payloads, self.mesh.timeout, longer)
             self._exchanging = False
-        self.data_group = self._connections.data
+        self.data_group = self.mesh.data_group
         is_uneven = len({(word >> _SIGNAL_BITS) % (1 << _COUNT_BITS) for word in statuses}) > 1
         if is_uneven and (_code(ASKING) in codes or _code(_REQUESTING) in codes):
             self._avoid_pending_collectives(point)
-        heard = headers[:, FIXED_WORDS:length].tolist()
-        return codes, [own[:count] for own, count in zip(heard, counts, strict=True)]
+        received = headers[:, FIXED_WORDS:length].tolist()
+        return codes, [own[:count] for own, count in zip(received, counts, strict=True)]
 
     def _avoid_pending_collectives(self, point: str) -> None:
         """A collective, before the ranks answer one that asks. See Note [Collectives of the user's]."""
@@ -406,14 +425,14 @@ class Channel:
             self._connections.close()
             raise RankError(message)
         if uneven:
-            self.data_group = self._group
+            self.data_group = self.mesh.control_group
 
     def _send_and_wait(
-        self, point: str, words: Words | None, timeout: timedelta, headers: Headers | None = None
+        self, point: str, payloads: Payloads | None, timeout: timedelta, headers: Headers | None = None
     ) -> np.ndarray:
         headers = headers or self._headers
         if not headers.under_way:
-            headers.start(_code(point), self._status(), words, timeout)
+            headers.start(_code(point), self._status(), payloads, timeout)
         elif point != self._announced:
             raise RuntimeError(f"Cannot wait for {point}: the other ranks have been told to expect {self._announced}.")
         self.bytes_sent += headers.nbytes
@@ -440,7 +459,7 @@ class _Waiting(AbstractContextManager[None]):
             )
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, RuntimeError) and self._channel.size > 1 and self._channel.is_lost_contact(error):
+        if isinstance(error, RuntimeError) and self._channel.mesh.size > 1 and self._channel.is_lost_contact(error):
             raise RankError(self._channel.close(self._what)) from error
 
 

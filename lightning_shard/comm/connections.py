@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard import compat
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.order import CollectiveCounter, Counts, place_of_wait
 from lightning_shard.comm.sockets import HostSockets
 from lightning_shard.tensors import devices
@@ -47,12 +48,14 @@ class Connections:
 
     _current: ClassVar[Connections | None] = None
 
-    def __init__(self, data: Any, control: Any, may_use_sockets: bool) -> None:
-        """A collective. `data` is the process group for rows and gradients, and `control` a gloo group for the rest."""
+    def __init__(self, mesh: Mesh, may_use_sockets: bool) -> None:
+        """A collective."""
+        data, control = mesh.data_group, mesh.control_group
+        assert data is not None and control is not None
         self.data, self.control = data, control
         self._is_gloo = dist.get_backend(data) == "gloo"
         self.counter = CollectiveCounter(data, control)
-        self.store = self.control.get_group_store()
+        self.store: Any = self.control.get_group_store()
         # torchrun keeps its store when it restarts the ranks, with the notices of the attempt that failed.
         attempt = [uuid.uuid4().hex]
         with torch.inference_mode(False):
@@ -66,10 +69,10 @@ class Connections:
         self.question: str | None = None  # what to say if this rank's present request is never answered
 
     @classmethod
-    def get(cls, timeout: timedelta) -> Connections:
+    def get(cls, mesh: Mesh) -> Connections:
         """A collective the first time."""
-        if cls._current is None or cls._current.data is not dist.group.WORLD:
-            cls._current = cls(dist.group.WORLD, dist.new_group(backend="gloo", timeout=timeout), may_use_sockets=True)
+        if cls._current is None or cls._current.control is not mesh.control_group:
+            cls._current = cls(mesh, may_use_sockets=True)
         return cls._current
 
     @property

@@ -16,10 +16,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.sockets import Exchange, HostSockets
 from lightning_shard.tuning import Poller
 
-Words = Sequence[Sequence[int]]  # one list of integers for each rank
+Payloads = Sequence[Sequence[int]]  # an encoded header for each rank: see `encoding.py`
 
 MOST_DIRECT = 32  # ranks
 FIXED_WORDS = 4  # the sender's point, its status, the count of words here, the most that it sends to any
@@ -34,7 +35,7 @@ class Bundle(NamedTuple):
 
 def header_length(ranks: int) -> int:
     """In words. A longer message takes a second exchange."""
-    return 64 if ranks <= MOST_DIRECT else 16
+    return 64 if ranks <= MOST_DIRECT else 18
 
 
 def relay_hops(ranks: int) -> list[list[Bundle]]:
@@ -58,8 +59,13 @@ def header_cost(ranks: int, length: int | None = None) -> tuple[int, int]:
 class Headers:
     """The memory for one exchange at a time."""
 
-    def __init__(self, group: Any, rank: int, ranks: int, length: int, sockets: HostSockets | None = None) -> None:
-        self._group, self._rank, self._ranks, self.length, self._sockets = group, rank, ranks, length, sockets
+    def __init__(self, mesh: Mesh, length: int, sockets: HostSockets | None = None) -> None:
+        ranks = mesh.size
+        self._group: Any = mesh.control_group  # whose low-level methods have no annotations
+        self._rank = mesh.rank
+        self._ranks = ranks
+        self._sockets = sockets
+        self.length = length
         self._outgoing, self._incoming = np.zeros((2, ranks, length), dtype=np.int64)
         self._tensors = _tensor(self._incoming), _tensor(self._outgoing)
         self._rows = list(self._outgoing), list(self._incoming)
@@ -72,12 +78,12 @@ class Headers:
     def under_way(self) -> bool:
         return self._work is not None
 
-    def start(self, code: int, status: int, words: Words | None, timeout: timedelta) -> None:
-        if words is None:
+    def start(self, code: int, status: int, payloads: Payloads | None, timeout: timedelta) -> None:
+        if payloads is None:
             self._outgoing[:, :FIXED_WORDS] = code, status, 0, 0
         else:
-            longest, room = max(map(len, words)), self.length - FIXED_WORDS
-            for rank, message in enumerate(words):
+            longest, room = max(map(len, payloads)), self.length - FIXED_WORDS
+            for rank, message in enumerate(payloads):
                 header = [code, status, len(message), longest, *message[:room]]
                 self._outgoing[rank, : len(header)] = header
         if self._sockets is not None and not self._hops:

@@ -22,6 +22,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import Any, ClassVar
@@ -33,6 +34,7 @@ import torch.distributed as dist
 from lightning_shard import compat
 from lightning_shard.comm.channel import OTHER_THREAD, Channel, JointWrite, RankError
 from lightning_shard.comm.connections import Connections
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.stalls import StallWatch
 from lightning_shard.comm.wishes import FAILED, FINISHED, RUNNING, WAY_OUT, Status, Wish, reason_to_end, refusal_of
 
@@ -52,8 +54,9 @@ class StandbyChannel(Channel):
     def __init__(self, like: Channel) -> None:
         """A collective."""
         self.number = 0  # until it is complete
-        self._responder = Responder.get(like)
-        super().__init__(like.rank, like.size, like.device, like.timeout, False, self._responder.connections)
+        self._responder = Responder.get(like.mesh)
+        mesh = replace(self._responder.mesh, device=like.mesh.device, timeout=like.mesh.timeout)
+        super().__init__(mesh, polls=False, connections=self._responder.connections)
         self.is_open = False  # whether the model uses it now
         self.number = max(like.all_gather_int("the tables to be taken over", self._responder.count)) + 1
         self._responder.add(self)
@@ -68,7 +71,7 @@ class StandbyChannel(Channel):
 
     def is_for(self, channel: Channel) -> bool:
         """Whether it suits a model that has run on `channel`."""
-        return (self._responder, self.device) == (Responder.get(channel), channel.device)
+        return (self._responder, self.mesh.device) == (Responder.get(channel.mesh), channel.mesh.device)
 
     def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
         self.refuse_forked_process()
@@ -82,17 +85,17 @@ class StandbyChannel(Channel):
 
     def finish_kernels(self) -> None:
         """Before another thread, which has another stream, may use the shards."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        if self.mesh.device.type == "cuda":
+            torch.cuda.current_stream(self.mesh.device).synchronize()
 
     @contextmanager
     def on_own_stream(self) -> Iterator[None]:
         """A collective of the user's blocks the default stream until the rank that is reading has joined it."""
-        if self.device.type != "cuda":
+        if self.mesh.device.type != "cuda":
             yield
             return
-        torch.cuda.set_device(self.device)
-        with torch.cuda.stream(torch.cuda.Stream(self.device)):
+        torch.cuda.set_device(self.mesh.device)
+        with torch.cuda.stream(torch.cuda.Stream(self.mesh.device)):
             yield
             self.finish_kernels()
 
@@ -110,11 +113,11 @@ class Responder:
 
     _current: ClassVar[Responder | None] = None
 
-    def __init__(self, like: Channel) -> None:
-        self._runs = Connections.get(like.timeout)
-        group = dist.new_group(backend="gloo", timeout=like.timeout)
-        self.connections = Connections(group, group, may_use_sockets=False)
-        self._channel = Channel(like.rank, like.size, torch.device("cpu"), like.timeout, False, self.connections)
+    def __init__(self, of_runs: Mesh) -> None:
+        self._runs = Connections.get(of_runs)
+        self.mesh = of_runs.on_new_group()
+        self.connections = Connections(self.mesh, may_use_sockets=False)
+        self._channel = Channel(self.mesh, polls=False, connections=self.connections)
         self._channels: WeakValueDictionary[int, StandbyChannel] = WeakValueDictionary()
         self.count = 0  # of the models that have had a channel
         self.lock = threading.RLock()  # held while this rank's shards are served
@@ -134,10 +137,10 @@ class Responder:
         Finalize(None, self.leave, exitpriority=100)  # unlike `atexit`, it also runs in a forked rank
 
     @classmethod
-    def get(cls, like: Channel) -> Responder:
+    def get(cls, of_runs: Mesh) -> Responder:
         """A collective the first time."""
-        if cls._current is None or cls._current._runs is not Connections.get(like.timeout):
-            cls._current = cls(like)
+        if cls._current is None or cls._current._runs is not Connections.get(of_runs):
+            cls._current = cls(of_runs)
         return cls._current
 
     # On the user's threads
@@ -240,14 +243,14 @@ class Responder:
                 _wait_for_key(waiter, key)
                 self._next_call += 1  # before the wish is read, so that a later one makes a new call
                 self._answer_call()
-                if self._channel.rank == 0:
+                if self.mesh.rank == 0:
                     waiter.delete_key(key)
         except RankError as error:
             self._ended = str(error)
         except RuntimeError:
             self._ended = "Rank 0 or its launcher has ended."
         finally:
-            self._ended = self._ended or f"The thread of rank {self._channel.rank} has failed."
+            self._ended = self._ended or f"The thread of rank {self.mesh.rank} has failed."
             self._has_ended.set()
 
     def _answer_call(self) -> None:
@@ -256,14 +259,13 @@ class Responder:
             wish = None
         write = 0 if wish is None or wish.write is None else wish.write.digest or 1
         collectives = self._runs.collectives + compat.collectives_started(self._runs.control)
-        own = Status(self._state, self._stalls.look(), collectives, 0 if wish is None else wish.model, write)
         dropped = [number for number in list(self._in_use) if number not in self._channels]
-        heard = self._channel.exchange_headers("an answer", [[*own, *dropped]] * self._channel.size)
-        statuses = [Status(*words[: len(own)]) for words in heard]
+        own = Status(self._state, self._stalls.look(), collectives, 0 if wish is None else wish.model, write, dropped)
+        statuses = self._channel.all_gather_headers("an answer", own)
         if (reason := reason_to_end(statuses)) is not None:
             self._ended = reason
             return
-        self._release(set.intersection(*(set(words[len(own) :]) for words in heard)))
+        self._release(set.intersection(*(set(status.dropped) for status in statuses)))
 
         read = min((status.model for status in statuses if status.model and not status.write), default=0)
         is_joint_write = write and all(status.wish == own.wish for status in statuses)
@@ -303,13 +305,13 @@ class Responder:
 
     def _open_channel(self, model: int) -> StandbyChannel:
         """The rank that asks may be the first to have left the Trainer."""
-        deadline = time.monotonic() + self._channel.timeout.total_seconds()
+        deadline = time.monotonic() + self.mesh.timeout.total_seconds()
         while time.monotonic() < deadline and self._state != FAILED:
             channel = self._channels.get(model) or self._kept.get(model)
             if channel is not None and channel.is_open:
                 return channel
             time.sleep(0.001)
-        self.connections.post(f"Rank {self._channel.rank} was asked for a table that its Trainer is still using.")
+        self.connections.post(f"Rank {self.mesh.rank} was asked for a table that its Trainer is still using.")
         raise RankError(self.connections.close())
 
 

@@ -48,9 +48,9 @@ def all_to_all(
     channel: Channel, what: str, outgoing: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[TensorSpec]]
 ) -> list[list[Tensor]]:
     """Send `outgoing[rank]` to each rank, and return the tensors from each, as views of one new buffer."""
-    if channel.size == 1:
+    if channel.mesh.size == 1:
         return [list(outgoing[0])]
-    messages = [[_bytes_of(tensor.to(channel.device)) for tensor in message] for message in outgoing]
+    messages = [[_bytes_of(tensor.to(channel.mesh.device)) for tensor in message] for message in outgoing]
     incoming = _exchange_padded(
         channel, what, messages, [[item.nbytes for item in message] for message in expected], None
     )
@@ -72,18 +72,18 @@ def all_to_all_split(
     Returns the expected tensors, with the ranks' rows end to end. `meanwhile` is work to do while they travel.
     The count of operators does not depend on the count of ranks.
     """
-    if channel.size == 1:
+    if channel.mesh.size == 1:
         return [tensor for tensor, _ in outgoing]
     sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
     received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
     if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
         sent = _bytes_of(outgoing[0][0])
         arrived = [_exchange_bytes(channel, what, sent, sent_sizes[0], received_sizes[0], meanwhile)]
-    elif takes_cpu_path(channel.device):
+    elif takes_cpu_path(channel.mesh.device):
         arrived = _exchange_on_cpu(channel, what, [x for x, _ in outgoing], sent_sizes, received_sizes, meanwhile)
     else:
         pieces = [_bytes_of(x).split_with_sizes(sizes) for (x, _), sizes in zip(outgoing, sent_sizes, strict=True)]
-        messages, sizes = (_by_rank(lists, channel.size) for lists in (pieces, received_sizes))
+        messages, sizes = (_by_rank(lists, channel.mesh.size) for lists in (pieces, received_sizes))
         arrived = [join(x) for x in zip(*_exchange_padded(channel, what, messages, sizes, meanwhile), strict=True)]
     return [_typed(tensor, item) for tensor, (item, _) in zip(arrived, expected, strict=True)]
 
@@ -122,8 +122,8 @@ def _exchange_on_cpu(
     meanwhile: Callable[[], None] | None,
 ) -> list[Tensor]:
     """`_exchange_padded` in NumPy's cheaper calls. Sizes are by tensor, then rank. Returns each tensor's bytes."""
-    sent_sizes, places = _padded_layout(sizes, channel.size)
-    received_sizes, their_places = _padded_layout(theirs, channel.size)
+    sent_sizes, places = _padded_layout(sizes, channel.mesh.size)
+    received_sizes, their_places = _padded_layout(theirs, channel.mesh.size)
     sent = np.empty(sum(sent_sizes), dtype=np.uint8)
     for tensor, own in zip(tensors, places, strict=True):
         data, start = _bytes_of(tensor).numpy(), 0
@@ -156,7 +156,7 @@ def _exchange_padded(
     meanwhile: Callable[[], None] | None,
 ) -> list[Sequence[Tensor]]:
     """Strings of bytes for each rank, padded and sent as one. Returns those from each rank, which have `sizes`."""
-    paddings = _paddings(channel.device)
+    paddings = _paddings(channel.mesh.device)
     pieces: list[Tensor] = []
     for piece in chain.from_iterable(messages):
         pieces += (piece, paddings[-piece.nbytes % ALIGNMENT])
@@ -180,7 +180,7 @@ def _exchange_bytes(
     if sent.data_ptr() % ALIGNMENT:
         sent = sent.clone()
     with channel.waiting_for(what), outside_inference():
-        received = scratch(what, (sum(received_sizes),), torch.uint8, channel.device)
+        received = scratch(what, (sum(received_sizes),), torch.uint8, channel.mesh.device)
         work = dist.all_to_all_single(
             received, sent, received_sizes, sent_sizes, group=channel.data_group, async_op=True
         )
@@ -190,28 +190,30 @@ def _exchange_bytes(
             channel.poller.wait(work)
         else:  # only the device's stream waits
             work.wait()
-    channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.rank]
+    channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.mesh.rank]
     return received
 
 
 def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
     """Every rank's flat `part`, end to end. The parts have one length, which comes from `aligned`."""
     assert part.nbytes % ALIGNMENT == 0
-    whole = part.new_empty(len(part) * channel.size)
+    whole = part.new_empty(len(part) * channel.mesh.size)
     with channel.waiting_for(what):
         getattr(dist, ALL_GATHER)(whole, part, group=channel.data_group)
-    channel.bytes_sent += part.nbytes * (channel.size - 1)
+    channel.bytes_sent += part.nbytes * (channel.mesh.size - 1)
     return whole
 
 
 def all_sum(channel: Channel, what: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The sums over the ranks of tensors of one dtype, as views of one new buffer."""
     sizes = [tensor.numel() for tensor in tensors]
-    share = aligned(math.ceil(sum(sizes) / channel.size), tensors[0].element_size())
-    sizes.append(share * channel.size - sum(sizes))
-    flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_zeros(sizes[-1])]).to(channel.device)
-    if channel.size > 1:
+    share = aligned(math.ceil(sum(sizes) / channel.mesh.size), tensors[0].element_size())
+    sizes.append(share * channel.mesh.size - sum(sizes))
+    flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_zeros(sizes[-1])]).to(
+        channel.mesh.device
+    )
+    if channel.mesh.size > 1:
         with channel.waiting_for(what):
             dist.all_reduce(flat, group=channel.data_group)
-        channel.bytes_sent += 2 * share * flat.element_size() * (channel.size - 1)
+        channel.bytes_sent += 2 * share * flat.element_size() * (channel.mesh.size - 1)
     return [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), tensors, strict=False)]

@@ -19,13 +19,14 @@ RUNNING, FINISHED, FAILED = range(3)
 
 
 class Status(NamedTuple):
-    """A rank's words in the exchange before a session. The numbers of the models that it has dropped follow them."""
+    """A rank's header in the exchange before a session."""
 
     state: int
-    stall: int  # a `Stall`
+    stall: Stall
     collectives: int  # that it has started on the groups of its runs
     model: int  # the number of the one that it wishes to use, or 0
     write: int  # the digest of the write that it wishes to make, or 0
+    dropped: Sequence[int]  # the numbers of the models that it no longer refers to
 
     @property
     def wish(self) -> tuple[int, int]:

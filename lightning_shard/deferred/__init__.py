@@ -1,6 +1,6 @@
 """Tables that are described but not built.
 
-A `Deferred` tensor is a view of a `LazyStorage`, which holds a `Recipe` instead of values. Initialisers, views and
+A `Deferred` tensor is a view of a `UnbuiltStorage`, which holds a `Recipe` instead of values. Initialisers, views and
 copies are recorded. Any other operation builds the values, and the tensor becomes an ordinary one.
 """
 
@@ -8,7 +8,6 @@ from lightning_shard.deferred.draws import LARGEST_DRAW
 from lightning_shard.deferred.modules import (
     counting_meta_writes,
     deferring_constructor,
-    deferring_keyed_memory,
     initializer,
     materialize,
     recipe_from,
@@ -27,7 +26,6 @@ __all__ = [
     "Step",
     "counting_meta_writes",
     "deferring_constructor",
-    "deferring_keyed_memory",
     "initializer",
     "materialize",
     "recipe_from",

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.deferred.ordinary import replace_contents
 from lightning_shard.deferred.recipes import Recipe, Step
-from lightning_shard.deferred.storage import META, LazyStorage, extent
+from lightning_shard.deferred.storage import META, UnbuiltStorage, extent
 from lightning_shard.deferred.tensor import Deferred
 from lightning_shard.plan.options import parse_init
-from lightning_shard.store.memory import lazy_zeros
 
 _CPU = torch.device("cpu")
 
@@ -68,7 +67,7 @@ def deferring_constructor(init: Callable[..., None], draws: bool = True) -> Call
             init(*args, **kwargs)
             return
         recipe = Recipe((like.shape[0], like.shape[1]))
-        given["_weight"] = Deferred.whole(LazyStorage(recipe, like.dtype, _CPU, home if draws else META))
+        given["_weight"] = Deferred.whole(UnbuiltStorage(recipe, like.dtype, _CPU, home if draws else META))
         init(*bound.args, **bound.kwargs)
         given["self"].reset_parameters()
         if home == META:
@@ -77,22 +76,10 @@ def deferring_constructor(init: Callable[..., None], draws: bool = True) -> Call
     return build
 
 
-def deferring_keyed_memory(allocate: Callable[..., None]) -> Callable[..., None]:
-    """The `_allocate` of a keyed module that gets a deferred weight."""
-
-    def build(module: Any, device: torch.device, dtype: torch.dtype) -> None:
-        allocate(module, META, dtype)
-        recipe = Recipe((module.capacity, module.embedding_dim))
-        module.weight = nn.Parameter(Deferred.of(recipe, dtype, _CPU))
-        module._buffers.update({name: lazy_zeros(x.shape, x.dtype, _CPU) for name, x in module._buffers.items()})
-
-    return build
-
-
 def swap_data(parameter: Tensor, value: Tensor) -> None:
     """Give a meta or deferred parameter other data, where assigning to `.data` cannot. The object stays the same."""
-    if isinstance(parameter, Deferred) and parameter.lazy_storage.values is None:
-        parameter.lazy_storage.placed.append(extent(parameter))
+    if isinstance(parameter, Deferred) and parameter.unbuilt_storage.values is None:
+        parameter.unbuilt_storage.placed.append(extent(parameter))
     replace_contents(parameter, nn.Parameter(value, parameter.requires_grad))
 
 
@@ -185,7 +172,7 @@ def _build_meta_tensors(name: str, module: nn.Module, weights: Collection[int]) 
         swap_data(parameter, torch.empty_like(parameter, device="cpu"))
     for key in buffers:
         setattr(module, key, torch.zeros_like(getattr(module, key), device="cpu"))
-    recipes = [x.lazy_storage.recipe for x in module.parameters() if isinstance(x, Deferred)]
+    recipes = [x.unbuilt_storage.recipe for x in module.parameters() if isinstance(x, Deferred)]
     of_meta_tables = [recipe for recipe in recipes if recipe.meta_initializer is not None]
     tied = {key: x for key, x in module._parameters.items() if x is not None and id(x) in weights}
     module._parameters.update({key: nn.Parameter(torch.empty(x.shape, device="meta")) for key, x in tied.items()})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 
-_CONTENTS = ("lazy_storage", "origin", "_is_param")  # the attributes that describe a `Deferred`
+_CONTENTS = ("unbuilt_storage", "origin", "_is_param")  # the attributes that describe a `Deferred`
 
 
 def replace_contents(tensor: Tensor, contents: Tensor) -> None:

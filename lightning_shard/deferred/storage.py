@@ -30,7 +30,7 @@ def extent(view: Tensor) -> range:
 
 
 @dataclass(eq=False)
-class LazyStorage:
+class UnbuiltStorage:
     recipe: Recipe
     dtype: torch.dtype
     device: torch.device
@@ -73,7 +73,7 @@ class LazyStorage:
         self.recipe.add(step)
         return True
 
-    def record_copy(self, rows: range, source: LazyStorage, first_row: int) -> bool:
+    def record_copy(self, rows: range, source: UnbuiltStorage, first_row: int) -> bool:
         """False if the copy has to be computed instead."""
         steps = [*self.recipe.all_steps(), *source.recipe.all_steps()]
         if sum(isinstance(step.action, Copy) for step in steps) >= _MOST_COPIES:

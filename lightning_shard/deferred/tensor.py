@@ -33,7 +33,7 @@ from lightning_shard.deferred.functions import (
     tensors_in,
 )
 from lightning_shard.deferred.recipes import ELEMENT_WISE, Recipe, Step
-from lightning_shard.deferred.storage import META, LazyStorage
+from lightning_shard.deferred.storage import META, UnbuiltStorage
 from lightning_shard.plan.placement import overlap
 from lightning_shard.store.table import table_of
 from lightning_shard.tensors.wrappers import Wrapper, guard_data_assignment
@@ -53,9 +53,9 @@ class _Origin(NamedTuple):
 
 
 class Deferred(Wrapper):
-    """A view of a `LazyStorage`. See Note [Recorded or ordinary]."""
+    """A view of a `UnbuiltStorage`. See Note [Recorded or ordinary]."""
 
-    lazy_storage: LazyStorage
+    unbuilt_storage: UnbuiltStorage
     origin: _Origin | None = None  # set if autograd tracks it
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
@@ -65,16 +65,16 @@ class Deferred(Wrapper):
     @staticmethod
     def of(recipe: Recipe, dtype: torch.dtype, device: torch.device) -> Deferred:
         """Its random steps draw by block, and leave the generators alone."""
-        return Deferred.whole(LazyStorage(recipe, dtype, device))
+        return Deferred.whole(UnbuiltStorage(recipe, dtype, device))
 
     @staticmethod
-    def whole(storage: LazyStorage) -> Deferred:
+    def whole(storage: UnbuiltStorage) -> Deferred:
         return _view(storage, storage.recipe.shape, (storage.recipe.shape[1], 1), 0)
 
     @property
     def rows(self) -> range | None:
         """Those of its storage, if it is a matrix of whole rows that has no values yet."""
-        storage = self.lazy_storage
+        storage = self.unbuilt_storage
         if storage.values is not None or self.shape[1:] != storage.recipe.shape[1:]:
             return None
         return storage.rows_of(self)
@@ -82,7 +82,7 @@ class Deferred(Wrapper):
     @property
     def recipe(self) -> Recipe | None:
         """How to compute it, or None if it has no `rows`."""
-        storage, rows = self.lazy_storage, self.rows
+        storage, rows = self.unbuilt_storage, self.rows
         if rows is None:
             return None
         if len(rows) == storage.recipe.shape[0]:
@@ -91,7 +91,7 @@ class Deferred(Wrapper):
 
     def record(self, action: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Note an element-wise change in place. False if it has to be computed instead."""
-        storage = self.lazy_storage
+        storage = self.unbuilt_storage
         rows = storage.rows_of(self)
         if rows is None or storage.values is not None:
             return False
@@ -107,8 +107,8 @@ class Deferred(Wrapper):
 
     def built(self, cause: str | None = None) -> Tensor:
         """An ordinary tensor without a graph, in the memory that all views of the storage share."""
-        self.lazy_storage.check_not_placed(self)
-        values = self.lazy_storage.build(cause)
+        self.unbuilt_storage.check_not_placed(self)
+        values = self.unbuilt_storage.build(cause)
         with compat.plainly():
             return values.as_strided(self.shape, self.stride(), self.storage_offset()).data
 
@@ -137,7 +137,7 @@ class Deferred(Wrapper):
     def _with_graph(self, values: Tensor, cause: str | None) -> Tensor:
         """The graph that it has leads to its origin's present contents, which the origin is about to lose."""
         origin, is_view = self.origin or (None, False)
-        if isinstance(origin, Deferred) and not origin.lazy_storage.placed:
+        if isinstance(origin, Deferred) and not origin.unbuilt_storage.placed:
             origin.make_ordinary(cause)
         if origin is not None and not isinstance(origin, Wrapper) and table_of(origin) is None:
             if compat.is_alias(origin, values):
@@ -150,7 +150,7 @@ class Deferred(Wrapper):
 
     @property
     def data(self) -> Tensor:
-        return _alias(self.lazy_storage, self)
+        return _alias(self.unbuilt_storage, self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -160,7 +160,7 @@ class Deferred(Wrapper):
         elif isinstance(value, Deferred):
             with compat.plain_torch_functions():
                 Tensor.data.__set__(self, value.data)  # type: ignore[attr-defined]
-            self.lazy_storage = value.lazy_storage
+            self.unbuilt_storage = value.unbuilt_storage
         else:
             with torch.inference_mode(False):
                 holder = torch.empty(0, dtype=self.dtype, device=self.device, requires_grad=self.requires_grad)
@@ -175,7 +175,7 @@ class Deferred(Wrapper):
         return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        storage = self.lazy_storage
+        storage = self.unbuilt_storage
         if storage.values is not None or not self.is_leaf or self.grad is not None:
             self.make_ordinary("`deepcopy`")
             return deepcopy(self, memo)
@@ -188,7 +188,7 @@ class Deferred(Wrapper):
         return twin
 
     def __repr__(self) -> str:  # type: ignore[override]
-        storage = self.lazy_storage
+        storage = self.unbuilt_storage
         if storage.placed or (storage.values is None and storage.nbytes > LARGEST_DRAW):
             return f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype}, not built)"
         self.make_ordinary("Printing")
@@ -224,19 +224,19 @@ class Deferred(Wrapper):
             return _run_on_values(func, name, args, kwargs)
 
 
-def _view(storage: LazyStorage, shape: Sequence[int], stride: Sequence[int], offset: int) -> Deferred:
+def _view(storage: UnbuiltStorage, shape: Sequence[int], stride: Sequence[int], offset: int) -> Deferred:
     guard_data_assignment()
     tensor = compat.strided_wrapper_tensor(Deferred, shape, stride, offset, storage.dtype, storage.device)
-    tensor.lazy_storage = storage
+    tensor.unbuilt_storage = storage
     return tensor
 
 
-def _alias(storage: LazyStorage, like: Tensor) -> Deferred:
+def _alias(storage: UnbuiltStorage, like: Tensor) -> Deferred:
     return _view(storage, like.shape, like.stride(), int(like.storage_offset()))
 
 
 def _users_attributes(tensor: Deferred) -> dict[str, Any]:
-    own = ("lazy_storage", "origin", "_sharded_table")
+    own = ("unbuilt_storage", "origin", "_sharded_table")
     return {name: value for name, value in vars(tensor).items() if name not in own}
 
 
@@ -273,7 +273,7 @@ def _run_on_values(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> A
 
 def _defer(func: Any, name: str, first: Deferred, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """An operator's result, if it can be had without values."""
-    storage = first.lazy_storage
+    storage = first.unbuilt_storage
     if name == "detach":  # even with values, since `nn.Parameter` wants it to keep the class
         return _alias(storage, first)
     if name in FACTORIES:
@@ -298,7 +298,7 @@ def _defer(func: Any, name: str, first: Deferred, args: Any, kwargs: dict[str, A
 
 
 def _meta_twin(tensor: Deferred) -> Tensor:
-    whole = torch.empty(tensor.lazy_storage.recipe.shape, dtype=tensor.dtype, device=META)
+    whole = torch.empty(tensor.unbuilt_storage.recipe.shape, dtype=tensor.dtype, device=META)
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -308,10 +308,10 @@ def _take_view(func: Any, base: Deferred, args: Any, kwargs: dict[str, Any]) -> 
     view = func(_meta_twin(base), *args, **kwargs)
     if not isinstance(view, Tensor) or view.dtype != base.dtype or view.is_neg():
         return None
-    return _alias(base.lazy_storage, view)
+    return _alias(base.unbuilt_storage, view)
 
 
-def _new_storage(like: Deferred, recipe: Recipe, kwargs: dict[str, Any], keeps_home: bool) -> LazyStorage | None:
+def _new_storage(like: Deferred, recipe: Recipe, kwargs: dict[str, Any], keeps_home: bool) -> UnbuiltStorage | None:
     """For the result of an operator that takes `dtype`, `device` and the like, if that can be deferred."""
     dtype = kwargs.get("dtype") or like.dtype
     device = kwargs.get("device") or like.device
@@ -320,8 +320,8 @@ def _new_storage(like: Deferred, recipe: Recipe, kwargs: dict[str, Any], keeps_h
     if not is_plain or device == META or dtype not in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
         return None
     device = torch.empty(0, device=device).device  # with its index
-    home = like.lazy_storage.home if keeps_home or kwargs.get("device") is None else device
-    return LazyStorage(recipe, dtype, device, home)
+    home = like.unbuilt_storage.home if keeps_home or kwargs.get("device") is None else device
+    return UnbuiltStorage(recipe, dtype, device, home)
 
 
 def _make_like(func: Any, name: str, like: Deferred, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -341,7 +341,7 @@ def _copy(source: Deferred, kwargs: dict[str, Any]) -> Tensor | None:
         return _meta_twin(source).to(dtype, copy=True)
     if rows is None:
         return None
-    original = source.lazy_storage
+    original = source.unbuilt_storage
     original.check_not_placed(source)
     storage = _new_storage(source, original.recipe_for(rows, dtype), kwargs, keeps_home=original.home == META)
     return None if storage is None else Deferred.whole(storage)
@@ -360,7 +360,7 @@ def _compute_copy(name: str, source: Deferred, args: Any, kwargs: dict[str, Any]
 def _record_copy(target: Deferred, source: Any) -> bool:
     if not isinstance(source, Deferred):
         return target.record("fill_", [source], {})
-    into, out_of = target.lazy_storage, source.lazy_storage
+    into, out_of = target.unbuilt_storage, source.unbuilt_storage
     rows, source_rows = into.rows_of(target), out_of.rows_of(source)
     if rows is None or source_rows is None or out_of.values is not None or target.shape != source.shape:
         return False
@@ -378,10 +378,10 @@ def _record_copy(target: Deferred, source: Any) -> bool:
 def _reduce_for_process(tensor: Deferred) -> Any:
     """A model that was built under `init_module` reaches spawned ranks without being built."""
     geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-    return _rebuild, (tensor.lazy_storage, geometry, tensor.requires_grad, _users_attributes(tensor))
+    return _rebuild, (tensor.unbuilt_storage, geometry, tensor.requires_grad, _users_attributes(tensor))
 
 
-def _rebuild(storage: LazyStorage, geometry: Any, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+def _rebuild(storage: UnbuiltStorage, geometry: Any, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
     tensor = _view(storage, *geometry).requires_grad_(requires_grad)
     vars(tensor).update(attributes)
     return tensor

@@ -13,7 +13,7 @@ further pass takes out of `.grad` has been seen, so it is *carried* apart from t
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from lightning_shard.keyed.hashing import SortedPairs
 from lightning_shard.keyed.index import KeyIndex, Sightings
+from lightning_shard.nn.kind import StateHolder
 from lightning_shard.store.kernels.stock import TorchKernel, fill_rows
 from lightning_shard.tensors.arrays import join, where_true
 from lightning_shard.tensors.grouping import stable_order
@@ -139,13 +140,6 @@ def with_rows(gradient: Tensor, rows: Tensor, values: Tensor | None) -> Tensor:
     return torch.sparse_coo_tensor(
         ids[None], kept, gradient.shape, device=kept.device, is_coalesced=True, check_invariants=False
     )
-
-
-class StateHolder(Protocol):
-    """An optimizer or, for sharded tables, what holds this rank's part of its state."""
-
-    @property
-    def state(self) -> Mapping[Tensor, Mapping[str, Any]]: ...
 
 
 class StateResets:

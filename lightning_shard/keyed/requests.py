@@ -33,14 +33,14 @@ class ReadKeyed(Request):
         counts, starts, total = channel.all_gather_int(WHAT, len(slots)), {}, 0
         for shard in table.plan.shards:
             starts[shard.rank], total = total, total + counts[shard.rank]
-        is_asker = channel.rank in askers
+        is_asker = channel.mesh.rank in askers
         wholes = [x.new_empty(total * is_asker, *x.shape[1:], device="cpu") for x in own]
-        height = max(1, _TURN_BYTES // channel.size // sum(x.shape[1:].numel() * x.itemsize for x in own))
+        height = max(1, _TURN_BYTES // channel.mesh.size // sum(x.shape[1:].numel() * x.itemsize for x in own))
         for first in range(0, max(counts), height):
             sent = [array[slots[first : first + height].to(array.device)] for array in own]
             sizes = [len(range(count)[first : first + height]) * is_asker for count in counts]
             expected = [[wire.TensorSpec((size, *x.shape[1:]), x.dtype) for x in own] * is_asker for size in sizes]
-            outgoing = [sent if rank in askers else [] for rank in range(channel.size)]
+            outgoing = [sent if rank in askers else [] for rank in channel.mesh.ranks]
             for rank, pieces in enumerate(wire.all_to_all(channel, WHAT, outgoing, expected)):
                 for whole, piece in zip(wholes, pieces, strict=False):
                     whole[starts.get(rank, 0) + first :][: len(piece)] = piece

@@ -16,11 +16,11 @@ from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_looku
 from lightning_shard.lookup.autograd import look_up
 from lightning_shard.nn.modules import ComputingWithWeight, load_weight
 from lightning_shard.phase import Phase
-from lightning_shard.weight.refs import Ref
 from lightning_shard.weight.remote.nodes import Bookkeeping
-from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.tensors import ShardedTensor, on_cpu
 from lightning_shard.weight.tracing import refuse_tracing
+from lightning_shard.weight.views import View
 
 
 class ShardedKeyed(ComputingWithWeight):
@@ -38,7 +38,7 @@ class ShardedKeyed(ComputingWithWeight):
     def _look_up(self, lookup: Lookup) -> Tensor:
         refuse_tracing(lookup.table)
         lookup.is_by_key, lookup.skip = True, self.padding_key
-        return look_up(lookup)
+        return look_up(engine_of(lookup.table), lookup)
 
     @torch.compiler.disable
     def _read(self, names: tuple[str, ...], only_held: bool) -> list[Tensor]:
@@ -57,7 +57,7 @@ class ShardedKeyed(ComputingWithWeight):
         if not isinstance(table.weight, ShardedTensor):
             return table.bookkeeping()
         leaves = {name: Bookkeeping((table.rows,), x, table.name, name) for name, x in table.policy.layout.items()}
-        return {name: ShardedTensor.of(Ref.to(table, leaf)) for name, leaf in leaves.items()}
+        return {name: ShardedTensor.of(View.to(table, leaf)) for name, leaf in leaves.items()}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         buffers = self._buffers
@@ -87,7 +87,7 @@ class ShardedKeyed(ComputingWithWeight):
             load_weight(table, entries["weight"])
             for name, own in table.bookkeeping().items():
                 own.copy_(entries.get(name, 0))  # one that was saved with `min_count=1` has no candidates
-            table.history.clock, table.is_pending, table.resets = int(entries["clock"]), False, StateResets()
+            table.history.clock, table.has_pending_keys, table.resets = int(entries["clock"]), False, StateResets()
             return
         # Values that are read from shards, maybe this table's own, are read before any is written.
         with service.quietly():

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import LocalPooling, Lookup
-from lightning_shard.lookup.engine import LookupEngine, engine_of
+from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.lookup.pending import Pending, plain
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.phase import Phase
@@ -23,8 +23,8 @@ from lightning_shard.store.gradients import read_replica
 from lightning_shard.tensors.arrays import cast
 
 
-def look_up(lookup: Lookup) -> Tensor:
-    table, engine = lookup.table, lookup.table.engine
+def look_up(engine: LookupEngine, lookup: Lookup) -> Tensor:
+    table = lookup.table
     if table.plan is None:
         raise RuntimeError(f"Table '{table.name}' cannot be looked up while the strategy is still setting it up.")
     in_step, shows_shard = Phase.FORWARD in engine.phases.activities, table.local is table.weight
@@ -81,7 +81,7 @@ class _LookupFunction(torch.autograd.Function):
             return (None,) * 6
         with compat.plain_torch_functions():
             if ctx.replicated and _needs_torchs_gradient(ctx.lookup.table.weight, ctx.engine):
-                return _gradient_with_torch(ctx.lookup, gradient), *(None,) * 5
+                return _gradient_with_torch(ctx.engine, ctx.lookup, gradient), *(None,) * 5
             if ctx.engine.captured is not None:
                 ctx.engine.captured.append((ctx.lookup, gradient))
             record = _record_once if torch.is_grad_enabled() else _record
@@ -119,13 +119,11 @@ def _needs_torchs_gradient(weight: Tensor, engine: LookupEngine) -> bool:
     return weight.requires_grad and (not is_recording or torch.is_grad_enabled())
 
 
-def _gradient_with_torch(lookup: Lookup, gradient: Tensor) -> Tensor:
+def _gradient_with_torch(engine: LookupEngine, lookup: Lookup, gradient: Tensor) -> Tensor:
     lookup.check_inputs()
-    twin, create_graph = lookup.table.give_block().to(lookup.table.dtype).requires_grad_(), torch.is_grad_enabled()
+    twin, create_graph = lookup.table.shard_for_read().to(lookup.table.dtype).requires_grad_(), torch.is_grad_enabled()
     with torch.enable_grad():  # on a twin without the weight's hooks, which would otherwise run twice
-        result = look_up_with_torch(
-            lookup, twin, sparse=lookup.table.is_sparse or engine_of(lookup.table).captured is None
-        )
+        result = look_up_with_torch(lookup, twin, sparse=lookup.table.is_sparse or engine.captured is None)
     return torch.autograd.grad(result, twin, plain(gradient), create_graph=create_graph)[0]
 
 

@@ -8,30 +8,28 @@ import os
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from lightning_shard import compat
+from lightning_shard.comm.asking import LookupHeader
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.headers import Words
-from lightning_shard.keyed.table import keyed
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.backward import BackwardPass
+from lightning_shard.lookup.backward import BackwardPass, ForwardRecord, TableUse
+from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.store.table import Table, stores_of
-from lightning_shard.store.unsummed import DeferredGradients
+from lightning_shard.store.unsummed import UnsummedGradients
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.devices import takes_cpu_path
 
@@ -41,38 +39,33 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(compat.__file__)
 
 class LookupEngine:
     def __init__(self, tables: Sequence[Table], channel: Channel, phases: Phases) -> None:
-        self.tables, self.keyed_tables = list(tables), keyed(tables)
+        self.tables = list(tables)
         self.weights = [table.weight for table in tables]
-        uses = [*((table, False) for table in tables), *((table, True) for table in self.keyed_tables)]
-        self.uses = {use: bit for bit, use in enumerate(uses)}  # (table, whether by key) -> its bit in a header
-        self.deferred = DeferredGradients()
-        self.promises, self.rounds_served = True, 0  # see Note [Promised gradients]
-        self.sends_early: Callable[[], bool] = bool  # whether DDP starts no collective once autograd has ended
+        uses = [TableUse(table, by_key=False) for table in tables]
+        uses += [TableUse(table, by_key=True) for table in tables if not table.has_fixed_rows]
+        self.use_bits = {use: bit for bit, use in enumerate(uses)}  # see `GradientHeader.uses`
+        self.unsummed = UnsummedGradients()
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True  # lookups in a step wait, and share a round
         self.counts: Counter[str] = Counter()
         self.observer: Callable[[Sequence[RoutedIds]], None] | None = None
         self.backward_pass: BackwardPass | None = None
         self.captured: list[tuple[Any, Tensor]] | None = None  # gradients, while `torch.autograd.grad` runs
-        self.service: Any = None  # which `remote/` keeps here
         self._warned = False
         self.connect(channel, phases)
         self.reset()
 
     def connect(self, channel: Channel, phases: Phases) -> None:
         """To the runtime of the latest Trainer, or to the channel that serves between runs."""
-        self.channel, self.phases, channel.serve = channel, phases, self._serve
+        self.channel, self.phases, channel.serve_lookups = channel, phases, self._serve
         for table in self.tables:
-            table.device, table.engine = channel.device, self
-
-    def disconnect(self) -> None:
-        for table in self.tables:
-            table.engine = None
+            table.device = channel.mesh.device
 
     def reset(self) -> None:
         """Drop what refers to earlier lookups, and take note of the tables' present stores."""
         scratch.release()
-        self.stores, self.saved_routing, self.was_steady = stores_of(self.tables), SavedRouting(), False
+        self.stores = stores_of(self.tables)
+        self.saved_routing = SavedRouting()
         self.replicated_tables = [table for table in self.tables if table.replicated]
         self.saved_replica_routes: list[RoutedIds] = []
         self.end_step()
@@ -89,7 +82,7 @@ class LookupEngine:
         return queue
 
     def flush_replicas(self) -> None:
-        if self._queues[False].lookups and not takes_cpu_path(self.channel.device):
+        if self._queues[False].lookups and not takes_cpu_path(self.channel.mesh.device):
             self.flush()  # one wait for the device then serves both
         elif self._queues[True].lookups:
             queue, self._queues[True] = self._queues[True], LookupQueue(self.flush_replicas)
@@ -114,15 +107,15 @@ class LookupEngine:
             self._answer_replicas(replicas, round_)  # now, since serving the others may change their weights
             where = None if self.phases.in_step else str(call_site())
             with self.channel.session():
-                self._exchange(round_, self.channel.request_rows(round_.header_words(), where))
+                self._exchange(round_, self.channel.request_rows(round_.headers(), where))
             queue.receive(answers := round_.receive())
         self.counts["lookups"] += len(queue.lookups)
         self._count_round(list(answers))
 
-    def _serve(self, heard: Words) -> None:
+    def _serve(self, received: Sequence[LookupHeader]) -> None:
         """Take part in a round without asking for anything."""
         with torch.no_grad():
-            self._exchange(self._new_round(), heard)
+            self._exchange(self._new_round(), received)
 
     def _new_round(self) -> Round:
         return Round(self.channel, self.stores, self.wire_dtype)
@@ -133,10 +126,9 @@ class LookupEngine:
             return nullcontext()
         return self.phases.entering(Phase.ROUND)
 
-    def _exchange(self, round_: Round, heard: Words) -> None:
+    def _exchange(self, round_: Round, received: Sequence[LookupHeader]) -> None:
         with self.exchanging():
-            self.rounds_served += 1
-            round_.send_ids(heard)
+            round_.send_ids(received)
             self.counts["rows_served"] += round_.serve()
         self.saved_routing = round_.saved_routing()
 
@@ -146,7 +138,7 @@ class LookupEngine:
         if self.observer is not None:
             self.observer(routes)
         self._rounds_in_step += Phase.FORWARD in self.phases
-        if self._rounds_in_step == _MANY_ROUNDS and self.lazy and self.channel.size > 1 and not self._warned:
+        if self._rounds_in_step == _MANY_ROUNDS and self.lazy and self.channel.mesh.size > 1 and not self._warned:
             self._warned = True
             warnings.warn(
                 f"This step needs {_MANY_ROUNDS} or more rounds of collectives for its lookups; the last was forced at "
@@ -164,15 +156,25 @@ class LookupEngine:
             )
         return self.backward_pass
 
-    def begin_backward(self, running: BackwardPass, loss: Tensor) -> RemovableHandle | None:
-        """See Note [Gradients wait in `.grad`]. Remove the handle when the pass has ended."""
-        self.backward_pass, self.saved_routing, self.saved_replica_routes = running, SavedRouting(), []
-        pack = partial(running.pack, is_final=running.is_one_pass)
-        return loss.register_hook(lambda _: compat.after_backward(pack)) if loss.requires_grad else None
-
-
-def engine_of(table: Table) -> LookupEngine:
-    return table.engine
+    @contextmanager
+    def recording_gradients(
+        self, loss: Tensor, is_one_pass: bool, has_direct_gradients: Callable[[], bool]
+    ) -> Iterator[BackwardPass]:
+        """Around autograd's pass and the sending of its gradients. For the arguments, see `BackwardPass`."""
+        record = ForwardRecord(
+            self.channel, self.stores, self.wire_dtype, self.use_bits, self.unsummed, self.saved_routing
+        )
+        replicas = ReplicaGradients(self.replicated_tables, self.saved_replica_routes, self.unsummed)
+        running = BackwardPass(record, replicas, is_one_pass, has_direct_gradients)
+        self.saved_routing = SavedRouting()
+        self.saved_replica_routes = []
+        with ExitStack() as stack:
+            stack.enter_context(self.phases.entering(Phase.AUTOGRAD))
+            self.backward_pass = running
+            stack.callback(setattr, self, "backward_pass", None)
+            if loss.requires_grad:
+                stack.enter_context(loss.register_hook(running.pack_after_autograd))
+            yield running
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,12 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm import wire
+from lightning_shard.comm.asking import RouteSize
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.headers import Words
-from lightning_shard.keyed.index import Sightings
-from lightning_shard.keyed.table import pending_in, read_keys
 from lightning_shard.lookup.routed_ids import KINDS, RoutedIds, RouteKind
-from lightning_shard.store.base import RowStore
+from lightning_shard.store.base import FoundSlots, RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.tensors.arrays import bag_of_each, offsets_of
 from lightning_shard.tensors.devices import takes_cpu_path
@@ -41,18 +39,17 @@ def label_routes(routes: Sequence[RoutedIds], stores: Sequence[RowStore]) -> dic
     return dict(sorted(labelled.items()))
 
 
-def describe(routes: Mapping[int, RoutedIds], rank: int) -> list[int]:
-    """Header words for `rank`: label, keys and rows of each route that has something for it."""
+def route_sizes(routes: Mapping[int, RoutedIds], rank: int) -> list[RouteSize]:
+    """Of the routes that have something for `rank`."""
     return [
-        word
+        RouteSize(label, route.key_counts[rank], route.row_counts[rank])
         for label, route in routes.items()
         if route.row_counts[rank]
-        for word in (label, route.key_counts[rank], route.row_counts[rank])
     ]
 
 
 @dataclass
-class Request:
+class ServedRoute:
     """The owner's view of all ranks' routes with one label."""
 
     store: RowStore
@@ -64,13 +61,13 @@ class Request:
     per_sample_weights: Tensor | None = None
     order: KeyOrder | None = None
     keys: Tensor | None = None  # see `RoutedIds.sent_keys`. `slots` then has their buckets
-    found: tuple[Tensor, list[int]] | None = None  # their slots, and the tables' clocks at the time
+    found: FoundSlots | None = None
 
     def answer(self) -> Tensor:
         assert self.slots is not None
         if self.keys is not None:
-            rows, slots = read_keys(self.store, self.slots, self.keys[:, 0].contiguous())
-            self.found = slots, self._clocks()
+            assert self.store.index is not None
+            rows, self.found = self.store.index.read(self.store, self.slots, self.keys[:, 0].contiguous())
             return rows
         return self.store.read_rows(
             self.slots, None if self.lengths is None else offsets_of(self.lengths), self.per_sample_weights
@@ -79,19 +76,14 @@ class Request:
     def prepare(self) -> None:
         """Sort the slots early, while a message travels, for the gradients that will come."""
         assert self.slots is not None
-        if self.kind.differentiable and not self.kind.keyed and self.store.kernel.sums_like_torch:
+        if self.kind.differentiable and not self.kind.by_key and self.store.kernel.sums_like_torch:
             self.order = self.store.kernel.sort(self.slots, self.store.layout.stride)
 
-    def _clocks(self) -> list[int]:
-        return [table.history.clock for table in self.store.members]
-
-    def sightings(self) -> Sightings:
-        assert self.slots is not None and self.keys is not None
+    def pass_to_index(self, gradients: Tensor) -> None:
+        """The gradients of a lookup by key, whose keys may have no slots yet."""
+        assert self.slots is not None and self.keys is not None and self.store.index is not None
         keys, counts = self.keys.T.contiguous()
-        slots, clocks = self.found or (self.slots, None)
-        if clocks != self._clocks():  # the keys travelled again, or a step has come between
-            slots = pending_in(self.store).index.find(self.slots, keys)
-        return Sightings(self.slots, keys, counts, slots)
+        self.store.index.add_gradients(self.slots, keys, counts, gradients, self.found)
 
     def contribution(self, gradients: Tensor) -> RowGradients:
         assert self.slots is not None
@@ -102,14 +94,17 @@ class Request:
         return None if self.lengths is None else bag_of_each(self.lengths, sum(self.key_counts))
 
 
-def read_requests(heard: Words, stores: Sequence[RowStore]) -> dict[int, Request]:
-    requests: dict[int, Request] = {}
-    for rank, words in enumerate(heard):
-        for label, keys, rows in zip(words[0::3], words[1::3], words[2::3], strict=True):
+def read_requests(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence[RowStore]) -> dict[int, ServedRoute]:
+    """What this rank is asked, by label."""
+    ranks = len(sizes_by_rank)
+    requests: dict[int, ServedRoute] = {}
+    for rank, sizes in enumerate(sizes_by_rank):
+        for label, keys, rows in sizes:
             if label not in requests:
-                store, kind = stores[label // _KINDS], KINDS[label % _KINDS]
-                requests[label] = Request(store, kind, [0] * len(heard), [0] * len(heard))
-            requests[label].key_counts[rank], requests[label].row_counts[rank] = keys, rows
+                store_number, kind_code = divmod(label, _KINDS)
+                requests[label] = ServedRoute(stores[store_number], KINDS[kind_code], [0] * ranks, [0] * ranks)
+            requests[label].key_counts[rank] = keys
+            requests[label].row_counts[rank] = rows
     return dict(sorted(requests.items()))
 
 
@@ -136,9 +131,9 @@ class Message:
         if route.sent_weights is not None:
             self.put(route.sent_weights, route.key_counts)
 
-    def expect_keys(self, request: Request) -> None:
+    def expect_keys(self, request: ServedRoute) -> None:
         self.expect(request.key_counts, request.store.layout.key_dtype)
-        if request.kind.keyed:
+        if request.kind.by_key:
             self.expect(request.key_counts, torch.int64, 2)
         if request.kind.pooled:
             self.expect(request.row_counts, torch.int32)
@@ -152,40 +147,18 @@ class Message:
         )
         self._outgoing = []
 
-    def send_or_mark(self, mark: bytes, is_marked: bool) -> bool:
-        """`send`, on CPU. Returns whether any rank `is_marked`, which overwrites the start of what it sends to each."""
-        for start in _starts(self._outgoing, len(mark)) if is_marked else ():
-            start[:] = np.frombuffer(mark, dtype=np.uint8)
-        self.send()
-        arrived = list(self._arrived)
-        self._arrived = iter(arrived)
-        pieces = [(tensor, counts) for tensor, (_, counts) in zip(arrived, self._expected, strict=True)]
-        return any(start.tobytes() == mark for start in _starts(pieces, len(mark)))
-
     def take(self) -> Tensor:
         return next(self._arrived)
 
-    def take_keys(self, request: Request) -> None:
-        keys, first = self.take(), self._channel.rank * request.store.layout.stride
+    def take_keys(self, request: ServedRoute) -> None:
+        keys, first = self.take(), self._channel.mesh.rank * request.store.layout.stride
         if takes_cpu_path(keys):  # in one pass
             request.slots = torch.from_numpy(np.subtract(keys.numpy(), first, dtype=np.int64))
         else:
             request.slots = keys.to(torch.int64, copy=True).sub_(first)
-        if request.kind.keyed:
+        if request.kind.by_key:
             request.keys = self.take()
         if request.kind.pooled:
             request.lengths = self.take().long()
             if request.kind.weighted:
                 request.per_sample_weights = self.take()
-
-
-def _starts(pieces: Sequence[tuple[Tensor, list[int]]], length: int) -> Iterator[np.ndarray]:
-    """For each rank, the first bytes of the first matrix that has rows for it."""
-    found: set[int] = set()
-    for matrix, counts in pieces:
-        data, row = matrix.view(torch.uint8).numpy() if matrix.numel() else None, 0
-        for rank, count in enumerate(counts):
-            if count and data is not None and rank not in found:
-                found.add(rank)
-                yield data[row : row + count].reshape(-1)[:length]
-            row += count

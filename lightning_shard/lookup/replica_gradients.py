@@ -18,7 +18,7 @@ from lightning_shard.store.base import RowStore
 from lightning_shard.store.gradients import add_block, places_end_to_end, take_direct_gradient, touched_rows
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.table import Table, by_store
-from lightning_shard.store.unsummed import DeferredGradients
+from lightning_shard.store.unsummed import UnsummedGradients
 from lightning_shard.tensors.arrays import join
 
 _WHAT = "the gradients of data-parallel tables"
@@ -31,10 +31,10 @@ class ReplicaGradients:
     New ones are recorded by lookups, or put on the parameter by autograd where the weight was used in some other way.
     """
 
-    def __init__(self, tables: Sequence[Table], routes: Sequence[RoutedIds], deferred: DeferredGradients) -> None:
+    def __init__(self, tables: Sequence[Table], routes: Sequence[RoutedIds], unsummed: UnsummedGradients) -> None:
         """`routes` are those of the latest lookups, which the gradients can mostly follow."""
-        self._routes, self._deferred = routes, deferred
-        self._tables = tables
+        self._routes, self._unsummed = routes, unsummed
+        self.tables = tables
         self.recorded: dict[Lookup, Tensor] = {}
         self._rows: dict[Table, list[tuple[Tensor, Tensor]]] = {}  # slots, and their gradients
         self._dense: dict[Table, Tensor] = {}
@@ -49,40 +49,31 @@ class ReplicaGradients:
             for table, part in route.trained:
                 self._rows.setdefault(table, []).append((route.keys[part], values[part]))
         self.recorded = {}
-        for table in self._tables:
+        for table in self.tables:
             direct = take_direct_gradient(table)
             if direct is not None and direct.is_sparse:
                 rows, values = touched_rows(direct)
                 self._rows.setdefault(table, []).append((rows + table.start, values))
             elif direct is not None:
                 self._dense[table] = direct
-        return [
-            _DENSE
-            if table in self._dense
-            else sum(len(x) for x, _ in self._rows[table])
-            if table in self._rows
-            else _UNUSED
-            for table in self._tables
-        ]
+        return [self._size_of(table) for table in self.tables]
 
-    @property
-    def is_idle(self) -> bool:
-        """After `sizes`: whether this rank has no gradient."""
-        return not (self._rows or self._dense)
-
-    @property
-    def idle_sizes(self) -> list[int]:
-        return [_UNUSED] * len(self._tables)
+    def _size_of(self, table: Table) -> int:
+        if table in self._dense:
+            return _DENSE
+        if table in self._rows:
+            return sum(len(slots) for slots, _ in self._rows[table])
+        return _UNUSED
 
     def reduce(self, channel: Channel, sizes_by_rank: Sequence[Sequence[int]]) -> list[Table]:
         """Returns the tables that any rank had a gradient for."""
         dense: list[Table] = []
         sparse: dict[Table, list[int]] = {}
-        for table, sizes in zip(self._tables, zip(*sizes_by_rank, strict=True), strict=True):
+        for table, sizes in zip(self.tables, zip(*sizes_by_rank, strict=True), strict=True):
             if set(sizes) == {_UNUSED}:
                 continue
             counts = [max(size, 0) for size in sizes]
-            table.has_dense_gradient |= _DENSE in sizes
+            table.gradient.is_dense_in_torch |= _DENSE in sizes
             if _DENSE in sizes or (sum(counts) > 2 * table.rows and not table.rule.moves_rows_without_gradient):
                 dense.append(table)
             else:
@@ -102,7 +93,7 @@ class ReplicaGradients:
         for dtype in dict.fromkeys(store.kind.dtype for store in stores):
             alike = [store for store in stores if store.kind.dtype == dtype]
             for store, total in zip(alike, wire.all_sum(channel, _WHAT, [blocks[x] for x in alike]), strict=True):
-                add_block(stores[store], total.div_(channel.size))
+                add_block(stores[store], total.div_(channel.mesh.size))
 
     def _own_block(self, store: RowStore, tables: list[Table]) -> Tensor:
         """This rank's dense gradients for the tables, end to end."""
@@ -118,13 +109,15 @@ class ReplicaGradients:
     def _reduce_sparse(self, channel: Channel, counts: dict[Table, list[int]]) -> None:
         stores = by_store(counts)
         message: list[Tensor] = []
-        expected: list[list[wire.TensorSpec]] = [[] for _ in range(channel.size)]
+        expected: list[list[wire.TensorSpec]] = [[] for _ in channel.mesh.ranks]
         for store, tables in stores.items():
             own = self._own_rows(store, tables)
             message += own
             for rank, items in enumerate(expected):
                 count = sum(counts[table][rank] for table in tables)
                 items += [wire.TensorSpec((count, *tensor.shape[1:]), tensor.dtype) for tensor in own]
-        arrived = map(join, zip(*wire.all_to_all(channel, _WHAT, [message] * channel.size, expected), strict=True))
+        arrived = map(join, zip(*wire.all_to_all(channel, _WHAT, [message] * channel.mesh.size, expected), strict=True))
         for store, tables in stores.items():
-            self._deferred.add(store, tables, [RowGradients(next(arrived), next(arrived))], 1 / channel.size, False)
+            self._unsummed.add(
+                store, tables, [RowGradients(next(arrived), next(arrived))], 1 / channel.mesh.size, False
+            )

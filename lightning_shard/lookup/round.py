@@ -1,6 +1,6 @@
 """A round: queued lookups go out together, and every rank answers for the rows that it holds.
 
-Its stages are `route`, `send_ids`, `serve` and `receive`. Between the first two the engine exchanges `header_words`,
+Its stages are `route`, `send_ids`, `serve` and `receive`. Between the first two the engine exchanges `headers`,
 from which each owner learns the sizes of what it will be asked. A rank that asks nothing skips `route`. Lookups in
 replicated stores have no other rank to ask, so their round is `route` and `read_replicas` alone.
 """
@@ -15,11 +15,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_shard.comm.asking import LookupHeader
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.headers import Words
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.messages import Message, Request, describe, label_routes, read_requests, row_dtype
+from lightning_shard.lookup.messages import Message, ServedRoute, label_routes, read_requests, route_sizes, row_dtype
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
@@ -33,7 +33,7 @@ class SavedRouting:
 
     lookups: list[Lookup] = field(default_factory=list)
     routes: dict[int, RoutedIds] = field(default_factory=dict)
-    requests: dict[int, Request] = field(default_factory=dict)
+    requests: dict[int, ServedRoute] = field(default_factory=dict)
 
 
 class Round:
@@ -42,7 +42,7 @@ class Round:
         self._lookups: Sequence[Lookup] = ()
         self.routes: list[RoutedIds] = []
         self._outgoing: dict[int, RoutedIds] = {}  # the routes that travel, by label
-        self._requests: dict[int, Request] = {}  # what this rank is asked, by label
+        self._requests: dict[int, ServedRoute] = {}  # what this rank is asked, by label
 
     def route(self, lookups: Sequence[Lookup]) -> None:
         """Check, de-duplicate and group the ids by owner. Raises on a bad id, before anything has been sent."""
@@ -50,12 +50,13 @@ class Round:
             self._lookups, self.routes = lookups, route_ids(lookups)
             self._outgoing = label_routes([x for x in self.routes if not x.store.kind.replicated], self._stores)
 
-    def header_words(self) -> Words:
-        return [describe(self._outgoing, rank) for rank in range(self._channel.size)]
+    def headers(self) -> list[LookupHeader]:
+        """One for each rank."""
+        return [LookupHeader(route_sizes(self._outgoing, rank)) for rank in self._channel.mesh.ranks]
 
-    def send_ids(self, heard: Words) -> None:
-        """A collective. `heard` has the other ranks' `header_words` for this one."""
-        self._requests = read_requests(heard, self._stores)
+    def send_ids(self, received: Sequence[LookupHeader]) -> None:
+        """A collective. `received` has each rank's header for this one."""
+        self._requests = read_requests([header.routes for header in received], self._stores)
         with profiler_label("send_ids"):
             message = Message(self._channel, "the ids of a lookup")
             for route in self._outgoing.values():
@@ -70,7 +71,7 @@ class Round:
         """A collective: read the rows that were asked for, and send them back. Returns their count."""
         requests, self._reply = self._requests.values(), Message(self._channel, "the rows of a lookup")
         with profiler_label("read_rows"):
-            if not takes_cpu_path(self._channel.device):
+            if not takes_cpu_path(self._channel.mesh.device):
                 self._stage()
             for request in requests:
                 self._reply.put(request.answer().to(row_dtype(request.store, self._wire_dtype)), request.row_counts)
@@ -85,7 +86,7 @@ class Round:
     def _stage(self) -> None:
         slots: dict[RowStore, list[Tensor]] = {}
         for request in self._requests.values():
-            if request.slots is not None and not request.kind.keyed:
+            if request.slots is not None and not request.kind.by_key:
                 slots.setdefault(request.store, []).append(request.slots)
         read_together(store.stage(own) for store, own in slots.items())
 
@@ -109,6 +110,6 @@ class Round:
         )
 
 
-def _prepare(items: Iterable[RoutedIds | Request]) -> None:
+def _prepare(items: Iterable[RoutedIds | ServedRoute]) -> None:
     for item in items:
         item.prepare()

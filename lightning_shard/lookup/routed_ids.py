@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_shard.keyed.hashing import first_slots
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import ColumnBand, Table
@@ -41,7 +40,7 @@ class RouteKind(NamedTuple):
     maximum: bool
     split: bool  # pooled over several row bands
     differentiable: bool
-    keyed: bool
+    by_key: bool  # see `SlotIndex`
 
     @property
     def code(self) -> int:
@@ -96,7 +95,7 @@ class RoutedIds:
 
     def _wanted(self, skips: list[int | None]) -> Tensor:
         wanted = self._given != self._per_id([-1 if skip is None else skip for skip in skips])
-        if self.kind.keyed:  # for which -1 is a key like any other
+        if self.kind.by_key:  # for which -1 is a key like any other
             wanted |= self._per_id([skip is None for skip in skips]).bool()
         return wanted
 
@@ -108,16 +107,17 @@ class RoutedIds:
         ids, lookups, count = self._given, self._lookups, None
         limits = tuple([lookup.table.rows for lookup in lookups])
         faults: list[Any] = [self._bad_offsets] if self.kind.ragged else []
-        if self.kind.keyed:  # a key goes to the owner of its bucket's first row
-            ids = first_slots(ids, self._bucket_counts([lookup.table for lookup in lookups]))
+        if self.kind.by_key:  # a key goes to the owner of its bucket's first row
+            assert self.store.index is not None
+            ids = self.store.index.first_rows(ids, [lookup.table for lookup in lookups], self._per_id)
         if takes_cpu_path(ids):
             keys = self.store.kernel.shift_ids(ids, (self._id_counts, limits, firsts))
         else:
             keys = ids + self._per_id(firsts)
-            faults += [] if self.kind.keyed else [((ids < 0) | (ids >= self._per_id(limits))).any()]
+            faults += [] if self.kind.by_key else [((ids < 0) | (ids >= self._per_id(limits))).any()]
             count, *faults = yield torch.stack([ids.new_zeros(()) if wanted is None else wanted.sum(), *faults])
         for lookup in lookups if keys is None or any(faults) else ():
-            if not self.kind.keyed:
+            if not self.kind.by_key:
                 lookup.table.check_ids(lookup.ids)
             lookup.check_offsets()
         assert keys is not None
@@ -135,10 +135,6 @@ class RoutedIds:
 
     def _per_id(self, values: Sequence[int]) -> Tensor:
         return repeat_again(tuple(values), self._id_counts, self.store.device)
-
-    def _bucket_counts(self, tables: list[Any]) -> list[Tensor]:
-        each = [table.history.bucket_counts for table in tables]  # repeating a last count changes nothing
-        return [self._per_id([own[min(i, len(own) - 1)] for own in each]) for i in range(max(map(len, each)))]
 
     def _per_bag(self, values: Sequence[int]) -> Tensor:
         return repeat_again(tuple(values), self.bag_counts, self.store.device)
@@ -165,7 +161,7 @@ class RoutedIds:
         self._bag_of = self._bag_of.index_select(0, kept)
         self._lengths = count_each(self._bag_of, self.bags)
         self._sample_weights = None if self._sample_weights is None else self._sample_weights.index_select(0, kept)
-        self._given = self._given.index_select(0, kept) if self.kind.keyed else self._given
+        self._given = self._given.index_select(0, kept) if self.kind.by_key else self._given
         return keys.index_select(0, kept)
 
     def prepare(self) -> None:

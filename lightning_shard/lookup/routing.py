@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard.keyed.hashing import SortedPairs
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.routed_ids import Piece, RoutedIds, RouteKind
 from lightning_shard.plan.placement import pools_on_owner
@@ -91,10 +90,11 @@ class FetchedIds(RoutedIds):
     def _route(self, keys: Tensor) -> Reading[None]:
         layout, spans = self.store.layout, self._spans() if self.store.kind.replicated else None
         edges = layout.rank_edges if spans is None else repeat_again(spans[1], (1,) * len(spans[1]), keys.device)
-        if self.kind.keyed:
-            self._groups: SortedKeys = (pairs := SortedPairs(keys, self._given, layout.key_limit))
-            self.sent_keys = torch.stack([pairs.raw, lengths_of(pairs.offsets, len(keys))], dim=1)
-            places = torch.searchsorted(pairs.keys, edges).tolist()
+        if self.kind.by_key:
+            assert self.store.index is not None
+            self._groups, distinct = self.store.index.group(keys, self._given, layout.key_limit)
+            self.sent_keys = torch.stack([distinct, lengths_of(self._groups.offsets, len(keys))], dim=1)
+            places = torch.searchsorted(self._groups.keys, edges).tolist()
         elif (order := self.store.kernel.sort(keys, layout.key_limit)).packed is not None:
             self._groups = self.store.kernel.group(order)
             places = self._groups.keys.numpy().searchsorted(edges.numpy()).tolist()

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from torch import nn
 
-from lightning_shard.keyed.base import KeyedModule
-from lightning_shard.keyed.sharded import ShardedKeyed
-from lightning_shard.nn.modules import MIXINS, ComputingWithWeight, Sharded
-from lightning_shard.store.table import TableModule, table_of
+from lightning_shard.nn.kind import TableKind, kind_of
+from lightning_shard.nn.modules import ComputingWithWeight, Sharded
+from lightning_shard.store.table import table_of
 
 
 @cache
-def _sharded_class(plain: Any, has_own_forward: bool) -> Any:
-    mixin = ComputingWithWeight if has_own_forward else MIXINS.get(plain.forward, ComputingWithWeight)
-    mixin = ShardedKeyed if issubclass(plain, KeyedModule) else mixin
-    is_table = issubclass(plain, TableModule | KeyedModule)  # a tied module may be one that is saved by its name
-    attributes = {"plain_class": plain} | ({} if is_table else {"__module__": plain.__module__})
-    return type(plain)(f"Sharded{plain.__name__}" if is_table else plain.__name__, (mixin, plain), attributes)
+def _sharded_class(plain: Any, kind: TableKind | None, has_own_forward: bool) -> Any:
+    metaclass = type(plain)
+    if kind is None:  # a module that is tied to a table, which may be one that is saved by its name
+        attributes = {"plain_class": plain, "__module__": plain.__module__}
+        return metaclass(plain.__name__, (ComputingWithWeight, plain), attributes)
+    mixin = kind.mixin_for(plain, has_own_forward)
+    return metaclass(f"Sharded{plain.__name__}", (mixin, plain), {"plain_class": plain})
 
 
-def convert(model: nn.Module) -> None:
+def convert(model: nn.Module, kinds: Sequence[TableKind]) -> None:
     """Every module that holds the weight of a marked table."""
     for module in model.modules():
         if not isinstance(module, Sharded) and any(map(table_of, module.parameters(recurse=False))):
-            module.__class__ = _sharded_class(module.__class__, "forward" in vars(module))  # type: ignore[arg-type]
+            plain: type = module.__class__
+            module.__class__ = _sharded_class(plain, kind_of(plain, kinds), "forward" in vars(module))
 
 
 def revert(model: nn.Module) -> None:

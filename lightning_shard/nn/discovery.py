@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,15 @@ from torch.distributed.tensor import DTensor
 
 from lightning_shard.deferred import Deferred
 from lightning_shard.deferred.storage import extent
-from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.nn.kind import TableKind, kind_of
 from lightning_shard.nn.modules import Sharded
 from lightning_shard.plan.placement import overlap
-from lightning_shard.serving.quantized_weight import QuantizedWeight
 from lightning_shard.store.table import TableModule, table_of
+from lightning_shard.tensors.wrappers import PackedWeight
 
 
 class Found(NamedTuple):
+    kind: TableKind
     modules: dict[str, Any]  # that share one weight, by name
     tied: list[str]  # the weight's names in other modules
 
@@ -32,7 +34,7 @@ class _User(NamedTuple):
     parameter: Tensor | None  # None for a buffer
 
 
-def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
+def find_tables(model: nn.Module, kinds: Sequence[TableKind]) -> tuple[list[Found], dict[str, str]]:
     """The tables that can be sharded; and for every other, the reason why not."""
     _refuse_dtensors(model)
     users: dict[int, list[_User]] = defaultdict(list)  # by storage
@@ -44,9 +46,9 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
         for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
             storage, span = _memory(parameter)
             users[storage].append(_User(key, span, parameter))
-            if isinstance(parameter, QuantizedWeight):
+            if isinstance(parameter, PackedWeight):
                 raise ValueError(f"Table '{name}' is quantized, which is for one process. Use another strategy.")
-        if isinstance(module, TableModule | KeyedModule):
+        if kind_of(type(module), kinds) is not None:
             sharers[id(dict(module.named_parameters(recurse=False)).get("weight", module))][name] = module
 
     shardable, unsharded = [], {}
@@ -58,12 +60,11 @@ def find_tables(model: nn.Module) -> tuple[list[Found], dict[str, str]]:
             others = {x.key: x.parameter for x in users[storage] if x.key not in own and overlap(x.span, span)}
             if strangers := [key for key, user in others.items() if user is not weight]:
                 reason = f"{strangers[0]} shares its memory but is not the same parameter"
-        if any(isinstance(module, KeyedModule) for module in modules.values()):
-            reason = "it shares its weight with another table" if len(set(modules.values())) > 1 else reason
-            if reason is not None:  # under DDP each rank would put other keys in the same slots
-                raise ValueError(f"Keyed table '{next(iter(modules))}' must be sharded, and cannot be: {reason}.")
+        own_kinds = [kind for kind in kinds if any(isinstance(x, kind.module_classes) for x in modules.values())]
+        for kind in own_kinds:
+            kind.check_shardable(modules, reason)
         if reason is None:
-            shardable.append(Found(modules, list(others)))
+            shardable.append(Found(own_kinds[0], modules, list(others)))
         elif any(isinstance(module, Sharded) for module in modules.values()):
             raise RuntimeError(
                 f"Table '{next(iter(modules))}' is sharded but no longer can be: {reason}. "
@@ -93,8 +94,8 @@ def _refuse_dtensors(model: nn.Module) -> None:
 def _memory(tensor: Tensor) -> tuple[int, range]:
     """A number for its storage, and the span of that storage that it uses."""
     if isinstance(tensor, Deferred):
-        if tensor.lazy_storage.values is None:
-            return id(tensor.lazy_storage), extent(tensor)
+        if tensor.unbuilt_storage.values is None:
+            return id(tensor.unbuilt_storage), extent(tensor)
         tensor.make_ordinary()
     has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not table_of(tensor)
     if not has_memory or tensor.is_meta or not tensor.numel():
@@ -104,7 +105,7 @@ def _memory(tensor: Tensor) -> tuple[int, range]:
     return hash(tensor.device), range(start, start + len(extent(tensor)) * tensor.element_size())
 
 
-def _obstacle(module: TableModule | KeyedModule) -> str | None:
+def _obstacle(module: TableModule) -> str | None:
     if "weight" not in dict(module.named_parameters(recurse=False)):
         return "its weight is computed, not a parameter"
     if getattr(module, "scale_grad_by_freq", False):

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lightning_shard import compat, deferred
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.standby import StandbyChannel
-from lightning_shard.keyed.base import KeyedModule
-from lightning_shard.keyed.table import KeyedTable
-from lightning_shard.lookup.engine import LookupEngine, engine_of
+from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn import table_configs
 from lightning_shard.nn.conversion import convert, revert
 from lightning_shard.nn.discovery import find_tables
+from lightning_shard.nn.kind import TableKind
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.store.kernels.half import NoiseSeeds
@@ -33,6 +33,12 @@ from lightning_shard.weight.showing import show_plain
 _ATTRIBUTE = "_sharded_tables"
 _TAKING_OVER = "the tables to be taken over"
 MOVING = -1  # as a `layout_number`
+
+
+class _ProgressHeader(NamedTuple):
+    layout_number: int
+    updates: int
+    is_partly_updated: bool
 
 
 class _IgnoredByDdp(list[str]):
@@ -67,30 +73,39 @@ class ShardedModel:
         """A copy of the model is a plain one."""
         return type(None), ()
 
+    @property
+    def channel(self) -> Channel:
+        """The run's or, between runs, the one that a thread answers on."""
+        return self.engine.channel
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.engine.channel.mesh
+
     @staticmethod
     def of(model: nn.Module | None) -> ShardedModel | None:
         return None if model is None else vars(model).get(_ATTRIBUTE)
 
     @classmethod
-    def attach(cls, model: nn.Module, channel: Channel, phases: Phases) -> ShardedModel:
+    def attach(cls, model: nn.Module, kinds: Sequence[TableKind], channel: Channel, phases: Phases) -> ShardedModel:
         """Take over the model's tables, without allocating any. Calling it again changes nothing."""
         guard_data_assignment()
         make_real(model)
         table_configs.record_initializers(model)
-        found, unsharded = find_tables(model)
-        new = [module for modules, _ in found for module in modules.values() if table_of(module.weight) is None]
+        found, unsharded = find_tables(model, kinds)
+        new = [module for _, modules, _ in found for module in modules.values() if table_of(module.weight) is None]
         for module in new:  # from here on it records what a parent's `reset_parameters` does to it
             deferred.recipe_of(module)
-        deferred.materialize(model, {module for modules, _ in found for module in modules.values()})
+        deferred.materialize(model, {module for _, modules, _ in found for module in modules.values()})
         tables = {}
-        for modules, tied in found:
+        for kind, modules, tied in found:
             first = next(iter(modules.values()))
-            table = table_of(first.weight) or (KeyedTable if isinstance(first, KeyedModule) else Table)(modules)
+            table = table_of(first.weight) or kind.table_class(modules)
             table.modules, table.tied = modules, tied
             tables[table.name] = table
-            if table.plan is not None and (size := engine_of(table).channel.size) != channel.size:
+            if table.plan is not None and (size := service_of(table).channel.mesh.size) != channel.mesh.size:
                 raise RuntimeError(
-                    f"Table '{table.name}' is sharded over {size} ranks and this Trainer has {channel.size}. "
+                    f"Table '{table.name}' is sharded over {size} ranks and this Trainer has {channel.mesh.size}. "
                     "Call `strategy.unshard()` first, or go through a checkpoint."
                 )
         self = cls.of(model)
@@ -106,7 +121,7 @@ class ShardedModel:
         for table in tables.values():
             table.mark()
         self.take_over(channel, phases)
-        convert(model)
+        convert(model, kinds)
         keys = [key for table in tables.values() for key in table.keys]
         users = [key for key in getattr(model, compat.DDP_IGNORE, ()) if key not in keys]
         setattr(model, compat.DDP_IGNORE, _IgnoredByDdp(users, keys))
@@ -117,7 +132,7 @@ class ShardedModel:
         arrays = self.service.arrays
         with self._excluding_other_threads():
             arrays.count = max(channel.all_gather_int(_TAKING_OVER, arrays.count))  # a failure may have left one ahead
-            if channel.size > 1 and (self._standby is None or not self._standby.is_for(channel)):
+            if channel.mesh.size > 1 and (self._standby is None or not self._standby.is_for(channel)):
                 self._standby = StandbyChannel(channel)
             self._run = channel, phases
             self.connect(channel, phases)
@@ -136,9 +151,9 @@ class ShardedModel:
 
     def stand_by(self, phases: Phases) -> None:
         """After a run, or a collective call that follows one. See Note [Answering between runs]."""
-        self.engine.deferred.build()
+        self.engine.unsummed.build()
         for table in self.tables.values():
-            table.give_block()  # no cache then has rows to write back, which two threads could try at once
+            table.shard_for_read()  # no cache then has rows to write back, which two threads could try at once
         self.connect(self._standby or self._run[0], phases)
 
     @contextmanager
@@ -183,7 +198,6 @@ class ShardedModel:
             revert(module)
         for table in self.tables.values():
             table.unmark()
-        self.engine.disconnect()
         for table, whole in wholes.items():
             table.unbind(whole)
             show_plain(table)
@@ -195,22 +209,23 @@ class ShardedModel:
     def forget_updates(self) -> None:
         """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""
         self.updates = 0  # optimizer steps that this rank has applied
-        self.is_half_updated = False  # a failure cut one short
+        self.is_partly_updated = False  # a failure cut one short
         for name, table in self.tables.items():  # the module's count of steps is one that checkpoints restore
             read_step = partial(getattr, self.model, "global_step", 0)
             table.seeds, table.write_seeds = NoiseSeeds(name, read_step), NoiseSeeds(f"writes to {name}", read_step)
 
     def torn_ranks(self) -> list[int]:
         """A collective. The ranks that a failure left ahead of the others. Raises if a move left tables unfilled."""
-        channel, own = self.engine.channel, [self.layout_number, self.updates, self.is_half_updated]
-        heard = channel.exchange_headers("the check that the tables are intact", [own] * channel.size)
-        layouts, updates, halves = zip(*heard, strict=True)
-        if MOVING in layouts or len(set(layouts)) > 1:
+        own = _ProgressHeader(self.layout_number, self.updates, self.is_partly_updated)
+        headers = self.channel.all_gather_headers("the check that the tables are intact", own)
+        layouts = {header.layout_number for header in headers}
+        if MOVING in layouts or len(layouts) > 1:
             raise RuntimeError(
                 "A reshard was cut short and could not be undone on every rank, so the tables are incomplete and "
                 "cannot be saved or used. Build the model again and resume from a checkpoint."
             )
-        return [rank for rank in range(channel.size) if halves[rank] or updates[rank] > min(updates)]
+        fewest = min(header.updates for header in headers)
+        return [rank for rank, header in enumerate(headers) if header.is_partly_updated or header.updates > fewest]
 
     def warn_if_torn(self) -> None:
         """A collective. Warns if a failure interrupted an optimizer step; only saving is then refused."""

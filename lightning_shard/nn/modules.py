@@ -13,7 +13,7 @@ from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
 from lightning_shard.store.table import Table, table_of
-from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.showing import show_whole
 from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.tracing import refuse_tracing
@@ -63,7 +63,7 @@ class Sharded(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in () if keep_vars else self._own_tables():
             if isinstance(entry := destination.get(prefix + name), ShardedTensor):
-                entry.ref.cell.is_in_state_dict = True  # what is gathered for it goes when the dict does
+                entry.lazy_view.storage.is_in_state_dict = True  # what is gathered for it goes when the dict does
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any) -> None:
         """Torch is left to report the entries that do not fit."""
@@ -103,12 +103,12 @@ def _fits(table: Table, value: Any) -> bool:
 def load_weight(table: Table, value: Any) -> None:
     """From a whole tensor or a `Source` or, inside `local_shards()`, from this rank's shard."""
     if table.shows_shard and isinstance(value, Tensor) and value.shape == table.local_shape:
-        table.take_block().copy_(value)
+        table.shard_for_write().copy_(value)
     elif table.plan is None or table.shows_shard:
         table.load(value)
     elif isinstance(value, Tensor):
         # Loading rounds to nearest by any route, where a write would round stochastically.
-        table.weight.detach().copy_(value.bfloat16() if table.is_half else value)
+        table.weight.detach().copy_(table.codec.round_to_nearest(value))
     else:
         with service_of(table).loading(table):
             table.load(value)
@@ -139,7 +139,7 @@ class _ShardedEmbedding(Sharded):
             rows = self.forward(input.values()).clone()
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
         if _is_plain_lookup(self, table := self.sharded_table):
-            return look_up(embedding_lookup(table, input))
+            return look_up(engine_of(table), embedding_lookup(table, input))
         return super().forward(input)
 
 
@@ -148,7 +148,10 @@ class _ShardedBag(Sharded):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         assert isinstance(self, nn.EmbeddingBag)
         if _is_plain_lookup(self, table := self.sharded_table):
-            return look_up(bag_lookup(table, input, offsets, per_sample_weights, self.mode, self.include_last_offset))
+            return look_up(
+                engine_of(table),
+                bag_lookup(table, input, offsets, per_sample_weights, self.mode, self.include_last_offset),
+            )
         return super().forward(input, offsets, per_sample_weights)
 
 

@@ -27,8 +27,7 @@ from torch.utils.hooks import RemovableHandle
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.compat import profiler_label
-from lightning_shard.keyed.gradients import admit
-from lightning_shard.keyed.table import KeyedTable, keyed
+from lightning_shard.kinds import by_kind
 from lightning_shard.optim import known
 from lightning_shard.optim.checksums import checksum
 from lightning_shard.optim.half_tables import stepping_in_float32
@@ -45,7 +44,7 @@ from lightning_shard.plan.specs import UpdateSpec
 from lightning_shard.store.table import Table, local_of, table_of
 from lightning_shard.weight.gradients import keep_stray_gradient
 from lightning_shard.weight.remote.nodes import is_stepped
-from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.writes import drop_gradient
 
 
@@ -57,7 +56,9 @@ class OptimizerAdapter:
         self.state = TableState(optimizer)
         self.partition = Partition(optimizer, channel)
         # Row-wise state is small and needs whole rows; SparseAdam takes no dense parameters.
-        self._partitions = partition and channel.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
+        self._partitions = (
+            partition and channel.mesh.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
+        )
         self._is_known = known.is_known(optimizer)
         self._groups: tuple[Any, dict[Table, Group]] | None = None  # kept only during a run
         self._dense: list[list[Tensor]] = []  # each group's other parameters, as of the last `groups()`
@@ -71,11 +72,6 @@ class OptimizerAdapter:
     def is_partway(self) -> bool:
         """Whether a step has begun to write and not ended. See Note [A checkpoint holds one whole step]."""
         return self._is_applying and (self._checksums is None or self._checksums != self._take_checksums())
-
-    @property
-    def has_stock_zero_grad(self) -> bool:
-        """During a run."""
-        return self.optimizer.zero_grad == self._zero_grad
 
     def groups(self) -> dict[Table, Group]:
         """The optimizer's tables. Read anew each time, since groups can be added or replaced during a fit."""
@@ -107,7 +103,7 @@ class OptimizerAdapter:
                 if isinstance(self.optimizer, RowWiseAdagrad):
                     total += parameter.shape[:1].numel() * parameter.element_size()
                 else:
-                    ranks = self._channel.size if parameter in self.partition.parts else 1
+                    ranks = self._channel.mesh.size if parameter in self.partition.parts else 1
                     total += known.count_arrays(self.optimizer, group) * parameter.nbytes / ranks
         return int(total)
 
@@ -144,14 +140,14 @@ class OptimizerAdapter:
 
     def mark_stepped(self) -> None:
         for table in self.groups():
-            table.unstepped = False
+            table.gradient.mark_stepped()
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         """The stock method would build a whole gradient for each table, only to see that there is one."""
         if not set_to_none:
             Optimizer.zero_grad(self.optimizer, set_to_none)
-            for table in keyed(self.groups()):
-                table.is_pending = False
+            for table in self.groups():
+                table.note_zeroed_gradient()
             return
         with compat.plain_torch_functions():
             for group in self.optimizer.param_groups:
@@ -159,7 +155,7 @@ class OptimizerAdapter:
                     if (own := table_of(parameter)) is None:
                         parameter.grad = None
                     else:
-                        drop_gradient(own, own.engine.service)
+                        drop_gradient(own, service_of(own))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if optimizer is not self.optimizer:  # a copy, which shares its hooks
@@ -185,12 +181,13 @@ class OptimizerAdapter:
         self.restore_parameters()  # after a step that raised, or from a subclass's step around its parent's
         groups = self.groups()
         if groups:
-            self._settle(groups)
+            self._prepare_tables(groups)
         is_first = not (self._has_stepped or self._is_applying)
         self._is_applying, self._checksums = True, None
         is_skipped = getattr(self.optimizer, "found_inf", 0)  # a GradScaler leaves the skipping to a fused optimizer
-        if (tables := keyed(groups)) and not is_skipped:
-            self._admit(tables, groups)
+        changing = [table for table in groups if not table.has_fixed_rows]
+        if changing and not is_skipped:
+            self._let_rows_change(changing, groups)
         by_rows, by_optimizer = self._sort_by_rule(groups)
         if by_rows and not is_skipped:
             with profiler_label("update_rows"):
@@ -199,10 +196,10 @@ class OptimizerAdapter:
             self.state.pack_loose(by_optimizer)
         self._partition_new_parameters()
         # The first step can run out of memory before it writes. Checksums let a save tell; later steps skip their cost.
-        if is_first and not (by_rows or tables):
+        if is_first and not (by_rows or changing):
             self._checksums = self._take_checksums()
         for table in by_optimizer:
-            if table.is_half:
+            if table.codec.rounds:
                 self._stepping.enter_context(stepping_in_float32(table))
         if self._is_known:
             for table in by_optimizer:
@@ -214,12 +211,12 @@ class OptimizerAdapter:
             self._replace_tables({x: x.local if self._is_known else x.weight for x in by_optimizer}, groups)
         self.partition.narrow()
 
-    def _settle(self, groups: dict[Table, Group]) -> None:
+    def _prepare_tables(self, groups: dict[Table, Group]) -> None:
         service = service_of(next(iter(groups)))
         if Phase.SHARDS in service.engine.phases:
             raise RuntimeError("An optimizer cannot step inside `local_shards()`. End that `with` block first.")
         service.engine.flush()  # a step that Lightning does not know of may find queued lookups
-        service.prepare_change(is_stepped, "the optimizer's step")
+        service.prepare_change("the optimizer's step", is_stepped)
         with compat.plain_torch_functions():
             for table in [x for x in service.engine.replicated_tables if x.weight.grad is not None]:
                 keep_stray_gradient(table)
@@ -228,10 +225,11 @@ class OptimizerAdapter:
         """Of the tables that have a gradient: those that a `RowRule` steps, and those that the optimizer does."""
         by_rows, by_optimizer = {}, []
         for table, rule in zip(groups, rules_for(self.optimizer, groups), strict=True):
-            table.rule, table.unstepped = rule, False
-            if table.is_deferred and rule.needs_dense_gradient:
-                table.engine.deferred.build()
-            if table.is_deferred or table.local.grad is not None:
+            table.rule = rule
+            table.gradient.mark_stepped()
+            if table.gradient.is_unsummed and rule.needs_dense_gradient:
+                engine_of(table).unsummed.build()
+            if table.gradient.exists:
                 if rule.needs_dense_gradient:
                     by_optimizer.append(table)
                 else:
@@ -243,16 +241,14 @@ class OptimizerAdapter:
         for parameter in parameters_of(self.optimizer):
             table = table_of(parameter)
             if local_of(parameter).grad is not None:
-                arrays = {} if table is None else self.state.give_arrays(table)
+                arrays = {} if table is None else self.state.arrays_for_read(table)
                 values += [local_of(parameter), *(self.optimizer.state.get(parameter, {}) | arrays).values()]
         return list(map(checksum, values))
 
-    def _admit(self, tables: list[KeyedTable], groups: dict[Table, Group]) -> None:
-        with profiler_label("admit_keys"):
-            self.state.pack_loose(tables)
-            for table in tables:
-                table.resets.stepping(table.local, self.state, groups[table])
-            admit(tables)
+    def _let_rows_change(self, tables: list[Table], groups: dict[Table, Group]) -> None:
+        self.state.pack_loose(tables)
+        for kind, own in by_kind(tables).items():
+            kind.before_step({table: groups[table] for table in own}, self.state)
 
     def _replace_tables(self, stepped: dict[Table, Tensor], groups: dict[Table, Group]) -> None:
         """Until the step returns, the groups have these tensors in the tables' places, and no others."""
@@ -261,9 +257,9 @@ class OptimizerAdapter:
             group["params"] = dense + [tensor for table, tensor in stepped.items() if groups[table] is group]
 
     def _fit_to_shard(self, table: Table, group: Group) -> None:
-        if (gradient := table.local.grad) is not None and gradient.is_sparse:
-            table.local.grad = gradient.to_dense()
-        state, device = self.optimizer.state.get(table.weight, {}), table.take_block().device
+        if (gradient := table.gradient.value) is not None and gradient.is_sparse:
+            table.gradient.value = gradient.to_dense()
+        state, device = self.optimizer.state.get(table.weight, {}), table.shard_for_write().device
         if (group.get("fused") or group.get("capturable")) and isinstance(state.get("step"), Tensor):
             state["step"] = state["step"].to(device)  # it was made before the table had a place, or the table moved
         for name in ("grad_scale", "found_inf"):  # a fused optimizer would copy these to the host without waiting
@@ -273,7 +269,6 @@ class OptimizerAdapter:
     def _give_whole_tables(self, groups: dict[Table, Group]) -> None:
         service = service_of(next(iter(groups)))
         service.is_stepping_whole = self._is_writing_whole = True
-        service.is_watched = True  # another optimizer's step may follow, and change what this one's state reads
         self._stepping.callback(setattr, service, "is_stepping_whole", False)
         self._stepping.callback(service.forget_gathered)
 
@@ -337,4 +332,4 @@ def _mean_loss(loss: Any, channel: Channel) -> Any:
     bits = torch.tensor(loss.item() if is_number else math.nan, dtype=torch.float64, device="cpu").view(torch.int64)
     heard = channel.all_gather_int("the other ranks' losses", int(bits))
     mean = torch.tensor(heard, device="cpu").view(torch.float64).mean().item()
-    return torch.full_like(loss, mean) if is_number and channel.size > 1 else loss
+    return torch.full_like(loss, mean) if is_number and channel.mesh.size > 1 else loss

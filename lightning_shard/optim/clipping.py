@@ -10,18 +10,17 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.comm import wire
-from lightning_shard.lookup.engine import engine_of
 from lightning_shard.store.gradients import gradient_values
 from lightning_shard.store.table import local_of, table_of
 from lightning_shard.weight.remote.nodes import is_gradient
-from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.remote.service import engine_of, service_of
 
 
 def prepare_to_change_gradients(parameters: Iterable[Tensor], point: str) -> None:
     """A collective, before a change that every rank makes to the gradients of its own shards."""
     if (table := next(filter(None, map(table_of, parameters)), None)) is not None:
-        service_of(table).prepare_change(is_gradient, point)
-        engine_of(table).deferred.build()
+        service_of(table).prepare_change(point, is_gradient)
+        engine_of(table).unsummed.build()
 
 
 @torch.no_grad()
@@ -53,11 +52,11 @@ def _clip_norm(parameters: list[Tensor], max_norm: float, norm_type: float, erro
         if (local := local_of(parameter)).grad is not None and (values := gradient_values(local)).numel():
             (shards if is_shard else copies).append(values)
 
-    device = channel.device if channel else parameters[0].device if parameters else torch.device("cpu")
+    device = channel.mesh.device if channel else parameters[0].device if parameters else torch.device("cpu")
     # One slot a rank, then one for what all ranks hold. Summing gathers them, which also serves the maximum.
-    norms = torch.zeros((channel.size if channel else 0) + 1, dtype=torch.float64, device=device)
+    norms = torch.zeros((channel.mesh.size if channel else 0) + 1, dtype=torch.float64, device=device)
     if channel is not None:
-        norms[channel.rank] = _norm(shards, order, device)
+        norms[channel.mesh.rank] = _norm(shards, order, device)
         channel.exchange_headers("the gradient norm")
         (norms,) = wire.all_sum(channel, "the gradient norm", [norms])
     norms[-1] = _norm(copies, order, device)

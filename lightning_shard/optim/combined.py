@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.kinds import is_table
 from lightning_shard.optim.known import Group
 from lightning_shard.optim.wrappers import parameters_of
-from lightning_shard.store.table import TableModule
 
 _SEPARATE = "optimizers"  # the only key of a state dict whose two halves cannot be merged
 
@@ -33,7 +32,7 @@ def dense_parameters(module: nn.Module) -> list[nn.Parameter]:
 def _table_ids(module: nn.Module) -> set[int]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected a module, such as `self` in `configure_optimizers`, not {type(module).__name__}.")
-    tables = (member for member in module.modules() if isinstance(member, TableModule | KeyedModule))
+    tables = (member for member in module.modules() if is_table(member))
     return {id(own) for table in tables for name, own in table.named_parameters(recurse=False) if name == "weight"}
 
 

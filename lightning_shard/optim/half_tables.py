@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lightning_shard.store.kernels.half import Noise, round_into
+from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.devices import takes_cpu_path
 
@@ -18,7 +18,7 @@ _CPU_TILE, _DEVICE_TILE = 1 << 16, 1 << 22  # values that are rounded at a time
 @contextmanager
 def stepping_in_float32(table: Table) -> Iterator[None]:
     """The optimizer steps a float32 copy of the shard, which is rounded back."""
-    table.hold(values := table.take_block().float())
+    table.hold(values := table.shard_for_write().float())
     try:
         yield
     finally:
@@ -30,9 +30,9 @@ def _round_back(table: Table, values: Tensor) -> None:
     seed = table.seeds.next()
     if (shard := table.shard) is None:
         return
-    stored = table.take_block()
+    stored = table.shard_for_write()
     noise = Noise.of(seed, torch.arange(shard.rows.start, shard.rows.stop, device=stored.device), shard.cols)
     height = max(1, (_CPU_TILE if takes_cpu_path(stored) else _DEVICE_TILE) // len(shard.cols))
     for start in range(0, len(stored), height):
         tile = slice(start, start + height)
-        round_into(stored[tile], values[tile], noise.part(tile))
+        table.codec.encode_into(stored[tile], values[tile], noise.part(tile))

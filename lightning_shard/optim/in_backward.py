@@ -60,7 +60,7 @@ def with_resting(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) ->
     for _, optimizer in tables_and_optimizers(sharded):
         state: TableState | None = vars(optimizer).get(_STATE)
         if optimizer not in known and state is not None:
-            everyone.append(OptimizerAdapter(optimizer, sharded.engine.channel, False, ()))
+            everyone.append(OptimizerAdapter(optimizer, sharded.channel, False, ()))
             everyone[-1].state = state
     return everyone
 

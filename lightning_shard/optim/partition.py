@@ -40,10 +40,10 @@ class Partition:
             kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
         for (dtype, _), parameters in kinds.items():
             edges = list(accumulate((parameter.numel() for parameter in parameters), initial=0))
-            length = wire.aligned(math.ceil(edges[-1] / self._channel.size), dtype.itemsize)
+            length = wire.aligned(math.ceil(edges[-1] / self._channel.mesh.size), dtype.itemsize)
             self._flats.append((parameters, length))
             for parameter, start in zip(parameters, edges, strict=False):
-                first = self._channel.rank * length - start
+                first = self._channel.mesh.rank * length - start
                 self.parts[parameter] = overlap(range(parameter.numel()), range(first, first + length))
         states = {parameter: self._optimizer.state.get(parameter, {}) for parameter in arrays}
         for parameter, names in self.whole_arrays(states).items():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,11 @@ from lightning_shard.store.gradients import collect, gradient_values
 from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import constant, join
+from lightning_shard.weight.remote.service import engine_of
+
+
+class _TouchedRowsHeader(NamedTuple):
+    counts: Sequence[int]  # for each table that two ranks hold columns of
 
 
 def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
@@ -29,7 +34,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         kinds.setdefault((id(group), table.rule), []).append(table)
     batches: dict[tuple[Any, ...], list[Table]] = {}  # the tables that one kernel call steps
     split: list[Table] = []
-    seeds = {table: table.seeds.next() for table in groups if table.is_half}  # each of these is a batch of its own
+    seeds = {table: table.seeds.next() for table in groups if table.codec.rounds}  # each of these is a batch of its own
     for (_, rule), tables in kinds.items():
         group = groups[tables[0]]
         states = _make_state(optimizer, state, tables, group, rule)
@@ -40,25 +45,25 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         for table, step in zip(tables, steps, strict=True):
             if table.store is not None:
                 key = state.blocks[table][0], id(group), rule, step, rule.needs_whole_rows and len(table.bands) > 1
-                batches.setdefault((*key, table) if table.is_half else key, []).append(table)
+                batches.setdefault((*key, table) if table.codec.rounds else key, []).append(table)
 
-    deferred, scale = next(iter(groups)).engine.deferred, getattr(optimizer, "grad_scale", None)
+    unsummed, scale = engine_of(next(iter(groups))).unsummed, getattr(optimizer, "grad_scale", None)
     for tables in batches.values():
         tables.sort(key=attrgetter("start"))
-    if split or scale is not None or not all(map(deferred.suits, batches.values())):
-        deferred.build()
+    if split or scale is not None or not all(map(unsummed.suits, batches.values())):
+        unsummed.build()
     squares = _mean_squares(split, channel)
     for (block, _, rule, step, is_split, *_), tables in batches.items():
         store, settings = tables[0].store, rule.for_step(optimizer, groups[tables[0]], step)
         assert store is not None
-        if arrived := deferred.stores.get(store):
+        if arrived := unsummed.stores.get(store):
             store.sum_and_update(settings, block, arrived.gradients, arrived.scale, arrived.padding)
             continue
         slots, gradients, *_ = collect(tables, block.span.start, store.device)
         if scale is not None:  # a fused optimizer unscales for itself
             gradients = gradients / scale.to(gradients.device)
         own_squares = join([squares[x] for x in tables]) if is_split else None
-        noise = _noise(tables[0], seeds[tables[0]], slots + block.span.start) if store.kind.is_half else None
+        noise = _noise(tables[0], seeds[tables[0]], slots + block.span.start) if store.kind.codec.rounds else None
         store.update_rows(settings, block, slots, gradients, own_squares, noise)
 
 
@@ -126,8 +131,8 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
             band = [shard for shard in table.plan.shards if shard.rows == table.shard.rows]
             peers, widths = tuple(shard.rank for shard in band), tuple(len(shard.cols) for shard in band)
             alike.setdefault((peers, widths, table.dtype, table.plan.storage), []).append(table)
-    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
-    sizes: list[list[int]] = [[] for _ in range(channel.size)]
+    outgoing: list[list[Tensor]] = [[] for _ in channel.mesh.ranks]
+    sizes: list[list[int]] = [[] for _ in channel.mesh.ranks]
     counts: dict[Table, int] = {}
     for (peers, *_), members in alike.items():
         pieces = [gradient_values(table.local) for table in members]
@@ -137,7 +142,8 @@ def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
             outgoing[rank].append(sums)
             sizes[rank] += (counts[table] for table in members)
     what = "the row norms of RowWiseAdagrad"
-    if list(channel.exchange_headers(what, sizes)) != sizes:
+    headers = [_TouchedRowsHeader(own) for own in sizes]
+    if channel.all_to_all_headers(what, headers) != headers:
         raise RuntimeError("The column shards of a table have gradients for different rows; did a hook edit only one?")
     expected = [[wire.TensorSpec(tuple(sums.shape), sums.dtype) for sums in message] for message in outgoing]
     incoming = [iter(message) for message in wire.all_to_all(channel, what, outgoing, expected)]

@@ -18,7 +18,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard import compat
-from lightning_shard.lookup.engine import engine_of
 from lightning_shard.optim import known
 from lightning_shard.optim.state_shapes import array_shape, dimensions_of, read_array
 from lightning_shard.plan import progress
@@ -27,12 +26,12 @@ from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.table import Table, read_shard
 from lightning_shard.tensors.arrays import constant, own_storage
 from lightning_shard.weight import writes
-from lightning_shard.weight.refs import Ref
 from lightning_shard.weight.remote.arrays import beside
 from lightning_shard.weight.remote.encoding import digest
 from lightning_shard.weight.remote.nodes import Generated, OptimizerState
-from lightning_shard.weight.remote.service import service_of
+from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.tensors import ShardedTensor, real, unwrap
+from lightning_shard.weight.views import View
 
 _PACKING = "an optimizer's new state"
 
@@ -41,10 +40,10 @@ class _Shown(NamedTuple):
     """An entry of `optimizer.state`, as it was put there."""
 
     tensor: ShardedTensor
-    ref: Ref
+    lazy_view: View
 
     def is_(self, value: Any) -> bool:
-        return value is self.tensor and self.tensor.ref is self.ref  # an assignment to `data` changes the ref
+        return value is self.tensor and self.tensor.lazy_view is self.lazy_view
 
 
 class _Arrival(NamedTuple):
@@ -52,23 +51,29 @@ class _Arrival(NamedTuple):
 
     value: Any
     view: Tensor  # this rank's part of `target`
-    target: Ref
+    target: View
     stays: bool  # `value` is to stand for the array afterwards
 
     def fill(self) -> None:
-        table = self.target.cell.table
+        table = self.target.storage.table
         with compat.plain_torch_functions():
-            ref = unwrap(self.value)
-            is_sharded = isinstance(ref, Ref) and ref.service is self.target.service and ref.is_reshaped
-            if not is_sharded or ref.cell.node.shape != self.target.shape:
+            lazy_view = unwrap(self.value)
+            is_sharded = (
+                isinstance(lazy_view, View) and lazy_view.service is self.target.service and lazy_view.is_reshaped
+            )
+            if not is_sharded or lazy_view.storage.node.shape != self.target.shape:
                 read_array(table, real(self.value), self.view, table.shard)
-            elif isinstance(ref.cell.node, Generated):
-                read_shard(ref.cell.node.source, self.view, table.shard)
+            elif isinstance(lazy_view.storage.node, Generated):
+                read_shard(lazy_view.storage.node.source, self.view, table.shard)
             else:
-                writes.replace_values(self.target, ref.cell.node)
-        if self.stays:  # its views follow, since they share its cell
-            ref.cell.node, ref.cell.table, ref.cell.is_alias = self.target.cell.node, table, True
-            ref.service.cells.discard(ref.cell)
+                writes.replace_values(self.target, lazy_view.storage.node)
+        if self.stays:  # its views follow, since they share its storage
+            lazy_view.storage.node, lazy_view.storage.table, lazy_view.storage.is_alias = (
+                self.target.storage.node,
+                table,
+                True,
+            )
+            lazy_view.service.storages.discard(lazy_view.storage)
 
 
 class TableState:
@@ -97,9 +102,9 @@ class TableState:
         entries, views = self._entries(table), self.blocks[table][1]
         return {name: views[name] for name, shown in self._shown[table].items() if shown.is_(entries.get(name))}
 
-    def give_arrays(self, table: Table) -> dict[str, Tensor]:
+    def arrays_for_read(self, table: Table) -> dict[str, Tensor]:
         """`arrays`, with their current values. See Note [A store owns its memory]."""
-        table.give_block()
+        table.shard_for_read()
         return self.arrays(table)
 
     def is_packed(self, table: Table, entries: Mapping[str, Any], names: Iterable[str]) -> bool:
@@ -123,10 +128,10 @@ class TableState:
             for name, value in own.items():
                 _check_shape(table, name, tuple(value.shape), layout[name])
             return own
-        if table.bookkeeping_bytes:  # a new key must not inherit the state of the one that it evicts
+        if not table.has_fixed_rows:  # a new key must not inherit the state of the one that it evicts
             return {name: x for name, x in entries.items() if array_shape(table, x.shape)}
         # Such an optimizer may refer to its tensors elsewhere too, so only those that can stay the same object move.
-        return {name: x for name, x in entries.items() if array_shape(table, x.shape) and _unstored_ref(table, x)}
+        return {name: x for name, x in entries.items() if array_shape(table, x.shape) and _unstored_view(table, x)}
 
     # Memory
 
@@ -156,14 +161,14 @@ class TableState:
         """For the table in its present place."""
         self.blocks[table], self.state[table.local] = (block, views), views
         self._places[table] = table.bands[0].store.layout
-        for name, (tensor, ref) in self._shown.setdefault(table, {}).items():
-            leaf = ref.cell.node
+        for name, (tensor, lazy_view) in self._shown.setdefault(table, {}).items():
+            leaf = lazy_view.storage.node
             assert isinstance(leaf, OptimizerState)
-            ref.service.arrays.states[leaf.number] = beside(table, views[name])
+            lazy_view.service.arrays.states[leaf.number] = beside(table, views[name])
             if views[name].dtype != leaf.dtype:
-                ref.cell.node = replace(leaf, dtype=views[name].dtype)
+                lazy_view.storage.node = replace(leaf, dtype=views[name].dtype)
                 with compat.plain_torch_functions():
-                    tensor.become(ref)
+                    tensor.become(lazy_view)
 
     def _cut_out(self, tables: Collection[Table]) -> None:
         """Shorten the offloaded blocks that these tables leave, or a cache would mirror old and new state."""
@@ -175,17 +180,17 @@ class TableState:
             block = StateBlock(span, {name: array[rows] for name, array in old.arrays.items()}, old.layout)
             self.blocks.update({table: (block, self.blocks[table][1]) for table in run})
 
-    def _show(self, table: Table, name: str, shape: tuple[int, ...], same: ShardedTensor | None = None) -> Ref:
+    def _show(self, table: Table, name: str, shape: tuple[int, ...], same: ShardedTensor | None = None) -> View:
         """Make an array an entry of the state. `same` is the tensor that is to stand for it, if there is one."""
         view, service = self.blocks[table][1][name], service_of(table)
-        whole = same.ref.cell.node.shape if same is not None else array_shape(table, shape)
+        whole = same.lazy_view.storage.node.shape if same is not None else array_shape(table, shape)
         assert whole is not None
         leaf = service.new_state(table, whole, view.dtype)
         service.arrays.states[leaf.number] = beside(table, view)
-        ref = Ref.to(table, leaf)
-        tensor = self.of(table)[name] = ShardedTensor.of(ref.in_shape(shape)) if same is None else same
-        self._shown[table][name] = _Shown(tensor, tensor.ref)
-        return ref
+        lazy_view = View.to(table, leaf)
+        tensor = self.of(table)[name] = ShardedTensor.of(lazy_view.in_shape(shape)) if same is None else same
+        self._shown[table][name] = _Shown(tensor, tensor.lazy_view)
+        return lazy_view
 
     # Values
 
@@ -201,7 +206,7 @@ class TableState:
         names = [(table.name, name, *x.shape) for table, entries in loose.items() for name, x in entries.items()]
         if len(set(channel.all_gather_int(_PACKING, digest(repr(names).encode())))) > 1:
             raise RuntimeError("The ranks' optimizers have different state. Change or load it on every rank.")
-        kept = {table: self.give_arrays(table) for table in loose}
+        kept = {table: self.arrays_for_read(table) for table in loose}
         layouts = {table: layout_of(kept[table]) | self._layout_of(table, loose[table]) for table in loose}
         for table in loose:
             self._shown[table] = {name: self._shown[table][name] for name in kept[table]}
@@ -217,9 +222,9 @@ class TableState:
 
     def _make_room(self, table: Table, name: str, value: Any) -> _Arrival:
         """A derived tensor stays the entry, unless its dtype changes or it is a view of another entry."""
-        view, ref = self.blocks[table][1][name], _unstored_ref(table, value)
-        taken = {shown.ref.cell for shown in self._shown[table].values()}
-        stays = ref is not None and ref.dtype == view.dtype and ref.cell not in taken
+        view, lazy_view = self.blocks[table][1][name], _unstored_view(table, value)
+        taken = {shown.lazy_view.storage for shown in self._shown[table].values()}
+        stays = lazy_view is not None and lazy_view.dtype == view.dtype and lazy_view.storage not in taken
         target = self._show(table, name, tuple(value.shape), value if stays else None)
         return _Arrival(value, view, target, stays)
 
@@ -238,13 +243,13 @@ class TableState:
             {t: x for t, x in layouts.items() if not self._is_in_place(t) or layout_of(self.blocks[t][1]) != x}
         )
         sizes = [(t.plan, dims, x.itemsize) for t, own in layouts.items() if t.plan for dims, x in own.values()]
-        rank = next((engine_of(table).channel.rank for table in saved), 0)
+        rank = next((engine_of(table).channel.mesh.rank for table in saved), 0)
         for table, arrays in saved.items():
             for name, source in arrays.items():
                 self._show(table, name, tuple(source.shape))
         with progress.filling("Loading optimizer state", sizes, rank) as bar:
             for table, arrays in saved.items():
-                table.take_block()
+                table.shard_for_write()
                 for name, source in arrays.items():
                     for part, rectangle in bar.stretches(self.blocks[table][1][name], table.shard):
                         read_array(table, source, part, rectangle)
@@ -300,13 +305,13 @@ class TableState:
         for name, shard in shards.items():
             if shard is arrays.get(name) and not new:
                 continue
-            if table.is_half and shard.dtype != self.blocks[table][1][name].dtype:
+            if table.codec.rounds and shard.dtype != self.blocks[table][1][name].dtype:
                 raise ValueError(
                     f"Inside `local_shards()`, torch rounds the state that it loads for half-size table '{table.name}' "
                     "to bf16, so it was not taken. Assign the shards to `optimizer.state`, or load whole state outside."
                 )
             with service_of(table).channel.pausing_answers():
-                table.take_block()
+                table.shard_for_write()
                 self.blocks[table][1][name].copy_(shard.detach())
 
 
@@ -319,15 +324,20 @@ def _check_shape(table: Table, name: str, shape: tuple[int, ...], dimensions: in
         )
 
 
-def _unstored_ref(table: Table, value: Any) -> Ref | None:
-    """The ref of a tensor that is derived from a table and laid out in its rows, and that no rank holds whole."""
+def _unstored_view(table: Table, value: Any) -> View | None:
+    """The lazy_view of a tensor that is derived from a table and laid out in its rows, and that no rank holds whole."""
     if not isinstance(value, ShardedTensor):
         return None
     with compat.plain_torch_functions(), torch.no_grad():
-        ref = unwrap(value)
-    if not isinstance(ref, Ref) or ref.cell.is_alias or ref.service is not service_of(table) or not ref.is_reshaped:
+        lazy_view = unwrap(value)
+    if (
+        not isinstance(lazy_view, View)
+        or lazy_view.storage.is_alias
+        or lazy_view.service is not service_of(table)
+        or not lazy_view.is_reshaped
+    ):
         return None
-    return ref if array_shape(table, ref.cell.node.shape) == ref.cell.node.shape else None
+    return lazy_view if array_shape(table, lazy_view.storage.node.shape) == lazy_view.storage.node.shape else None
 
 
 def _runs(labels: Mapping[Table, Any]) -> list[list[Table]]:

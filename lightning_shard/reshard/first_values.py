@@ -19,7 +19,7 @@ _MOST_NAMES = 5  # in a line of the log
 
 def rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Table, deferred.Recipe]:
     """A collective."""
-    channel = sharded.engine.channel
+    channel = sharded.channel
     own = {table.name: sharded.recipes[table] for table in tables if table in sharded.recipes}
     has_option = any(table.options.init is not None for table in tables if table.name in own)
     seed = 0
@@ -33,7 +33,7 @@ def rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Table
             recipes[table] = recipe.seeded(seed, table.name)
     for name, recipe in own.items():  # for the copies of these weights that this rank has kept
         recipe.seeded(seed, name)
-    if channel.rank == 0:
+    if channel.mesh.rank == 0:
         _log_meta_initializers(recipes)
     return recipes
 

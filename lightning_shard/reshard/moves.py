@@ -40,7 +40,7 @@ def checked_target(
     adapters: Sequence[OptimizerAdapter],
 ) -> ShardingPlan:
     """A collective. Raises on every rank unless all ask for the same, possible move from `base`."""
-    channel = sharded.engine.channel
+    channel = sharded.channel
     with channel.raising_on_all("a reshard, which all ranks must ask for"):
         target = planning.retarget(sharded, base, tables, adapters)
         check_room(base, target, changed_tables(base, target))
@@ -57,7 +57,7 @@ def reshard(
     with torch.inference_mode(False), torch.no_grad():
         moved = place(sharded, target, adapters, directory)
     result = ReshardResult(moved, time.perf_counter() - start, names)
-    if sharded.engine.channel.rank == 0:
+    if sharded.mesh.rank == 0:
         planning.log.info(
             f"Resharded {len(names)} of {len(target.tables)} tables: "
             f"moved {format_size(moved)} in {result.seconds:.3g} s."

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.keyed.table import KeyedTable, keyed
 from lightning_shard.nn.model import MOVING, ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.plan import progress
@@ -41,11 +40,11 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
     new = {table: target for table, target in targets.items() if table.plan is None}
     placed = {table: target for table, target in targets.items() if table not in new}
     sharded.torn_ranks()  # raises if an earlier move was left half done
-    sharded.engine.deferred.build()  # while the slots that it names are still the tables'
+    sharded.engine.unsummed.build()  # while the slots that it names are still the tables'
     vacate = note_vacancies(placed, adapters)
     settled, sharded.layout_number, undo = sharded.layout_number, MOVING, ExitStack()
     try:
-        moved = relocate(placed, sharded.plan or plan, plan, adapters, sharded.engine.channel, directory, undo)
+        moved = relocate(placed, sharded.plan or plan, plan, adapters, sharded.channel, directory, undo)
         if new:
             _place_first(sharded, new, plan, adapters, directory)
     except BaseException:
@@ -68,57 +67,54 @@ def _place_first(
     adapters: Sequence[OptimizerAdapter],
     directory: Path,
 ) -> None:
-    channel = sharded.engine.channel
+    channel = sharded.channel
     unloaded = [table for table in targets if table.source is None]
     with channel.raising_on_all("the tables' initial values"):
         sharded.prepare_placing()
     recipes = rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
-        stores = build_stores(targets, channel, directory, find_steppings(targets, plan, adapters))
+        stores = build_stores(targets, channel.mesh, directory, find_steppings(targets, plan, adapters))
     label = "Filling tables" if unloaded else "Loading tables"
     sizes = [(target, 2, table.stored_dtype.itemsize) for table, target in targets.items()]
-    with progress.filling(label, sizes, channel.rank) as bar:
+    with progress.filling(label, sizes, channel.mesh.rank) as bar:
         for table, target in targets.items():
             whole = table.weight.data
             show_whole(table)
             table.source = recipes.get(table) if table.source is None else table.source
-            table.bind(target, stores, channel.rank, channel.device)
+            table.bind(target, stores, channel.mesh)
             if table.source is None:  # rank 0's values win, as in DDP
-                move = Move([_whole(table, 0)], whole, target.shards, table.take_block())
+                move = Move([_whole(table, 0)], whole, target.shards, table.shard_for_write())
                 transfer(channel, f"the initial values of table '{table.name}'", [move])
                 bar.add(move.target.nbytes)
         with channel.raising_on_all("the tables to be filled"):
             for table in targets:
                 if table.source is not None:
-                    for part, rectangle in bar.stretches(table.take_block(), table.shard):
+                    for part, rectangle in bar.stretches(table.shard_for_write(), table.shard):
                         read_shard(table.source, part, rectangle)
                 table.source = None
-            for table in keyed(targets):
+            for table in targets:
                 if table not in unloaded:
-                    table.load_bookkeeping(table.unplaced)
-    for table in keyed(unloaded):
-        _take_rank_zeros_keys(table, channel)
+                    table.fill_bookkeeping()
+    for table in unloaded:
+        _spread_rank_zeros_bookkeeping(table, channel)
     sharded.recipes.clear()
 
 
-def _take_rank_zeros_keys(table: KeyedTable, channel: Channel) -> None:
+def _spread_rank_zeros_bookkeeping(table: Table, channel: Channel) -> None:
     assert table.plan is not None
-    history, what = table.history, f"the keys of table '{table.name}'"
-    history.bucket_counts, history.clock = channel.broadcast_object(what, (history.bucket_counts, history.clock))
-    wholes, table.unplaced, shards = table.unplaced, {}, table.plan.shards
-    if history.clock:  # otherwise it has none
-        transfer(
-            channel, what, [Move([_whole(table, 0)], wholes[x], shards, own) for x, own in table.bookkeeping().items()]
-        )
+    if wholes := table.take_initial_bookkeeping(channel):
+        source = [_whole(table, 0)]
+        moves = [Move(source, wholes[name], table.plan.shards, own) for name, own in table.bookkeeping().items()]
+        transfer(channel, f"the bookkeeping of table '{table.name}'", moves)
 
 
 def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, dict[str, Tensor]]:
     """A collective. Each table's whole `arrays`, on CPU, for `ranks`; the others get empty ones."""
-    channel, wholes, moves = sharded.engine.channel, {}, []
+    channel, wholes, moves = sharded.channel, {}, []
     sharded.warn_if_torn()
     for table in sharded.tables.values():
         assert table.plan is not None
-        rows = table.rows if channel.rank in ranks else 0
+        rows = table.rows if channel.mesh.rank in ranks else 0
         arrays, targets = table.arrays(), [_whole(table, rank) for rank in ranks]
         wholes[table] = {
             name: torch.empty(

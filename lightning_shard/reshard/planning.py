@@ -25,6 +25,7 @@ from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.planner import DoesNotFitError, adopt_plan, make_plan
 from lightning_shard.plan.specs import Cluster, TableSpec, UpdateSpec
 from lightning_shard.reshard import machine
+from lightning_shard.store.codec import BFLOAT16, EXACT
 from lightning_shard.store.kernels.compiled import numba_problem
 from lightning_shard.store.kernels.fbgemm import fbgemm_problem
 from lightning_shard.store.table import Table, table_of
@@ -51,19 +52,21 @@ def assign_options(sharded: ShardedModel, settings: Settings) -> None:
     own: dict[str, Any] = {
         f"table '{n}'": (t.rows, t.cols, t.padding_idx, t.weight.requires_grad) for n, t in tables.items()
     }
-    for t in sharded.engine.keyed_tables:
-        own[f"the settings of table '{t.name}'"] = (t.index_kind, t.module.seed)
+    for name, table in tables.items():
+        own[f"the settings of table '{name}'"] = table.module_settings
     own["the order of the tables"] = list(tables)
-    require_agreement(sharded.engine.channel, own | _plain_settings(settings))
+    require_agreement(sharded.channel, own | _plain_settings(settings))
     options = resolve(sharded, settings.tables)
     for name, table in tables.items():
-        table.options = options.get(name, TableOptions())
-        if table.bookkeeping_bytes and table.options.init is not None:
-            raise ValueError(f"Table '{name}' is keyed, so give `init` to its module and not in `tables`.")
-        # A strategy that asks for nothing takes an earlier Trainer's tables as they are.
-        table.wants_half = bool(table.options.dtype) or (table.is_half and settings == Settings(tables={}))
+        table.set_options(options.get(name, TableOptions()))
+        if table.options.dtype:
+            table.wanted_codec = BFLOAT16
+        elif settings == Settings(tables={}):  # a strategy that asks for nothing takes the tables as they are
+            table.wanted_codec = table.codec
+        else:
+            table.wanted_codec = EXACT
         planned = settings.plan.specs.get(name) if settings.plan else None
-        if planned and planned.stored_dtype and not table.wants_half:
+        if planned and planned.stored_dtype and table.wanted_codec is EXACT:
             raise ValueError(
                 f"The plan counts on table '{name}' being stored in bf16, which changes results and so is not a plan's "
                 f"to decide. Also pass tables={{{name!r}: {{'dtype': 'bf16'}}}}, or plan again."
@@ -119,7 +122,7 @@ def table_specs(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> 
             poolable=any(isinstance(m, nn.EmbeddingBag) and m.mode != "max" for m in table.modules.values()),
             update=updates.get(name, UpdateSpec()),
             queries_per_sample=_queries_per_sample(sharded.model, table),
-            bookkeeping=table.bookkeeping_bytes,
+            bookkeeping=sum(dtype.itemsize for dtype in table.bookkeeping_layout.values()),
             stored_dtype=_stored_dtype(table),
         )
         for name, table in sharded.tables.items()
@@ -157,32 +160,33 @@ def with_dense_model(cluster: Cluster, model: nn.Module, adapters: Sequence[Opti
     )
 
 
-def measure_cluster(sharded: ShardedModel, settings: Settings, ranks_per_host: int, directory: Path) -> Cluster:
+def measure_cluster(sharded: ShardedModel, settings: Settings, directory: Path) -> Cluster:
     """A collective: the least that any rank has."""
-    channel = sharded.engine.channel
+    channel = sharded.channel
+    ranks_per_host = channel.mesh.ranks_per_host
     ram = machine.host_memory() // ranks_per_host
-    memory = machine.gpu_memory(channel.device) if channel.device.type == "cuda" else ram
+    memory = machine.gpu_memory(channel.mesh.device) if channel.mesh.device.type == "cuda" else ram
     disk = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
-    disk = disk // ranks_per_host + (sharded.plan.memory(channel.rank).disk if sharded.plan else 0)
+    disk = disk // ranks_per_host + (sharded.plan.memory(channel.mesh.rank).disk if sharded.plan else 0)
     problem = None
-    if is_fbgemm := wants_fbgemm(settings.kernel, channel.device.type):
-        problem = fbgemm_problem(channel.device, FBGEMM_RULES)
-    elif wants_numba(settings.kernel, channel.device.type):
+    if is_fbgemm := wants_fbgemm(settings.kernel, channel.mesh.device.type):
+        problem = fbgemm_problem(channel.mesh.device, FBGEMM_RULES)
+    elif wants_numba(settings.kernel, channel.mesh.device.type):
         problem = numba_problem()
     elif settings.kernel == "numba":
-        problem = f"it runs on CPU, and the tables are on {channel.device.type}."
+        problem = f"it runs on CPU, and the tables are on {channel.mesh.device.type}."
     memories, rams, disks, problems = zip(
         *channel.all_gather_object("the ranks' sizes", (memory, ram, disk, problem)), strict=True
     )
     problem = next(filter(None, problems), None)
     if problem and settings.kernel != "auto":
         raise RuntimeError(f"kernel={settings.kernel!r} cannot be used: {problem}")
-    if problem and is_fbgemm and channel.rank == 0:
+    if problem and is_fbgemm and channel.mesh.rank == 0:
         _say_once(f"The tables run on the torch kernel, because {problem}")
     return Cluster(
-        world_size=channel.size,
+        world_size=channel.mesh.size,
         ranks_per_host=ranks_per_host,
-        device=channel.device.type,
+        device=channel.mesh.device.type,
         memory=int(min(memories) * _USABLE) if settings.memory_per_rank is None else settings.memory_per_rank,
         host_memory=int(min(rams) * _USABLE),
         disk=min(disks),

@@ -60,7 +60,7 @@ def relocate(
     odd = misfits({table: stepping for table, stepping in steppings.items() if table not in moving})
     if not moving and not odd:
         return 0
-    waste = _waste(targets, channel.size)
+    waste = _waste(targets, channel.mesh.size)
     check_room(current, plan, [table.name for table in moving], waste)
 
     def joined_by(others: Collection[Table]) -> dict[Table, TablePlan]:
@@ -79,14 +79,14 @@ def relocate(
     if not moving:
         return 0
 
-    before = {table: (table.plan, stores_of([table]), table.give_block(), table.local.grad) for table in moving}
+    before = {table: (table.plan, stores_of([table]), table.shard_for_read(), table.gradient.value) for table in moving}
     cast = {table: table.dtype for table in moving if table.dtype != table.held_dtype}  # their state is cast too
     bookkeeping = {table: table.bookkeeping() for table in moving}
     states = [
         (
             adapter.state,
             dict(adapter.state.blocks),
-            {t: adapter.state.give_arrays(t) for t in adapter.groups() if t in moving},
+            {t: adapter.state.arrays_for_read(t) for t in adapter.groups() if t in moving},
         )
         for adapter in adapters
     ]
@@ -94,8 +94,8 @@ def relocate(
     def roll_back() -> None:
         for table, (old_plan, old_stores, _, gradient) in before.items():
             assert old_plan is not None
-            table.bind(old_plan, old_stores, channel.rank, channel.device)
-            table.local.grad = gradient
+            table.bind(old_plan, old_stores, channel.mesh)
+            table.gradient.value = gradient
         for state, blocks, arrays in states:
             state.blocks = dict(blocks)
             for table in arrays.keys() & blocks.keys():
@@ -103,16 +103,16 @@ def relocate(
 
     undo.callback(roll_back)
     with channel.raising_on_all("the new shards to be allocated"):
-        stores = build_stores(moving, channel, directory, steppings)
+        stores = build_stores(moving, channel.mesh, directory, steppings)
         for table, target in moving.items():
-            table.bind(target, stores, channel.rank, channel.device)
+            table.bind(target, stores, channel.mesh)
         for state, _, arrays in states:
             state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
     with channel.raising_on_all("the other ranks to receive their shards"):
         moves = []
         for table, (old_plan, _, weight, _) in before.items():
             assert old_plan is not None
-            pairs = [(weight, table.take_block())]
+            pairs = [(weight, table.shard_for_write())]
             pairs += [(bookkeeping[table][name], new) for name, new in table.bookkeeping().items()]
             for state, _, arrays in states:
                 pairs += [(old, state.blocks[table][1][name]) for name, old in arrays.get(table, {}).items()]

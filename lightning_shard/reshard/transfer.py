@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -35,28 +36,36 @@ class Move:
     target: Tensor
 
 
+class _TrafficHeader(NamedTuple):
+    sent: int  # bytes
+    received: int
+
+
 def transfer(channel: Channel, what: str, moves: Sequence[Move]) -> int:
     """A collective. Returns the bytes that crossed between ranks, over all ranks."""
-    outgoing: list[list[Window]] = [[] for _ in range(channel.size)]
-    incoming: list[list[Window]] = [[] for _ in range(channel.size)]
+    outgoing: list[list[Window]] = [[] for _ in channel.mesh.ranks]
+    incoming: list[list[Window]] = [[] for _ in channel.mesh.ranks]
     for move in moves:
-        for old, new, rows, cols in intersections(move.old, move.new, channel.rank, move.source.dim()):
+        for old, new, rows, cols in intersections(move.old, move.new, channel.mesh.rank, move.source.dim()):
             if old.rank == new.rank:
                 _window(move.target, new, rows, cols).copy_(_window(move.source, old, rows, cols))
                 continue
-            is_sender = old.rank == channel.rank
+            is_sender = old.rank == channel.mesh.rank
             window = _window(move.source, old, rows, cols) if is_sender else _window(move.target, new, rows, cols)
             form = wire.TensorSpec(tuple(window.shape), move.source.dtype)
             (outgoing[new.rank] if is_sender else incoming[old.rank]).append((window, form))
 
-    own = [sum(form.nbytes for windows in side for _, form in windows) for side in (outgoing, incoming)]
-    sent, received = zip(*channel.exchange_headers(what, [own] * channel.size), strict=True)
-    turns = count_turns(max(*sent, *received))
+    headers = channel.all_gather_headers(what, _TrafficHeader(_bytes_in(outgoing), _bytes_in(incoming)))
+    turns = count_turns(max(max(header.sent, header.received) for header in headers))
     sends, receipts = ([_by_turn(windows, turns) for windows in side] for side in (outgoing, incoming))
     for turn in range(turns):
         _swap(channel, what, [own.get(turn, []) for own in sends], [own.get(turn, []) for own in receipts])
     scratch.release()
-    return sum(sent)
+    return sum(header.sent for header in headers)
+
+
+def _bytes_in(windows_by_rank: list[list[Window]]) -> int:
+    return sum(form.nbytes for windows in windows_by_rank for _, form in windows)
 
 
 def count_turns(busiest: int) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_shard import compat, tuning
+from lightning_shard import tuning
 from lightning_shard.checkpoint import contents, full
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError
@@ -22,6 +21,8 @@ from lightning_shard.checkpoint.optimizers import in_backward_states
 from lightning_shard.checkpoint.saver import Saver
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
+from lightning_shard.kinds import KINDS
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim import in_backward, wrappers
@@ -30,11 +31,12 @@ from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard import moves, placement, planning
 from lightning_shard.reshard.moves import ReshardResult
+from lightning_shard.runtime.backward import backward_pass
 from lightning_shard.store.table import TableModule
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.arrays import clear_tensor_caches
 from lightning_shard.tensors.devices import takes_cpu_path
-from lightning_shard.weight import copies, gradients, reads, showing, writes
+from lightning_shard.weight import copies, reads, showing, writes
 from lightning_shard.weight.remote.nodes import Gradient, is_gradient
 
 
@@ -62,7 +64,6 @@ class Runtime:
         self._optimizers: Sequence[Optimizer] = ()  # the Trainer's
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
         self.is_accumulating = False  # gradients wait for a later batch's optimizer step
-        self.has_step_hooks = True  # the Trainer runs code of the user's between a backward pass and its step
         self._channel: Channel | None = None
         self._directory = Path()  # for tables on disk
         self._deferred_plan: ShardingPlan | None = None
@@ -79,6 +80,10 @@ class Runtime:
         if self._channel is None:
             raise RuntimeError("The ranks have not started yet. Call this during or after `fit`, on every rank.")
         return self._channel
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.channel.mesh
 
     @property
     def attached(self) -> ShardedModel | None:
@@ -106,9 +111,9 @@ class Runtime:
 
     # A run, in the order of its calls
 
-    def connect(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    def connect(self, mesh: Mesh) -> None:
         """A collective, once the default process group exists."""
-        self._channel = Channel(rank, size, device, timeout, polls=self.options.tune_process)
+        self._channel = Channel(mesh, polls=self.options.tune_process)
         self._cleanup.close()  # of a run that was never stopped
         self._cleanup.callback(self.saver.close)
         self.phases.move_to(Phase.IDLE)
@@ -124,9 +129,9 @@ class Runtime:
         assert self.model is not None
         if (earlier := self.attached) and earlier.engine.phases is not self.phases and earlier.engine.phases.is_running:
             self._outer = earlier.engine.channel, earlier.engine.phases
-        sharded = ShardedModel.attach(self.model, self.channel, self.phases)
+        sharded = ShardedModel.attach(self.model, KINDS, self.channel, self.phases)
         if sharded.plan is not None:  # this run may load or move the tables
-            sharded.service.settle_all("the tables to be taken over")
+            sharded.service.prepare_change("the tables to be taken over")
         return sharded
 
     def start(self, trains: bool) -> None:
@@ -134,9 +139,9 @@ class Runtime:
         self._drop_stale_adapters()
         if self.phases.state is not Phase.RESTORING:
             self.phases.move_to(Phase.BETWEEN_STEPS)
-        self.is_accumulating, self.has_step_hooks = False, True
+        self.is_accumulating = False
         self._cleanup.enter_context(self.channel.watching())
-        if self.options.tune_process and self.channel.size > 1:
+        if self.options.tune_process and self.mesh.size > 1:
             self._cleanup.enter_context(tuning.batch_policy_for_socket_threads())
         sharded = self.attach()
         planning.assign_options(sharded, self.settings)
@@ -161,26 +166,26 @@ class Runtime:
         for adapter in self.adapters:
             self._optimizer_hooks.enter_context(adapter.hooked(self._count_update))
 
-    def place(self, ranks_per_host: int, directory: Path, saved: tuple[ShardingPlan, str] | None) -> None:
+    def place(self, directory: Path, saved: tuple[ShardingPlan, str] | None) -> None:
         """A collective. Plans for the present optimizers. `saved` is a checkpoint's plan and fingerprint."""
         sharded, self._directory = self.attached, directory
         assert sharded is not None
-        cluster = planning.measure_cluster(sharded, self.settings, ranks_per_host, directory)
+        cluster = planning.measure_cluster(sharded, self.settings, directory)
         cluster = planning.with_dense_model(cluster, sharded.model, self.adapters)
         kept = None if sharded.plan is None else (sharded.plan, sharded.fingerprint)
         earlier = (kept or saved) if self._optimizer_hooks is None else (saved or kept)
         plan, fingerprint = planning.choose_plan(sharded, self.settings, cluster, self.adapters, earlier)
-        if self.channel.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
+        if self.mesh.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
             print(plan, *self.saver.memory_notes(plan), sep="\n", flush=True)
             planning.advise_on_dense_updates(plan)
         if sharded.plan is not None:
-            sharded.service.settle_all("the tables to be placed")  # which frees the state of earlier optimizers
+            sharded.service.prepare_change("the tables to be placed")  # which frees the state of earlier optimizers
         with self.phases.entering(Phase.PLACING), torch.no_grad():
             placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
         for adapter in self.adapters:  # the state that its constructor has made
             adapter.state.pack_loose(adapter.groups())
         sharded.fingerprint, self.last_plan, sharded.service.budget = fingerprint, plan, cluster.memory
-        if self.options.tune_process and takes_cpu_path(self.channel.device):
+        if self.options.tune_process and takes_cpu_path(self.mesh.device):
             tuning.keep_freed_memory()
 
     def begin_restore(self) -> None:
@@ -191,8 +196,9 @@ class Runtime:
         if self.phases.state is Phase.RESTORING:
             self.phases.move_to(Phase.BETWEEN_STEPS)
             self.phases.torn_in = None
-            for table in self.attached.engine.keyed_tables if self.attached else ():
-                table.restored = None
+            if sharded := self.attached:
+                for table in sharded.tables.values():
+                    table.end_restore()
 
     def fail(self, error: BaseException) -> None:
         """Raise it on the other ranks too, and note what it left unfinished. Calling it again changes nothing."""
@@ -204,7 +210,7 @@ class Runtime:
             for adapter in self.adapters:
                 adapter.restore_parameters()
             if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
-                sharded.is_half_updated = True
+                sharded.is_partly_updated = True
 
     def end(self) -> None:
         """A collective, after the last hook of a run that has not failed."""
@@ -218,7 +224,7 @@ class Runtime:
         self.phases.move_to(Phase.IDLE)
         self.is_accumulating, self._deferred_plan = False, None
         if sharded := self.attached:
-            self.last_plan, sharded.engine.sends_early = sharded.plan or self.last_plan, bool
+            self.last_plan = sharded.plan or self.last_plan
             sharded.release()
         outer, self._outer = self._outer, None
         if (sharded := self.attached) and sharded.engine.phases is self.phases:
@@ -263,17 +269,15 @@ class Runtime:
         self.saver.raise_if_failed()
         self.finish_deferred_reshard()
         self.phases.move_to(Phase.IN_BATCH)
-        for adapter in self.adapters if self.has_step_hooks else ():  # for a step that Lightning does not make
+        for adapter in self.adapters:  # for a step that Lightning does not make
             adapter.order_hooks()
-        if not self.is_accumulating and (sharded := self.attached) and sharded.service.cells:
+        if not self.is_accumulating and (sharded := self.attached) and sharded.service.storages:
             reads.age_graphs(sharded.service)
         self.channel.clock += 1
 
     def count_batch(self) -> None:
         """The loop has counted the batch and stepped its schedulers."""
         self.phases.move_to(Phase.BETWEEN_STEPS)
-        if sharded := self.attached:
-            sharded.service.is_watched = True  # the hooks from here on may step an optimizer, or clip
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Around a batch of a loop that ends in a header exchange, so that the ranks' lookups need not match."""
@@ -292,27 +296,11 @@ class Runtime:
                 engine.end_step()
                 self.channel.clock += 1
 
-    def announce_backward(self) -> None:
-        """After a forward pass that only the Trainer's own code separates from `backward`."""
-        service = self.sharded.service
-        is_nested = self.phases.state is not Phase.IN_BATCH or self.phases.activities not in ([], [Phase.STEPPING])
-        if is_nested or self.channel.size == 1 or not service.engine.promises or self._has_step_hooks():
-            return
-        if all([adapter.has_stock_zero_grad for adapter in self.adapters]):
-            service.has_step_hooks = False
-            gradients.announce_backward(service)
-
-    def _has_step_hooks(self) -> bool:
-        leaves = [adapter.optimizer for adapter in self.adapters]  # a wrapper's own code counts as a hook
-        return self.has_step_hooks or any(x not in leaves or compat.has_step_hooks(x, own=1) for x in self._optimizers)
-
     @contextmanager
     def backward(self, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
         """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
         sharded = self.sharded
-        if sharded.service.opening is None:
-            sharded.service.has_step_hooks = self._has_step_hooks()
-        with in_backward.stepping(sharded), gradients.backward_pass(sharded.service, loss, is_one_pass, before):
+        with in_backward.stepping(sharded), backward_pass(sharded, loss, is_one_pass, before):
             yield
 
     @contextmanager
@@ -339,7 +327,7 @@ class Runtime:
 
     def exchange_headers(self, point: str) -> None:
         """Announce a collective, after answering the queued lookups whose results may go into it."""
-        if self._channel is not None and self._channel.size > 1:
+        if self._channel is not None and self._channel.mesh.size > 1:
             self.flush()
             self._channel.exchange_headers(point)
 
@@ -353,7 +341,7 @@ class Runtime:
     def at_step_boundary(self) -> bool:
         """Whether a move would leave no lookup and no gradient behind."""
         tables = [table for adapter in self.adapters for table in adapter.groups()]
-        waiting = any(table.unstepped and (table.is_deferred or table.local.grad is not None) for table in tables)
+        waiting = any(table.gradient.awaits_step for table in tables)
         return not (self.is_accumulating or waiting or self.phases.in_step or Phase.BACKWARD in self.phases)
 
     def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
@@ -374,7 +362,7 @@ class Runtime:
         service = self.sharded.service
         for table in self.sharded.tables.values():  # a move drops the gradients
             writes.let_go(table, Gradient, service)
-        service.settle_all("the tables to move", is_gradient)  # which also answers any rank that is still asking
+        service.prepare_change("the tables to move", is_gradient)  # which also answers any rank that is still asking
         with service.engine.phases.entering(Phase.PLACING):
             result = moves.reshard(
                 self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory
@@ -391,7 +379,7 @@ class Runtime:
             return copies.whole_on_cpu(self.model.state_dict(), {})
         sharded = self.sharded
         with sharded.together(placement.GATHERING):
-            wholes = placement.gather(sharded, range(sharded.engine.channel.size))
+            wholes = placement.gather(sharded, sharded.mesh.ranks)
         with sharded.service.quietly():
             return copies.whole_on_cpu(self.model.state_dict(), wholes)
 
@@ -409,8 +397,8 @@ class Runtime:
 
     def begin_checkpoint(self) -> None:
         """Before the model's state dict is taken for a checkpoint."""
-        if (sharded := self.attached) and not sharded.engine.channel.is_standby:
-            refuse_mid_exchange(sharded.engine.channel, self.phases)
+        if (sharded := self.attached) and not sharded.channel.is_standby:
+            refuse_mid_exchange(sharded.channel, self.phases)
         for adapter in self.adapters:
             adapter.partition.widen()  # the module may save from inside the optimizer's step
 

@@ -16,7 +16,7 @@ from lightning_shard.scoring.product import Mask, Product
 from lightning_shard.scoring.state import State
 from lightning_shard.scoring.steps import stand_ins
 from lightning_shard.weight.dispatch import dispatch
-from lightning_shard.weight.refs import Call, Ref
+from lightning_shard.weight.views import Call, View
 
 _LOSS = ("target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 REDUCTIONS = ("none", "mean", "sum")
@@ -72,7 +72,7 @@ def _weighted_smooth_loss(
 
 
 def _times_each_row(product: Product, factors: Tensor) -> Product:
-    def times(rows: Tensor | Ref) -> Tensor | Ref:
+    def times(rows: Tensor | View) -> Tensor | View:
         return dispatch(Call(Tensor.mul, "mul", (rows, factors.view(-1, *[1] * (len(rows.shape) - 1))), {}))
 
     bias = product.bias and product.bias._replace(values=times(product.bias.values), parameter=None)
@@ -178,7 +178,7 @@ def pick(state: State, call: Call) -> Any:
     """Any function that copies out a few scores. The same call on stand-ins shows which, or raises torch's error."""
     given = compat.tree_leaves((call.args[1:], call.kwargs))
     sizes = [int(x.count_nonzero()) if x.dtype == torch.bool else x.numel() for x in given if isinstance(x, Tensor)]
-    if "out" in call.kwargs or any(isinstance(x, Ref) for x in given) or not _is_few(state, max(sizes, default=0)):
+    if "out" in call.kwargs or any(isinstance(x, View) for x in given) or not _is_few(state, max(sizes, default=0)):
         return NotImplemented
     queries, ids = (call.func(stand_in, *call.args[1:], **call.kwargs) for stand_in in stand_ins(state))
     if not _is_few(state, ids.numel()):

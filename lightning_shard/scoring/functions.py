@@ -18,8 +18,8 @@ from lightning_shard.scoring.product import Product
 from lightning_shard.scoring.starts import product_of
 from lightning_shard.scoring.tensor import Scores
 from lightning_shard.weight.reads import read
-from lightning_shard.weight.refs import Ref
 from lightning_shard.weight.tensors import unwrap
+from lightning_shard.weight.views import View
 
 _INTEGERS = (torch.int64, torch.int32)
 
@@ -141,7 +141,7 @@ def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) ->
         given = [x.resolve() if isinstance(x, Scores) else x for x in (queries, weight, bias)]
         stack.enter_context(compat.plain_torch_functions())
         vectors, rows, column = map(unwrap, given)
-        name = rows.cell.table.name if isinstance(rows, Ref) else type(table).__name__
+        name = rows.storage.table.name if isinstance(rows, View) else type(table).__name__
         if not vectors.shape or vectors.shape[-1] != rows.shape[1]:
             raise ValueError(
                 f"Table '{name}' has rows of width {rows.shape[1]}, and the queries have shape {tuple(vectors.shape)}."
@@ -149,7 +149,7 @@ def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) ->
         if column is not None and tuple(column.shape) not in ((rows.shape[0],), (rows.shape[0], 1)):
             raise ValueError(f"Table '{name}' has {rows.shape[0]} rows, and the bias has shape {tuple(column.shape)}.")
         is_repeated = compat.has_saved_tensor_hooks() or compat.in_backward()  # by activation checkpointing
-        if isinstance(rows, Ref) and (is_repeated or not rows.is_row_first):
+        if isinstance(rows, View) and (is_repeated or not rows.is_row_first):
             rows = read(rows)
         product = product_of(vectors, rows, column, name)
         if product is None:  # only a sharded table cannot take any bias

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lightning_shard.scoring.tiles import Masked
 from lightning_shard.weight.reads import read, read_rows
-from lightning_shard.weight.refs import Ref
 from lightning_shard.weight.remote.nodes import rows_of
+from lightning_shard.weight.views import View
 
 
 class Bias(NamedTuple):
-    values: Tensor | Ref  # [rows]
+    values: Tensor | View  # [rows]
     factors: Tensor  # [..., 1], for each query. A temperature goes here, so that `values` stay a parameter's own
     parameter: tuple[str, int] | None = None  # the dense parameter that `values` are, and from which element on
 
@@ -33,7 +33,7 @@ class Product:
 
     name: str  # of the table
     queries: Tensor  # [..., width]
-    rows: Tensor | Ref  # [rows, width]; a ref `is_whole`
+    rows: Tensor | View  # [rows, width]; a view `is_whole`
     dtype: torch.dtype  # that the product is computed in
     bias: Bias | None = None
     columns: Mask | None = None
@@ -50,7 +50,7 @@ class Product:
     @property
     def requires_grad(self) -> bool:
         parts = [self.queries, self.rows, *(self.bias[:2] if self.bias else ())]
-        return any(part.tracks if isinstance(part, Ref) else part.requires_grad for part in parts)
+        return any(part.tracks if isinstance(part, View) else part.requires_grad for part in parts)
 
     def detach(self) -> Product:
         bias = self.bias and Bias(self.bias.values.detach(), self.bias.factors.detach())
@@ -90,7 +90,7 @@ class Product:
         columns, singles = (mask and Mask(mask.ids, scale(mask.values)) for mask in (self.columns, self.singles))
         return replace(self, queries=scale(self.queries.to(self.wide)), bias=bias, columns=columns, singles=singles)
 
-    def with_bias(self, values: Tensor | Ref, parameter: str | None = None) -> Product | None:
+    def with_bias(self, values: Tensor | View, parameter: str | None = None) -> Product | None:
         masks = [mask.values for mask in (self.columns, self.singles) if mask]
         if self.bias or not all(mask.isinf().all() for mask in masks):  # a finite constant would have to change too
             return None
@@ -177,15 +177,15 @@ def with_column(rows: Tensor, column: Tensor) -> Tensor:
     return torch.cat([rows, column[:, None].to(rows.dtype)], 1)
 
 
-def _narrow(rows: Tensor | Ref, kept: range) -> Tensor | Ref:
-    if isinstance(rows, Ref) and rows.cell.real is None:
+def _narrow(rows: Tensor | View, kept: range) -> Tensor | View:
+    if isinstance(rows, View) and rows.storage.real is None:
         return rows.derive(rows_of(rows.base, kept))
     return _real(rows)[kept.start : kept.stop]
 
 
-def _real(rows: Tensor | Ref) -> Tensor:
-    return read(rows) if isinstance(rows, Ref) else rows
+def _real(rows: Tensor | View) -> Tensor:
+    return read(rows) if isinstance(rows, View) else rows
 
 
-def _some(rows: Tensor | Ref, ids: Tensor) -> Tensor:
-    return read_rows(rows, ids) if isinstance(rows, Ref) else rows.index_select(0, ids)
+def _some(rows: Tensor | View, ids: Tensor) -> Tensor:
+    return read_rows(rows, ids) if isinstance(rows, View) else rows.index_select(0, ids)

@@ -17,37 +17,37 @@ from lightning_shard.scoring.product import Product, with_column
 from lightning_shard.scoring.requests import BackpropagateScores, Queries, Score, Setting
 from lightning_shard.scoring.tiles import Best, LogSumExp, Masked, TiledScores
 from lightning_shard.weight.maps import operand
-from lightning_shard.weight.reads import GraphCell, read, reduce_rows
-from lightning_shard.weight.refs import Ref
+from lightning_shard.weight.reads import GraphStorage, read, reduce_rows
 from lightning_shard.weight.remote.gradients import Backpropagate
 from lightning_shard.weight.remote.nodes import Local, Map, Node, detached
-from lightning_shard.weight.remote.service import Cell
+from lightning_shard.weight.remote.service import LazyStorage
+from lightning_shard.weight.views import View
 
 
-def _sharded(product: Product) -> tuple[Ref, Node] | None:
+def _sharded(product: Product) -> tuple[View, Node] | None:
     """The rows, and their node with the bias as its last column. None if they are on this rank."""
     rows, bias = product.rows, product.bias and product.bias.values
-    if not isinstance(rows, Ref) or rows.is_here:
+    if not isinstance(rows, View) or rows.is_here:
         return None
     if bias is None:
         return rows, rows.base
-    is_sharded = isinstance(bias, Ref) and bias.cell.real is None
-    column = bias.base if isinstance(bias, Ref) and is_sharded else operand(_values(bias).detach())
+    is_sharded = isinstance(bias, View) and bias.storage.real is None
+    column = bias.base if isinstance(bias, View) and is_sharded else operand(_values(bias).detach())
     return rows, Map((product.count, rows.shape[1] + 1), rows.dtype, with_column, (rows.base, column))
 
 
-def _values(bias: Tensor | Ref) -> Tensor:
-    return read(bias) if isinstance(bias, Ref) else bias
+def _values(bias: Tensor | View) -> Tensor:
+    return read(bias) if isinstance(bias, View) else bias
 
 
-def _score(product: Product, rows: Ref, node: Node, vectors: Tensor, masked: Masked, **options: Any) -> Any:
+def _score(product: Product, rows: View, node: Node, vectors: Tensor, masked: Masked, **options: Any) -> Any:
     queries = Queries(vectors.detach(), masked, vectors.new_empty(len(vectors), 0))
-    rows.service.queries[rows.cell.table.name] += len(vectors)
+    rows.service.queries[rows.storage.table.name] += len(vectors)
     return rows.service.ask(Score(detached(node), _setting(product, rows, masked), Local(queries), **options))
 
 
-def _setting(product: Product, rows: Ref, masked: Masked) -> Setting:
-    return Setting(rows.cell.table.name, product.dtype, masked.columns, masked.column_values)
+def _setting(product: Product, rows: View, masked: Masked) -> Setting:
+    return Setting(rows.storage.table.name, product.dtype, masked.columns, masked.column_values)
 
 
 def logsumexp(product: Product) -> Tensor:
@@ -60,7 +60,7 @@ def logsumexp(product: Product) -> Tensor:
     names = dict.fromkeys(use.leaf.gradient_to or "" for use in node.uses.values() if use.is_tracked)
     if not (torch.is_grad_enabled() and (names or vectors.requires_grad or bias is not None)):
         return result[0]
-    kept = GraphCell(rows.service, rows.cell.table, node)
+    kept = GraphStorage(rows.service, rows.storage.table, node)
     about = (kept, masked, _setting(product, rows, masked), product.bias and product.bias.parameter)
     return _ShardedLogSumExp.apply(vectors, bias, about, result, *(rows.service.arrays.tables[x].weight for x in names))
 
@@ -133,7 +133,7 @@ class _ShardedLogSumExp(torch.autograd.Function):
             return _times(ctx.means, plain(gradient)).to(vectors.dtype), None, *rest
         # The other ranks are serving, so gather.
         with compat.plain_torch_functions():
-            rows = read(Ref.of(Cell(kept.service, kept.table, kept.node)))
+            rows = read(View.of(LazyStorage(kept.service, kept.table, kept.node)))
             if bias is not None:
                 rows = with_column(rows[:, :-1], bias)
             of_vectors, of_rows = _through_dense_scores(vectors, rows, masked, gradient)
@@ -155,7 +155,7 @@ def _record(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
     node = kept.node if _feeds_a_table(ctx) else detached(kept.node)
     with plainly():
         if parameter or node.is_differentiable:
-            kept.service.cells.discard(kept)
+            kept.service.storages.discard(kept)
             queries = Queries(vectors.detach(), masked, torch.stack([ctx.totals, gradient], 1))
             kept.service.record(BackpropagateScores(node, False, Local(queries), setting, parameter))
         of_vectors = _times(ctx.means, gradient).to(vectors.dtype) if ctx.needs_input_grad[0] else None
@@ -183,11 +183,11 @@ def best(product: Product, k: int) -> tuple[Tensor, Tensor]:
 def mean_score(product: Product) -> Tensor:
     """For each query, over all rows. It is the score of the mean row, corrected for the masks."""
 
-    def total(rows: Tensor | Ref) -> Tensor:
-        is_sharded = isinstance(rows, Ref) and not rows.is_here
+    def total(rows: Tensor | View) -> Tensor:
+        is_sharded = isinstance(rows, View) and not rows.is_here
         return (
             reduce_rows(rows, "sum")
-            if isinstance(rows, Ref) and is_sharded
+            if isinstance(rows, View) and is_sharded
             else _values(rows).sum(0, dtype=product.wide)
         )
 

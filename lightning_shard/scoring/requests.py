@@ -45,31 +45,38 @@ class Setting(NamedTuple):
     column_values: Tensor
 
 
+class _SizesHeader(NamedTuple):
+    queries: int
+    singles: int  # the single scores that are masked
+
+
 class _Pass:
     """All askers' queries, and this rank's share of the rows."""
 
     def __init__(self, arrays: Arrays, node: Node, setting: Setting, own: Queries | None, extras: int = 0) -> None:
         channel, wide = arrays.channel, torch.promote_types(setting.dtype, torch.float32)
-        sizes = [len(own.vectors), len(own.masked.ids)] if own else [0, 0]
-        heard = channel.exchange_headers(WHAT, [sizes] * channel.size)
+        sizes = _SizesHeader(len(own.vectors), len(own.masked.ids)) if own else _SizesHeader(0, 0)
+        headers = channel.all_gather_headers(WHAT, sizes)
         specs = [
             [
                 wire.TensorSpec((queries, node.width), setting.dtype),
                 wire.TensorSpec((queries, extras), wide),
                 *(wire.TensorSpec((singles,), dtype) for dtype in (torch.int64, torch.int64, torch.float64)),
             ]
-            for queries, singles in heard
+            for queries, singles in headers
         ]
-        sent = [torch.empty(spec.shape, dtype=spec.dtype, device=channel.device) for spec in specs[channel.rank]]
+        sent = [
+            torch.empty(spec.shape, dtype=spec.dtype, device=channel.mesh.device) for spec in specs[channel.mesh.rank]
+        ]
         sent = [own.vectors, own.extras.to(wide), *own.masked[2:]] if own else sent
-        arrived = wire.all_to_all(channel, WHAT, [sent] * channel.size, specs)
-        self.counts = [queries for queries, _ in heard]
+        arrived = wire.all_to_all(channel, WHAT, [sent] * channel.mesh.size, specs)
+        self.counts = [queries for queries, _ in headers]
         masks = [Masked(setting.columns, setting.column_values, *tensors[2:]) for tensors in arrived]
         self.scores = TiledScores(torch.cat([x[0] for x in arrived]), Masked.joined(masks, self.counts))
         self.extras = torch.cat([tensors[1] for tensors in arrived])
 
         self.tiling = Tiling(arrays, node, whole_rows=True)
-        is_lopsided = max(len(part.rows) for part in self.tiling.parts) * channel.size > 1.5 * node.shape[0]
+        is_lopsided = max(len(part.rows) for part in self.tiling.parts) * channel.mesh.size > 1.5 * node.shape[0]
         options = arrays.tables[setting.table].options
         if is_lopsided and sum(self.counts) >= _WORTH_SHARING and options.sharding == "auto" and not options.ranks:
             # The planner did not know that the table is scored. Lending rows beats leaving ranks idle.
@@ -94,8 +101,8 @@ class Score(Request):
                 running.add(tile.block, tile.own.rows.start)
         edges = pairwise(accumulate(work.counts, initial=0))
         outgoing = [[tensor[start:stop] for tensor in running.partial()] for start, stop in edges]
-        expected = [wire.TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in outgoing[channel.rank]]
-        return running.merge(wire.all_to_all(channel, WHAT, outgoing, [expected] * channel.size))
+        expected = [wire.TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in outgoing[channel.mesh.rank]]
+        return running.merge(wire.all_to_all(channel, WHAT, outgoing, [expected] * channel.mesh.size))
 
 
 @dataclass
@@ -113,7 +120,9 @@ class BackpropagateScores(Backpropagate):
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
         channel, work = arrays.channel, _Pass(arrays, self.node, self.setting, self.gradient.value, extras=2)
-        of_bias = torch.zeros(self.node.shape[0] if self.bias else 0, dtype=work.scores.dtype, device=channel.device)
+        of_bias = torch.zeros(
+            self.node.shape[0] if self.bias else 0, dtype=work.scores.dtype, device=channel.mesh.device
+        )
 
         def gradient_of(tiles: list[Shard], own: Shard | None, rows: Tensor) -> Tensor:
             if own is None:
@@ -127,4 +136,4 @@ class BackpropagateScores(Backpropagate):
         if self.bias:
             bias, (total,) = arrays.dense_parameters()[self.bias[0]], wire.all_sum(channel, WHAT, [of_bias])
             bias.grad = torch.zeros_like(bias) if bias.grad is None else bias.grad
-            bias.grad.view(-1)[self.bias[1] :][: len(total)] += total / channel.size
+            bias.grad.view(-1)[self.bias[1] :][: len(total)] += total / channel.mesh.size

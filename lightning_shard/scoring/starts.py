@@ -17,15 +17,15 @@ from lightning_shard.scoring.tensor import Scores
 from lightning_shard.weight import maps
 from lightning_shard.weight.dispatch import HANDLERS
 from lightning_shard.weight.reads import read
-from lightning_shard.weight.refs import Call, Ref
+from lightning_shard.weight.views import Call, View
 
 
-def product_of(queries: Tensor | Ref, rows: Tensor | Ref, bias: Tensor | Ref | None, name: str) -> Product | None:
+def product_of(queries: Tensor | View, rows: Tensor | View, bias: Tensor | View | None, name: str) -> Product | None:
     """`F.linear(queries, rows, bias)`. Call it under `plain_torch_functions`."""
-    queries = read(queries) if isinstance(queries, Ref) else queries
+    queries = read(queries) if isinstance(queries, View) else queries
     sample = torch.empty(1, rows.shape[1], dtype=rows.dtype, device=rows.device)
     dtype = F.linear(queries.new_zeros(queries.shape[-1:]), sample).dtype  # which also raises torch's own errors
-    if isinstance(rows, Ref):
+    if isinstance(rows, View):
         rows = read(rows).clone() if rows.is_here else rows.derive(rows.as_node())
     product = Product(name, plain(queries.clone()), rows, dtype)
     return product if bias is None else with_bias(product, bias)
@@ -33,9 +33,9 @@ def product_of(queries: Tensor | Ref, rows: Tensor | Ref, bias: Tensor | Ref | N
 
 def _scores(queries: Any, rows: Any, bias: Any = None, axis: int = -1) -> Any:
     """`axis` is the dimension of the result that runs over the rows."""
-    if not isinstance(rows, Ref) or not isinstance(queries, Ref | Tensor) or not queries.shape:
+    if not isinstance(rows, View) or not isinstance(queries, View | Tensor) or not queries.shape:
         return NotImplemented
-    if len(rows.shape) != 2 or not rows.is_row_first or rows.is_few_rows or rows.cell.real is not None:
+    if len(rows.shape) != 2 or not rows.is_row_first or rows.is_few_rows or rows.storage.real is not None:
         return NotImplemented
     if rows.service.is_stepping_whole:  # an optimizer's products are no scores
         return NotImplemented
@@ -45,16 +45,16 @@ def _scores(queries: Any, rows: Any, bias: Any = None, axis: int = -1) -> Any:
     if compat.has_saved_tensor_hooks() or compat.in_backward() or not rows.dtype.is_floating_point:
         return NotImplemented
     if (bias is not None and len(bias.shape) != 1) or not (
-        product := product_of(queries, rows, bias, rows.cell.table.name)
+        product := product_of(queries, rows, bias, rows.storage.table.name)
     ):
         return NotImplemented
     return Scores.of(State.of(product, axis % len(queries.shape)))
 
 
 def _transposed(matrix: Any) -> Any:
-    if not isinstance(matrix, Ref | Tensor) or len(matrix.shape) < 2:
+    if not isinstance(matrix, View | Tensor) or len(matrix.shape) < 2:
         return matrix
-    return matrix.viewed_as(matrix.twin().mT) if isinstance(matrix, Ref) else matrix.mT
+    return matrix.viewed_as(matrix.twin().mT) if isinstance(matrix, View) else matrix.mT
 
 
 def _matmul(call: Call) -> Any:
@@ -62,9 +62,9 @@ def _matmul(call: Call) -> Any:
         return NotImplemented
     left, right = reversed(call.args) if call.name == "__rmatmul__" else call.args
     is_outer = len(left.shape) == len(right.shape) == 2 and left.shape[1] == right.shape[0] == 1
-    if is_outer and isinstance(left, Ref) and left.service.is_stepping_whole:  # a factored second moment
+    if is_outer and isinstance(left, View) and left.service.is_stepping_whole:  # a factored second moment
         return maps.apply(maps.Named("torch", "mul"), (left, right), {}) or NotImplemented
-    result = _scores(left, _transposed(right)) if isinstance(right, Ref) else NotImplemented
+    result = _scores(left, _transposed(right)) if isinstance(right, View) else NotImplemented
     return _scores(_transposed(right), left, axis=-2) if result is NotImplemented else result
 
 

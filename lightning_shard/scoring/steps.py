@@ -16,8 +16,8 @@ from lightning_shard.lookup.pending import plain
 from lightning_shard.scoring.product import Mask, Product
 from lightning_shard.scoring.state import State
 from lightning_shard.weight.reads import read
-from lightning_shard.weight.refs import Call, Ref
 from lightning_shard.weight.remote.service import Service
+from lightning_shard.weight.views import Call, View
 
 _FEW_MASKED = 8  # a mask of single scores is kept as ids if it covers at most one in this many
 
@@ -81,7 +81,7 @@ def is_basic(index: Any) -> bool:
 def _spelled_out(state: State, index: Any) -> list[Any] | None:
     """The index of the leading dimensions, then that of the rows."""
     parts = list(_parts(index))
-    if not state.is_last or any(part is None or isinstance(part, Ref) for part in parts):
+    if not state.is_last or any(part is None or isinstance(part, View) for part in parts):
         return None
     taken = sum(x.dim() if isinstance(x, Tensor) and x.dtype == torch.bool else x is not ... for x in parts)
     gap = next((place for place, part in enumerate(parts) if part is ...), len(parts))
@@ -146,7 +146,7 @@ def _aligned(state: State, other: Any) -> Any:
 
 
 def _promoted(state: State, call: Call, other: Any) -> torch.dtype:
-    like = torch.empty(other.shape, dtype=other.dtype, device="meta") if isinstance(other, Ref | Tensor) else other
+    like = torch.empty(other.shape, dtype=other.dtype, device="meta") if isinstance(other, View | Tensor) else other
     is_in_place = call.name.endswith("_") and not call.name.endswith("__")
     return state.dtype if is_in_place else torch.result_type(torch.empty(1, dtype=state.dtype, device="meta"), like)
 
@@ -173,7 +173,7 @@ def add(state: State, call: Call) -> State | None:
     if state.is_log_softmax or call.kwargs or len(call.args) != 2 or len(others) != 1:
         return None
     (other,), product = others, state.product
-    if isinstance(other, Ref):
+    if isinstance(other, View):
         is_row = state.is_last and len(other.shape) <= len(state.shape) and other.numel == other.shape[-1]
         changed = with_bias(product, other) if other.shape and is_row else None
     elif (aligned := _aligned(state, other)) is None or aligned.shape[-1] != product.count:
@@ -198,14 +198,14 @@ def subtract(state: State, call: Call) -> State | None:
     return add(state, call._replace(args=(state, -plain(other))))
 
 
-def with_bias(product: Product, bias: Tensor | Ref) -> Product | None:
+def with_bias(product: Product, bias: Tensor | View) -> Product | None:
     """`bias` has one element a row. A gradient can reach it if it is sharded too, or if it is a dense parameter."""
-    if (bias.numel if isinstance(bias, Ref) else bias.numel()) != product.count:
+    if (bias.numel if isinstance(bias, View) else bias.numel()) != product.count:
         return None
-    service = product.rows.service if isinstance(product.rows, Ref) and not product.rows.is_here else None
-    if isinstance(bias, Ref):
+    service = product.rows.service if isinstance(product.rows, View) and not product.rows.is_here else None
+    if isinstance(bias, View):
         column = bias.viewed_as(bias.twin().view(-1))
-        if column.is_row_first and column.cell.real is None and column.service is service:
+        if column.is_row_first and column.storage.real is None and column.service is service:
             return product.with_bias(column.derive(column.as_node()))
         bias = read(column)
     is_learned, values = bias.requires_grad and torch.is_grad_enabled(), plain(bias).reshape(-1)

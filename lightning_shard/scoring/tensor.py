@@ -22,7 +22,7 @@ from lightning_shard.scoring.consumers import CONSUMERS, pick
 from lightning_shard.scoring.state import State
 from lightning_shard.tensors.wrappers import Wrapper
 from lightning_shard.weight import tensors
-from lightning_shard.weight.refs import Call, Ref
+from lightning_shard.weight.views import Call, View
 
 _OF_THE_WRAPPER = {
     *("shape", "size", "numel", "nelement", "__len__", "ndim", "dim", "ndimension", "dtype", "device", "layout"),
@@ -221,7 +221,7 @@ class Scores(Wrapper):
 
     def _view(self, state: State, call: Call) -> Any:
         rest = (call.args[1:], call.kwargs)
-        if any(isinstance(x, Ref | Tensor | torch.dtype) for x in compat.tree_leaves(rest)):
+        if any(isinstance(x, View | Tensor | torch.dtype) for x in compat.tree_leaves(rest)):
             return NotImplemented
         twin = call.func(self._twin, *rest[0], **rest[1])
         if twin is self._twin:

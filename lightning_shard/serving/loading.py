@@ -21,8 +21,9 @@ from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.keyed.base import KeyedModule
 from lightning_shard.keyed.resizing import CANDIDATES, REQUIRED, SETTINGS, Restored, history_entries, read_rows
 from lightning_shard.keyed.settings import Settings
+from lightning_shard.kinds import deferring_tables
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.nn.patching import deferring_tables, replacing
+from lightning_shard.nn.patching import replacing
 from lightning_shard.serving import quantized_file as quantizing
 from lightning_shard.serving.quantized_file import Packed
 from lightning_shard.serving.quantized_weight import QuantizedWeight

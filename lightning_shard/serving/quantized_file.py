@@ -15,10 +15,10 @@ import xxhash
 from torch import Tensor
 
 from lightning_shard.checkpoint import files
+from lightning_shard.checkpoint.files import blocks
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.serving.packed_rows import factors, pack, packed_width
-from lightning_shard.serving.tables import blocks
 
 _FORMAT = 1
 

@@ -21,13 +21,14 @@ from lightning_shard import compat
 from lightning_shard.plan.sizes import format_size
 from lightning_shard.serving.packed_rows import sum_bags, unpack
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.wrappers import PackedWeight
 
 _TILE_VALUES = 1 << 20
 _MOST_UNANNOUNCED = 16 << 20  # bytes that an operator may unpack without a warning
 _IDS = (torch.int64, torch.int32)
 
 
-class QuantizedWeight(Tensor):
+class QuantizedWeight(PackedWeight):
     """A read-only matrix. See Note [Only the weight is quantized]."""
 
     packed: Tensor  # [rows, bytes a row]

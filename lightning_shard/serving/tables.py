@@ -16,7 +16,7 @@ from torch import Tensor
 from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.contents import load_tensors
 from lightning_shard.checkpoint.destinations import destination_for
-from lightning_shard.checkpoint.files import Location, StorageOptions
+from lightning_shard.checkpoint.files import Location, StorageOptions, blocks
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.keyed.policy import Policy
@@ -26,21 +26,9 @@ from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.store.table import read_shard
 
-_BLOCK_BYTES = 128 << 20  # several chunks, since one that straddles two blocks is read twice
-
 
 def size_of(tensor: Any) -> int:
     return tensor.shape.numel() * tensor.dtype.itemsize
-
-
-def blocks(matrix: Any, bar: files.Bar | None = None) -> Iterator[range]:
-    """Stretches of rows that are small enough to hold. Each moves the bar on once it has been dealt with."""
-    count, row_bytes = matrix.shape[0], matrix.shape[1:].numel() * matrix.dtype.itemsize
-    height = max(1, _BLOCK_BYTES // max(1, row_bytes))
-    for start in range(0, count, height):
-        yield (rows := range(start, min(start + height, count)))
-        if bar is not None:
-            bar.update(len(rows) * row_bytes)
 
 
 def fill(target: Tensor, matrix: Any, bar: files.Bar) -> Tensor:

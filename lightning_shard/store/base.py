@@ -3,28 +3,29 @@
 Note [A store owns its memory]
 A store allocates its weights and their optimizer state, and it alone knows where their current values are. Others read
 and update rows through it. `Table.local` and a `StateBlock`'s arrays are views of that memory, and code that goes to
-them as a block asks first: `give_block` before reading, and `take_block` before writing.
+them as a block asks first: `rows_for_read` before reading, and `rows_for_write` before writing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from lightning_shard.comm.forks import refuse_if_withheld
-from lightning_shard.store.kernels import KERNELS
+from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.half import HalfKernel, Noise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.layout import KeyLayout
 from lightning_shard.store.memory import allocate, track
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.grouping import SortedKeys
 from lightning_shard.tensors.waits import Reading
 
 StateLayout = Mapping[str, tuple[int, torch.dtype]]  # an array's name -> its dimensions (1 for a value a row), dtype
@@ -39,12 +40,12 @@ class StoreKind(NamedTuple):
     storage: str
     replicated: bool
     stepping: Hashable = None  # of offloaded tables: see Note [Sharing a cache]
-    keyed: Hashable = None  # of keyed tables: what their bookkeeping and initial rows must agree in
-    is_half: bool = False  # see Note [Half-size rows]
+    index_kind: Hashable = None  # see `Table.index_kind`
+    codec: RowCodec = EXACT
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.is_half else self.dtype
+        return self.codec.stored_dtype(self.dtype)
 
 
 @dataclass(eq=False)
@@ -61,17 +62,44 @@ class StateBlock:
                 track(array)
 
 
+class FoundSlots(NamedTuple):
+    """Where some keys were when they were looked up."""
+
+    slots: Tensor  # -1 for a key that had none
+    clocks: list[int]  # the store's tables' counts of steps at the time. The slots hold until one of them changes
+
+
+class SlotIndex(Protocol):
+    """For a store whose tables are looked up by keys, which only their owner can turn into slots.
+
+    The requester sends a key to the owner of its *bucket*, a run of slots. `firsts` has each bucket's first slot.
+    """
+
+    def first_rows(self, keys: Tensor, tables: Sequence[Hashable], per_key: Callable[[list[int]], Tensor]) -> Tensor:
+        """The row at which each key's bucket begins in its table. `per_key` spreads a value a table over the keys."""
+
+    def group(self, firsts: Tensor, keys: Tensor, limit: int) -> tuple[SortedKeys, Tensor]:
+        """Equal keys in groups, by ascending bucket, and each group's key. `firsts` are below `limit`."""
+
+    def read(self, store: RowStore, firsts: Tensor, keys: Tensor) -> tuple[Tensor, FoundSlots]:
+        """On the owner: a row for each key, whether or not it has a slot."""
+
+    def add_gradients(
+        self, firsts: Tensor, keys: Tensor, counts: Tensor, gradients: Tensor, found: FoundSlots | None
+    ) -> None:
+        """On the owner. `counts` says how often each key was looked up."""
+
+
 class RowStore:
     """This rank's rows of one kind. Slots are int64 and in range; those of an update are distinct."""
 
     def __init__(self, kind: StoreKind, layout: KeyLayout, rank: int, device: torch.device, directory: Path) -> None:
         self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
         is_simulated = kind.kernel == "numba" and not takes_cpu_path(device)
-        self.kernel = HalfKernel() if kind.is_half else KERNELS["torch" if is_simulated else kind.kernel]()
+        self.kernel = kind.codec.new_kernel("torch" if is_simulated else kind.kernel)
         self._weights = self.allocate((layout.sizes[rank], kind.width), kind.stored_dtype)
         self.memory_device = self._weights.device  # where blocks, and so gradients, are
-        self.pending: Any = None  # these two are for keyed tables: see `keyed/table.py`
-        self.members: list[Any] = []
+        self.index: SlotIndex | None = None
         self.is_in_worker = False  # this process is a DataLoader's forked worker
         _stores[id(self)] = self
 
@@ -124,7 +152,7 @@ class RowStore:
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
         """Whether `sum_and_update` can now take a gradient for these slots."""
         # Replicas must stay equal to the bit, also if one rank alone has had its gradient built.
-        return (self.kernel.sums_like_torch or not self.kind.replicated) and not self.kind.is_half
+        return (self.kernel.sums_like_torch or not self.kind.replicated) and not self.kind.codec.rounds
 
     def sum_and_update(
         self, rule: UpdateRule, state: StateBlock, gradients: RowGradients, scale: float, spared: Tensor | None
@@ -147,16 +175,16 @@ class RowStore:
         slots = torch.empty(0, dtype=torch.int64, device=self.device)
         return RowGradients(slots, self.read_rows(slots))
 
-    def take_rows(self, slots: Tensor) -> Tensor:
+    def slots_for_write(self, slots: Tensor) -> Tensor:
         """All the weights, of which these rows and their optimizer state may be written until the store's next call."""
         self.check_usable()
         return self._weights
 
-    def give_block(self, span: slice) -> Tensor:
+    def rows_for_read(self, span: slice) -> Tensor:
         """These rows' weights, for reading. Their optimizer state is then current too."""
         raise NotImplementedError
 
-    def take_block(self, span: slice) -> Tensor:
+    def rows_for_write(self, span: slice) -> Tensor:
         """The same, for writing: the store will take what is written to the block or its state before its next call."""
         raise NotImplementedError
 
@@ -213,11 +241,11 @@ def live_stores() -> list[RowStore]:
 
 
 class ResidentStore(RowStore):
-    def give_block(self, span: slice) -> Tensor:
+    def rows_for_read(self, span: slice) -> Tensor:
         self.check_usable()
         return self._weights[span]
 
-    take_block = give_block
+    rows_for_write = rows_for_read
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         return self.kernel.read(self._weights, slots, offsets, per_sample_weights)

@@ -13,8 +13,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
-from lightning_shard.comm.channel import Channel
-from lightning_shard.keyed.table import KeyedTable, add_index, keyed
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.plan.memory import cache_rows
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.base import ResidentStore, RowStore, StoreKind
@@ -24,28 +23,42 @@ from lightning_shard.store.table import Table
 
 
 def build_stores(
-    plans: Mapping[Table, TablePlan], channel: Channel, directory: Path, steppings: Mapping[Table, Hashable]
+    plans: Mapping[Table, TablePlan], mesh: Mesh, directory: Path, steppings: Mapping[Table, Hashable]
 ) -> list[RowStore]:
     """New, unfilled stores. The tables do not point at them until `Table.bind`."""
-    members: dict[StoreKind, dict[Hashable, list[Shard]]] = {}
-    cached: dict[StoreKind, dict[Table, int]] = {}  # the rows that each table adds to this rank's caches
+    shards: dict[StoreKind, dict[Table, list[Shard]]] = {}
     for table, plan in plans.items():
-        index = table.index_kind if isinstance(table, KeyedTable) else None
-        is_half = table.stored_dtype != table.dtype
-        stepping = steppings.get(table)
+        index_kind = table.index_kind
         for shard in plan.shards:
             kind = StoreKind(
-                len(shard.cols), table.dtype, plan.kernel, plan.storage, plan.replicated, stepping, index, is_half
+                width=len(shard.cols),
+                dtype=table.dtype,
+                kernel=plan.kernel,
+                storage=plan.storage,
+                replicated=plan.replicated,
+                stepping=steppings.get(table),
+                index_kind=index_kind,
+                codec=table.next_codec,
             )
-            members.setdefault(kind, {}).setdefault(table, []).append(shard)
-            if plan.storage != "device" and shard.rank == channel.rank:
-                cached.setdefault(kind, {})[table] = cache_rows(plan, shard, table.stored_dtype.itemsize)
-    stores: list[RowStore] = []
-    for kind, shards in members.items():
-        layout = KeyLayout(shards, channel.size, kind.replicated, channel.device)
-        common = (kind, layout, channel.rank, channel.device, directory)
-        shares = {table: (layout.starts[table, channel.rank], rows) for table, rows in cached.get(kind, {}).items()}
-        stores.append(CachedStore(*common, shares=shares) if shares else ResidentStore(*common))
-        if kind.keyed is not None:
-            add_index(stores[-1], keyed(shards), channel.rank)  # type: ignore[arg-type]
-    return stores
+            shards.setdefault(kind, {}).setdefault(table, []).append(shard)
+    return [_build_store(kind, own, plans, mesh, directory) for kind, own in shards.items()]
+
+
+def _build_store(
+    kind: StoreKind, shards: dict[Table, list[Shard]], plans: Mapping[Table, TablePlan], mesh: Mesh, directory: Path
+) -> RowStore:
+    layout = KeyLayout(dict(shards.items()), mesh.size, kind.replicated, mesh.device)
+    shares = {}  # of the cache: see `CachedStore`
+    for table, own in shards.items():
+        for shard in own:
+            if kind.storage != "device" and shard.rank == mesh.rank:
+                rows = cache_rows(plans[table], shard, kind.stored_dtype.itemsize)
+                shares[table] = layout.starts[table, mesh.rank], rows
+    store: RowStore
+    if shares:
+        store = CachedStore(kind, layout, mesh.rank, mesh.device, directory, shares=shares)
+    else:
+        store = ResidentStore(kind, layout, mesh.rank, mesh.device, directory)
+    tables = list(shards)
+    store.index = tables[0].new_index(store, tables, mesh.rank)
+    return store

@@ -36,7 +36,7 @@ class CachedStore(RowStore):
             self._staged = slots, self._cache.version
 
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
-        return not self.kind.is_half and self._is_staged(slots)
+        return not self.kind.codec.rounds and self._is_staged(slots)
 
     def _is_staged(self, slots: Sequence[Tensor]) -> bool:
         staged, version = self._staged
@@ -58,12 +58,12 @@ class CachedStore(RowStore):
         for array, values in zip(arrays, kept, strict=True):
             array[place] = torch.where(place[0] >= 0, values, array[place])
 
-    def give_block(self, span: slice) -> Tensor:
+    def rows_for_read(self, span: slice) -> Tensor:
         self.check_usable()
         self._cache.write_back(range(span.start, span.stop))
         return self._weights[span]
 
-    def take_block(self, span: slice) -> Tensor:
+    def rows_for_write(self, span: slice) -> Tensor:
         self.check_usable()
         if not self._cache.is_empty:
             # If optimizers step every table whole, the others' turns follow, and one pass serves them all.
@@ -71,7 +71,7 @@ class CachedStore(RowStore):
             self._cache.clear(None if is_dense else range(span.start, span.stop))
         return self._weights[span]
 
-    def take_rows(self, slots: Tensor) -> Tensor:
+    def slots_for_write(self, slots: Tensor) -> Tensor:
         self.check_usable()
         self._cache.drop(slots)
         return self._weights

@@ -54,7 +54,7 @@ def collect(tables: Sequence[Table], origin: int, device: torch.device) -> RowGr
 
     A dense gradient touches every row.
     """
-    gradients = [table.local.grad for table in tables if table.local.grad is not None]
+    gradients = [table.gradient.value for table in tables if table.gradient.value is not None]
     heights = [gradient.shape[0] for gradient in gradients if not gradient.is_sparse]
     every = torch.arange(max(heights), device=gradients[0].device) if heights else gradients[0]
     indices, values = zip(*(touched_rows(x) if x.is_sparse else (every[: len(x)], x) for x in gradients), strict=True)
@@ -87,7 +87,9 @@ def add_arrived(
     store: RowStore, tables: Sequence[Table], gradients: RowGradients, scale: float, padding: Tensor | None
 ) -> None:
     """`add_rows`, for a gradient that has not been summed. It leaves out the `padding` slots."""
-    is_dense = all(x.rule.needs_dense_gradient if x.local.grad is None else not x.local.grad.is_sparse for x in tables)
+    is_dense = all(
+        x.rule.needs_dense_gradient if x.gradient.value is None else not x.gradient.value.is_sparse for x in tables
+    )
     if is_dense and not takes_cpu_path(store.device):  # see Note [Waiting for the device]
         order = _sorted(store, gradients)
         slots, values = order.ordered, order.sum_for_each(*gradients[1:4], scale)
@@ -120,16 +122,16 @@ def places_end_to_end(tables: Sequence[Table], slots: Tensor) -> Tensor:
 
 def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:
     """Add to the gradients of `tables`, which are in slot order. Each gets one, even if none of the slots is its."""
-    waiting = [table for table in tables if table.local.grad is not None and table.local.grad.is_sparse]
+    waiting = [table for table in tables if table.gradient.value is not None and table.gradient.value.is_sparse]
     if waiting:
         slots, values = sum_rows(store, [collect(waiting, 0, store.device), RowGradients(slots, values)])
         for table in waiting:
-            table.local.grad = None
+            table.gradient.value = None
     device = store.memory_device
-    if fresh := [table for table in tables if table.local.grad is None and table.rule.needs_dense_gradient]:
+    if fresh := [table for table in tables if table.gradient.value is None and table.rule.needs_dense_gradient]:
         add_block(fresh, store.zeros(sum(table.local_shape[0] for table in fresh)))
 
-    dense = [table.local.grad for table in tables if table.local.grad is not None]
+    dense = [table.gradient.value for table in tables if table.gradient.value is not None]
     if len(dense) == len(tables) and (block := as_one(dense)) is not None:
         block.index_add_(0, cast(places_end_to_end(tables, slots), device), cast(values, device))
         return
@@ -137,17 +139,20 @@ def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Te
     rows = slots - repeat([table.start for table in tables], counts, store.device)
     pieces = (cast(tensor, device).split_with_sizes(counts) for tensor in (rows, values))
     for table, indices, gradient in zip(tables, *pieces, strict=True):
-        if table.local.grad is None:
-            table.local.grad = sparse_rows(indices, gradient, table.local_shape)
+        if table.gradient.value is None:
+            table.gradient.value = sparse_rows(indices, gradient, table.local_shape)
         else:
-            table.local.grad.index_add_(0, indices, gradient)
+            table.gradient.value.index_add_(0, indices, gradient)
 
 
 def add_block(tables: Sequence[Table], block: Tensor) -> None:
     """Add dense gradients that lie end to end. The tables' gradients become views of `block`."""
     dense, earlier = [], []
     for table, part in zip(tables, block.split_with_sizes([x.local_shape[0] for x in tables]), strict=True):
-        gradient, table.local.grad = table.local.grad, part.data  # which, unlike a view, can be detached in place
+        gradient, table.gradient.value = (
+            table.gradient.value,
+            part.data,
+        )  # which, unlike a view, can be detached in place
         if gradient is not None and gradient.is_sparse:
             part.add_(gradient)
         elif gradient is not None:
@@ -187,7 +192,7 @@ def take_direct_gradient(table: Table) -> Tensor | None:
 def read_replica(table: Table, rows: range | Tensor) -> Tensor:
     """A span of a data-parallel table, tied to its parameter. For ids, all rows, of which those are filled."""
     with compat.outside_function_transforms():
-        return _ReadReplica.apply(table.weight, [table.give_block()], table.dtype, rows)
+        return _ReadReplica.apply(table.weight, [table.shard_for_read()], table.dtype, rows)
 
 
 class _ReadReplica(torch.autograd.Function):

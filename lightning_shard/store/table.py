@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Protocol
@@ -11,11 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard import compat
+from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard, TablePlan
-from lightning_shard.store.base import RowStore
+from lightning_shard.store.base import RowStore, SlotIndex
+from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.store.table_gradient import TableGradient
 from lightning_shard.tensors.arrays import cut, own_storage
 
 TableModule = nn.Embedding | nn.EmbeddingBag
@@ -57,7 +62,6 @@ class Table:
 
     def __init__(self, modules: dict[str, TableModule]) -> None:
         self.modules = modules
-        self.engine: Any = None  # the `LookupEngine` that it is in
         self.tied: list[str] = []  # the weight's names in other modules, such as an output layer
         first = next(iter(modules.values()))
         assert isinstance(first.weight, nn.Parameter)
@@ -66,15 +70,12 @@ class Table:
         self.rows, self.cols = first.weight.shape
         self.dtype = first.weight.dtype
         self.options = TableOptions()
-        self.wants_half = False  # see Note [Half-size rows]
-        self.is_half = False  # its shards are so now. After a change of options, that waits for the next set-up
-        self.seeds = NoiseSeeds(self.name, lambda: 0)  # for rounding their updates
-        self.write_seeds = NoiseSeeds(f"writes to {self.name}", lambda: 0)  # and what users write
+        self.codec = EXACT  # of its present shards
+        self.wanted_codec = EXACT  # from its options, which take effect at the next set-up
+        self.seeds = NoiseSeeds(self.name, lambda: 0)  # for a codec that rounds: of updates
+        self.write_seeds = NoiseSeeds(f"writes to {self.name}", lambda: 0)  # and of what users write
         self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
-        self.unstepped = False  # holds gradients that its optimizer has yet to apply
-        self.last_gradient: Tensor | None = None  # what `zero_grad` took, for ranks that have not got that far
-        self.is_deferred = False  # see Note [Gradients are built on demand]
-        self.has_dense_gradient = False  # plain torch would have made it dense, even with `sparse=True`
+        self.gradient = TableGradient(self)
         self.source: Tensor | Source | None = None  # loaded values that wait for the table to be placed
 
         self.plan: TablePlan | None = None
@@ -115,25 +116,13 @@ class Table:
     def is_sparse(self) -> bool:
         return self.first.sparse and (not self.others or all(module.sparse for module in self.others))
 
-    @property
-    def bookkeeping_bytes(self) -> int:
-        return 0
-
-    def bookkeeping(self) -> dict[str, Tensor]:
-        """This rank's part of a keyed table's arrays with one value a row, by their names in its module."""
-        return {}
-
     def arrays(self) -> dict[str, Tensor]:
         """All of the module's state that is sharded, for reading."""
-        return {"weight": self.give_block(), **self.bookkeeping()}
+        return {"weight": self.shard_for_read(), **self.bookkeeping()}
 
     def keys_of(self, array: str) -> list[str]:
         """An array's names in the model's state dict."""
         return self.keys if array == "weight" else [f"{name}.{array}" for name in self.modules]
-
-    def fit_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """An optimizer's saved state, for the rows as they were just loaded."""
-        return dict(state)
 
     @property
     def is_resident(self) -> bool:
@@ -147,8 +136,9 @@ class Table:
     def stop(self) -> int:
         return self.start + self.local_shape[0]
 
-    def bind(self, plan: TablePlan, stores: Sequence[RowStore], rank: int, device: torch.device) -> None:
+    def bind(self, plan: TablePlan, stores: Sequence[RowStore], mesh: Mesh) -> None:
         """Point the table and its parameter at their place in `stores`."""
+        rank, device = mesh.rank, mesh.device
         self.plan, self.shard, self.device, self.replicated = plan, plan.shard_on(rank), device, plan.replicated
         bands = (ColumnBand(store, *band) for store in stores for band in store.layout.bands.get(self, ()))
         self.bands = sorted(bands, key=lambda band: band.cols.start)
@@ -158,20 +148,25 @@ class Table:
         if self.store is None:
             self._view = torch.empty(0, self.cols, dtype=kind.stored_dtype, device=device)
         else:
-            self._view = own_storage(self.store.give_block(slice(self.start, self.stop)))
-        self.local.grad, self.local.data, self.last_gradient = None, self._view, None
+            self._view = own_storage(self.store.rows_for_read(slice(self.start, self.stop)))
+        self.gradient.forget()
+        self.local.data = self._view
         self.address = self._view.data_ptr()
-        if kind.is_half or self.is_half:
-            self.local.grad_dtype = torch.float32 if kind.is_half else None  # None takes any dtype
-        self.is_half = kind.is_half
+        if kind.codec.rounds:
+            self.local.grad_dtype = kind.dtype
+        elif self.codec.rounds:
+            self.local.grad_dtype = None  # which takes any dtype
+        self.codec = kind.codec
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         """Give the parameter its whole values, and let go of the stores."""
-        self.bands, self.store, self._view, self.last_gradient = [], None, wholes["weight"], None
+        self.bands, self.store, self._view = [], None, wholes["weight"]
+        self.gradient.latest = None
         with compat.plain_torch_functions():
             self.replace_contents(nn.Parameter(wholes["weight"], self.weight.requires_grad))
         self.weight.__class__ = self.plain_class
-        self.local, self.is_half = self.weight, False
+        self.local = self.weight
+        self.codec = EXACT
 
     def replace_contents(self, other: Tensor) -> None:
         """The parameter takes the class and the data of `other`, and stays the same object."""
@@ -196,33 +191,38 @@ class Table:
     def is_in(self, store: RowStore) -> bool:
         return any(band.store is store for band in self.bands)
 
-    def give_block(self) -> Tensor:
+    def shard_for_read(self) -> Tensor:
         """This rank's shard, for reading. See Note [A store owns its memory]."""
         if self.store is not None:
-            self.store.give_block(slice(self.start, self.stop))
+            self.store.rows_for_read(slice(self.start, self.stop))
         return self.local.data
 
-    def take_block(self) -> Tensor:
+    def shard_for_write(self) -> Tensor:
         """This rank's shard, for writing."""
         if self.store is not None:
-            self.store.take_block(slice(self.start, self.stop))
+            self.store.rows_for_write(slice(self.start, self.stop))
         return self.local.data
 
     @property
     def held_dtype(self) -> torch.dtype:
         """Of the shard, as it is read. After a conversion of the module, `dtype` is another until the next set-up."""
-        return torch.float32 if self.is_half else self._view.dtype
+        return self.codec.decoded_dtype(self._view.dtype)
+
+    @property
+    def next_codec(self) -> RowCodec:
+        """Of the stores that are built for it. Only a float32 table's rows can be stored in a smaller type."""
+        return self.wanted_codec if self.dtype == torch.float32 else EXACT
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """Of the rows in the stores that are built for it."""
-        return torch.bfloat16 if self.wants_half and self.dtype == torch.float32 else self.dtype
+        """Of the rows in those stores."""
+        return self.next_codec.stored_dtype(self.dtype)
 
     def load(self, source: Tensor | Source) -> None:
         if self.plan is None:
             self.source = source
         else:
-            read_shard(source, self.take_block(), self.shard)
+            read_shard(source, self.shard_for_write(), self.shard)
 
     @property
     def has_alias(self) -> bool:
@@ -246,7 +246,7 @@ class Table:
                 "and would be overwritten. To swap weights, keep a copy: `kept = weight.data.clone()`."
             )
         if assigned.shape == self.local_shape:
-            self.take_block().copy_(assigned)
+            self.shard_for_write().copy_(assigned)
         else:
             self.load(assigned)
 
@@ -271,6 +271,61 @@ class Table:
                 f"Table '{self.name}' was asked for id {int(bad[0])}, but its valid ids are 0 to {self.rows - 1}. "
                 "Map the ids into that range, or give the table more rows."
             )
+
+    # What another kind of table may override. See `TableKind`.
+
+    has_fixed_rows = True  # a row stands for the same id for as long as the table exists
+
+    @property
+    def bookkeeping_layout(self) -> Mapping[str, torch.dtype]:
+        """Further arrays with one value a row, by their names in the module. They are sharded with the rows."""
+        return {}
+
+    def bookkeeping(self) -> dict[str, Tensor]:
+        """This rank's part of those arrays."""
+        return {}
+
+    def fill_bookkeeping(self) -> None:
+        """From the values that were loaded before the table had a place."""
+
+    def take_initial_bookkeeping(self, channel: Channel) -> Mapping[str, Tensor]:
+        """A collective, if nothing was loaded. The whole arrays, of which rank 0's are to be spread over the shards."""
+        return {}
+
+    @property
+    def index_kind(self) -> Hashable:
+        """What tables must agree in to share a `SlotIndex`. None if the table's ids are its rows."""
+        return None
+
+    def new_index(self, store: RowStore, tables: Sequence[Table], rank: int) -> SlotIndex | None:
+        """For a new store of `tables`, of which this is the first."""
+        return None
+
+    @property
+    def module_settings(self) -> Hashable:
+        """Further arguments of its module, which must be the same on all ranks."""
+        return None
+
+    def set_options(self, options: TableOptions) -> None:
+        self.options = options
+
+    def fit_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """An optimizer's saved state, for the rows as they were just loaded."""
+        return dict(state)
+
+    def end_restore(self) -> None:
+        """No more saved state will follow."""
+
+    def note_zeroed_gradient(self) -> None:
+        """Its gradient has been zeroed in place."""
+
+    def take_event_counts(self) -> Counter[str] | None:
+        """What has happened in this rank's shard since the last call. None if the table logs nothing."""
+        return None
+
+    def summarize_events(self, total: Counter[str], warns: bool) -> dict[str, float]:
+        """The values to log, from the sum of all ranks' `take_event_counts`."""
+        return {}
 
 
 def table_of(parameter: Tensor) -> Table | None:

@@ -2,7 +2,7 @@
 
 Note [Gradients are built on demand]
 Most steps only hand a gradient to its update rule, which can sum and update in one pass over the rows. So a store's
-gradient stays as it arrived, with `Table.is_deferred` set and no `.grad`. `build` makes the ordinary `.grad` of Note
+gradient stays as it arrived, in the state UNSUMMED and with no `.grad`. `build` makes the ordinary `.grad` of Note
 [Gradients wait in `.grad`], and every way to a gradient calls it first: the weight's `grad` attribute, a request from
 another rank, the package's own work on the shards, and the next backward pass.
 """
@@ -29,7 +29,7 @@ class Arrived(NamedTuple):
     parts: Sequence[Tensor]  # the slots, as they came
 
 
-class DeferredGradients:
+class UnsummedGradients:
     """Call its methods under `plain_torch_functions`, apart from `build`."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class DeferredGradients:
         padding = padding_slots(store, tables) if has_padding else None
         arrived = Arrived(tables, merge(parts or [store.no_gradients()]), scale, padding, [x.slots for x in parts])
         if store.takes_unsummed(arrived.parts) and not [
-            x for x in tables if x.rule.needs_dense_gradient or x.local.grad is not None
+            x for x in tables if x.rule.needs_dense_gradient or x.gradient.value is not None
         ]:
             self.stores[store] = arrived
             self._defer(tables)
@@ -54,25 +54,29 @@ class DeferredGradients:
 
     def add_nothing(self, tables: Sequence[Table]) -> None:
         """For tables of which this rank holds no row."""
-        self._defer([x for x in tables if not x.rule.needs_dense_gradient and x.local.grad is None])
+        self._defer([x for x in tables if not x.rule.needs_dense_gradient and x.gradient.value is None])
         for table in tables:
-            if not table.is_deferred:
+            if not table.gradient.is_unsummed:
                 add_nothing(table)
 
     def _defer(self, tables: Sequence[Table]) -> None:
         self._tables += tables
         for table in tables:
-            table.is_deferred = True
+            table.gradient.mark_unsummed()
 
     def suits(self, tables: Sequence[Table]) -> bool:
         """Whether one kernel call can step these neighbours without `build`."""
         if (store := tables[0].store) not in self.stores or store is None:
             return True
         arrived = self.stores[store]
-        return arrived.tables == tables and all([x.is_deferred for x in tables]) and store.takes_unsummed(arrived.parts)
+        return (
+            arrived.tables == tables
+            and all([x.gradient.is_unsummed for x in tables])
+            and store.takes_unsummed(arrived.parts)
+        )
 
     def begin_backward(self) -> None:
-        if any(table.is_deferred for table in self._tables):
+        if any(table.gradient.is_unsummed for table in self._tables):
             self.build()
         self.stores, self._tables = {}, []
 
@@ -80,13 +84,13 @@ class DeferredGradients:
         if not self._tables:
             return
         stores, tables, self.stores, self._tables = self.stores, dict.fromkeys(self._tables), {}, []
-        dropped = [table for table in tables if not table.is_deferred]
+        dropped = [table for table in tables if not table.gradient.is_unsummed]
         with compat.plainly():
             for table in tables:
-                table.is_deferred = False
+                table.gradient.mark_summed()
                 if table.store is None:
                     add_nothing(table)
             for store, arrived in stores.items():
                 add_arrived(store, *arrived[:4])
             for table in dropped:
-                table.last_gradient, table.local.grad = table.local.grad, None
+                table.gradient.drop()

@@ -27,6 +27,10 @@ class Wrapper(Tensor):
         return False
 
 
+class PackedWeight(Tensor):
+    """The base class of weights that are packed for serving in one process, which discovery must refuse."""
+
+
 class _DataProperty(property):
     __name__ = "data"  # by which `__torch_function__` knows it
 

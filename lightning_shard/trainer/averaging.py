@@ -48,7 +48,7 @@ def _take_tables(
 def shard_averages(trainer: Any, sharded: ShardedModel) -> None:
     """Every rank calls it, once the tables have a place."""
     for average in averages(trainer):
-        if keyed := sharded.engine.keyed_tables:
+        if keyed := [table for table in sharded.tables.values() if not table.has_fixed_rows]:
             raise ValueError(f"Keyed table '{keyed[0].name}' cannot be averaged over time: its rows change their keys.")
         loaded = vars(average).pop(_LOADED, {})
         if None in loaded:

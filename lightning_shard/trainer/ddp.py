@@ -29,7 +29,7 @@ class DenseReplicas:
     def configure(self, wrap: Callable[[], None]) -> None:
         """`wrap` is DDPStrategy's own `configure_ddp`, which fails if there is nothing to reduce."""
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
-        if self._runtime.channel.size > 1 and any(self._trainable):
+        if self._runtime.mesh.size > 1 and any(self._trainable):
             self._runtime.channel.exchange_headers("DDP to be set up")
             # Lightning builds DDP on a new stream, which neither waits for the last step's kernels nor is waited for.
             self._wait_for_device()
@@ -39,18 +39,18 @@ class DenseReplicas:
             self.copy_rank_zeros()
 
     def _wait_for_device(self) -> None:
-        device = self._runtime.channel.device
+        device = self._runtime.mesh.device
         if device.type == "cuda":
             torch.cuda.synchronize(device)
 
     def copy_rank_zeros(self) -> None:
-        if self._runtime.channel.size > 1:
+        if self._runtime.mesh.size > 1:
             self._runtime.channel.exchange_headers("rank 0's dense parameters")
             _sync_module_states(self._strategy.lightning_module)
 
     def follow_freezing(self) -> None:
         """DDP reduces the parameters that were trainable when it was built, and silently no others."""
-        if self._runtime.channel.size == 1 or self._trainable in (None, [p.requires_grad for p in self._parameters]):
+        if self._runtime.mesh.size == 1 or self._trainable in (None, [p.requires_grad for p in self._parameters]):
             return
         syncing = self._wrapper is None or self._wrapper.require_backward_grad_sync
         self.release()
@@ -70,10 +70,6 @@ class DenseReplicas:
             self._runtime.channel.exchange_headers("rank 0's buffers")
             compat.sync_ddp_buffers(self._wrapper)
 
-    def reduces_in_order(self) -> bool:
-        """A communication hook may start further collectives, from another thread, when its first have ended."""
-        return (wrapper := self._wrapper) is None or not compat.has_comm_hooks(wrapper)
-
     def announce_forward(self) -> None:
         if (wrapper := self._wrapper) is not None and compat.ddp_forward_may_wait(wrapper):
             self._runtime.exchange_headers("the training step")
@@ -88,7 +84,7 @@ class DenseReplicas:
                 self._runtime.exchange_headers("a SyncBatchNorm")
 
         with ExitStack() as stack:
-            for module in self._strategy.lightning_module.modules() if self._runtime.channel.size > 1 else ():
+            for module in self._strategy.lightning_module.modules() if self._runtime.mesh.size > 1 else ():
                 if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
                     stack.enter_context(module.register_forward_pre_hook(announce))
             yield

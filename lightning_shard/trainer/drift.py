@@ -40,7 +40,7 @@ class DriftCheck:
     def compare(self, point: str, global_step: int) -> None:
         """A collective. It takes one header exchange at `point`, unless the ranks differ."""
         channel = self._runtime.channel
-        if channel.size == 1 or self._has_warned:
+        if channel.mesh.size == 1 or self._has_warned:
             return
         own = self._checksums()
         if len(set(channel.all_gather_int(point, zlib.crc32(repr(sorted(own.items())).encode())))) == 1:

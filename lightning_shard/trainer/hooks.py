@@ -30,8 +30,10 @@ from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.optimizers import adapters_of, state_of
 from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.comm.mesh import Mesh
+from lightning_shard.kinds import deferring_tables
 from lightning_shard.lookup.pending import Pending
-from lightning_shard.nn.patching import deferring_tables, recording_initializers
+from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
 from lightning_shard.runtime.runtime import Runtime
@@ -84,10 +86,14 @@ class StrategyHooks(Base):
     def setup_distributed(self) -> None:
         self._close_stage()  # of a run that never reached its teardown
         self.set_world_ranks()
-        super().setup_distributed() if self.world_size > 1 else reset_seed()
-        self.runtime.connect(
-            self.global_rank, self.world_size, self.root_device, self._timeout or timedelta(minutes=30)
-        )
+        timeout = self._timeout or timedelta(minutes=30)
+        if self.world_size > 1:
+            super().setup_distributed()
+            mesh = Mesh.join(self.root_device, self.num_processes, timeout)
+        else:
+            reset_seed()
+            mesh = Mesh(device=self.root_device, timeout=timeout)
+        self.runtime.connect(mesh)
         self.runtime.keep_until_stop(checkpoint_callbacks(self))  # before the callbacks' `setup`
 
     @override
@@ -100,10 +106,6 @@ class StrategyHooks(Base):
     def setup(self, trainer: Trainer) -> None:
         with progress.hidden(trainer.progress_bar_callback is None):
             self._setup(trainer)
-        engine = self.runtime.sharded.engine
-        # Without the header after it, a failure in the backward pass closes the connections, which a save would need.
-        engine.promises = not self._stage.positions.is_wanted
-        engine.sends_early = self._dense.reduces_in_order if self._dense else bool
         averaging.shard_averages(trainer, self.runtime.sharded)
 
     def _setup(self, trainer: Trainer) -> None:
@@ -136,7 +138,7 @@ class StrategyHooks(Base):
         if fitting:
             runtime.adopt_optimizers(self.optimizers)
         directory = local_path(self._storage_dir or trainer.default_root_dir) or Path(tempfile.gettempdir())
-        runtime.place(self.num_processes, directory, self._restore.plan)
+        runtime.place(directory, self._restore.plan)
 
     @override
     def configure_ddp(self) -> None:
@@ -182,13 +184,8 @@ class StrategyHooks(Base):
             self._dense.announce_forward()
         with self.runtime.forward():
             output = super().training_step(*args, **kwargs)
-        hooks = self._stage.user_hooks
-        hooks.refresh()
-        self.runtime.has_step_hooks = hooks.before_step
         if not self.lightning_module.automatic_optimization:
             self.runtime.channel.exchange_headers("the end of the training step")
-        elif hooks.is_backward_next and type(output.get("loss") if type(output) is dict else output) is Tensor:
-            self.runtime.announce_backward()  # its header then travels while Lightning drops the gradients
         return output
 
     @override

@@ -24,13 +24,13 @@ _RAN_OUT = "a rank ran out of data"
 def prepare(loader: Any, trainer: Any, channel: Channel, said: set[str], pads: bool) -> Any:
     """A collective in training. `said` has the messages that have been logged already. `pads` is `pad_evaluation`."""
     if not trainer.training:
-        if channel.size > 1:
+        if channel.mesh.size > 1:
             _set_loader_padding(loader, package_of(trainer), pads)
         return loader
     set_epoch(loader, trainer)
     # On one rank, the wrapper only keeps the batch that Lightning reads ahead out of the loader's saved position.
     reads_ahead = is_stateful(loader) and sized_len(loader) is None
-    return stop_together(loader, channel, said) if channel.size > 1 or reads_ahead else loader
+    return stop_together(loader, channel, said) if channel.mesh.size > 1 or reads_ahead else loader
 
 
 class EvenLoader:
@@ -73,7 +73,7 @@ class EvenLoader:
             if not all(have):
                 break
             yield batch
-        if any(have) and self._channel.rank == 0 and _RAN_OUT not in self._said:
+        if any(have) and self._channel.mesh.rank == 0 and _RAN_OUT not in self._said:
             self._said.add(_RAN_OUT)
             longer = [rank for rank, has in enumerate(have) if has]
             log.warning(f"The epoch ends because rank {have.index(0)} is out of data. Ranks {longer} had more.")
@@ -123,7 +123,7 @@ def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> Ev
         f"The ranks have {min(lengths)} to {max(lengths)} training batches. All stop after {min(lengths)}, which "
         f"leaves {left_over} batches unused in each epoch."
     )
-    if left_over and channel.rank == 0 and message not in said:
+    if left_over and channel.mesh.rank == 0 and message not in said:
         said.add(message)
         log.warning(message)
     is_exact = all(channel.all_gather_int("the kinds of the training loaders", _has_exact_length(loader)))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.table import by_store
 
@@ -55,13 +53,15 @@ class TrafficLogger:
         cached = [
             table for table in self._runtime.sharded.tables.values() if table.plan and table.plan.storage != "device"
         ]
-        keyed = self._runtime.sharded.engine.keyed_tables
-        if not (cached or keyed or self._log_traffic):
+        events = {
+            table: own
+            for table in self._runtime.sharded.tables.values()
+            if (own := table.take_event_counts()) is not None
+        }
+        if not (cached or events or self._log_traffic):
             return
-        for own in keyed:
-            counts.update({(own.name, event): count for event, count in own.history.tally.items()})
-            counts[own.name, "held"] = int(own.held_keys().count_nonzero())
-            own.history.tally.clear()
+        for table, own in events.items():
+            counts.update({(table.name, event): count for event, count in own.items()})
         for store in by_store(cached):
             for table, (hits, reads) in store.take_cache_counts().items():
                 counts.update({f"hits/{table.name}": hits, f"reads/{table.name}": reads})
@@ -72,21 +72,14 @@ class TrafficLogger:
             for table in cached
             if (reads := total[f"reads/{table.name}"])
         }
-        for own in keyed:
-            values |= _keyed_values(own, total, trainer.is_global_zero)
+        for table in events:
+            summary = table.summarize_events(_events_of(table.name, total), warns=trainer.is_global_zero)
+            values |= {f"{name}/{table.name}": value for name, value in summary.items()}
         if self._log_traffic:
             values |= {name: total[name] / batches / len(by_rank) for name in _COUNTS}
             values["busiest_rank_share"] = max(own["rows_served"] for own in by_rank) / max(total["rows_served"], 1)
         log_values(trainer, values)
 
 
-def _keyed_values(table: KeyedTable, total: Counter[Any], warns: bool) -> dict[str, float]:
-    """Events are counts since the last values."""
-    tally = Counter({key[1]: count for key, count in total.items() if isinstance(key, tuple) and key[0] == table.name})
-    if (message := table.history.crowding(f"Keyed table '{table.name}'", tally)) and warns:
-        warnings.warn(message, stacklevel=2)
-    values = {event: float(tally[event]) for event in ("admissions", "evictions", "rejections")}
-    values["occupancy"] = tally["held"] / table.rows
-    if tally["lookups"]:
-        values["hit_rate"] = tally["hits"] / tally["lookups"]
-    return {f"{name}/{table.name}": value for name, value in values.items()}
+def _events_of(name: str, total: Counter[Any]) -> Counter[str]:
+    return Counter({key[1]: count for key, count in total.items() if isinstance(key, tuple) and key[0] == name})

@@ -35,7 +35,7 @@ def unscale_and_agree(
         # For tables in host memory the scaler would copy these from the GPU, and not wait for the copy.
         inverse_scale, overflow = inverse_scale.cpu(), overflow.cpu()
     overflows = unscale(SimpleNamespace(param_groups=[{"params": held}]), inverse_scale, overflow, *args)
-    if channel.size == 1:
+    if channel.mesh.size == 1:
         return overflows
     # An overflow in a shard shows only on its owner.
     anywhere = any(channel.all_gather_int("the overflow check", any(bool(flag) for flag in overflows.values())))

@@ -38,7 +38,7 @@ class Randomness:
         self._restarts_loaders = False
 
     def _current_states(self) -> generators.States:
-        return generators.current_states(self._channel.device)
+        return generators.current_states(self._channel.mesh.device)
 
     def _validation_loaders(self) -> list[DataLoader]:
         combined = self._trainer.fit_loop.epoch_loop.val_loop._combined_loader
@@ -79,7 +79,7 @@ class Randomness:
     def resume(self, saved: Any) -> None:
         """At the end of the restore. `saved` is what `for_checkpoint` gave."""
         self._resumed, self._is_resumed = saved, True
-        generators.set_states(saved["states"], self._channel.device)
+        generators.set_states(saved["states"], self._channel.mesh.device)
 
     def on_train_start(self) -> None:
         """A collective in a resumed fit. See Note [Loaders draw too]."""
@@ -93,7 +93,7 @@ class Randomness:
         for loader in self._validation_loaders():
             if saved["has_validation_workers"] and loader.persistent_workers:
                 iter(loader)
-        generators.set_states(saved["states"], self._channel.device)
+        generators.set_states(saved["states"], self._channel.mesh.device)
         if saved["validates_next"] and self._trainer.fit_loop.epoch_loop.restarted_on_train_batch_end:
             for loader in self._validation_loaders():
                 iter(loader)
@@ -129,4 +129,4 @@ class Randomness:
         states = self._current_states()
         yield
         if self._is_resumed:
-            generators.set_states(states, self._channel.device)
+            generators.set_states(states, self._channel.mesh.device)

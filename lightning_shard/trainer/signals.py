@@ -48,7 +48,7 @@ class DeferredSignals:
         if not self._holding or self._channel.own_signals & _INTERRUPT or self._trainer.interrupted:
             self._interrupt()
         self._channel.own_signals |= _INTERRUPT
-        if self._channel.rank == 0:
+        if self._channel.mesh.rank == 0:
             os.write(
                 2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n"
             )  # `print` is not reentrant
@@ -63,7 +63,7 @@ class DeferredSignals:
     def _on_terminate(self, signum: int, _: Any) -> None:
         """Lightning's handler without its broadcast. Lightning raises at the end of the batch, as a failure."""
         connector, launcher = self._trainer._signal_connector, self._trainer.strategy.launcher
-        log.info(f"Rank {self._channel.rank} received SIGTERM, and stops after this batch.")
+        log.info(f"Rank {self._channel.mesh.rank} received SIGTERM, and stops after this batch.")
         if not connector.received_sigterm and launcher is not None:
             launcher.kill(signum)
         connector.received_sigterm = True
@@ -77,7 +77,7 @@ class DeferredSignals:
 
     def _is_shared(self, bit: int) -> bool:
         channel = self._channel
-        return bool((channel.own_signals if channel.size == 1 else channel.shared_signals) & bit)
+        return bool((channel.own_signals if channel.mesh.size == 1 else channel.shared_signals) & bit)
 
     def _clear(self, bit: int) -> None:
         self._channel.own_signals &= ~bit

@@ -18,7 +18,6 @@ from lightning_shard.trainer.metrics import TrafficLogger
 from lightning_shard.trainer.randomness import Randomness
 from lightning_shard.trainer.resuming import LoaderPositions
 from lightning_shard.trainer.signals import DeferredSignals
-from lightning_shard.trainer.user_hooks import UserHooks
 
 
 class Stage(ExitStack):
@@ -33,7 +32,6 @@ class Stage(ExitStack):
         self.randomness = Randomness(trainer, runtime.channel, self.positions.is_wanted)
         self.traffic = TrafficLogger(runtime, log_traffic)
         self.drift = DriftCheck(runtime)
-        self.user_hooks = UserHooks(trainer)
 
     def open(self) -> None:
         trainer, channel = self._trainer, self._runtime.channel
@@ -45,7 +43,7 @@ class Stage(ExitStack):
         self.enter_context(patches.before_train_end(trainer, lambda: self._runtime.saver.end_training(channel)))
         self.enter_context(patches.around_skipped_validation(trainer, self.randomness.keeping_states))
         self.enter_context(patches.before_epoch_batches(trainer, self.randomness.on_epoch_start))
-        if channel.size > 1:
+        if channel.mesh.size > 1:
             duties = joining_reductions(channel) | {REQUEUE: self.signals.requeue_during_validation}
             self.enter_context(patches.uneven_loops(trainer, channel, duties, self._runtime.options.pad_evaluation))
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_shard.comm.forks import Withheld
 from lightning_shard.store import base, memory
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.weight.remote.service import engine_of
 
 SMALLEST = 16 << 20  # bytes. A second copy of less does no harm, so workers may as well have it
 _LOADER_MODULES = ("torch.utils.data.", "torchdata.")
@@ -84,7 +85,7 @@ def _gradient_storages(tables: list[Table]) -> Iterator[UntypedStorage]:
     for table in tables:
         if table.shows_shard:
             continue
-        for gradient in (table.local.grad, table.last_gradient):
+        for gradient in (table.gradient.value, table.gradient.latest):
             if gradient is not None and gradient.is_cpu and not gradient.is_sparse:
                 yield gradient.untyped_storage()
 
@@ -95,7 +96,9 @@ def _reason_to_share(dataset: Any, tables: list[Table]) -> str | None:
         if table.view.is_cpu and (table.shows_shard or table.has_alias):
             return f"The shard of table '{table.name}' from `local_shards()` is in use"
     for table in _tables_held_by(dataset):
-        if table.plan is not None and (table.replicated or table.engine.channel.size == 1):  # a worker can read it
+        if table.plan is not None and (
+            table.replicated or engine_of(table).channel.mesh.size == 1
+        ):  # a worker can read it
             return f"The dataset holds table '{table.name}'"
     return None
 

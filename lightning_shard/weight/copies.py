@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.store.table import Source, Table, read_shard, table_of
-from lightning_shard.weight.reads import GraphCell, pin
-from lightning_shard.weight.refs import Ref
+from lightning_shard.weight.reads import GraphStorage, pin
 from lightning_shard.weight.remote.arrays import Array
 from lightning_shard.weight.remote.encoding import digest
 from lightning_shard.weight.remote.nodes import Stored, TableLeaf, Weight, bare_leaf
-from lightning_shard.weight.remote.service import Cell, Service, service_of
-from lightning_shard.weight.tensors import ShardedTensor, on_cpu, real, ref_of, unwrap
+from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
+from lightning_shard.weight.tensors import ShardedTensor, on_cpu, real, unwrap, view_of
+from lightning_shard.weight.views import View
 
 
 @torch.no_grad()
@@ -45,33 +45,33 @@ def sharded_copy(table: Table, source: Tensor | Source | None) -> Tensor:
     array = service.arrays.of(stored)
     with torch.no_grad():
         read_shard(source, array.block, array.own)
-    return ShardedTensor.of(Ref.of(Cell(service, table, stored)))
+    return ShardedTensor.of(View.of(LazyStorage(service, table, stored)))
 
 
 def keep_values(service: Service) -> None:
     """Gather the tensors that this rank holds, before their tables leave the service."""
     with compat.plain_torch_functions(), service.quietly():
-        for cell in service.cells:
-            is_view = cell.is_alias and isinstance(cell.node, Weight)
-            if not (is_view or isinstance(cell, GraphCell)):
+        for storage in service.storages:
+            is_view = storage.is_alias and isinstance(storage.node, Weight)
+            if not (is_view or isinstance(storage, GraphStorage)):
                 with suppress(MemoryError):  # using it later is then an error
-                    pin(cell)
+                    pin(storage)
 
 
 def move_views(service: Service) -> None:
     """Once tables have joined another model, the views of their weights follow them."""
-    for cell in service.cells:
-        if cell.is_alias and isinstance(cell.node, Weight):
-            service.cells.discard(cell)
-            cell.service, cell.node = service_of(cell.table), Weight.of(cell.table)
-            cell.service.cells.add(cell)
+    for storage in service.storages:
+        if storage.is_alias and isinstance(storage.node, Weight):
+            service.storages.discard(storage)
+            storage.service, storage.node = service_of(storage.table), Weight.of(storage.table)
+            storage.service.storages.add(storage)
 
 
 def keep_views(service: Service) -> None:
     """Once the tables are plain again, the views of their weights are views of those."""
-    for cell in service.cells:
-        if cell.is_alias and isinstance(cell.node, Weight) and len(cell.table.weight):
-            cell.real, cell.is_alias = cell.table.weight.detach(), False
+    for storage in service.storages:
+        if storage.is_alias and isinstance(storage.node, Weight) and len(storage.table.weight):
+            storage.real, storage.is_alias = storage.table.weight.detach(), False
 
 
 def whole_on_cpu(state: dict[str, Any], wholes: Mapping[Table, Mapping[str, Tensor]]) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def whole_on_cpu(state: dict[str, Any], wholes: Mapping[Table, Mapping[str, Tens
     gathered = {key: whole for x in wholes for name, whole in wholes[x].items() for key in x.keys_of(name)}
     for key, value in state.items():
         is_sharded = isinstance(value, ShardedTensor)
-        is_tables_own = is_sharded and ref_of(value).cell.is_alias and ref_of(value).is_whole
+        is_tables_own = is_sharded and view_of(value).storage.is_alias and view_of(value).is_whole
         if key in gathered and (is_tables_own or any(table.shows_shard for table in wholes)):
             state[key] = gathered[key]
         elif isinstance(value, Tensor):
@@ -97,13 +97,13 @@ def for_saving(service: Service, tensors: Mapping[Any, Tensor], entries: Collect
     leaves: dict[Any, Any] = {}
     with compat.plain_torch_functions():
         for key, tensor in tensors.items():
-            ref = unwrap(tensor)
-            if not (isinstance(ref, Ref) and ref.service is service and ref.is_reshaped):
+            view = unwrap(tensor)
+            if not (isinstance(view, View) and view.service is service and view.is_reshaped):
                 continue
-            leaf = bare_leaf(ref.cell.node)
-            if (ref.is_whole and len(ref.shape) == 2) or key in entries:
+            leaf = bare_leaf(view.storage.node)
+            if (view.is_whole and len(view.shape) == 2) or key in entries:
                 is_held = isinstance(leaf, Stored | TableLeaf)
-                leaves[key] = leaf if is_held else service.store(ref.cell.node, ref.cell.table)
+                leaves[key] = leaf if is_held else service.store(view.storage.node, view.storage.table)
     own = {key: leaf.key for key, leaf in leaves.items()}
     by_rank = [own]
     if len(set(channel.all_gather_int(point, digest(repr(own).encode())))) > 1:
@@ -121,10 +121,12 @@ def for_saving(service: Service, tensors: Mapping[Any, Tensor], entries: Collect
 
 def _held_array(service: Service, leaf: Stored | TableLeaf, shape: torch.Size) -> Array:
     """A collective. Shards of whole rows, unless it is saved in its own shape."""
-    service.engine.deferred.build()
+    service.engine.unsummed.build()
     array = service.arrays.of(leaf)
     if shape != leaf.shape and any(len(shard.cols) < leaf.width for shard in array.shards):
         return service.in_whole_rows(leaf)
-    is_half = isinstance(leaf, Weight) and leaf.dtype == torch.float32 and array.block.dtype == torch.bfloat16
     block = array.block.to_dense()
-    return Array(array.shards, array.own, block if is_half else block.to(leaf.dtype))
+    # Rows in a smaller type are saved as they are stored, unless the model has been cast since.
+    table = service.arrays.tables[leaf.table] if isinstance(leaf, Weight) else None
+    is_encoded = table is not None and table.codec.rounds and leaf.dtype == table.held_dtype
+    return Array(array.shards, array.own, block if is_encoded else block.to(leaf.dtype))

@@ -1,4 +1,4 @@
-"""What each torch function does with refs. A handler that returns `NotImplemented` leaves the call to `fallback`.
+"""What each torch function does with views. A handler that returns `NotImplemented` leaves the call to `fallback`.
 
 Note [The fallback is the meaning]
 Every function is exact through `fallback`, which gathers. The handlers only spare that, so a new one must be tested
@@ -19,11 +19,12 @@ from lightning_shard import compat
 from lightning_shard.store.gradients import sparse_rows
 from lightning_shard.tensors.arrays import constant
 from lightning_shard.weight import indexing, maps, reductions, writes
-from lightning_shard.weight.fallback import fallback, refs_in, written_by
+from lightning_shard.weight.fallback import fallback, views_in, written_by
 from lightning_shard.weight.maps import Named
 from lightning_shard.weight.reads import read, read_sparse
-from lightning_shard.weight.refs import Call, Instead, Ref
-from lightning_shard.weight.remote.service import Cell
+from lightning_shard.weight.remote.nodes import TableLeaf
+from lightning_shard.weight.remote.service import LazyStorage
+from lightning_shard.weight.views import Call, Instead, View
 
 _ABOUT_SHAPE = {
     *("shape", "size", "numel", "nelement", "__len__", "ndim", "dim", "ndimension", "stride", "is_contiguous"),
@@ -63,13 +64,13 @@ _LEADING_PARAMETERS = {
 
 
 def dispatch(call: Call) -> Any:
-    """Returns refs where the result stands for sharded values, and the first argument itself if it was changed."""
+    """Returns views where the result stands for sharded values, and the first argument itself if it was changed."""
     call = _by_position(call) if call.kwargs else call
     first = call.args[0] if call.args else None
     result = NotImplemented
-    if any(ref.is_sparse for ref in (first, *call.args[1:3]) if isinstance(ref, Ref)):
+    if any(view.is_sparse for view in (first, *call.args[1:3]) if isinstance(view, View)):
         result = _on_sparse_gradient(call)
-    if result is NotImplemented and isinstance(call.kwargs.get("out"), Ref):
+    if result is NotImplemented and isinstance(call.kwargs.get("out"), View):
         result = _into(call)
     if result is NotImplemented and (handler := _handler(call)):
         result = handler(call)
@@ -84,7 +85,7 @@ def _into(call: Call) -> Any:
     out, options = call.kwargs["out"], {name: value for name, value in call.kwargs.items() if name != "out"}
     if call.name not in maps.POINTWISE or torch.is_grad_enabled() or out.is_few_rows:
         return NotImplemented
-    values = dispatch(call._replace(kwargs=options)) if refs_in((call.args, options)) else None
+    values = dispatch(call._replace(kwargs=options)) if views_in((call.args, options)) else None
     if values is None or (tuple(values.shape), values.dtype) != (out.shape, out.dtype):
         return NotImplemented
     return Instead(Call(Tensor.copy_, "copy_", (out, values), {}), out)
@@ -116,39 +117,39 @@ def _handler(call: Call) -> Callable[[Call], Any] | None:
     return HANDLERS.get(name)
 
 
-def _stand_in(ref: Ref) -> Tensor:
-    return constant(0, ref.shape, ref.dtype, ref.device)
+def _stand_in(view: View) -> Tensor:
+    return constant(0, view.shape, view.dtype, view.device)
 
 
-def _with(replacement: Callable[[Ref], Any], call: Call) -> Any:
-    args, kwargs = compat.tree_map_only(Ref, replacement, (call.args, call.kwargs))
+def _with(replacement: Callable[[View], Any], call: Call) -> Any:
+    args, kwargs = compat.tree_map_only(View, replacement, (call.args, call.kwargs))
     return call.func(*args, **kwargs)
 
 
 def _about_kind(call: Call) -> Any:
-    return NotImplemented if refs_in(call.args[1:]) and call.name != "result_type" else _with(_stand_in, call)
+    return NotImplemented if views_in(call.args[1:]) and call.name != "result_type" else _with(_stand_in, call)
 
 
 def _view(call: Call) -> Any:
-    ref, *rest = call.args or (None,)
-    if call.name.endswith("_as") and not isinstance(ref, Ref):
+    lazy_view, *rest = call.args or (None,)
+    if call.name.endswith("_as") and not isinstance(lazy_view, View):
         return _with(_stand_in, call)
-    if not isinstance(ref, Ref) or (not call.name.endswith("_as") and _has_tensor((rest, call.kwargs))):
+    if not isinstance(lazy_view, View) or (not call.name.endswith("_as") and _has_tensor((rest, call.kwargs))):
         return NotImplemented
-    twin = ref.twin()
-    result = call.func(twin, *compat.tree_map_only(Ref, Ref.twin, rest), **call.kwargs)
+    twin = lazy_view.twin()
+    result = call.func(twin, *compat.tree_map_only(View, View.twin, rest), **call.kwargs)
     views = result if isinstance(result, tuple) else (result,)
     if result is twin:
-        return ref
-    if not all(compat.is_alias(view, twin) and view.dtype == ref.dtype for view in views):
-        is_copy = call.name == "contiguous" and ref.is_row_first
-        return (is_copy and maps.apply(Named("Tensor", "clone"), (ref,), {})) or NotImplemented
-    ref = ref if torch.is_grad_enabled() else ref.detach()
-    return tuple(map(ref.viewed_as, views)) if isinstance(result, tuple) else ref.viewed_as(result)
+        return lazy_view
+    if not all(compat.is_alias(view, twin) and view.dtype == lazy_view.dtype for view in views):
+        is_copy = call.name == "contiguous" and lazy_view.is_row_first
+        return (is_copy and maps.apply(Named("Tensor", "clone"), (lazy_view,), {})) or NotImplemented
+    lazy_view = lazy_view if torch.is_grad_enabled() else lazy_view.detach()
+    return tuple(map(lazy_view.viewed_as, views)) if isinstance(result, tuple) else lazy_view.viewed_as(result)
 
 
 def _has_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, Ref | Tensor) for leaf in compat.tree_leaves(value))
+    return any(isinstance(leaf, View | Tensor) for leaf in compat.tree_leaves(value))
 
 
 def _basic_index(index: Any) -> tuple[Any, ...] | None:
@@ -166,18 +167,18 @@ def _basic_index(index: Any) -> tuple[Any, ...] | None:
 
 
 def _item(call: Call) -> Any:
-    ref, index = call.args[0], _basic_index(call.args[1])
-    if not isinstance(ref, Ref):
+    lazy_view, index = call.args[0], _basic_index(call.args[1])
+    if not isinstance(lazy_view, View):
         return NotImplemented
     if index is None:
         return NotImplemented if compat.in_function_transform() else indexing.by_index(call)
-    view = ref.viewed_as(ref.twin()[index])
+    view = lazy_view.viewed_as(lazy_view.twin()[index])
     if call.name == "__getitem__":
         return view if torch.is_grad_enabled() else view.detach()
     value = call.args[2]
-    if not isinstance(value, Ref | Tensor):
+    if not isinstance(value, View | Tensor):
         return Instead(Call(Tensor.fill_, "fill_", (view, value), {}), None) if _is_number(value) else NotImplemented
-    if isinstance(value, Ref) and _is_same_window(value, view):  # the end of `weight[a:b] *= 2`
+    if isinstance(value, View) and _is_same_window(value, view):  # the end of `weight[a:b] *= 2`
         return None
     is_plain = len(value.shape) <= len(view.shape)
     return Instead(Call(Tensor.copy_, "copy_", (view, value), {}), None) if is_plain else NotImplemented
@@ -187,42 +188,45 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _is_same_window(first: Ref, second: Ref) -> bool:
-    are_aliases = first.cell.is_alias and second.cell.is_alias and first.service is second.service
-    is_same_cell = first.cell is second.cell or (are_aliases and first.cell.node.key == second.cell.node.key)  # type: ignore[attr-defined]
-    return is_same_cell and (first.shape, first.stride, first.offset) == (second.shape, second.stride, second.offset)
+def _is_same_window(first: View, second: View) -> bool:
+    is_same_storage = first.storage is second.storage
+    if first.storage.is_alias and second.storage.is_alias and first.service is second.service:
+        first_leaf, second_leaf = first.storage.node, second.storage.node
+        assert isinstance(first_leaf, TableLeaf) and isinstance(second_leaf, TableLeaf)
+        is_same_storage = first_leaf.key == second_leaf.key
+    return is_same_storage and (first.shape, first.stride, first.offset) == (second.shape, second.stride, second.offset)
 
 
 def _convert(call: Call) -> Any:
-    ref = call.args[0]
-    if not isinstance(ref, Ref):
+    view = call.args[0]
+    if not isinstance(view, View):
         return _with(_stand_in, call)
-    sample = torch.empty(0, dtype=ref.dtype, device=ref.device)
-    converted = _with(lambda x: sample if x is ref else _stand_in(x), call)
+    sample = torch.empty(0, dtype=view.dtype, device=view.device)
+    converted = _with(lambda x: sample if x is view else _stand_in(x), call)
     if converted is sample or not isinstance(converted, Tensor):
-        return ref if converted is sample else converted
-    if converted.device != ref.device:
-        return read(ref, converted.device).to(converted.dtype)
-    return maps.apply(Named("Tensor", "to"), (ref, converted.dtype), {"copy": True}) or NotImplemented
+        return view if converted is sample else converted
+    if converted.device != view.device:
+        return read(view, converted.device).to(converted.dtype)
+    return maps.apply(Named("Tensor", "to"), (view, converted.dtype), {"copy": True}) or NotImplemented
 
 
 def _clone(call: Call) -> Any:
-    (ref,) = refs_in((call.args, call.kwargs))
-    if ref.is_reshaped and not ref.is_here:
-        return ref.derive(ref.base).in_shape(ref.shape)
-    return (not call.kwargs and maps.apply(Named("Tensor", "clone"), (ref,), {})) or NotImplemented
+    (view,) = views_in((call.args, call.kwargs))
+    if view.is_reshaped and not view.is_here:
+        return view.derive(view.base).in_shape(view.shape)
+    return (not call.kwargs and maps.apply(Named("Tensor", "clone"), (view,), {})) or NotImplemented
 
 
 def _as_autocast_would(handler: Callable[[Call], Any], call: Call) -> Any:
     """Autocast runs some functions in float32, but it may be off by the time their nodes are evaluated."""
-    halves = [x for x in call.args if isinstance(x, Ref) and x.dtype in (torch.float16, torch.bfloat16)]
+    halves = [x for x in call.args if isinstance(x, View) and x.dtype in (torch.float16, torch.bfloat16)]
     if not halves or not torch.is_autocast_enabled(halves[0].device.type) or call.kwargs.get("out") is not None:
         return handler(call)
 
-    def sample(x: Ref | Tensor) -> Tensor:
+    def sample(x: View | Tensor) -> Tensor:
         return torch.ones([min(size, 2) for size in x.shape], dtype=x.dtype, device=x.device)
 
-    args, kwargs = compat.tree_map_only((Ref, Tensor), sample, (call.args, call.kwargs))
+    args, kwargs = compat.tree_map_only((View, Tensor), sample, (call.args, call.kwargs))
     if getattr(call.func(*args, **kwargs), "dtype", None) != torch.float32:
         return handler(call)
     floats = {id(x): maps.apply(Named("Tensor", "float"), (x,), {}) for x in halves}
@@ -240,58 +244,60 @@ def _itself(call: Call) -> Any:
 
 
 def _like(call: Call) -> Any:
-    ref = call.args[0] if call.args else None
-    if not isinstance(ref, Ref):
+    view = call.args[0] if call.args else None
+    if not isinstance(view, View):
         return NotImplemented
     rest = Call(
-        call.func, call.name, (torch.zeros((), dtype=ref.dtype, device=ref.device), *call.args[1:]), call.kwargs
+        call.func, call.name, (torch.zeros((), dtype=view.dtype, device=view.device), *call.args[1:]), call.kwargs
     )
-    is_sharded = call.name in _FILLED_LIKE and ref.is_reshaped and not ref.is_here
-    if is_sharded and (sample := _with(read, rest)).device == ref.device and not sample.requires_grad:
+    is_sharded = call.name in _FILLED_LIKE and view.is_reshaped and not view.is_here
+    if is_sharded and (sample := _with(read, rest)).device == view.device and not sample.requires_grad:
         value = 0 if call.name == "empty_like" else sample.item()
-        return ref.derive(maps.constant(ref.cell.node.shape, sample.dtype, value)).in_shape(ref.shape)
-    return call.func(ref.twin(), *call.args[1:], **{"device": ref.device} | call.kwargs)
+        return view.derive(maps.constant(view.storage.node.shape, sample.dtype, value)).in_shape(view.shape)
+    return call.func(view.twin(), *call.args[1:], **{"device": view.device} | call.kwargs)
 
 
 def _on_sparse_gradient(call: Call) -> Any:
     """A sparse gradient is small, so it is brought here, unless it is changed or reduced."""
-    name, ref = call.name, call.args[0]
+    name, view = call.name, call.args[0]
     if name in ("coalesce", "to_sparse"):
-        return ref
+        return view
     if name in ("detach", "data", *reductions.HANDLERS, *_ABOUT_SHAPE) or written_by(call):
         return NotImplemented
-    if name == "to_dense" and not ref.is_here:
-        return ref.derive(ref.base)
+    if name == "to_dense" and not view.is_here:
+        return view.derive(view.base)
     if name in ("values", "_values"):
-        ids, values = read_sparse(ref)
-        cell = Cell(ref.service, ref.cell.table, maps.constant(tuple(values.shape), values.dtype), real=values)
-        cell.on_write = partial(_write_values, ref, ids, values, values.clone())
-        return Ref.of(cell)
+        ids, values = read_sparse(view)
+        storage = LazyStorage(
+            view.service, view.storage.table, maps.constant(tuple(values.shape), values.dtype), real=values
+        )
+        storage.on_write = partial(_write_values, view, ids, values, values.clone())
+        return View.of(storage)
 
-    def real(ref: Ref) -> Any:
-        if not ref.is_sparse:
-            return read(ref)
+    def real(view: View) -> Any:
+        if not view.is_sparse:
+            return read(view)
         if name in (*_ABOUT_KIND, "is_coalesced", "sparse_dim", "dense_dim"):
-            rows = torch.empty(0, ref.shape[1], dtype=ref.dtype, device=ref.device)
-            return sparse_rows(rows.new_empty(0, dtype=torch.int64), rows, ref.shape)  # type: ignore[arg-type]
-        return sparse_rows(*read_sparse(ref), ref.shape)  # type: ignore[arg-type]
+            rows = torch.empty(0, view.shape[1], dtype=view.dtype, device=view.device)
+            return sparse_rows(rows.new_empty(0, dtype=torch.int64), rows, view.shape)  # type: ignore[arg-type]
+        return sparse_rows(*read_sparse(view), view.shape)  # type: ignore[arg-type]
 
-    is_noop = name in _CONVERSIONS and _convert(call) is ref
-    return ref if is_noop else _with(real, call)
+    is_noop = name in _CONVERSIONS and _convert(call) is view
+    return view if is_noop else _with(real, call)
 
 
-def _write_values(gradient: Ref, ids: Tensor, values: Tensor, sent: Tensor) -> None:
-    writes.write_rows(gradient.cell, ids, sent, values)
+def _write_values(gradient: View, ids: Tensor, values: Tensor, sent: Tensor) -> None:
+    writes.write_rows(gradient.storage, ids, sent, values)
     sent.copy_(values)
 
 
 def _constant_init(call: Call) -> Any:
-    ref = call.kwargs["tensor"]
-    return Instead(Call(Tensor.fill_, "fill_", (ref.detach(), call.kwargs["val"]), {}), ref)
+    view = call.kwargs["tensor"]
+    return Instead(Call(Tensor.fill_, "fill_", (view.detach(), call.kwargs["val"]), {}), view)
 
 
 _STRUCTURAL: dict[str, Callable[[Call], Any]] = {
-    **dict.fromkeys(_ABOUT_SHAPE, partial(_with, Ref.twin)),
+    **dict.fromkeys(_ABOUT_SHAPE, partial(_with, View.twin)),
     **dict.fromkeys(_ABOUT_KIND, _about_kind),
     **dict.fromkeys(_VIEWS, _view),
     **dict.fromkeys(("__getitem__", "__setitem__"), _item),

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lightning_shard.lookup.pending import plain
 from lightning_shard.weight.reads import read
-from lightning_shard.weight.refs import Call, Ref
 from lightning_shard.weight.remote.encoding import digest
 from lightning_shard.weight.remote.nodes import Constant, Generated, Local, Map, Node, Operand, detached
+from lightning_shard.weight.views import Call, View
 
 POINTWISE = set(
     """
@@ -65,8 +65,8 @@ class Named(NamedTuple):
         return Named(found[0], name, on_copy) if found else None
 
 
-def method(name: str, *args: Any, **kwargs: Any) -> Ref:
-    """An element-wise method of a sharded ref that `is_row_first` or `is_cover`, with small other arguments."""
+def method(name: str, *args: Any, **kwargs: Any) -> View:
+    """An element-wise method of a sharded view that `is_row_first` or `is_cover`, with small other arguments."""
     result = apply(Named("Tensor", name), args, kwargs)
     assert result is not None
     return result
@@ -85,22 +85,22 @@ def row_wise(call: Call) -> Any:
     return _kept_short(function and apply(function, call.args, call.kwargs, is_pointwise=False))
 
 
-def _kept_short(result: Ref | None) -> Any:
+def _kept_short(result: View | None) -> Any:
     """A long chain of functions is evaluated and stored or, if gradients flow through it, left to a gather."""
     if result is None:
         return NotImplemented
-    cell = result.cell
-    if cell.node.is_differentiable:
-        return NotImplemented if cell.node.depth > 2 * DEEPEST else result
-    if cell.node.depth > DEEPEST and cell.table.plan is not None:
-        cell.node = cell.service.store(cell.node, cell.table)
+    storage = result.storage
+    if storage.node.is_differentiable:
+        return NotImplemented if storage.node.depth > 2 * DEEPEST else result
+    if storage.node.depth > DEEPEST and storage.table.plan is not None:
+        storage.node = storage.service.store(storage.node, storage.table)
     return result
 
 
 def along_a_dimension(call: Call) -> Any:
     place, default = _ALONG_A_DIMENSION[call.name]
     dim = call.args[place] if len(call.args) > place else call.kwargs.get("dim", default)
-    shapes = {x.shape for x in (*call.args, *call.kwargs.values()) if isinstance(x, Ref | Tensor)}
+    shapes = {x.shape for x in (*call.args, *call.kwargs.values()) if isinstance(x, View | Tensor)}
     is_inside_rows = len(shapes) == 1 and isinstance(dim, int) and dim not in (0, -len(shapes.pop()))
     return row_wise(call) if is_inside_rows else NotImplemented
 
@@ -116,51 +116,53 @@ HANDLERS: dict[str, Callable[[Call], Any]] = {
 }
 
 
-def apply(function: Any, args: Any, kwargs: dict[str, Any], is_pointwise: bool = True) -> Ref | None:
-    """A new ref for the function's result, or None if that cannot stay sharded."""
-    refs = [x for x in (*args, *kwargs.values()) if isinstance(x, Ref) and not x.is_here and not x.is_few_rows]
-    if not refs:
+def apply(function: Any, args: Any, kwargs: dict[str, Any], is_pointwise: bool = True) -> View | None:
+    """A new view for the function's result, or None if that cannot stay sharded."""
+    views = [x for x in (*args, *kwargs.values()) if isinstance(x, View) and not x.is_here and not x.is_few_rows]
+    if not views:
         return None
-    main = max(refs, key=lambda ref: len(ref.span))
+    main = max(views, key=lambda view: len(view.span))
     if (node := build(function, args, kwargs, main, is_pointwise)) is None:
         return None
     result = main.derive(node)
     return result if main.is_row_first else replace(result, shape=main.shape, stride=main.stride)
 
 
-def build(function: Any, args: Any, kwargs: dict[str, Any], main: Ref, is_pointwise: bool, is_kept: bool = True) -> Any:
+def build(
+    function: Any, args: Any, kwargs: dict[str, Any], main: View, is_pointwise: bool, is_kept: bool = True
+) -> Any:
     """The node, shaped like the result if `main` `is_row_first`, and otherwise like the rows of its span.
 
     Unless it `is_kept`, it is evaluated before the caller can change its operands, so those need no copy.
     """
     values = [*args, *kwargs.values()]
-    tensors = [value for value in values if isinstance(value, Ref | Tensor)]
-    if kwargs.get("out") is not None or not all(isinstance(x, Ref | Tensor) or _is_plain(x) for x in values):
+    tensors = [value for value in values if isinstance(value, View | Tensor)]
+    if kwargs.get("out") is not None or not all(isinstance(x, View | Tensor) or _is_plain(x) for x in values):
         return None
     shape = tuple(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
     if len(shape) != len(main.shape) or shape[:1] != main.shape[:1]:
         return None
 
-    def is_like_main(ref: Ref) -> bool:
-        if ref.service is not main.service or (ref is not main and ref.is_here):
+    def is_like_main(view: View) -> bool:
+        if view.service is not main.service or (view is not main and view.is_here):
             return False
         if main.is_row_first:
-            return ref.is_row_first and len(ref.shape) == len(shape) and ref.shape[0] == shape[0]
-        same_rows = ref.cell.node.shape[1:] == main.cell.node.shape[1:]
-        return ref.is_cover and same_rows and (ref.shape, ref.stride) == (shape, main.stride)
+            return view.is_row_first and len(view.shape) == len(shape) and view.shape[0] == shape[0]
+        same_rows = view.storage.node.shape[1:] == main.storage.node.shape[1:]
+        return view.is_cover and same_rows and (view.shape, view.stride) == (shape, main.stride)
 
-    others = [x for x in tensors if not (isinstance(x, Ref) and is_like_main(x))]
-    if torch.is_grad_enabled() and any(x.tracks if isinstance(x, Ref) else x.requires_grad for x in others):
+    others = [x for x in tensors if not (isinstance(x, View) and is_like_main(x))]
+    if torch.is_grad_enabled() and any(x.tracks if isinstance(x, View) else x.requires_grad for x in others):
         return None
     if not main.is_row_first and (not is_pointwise or any(x.shape for x in others) or not is_like_main(main)):
         return None
 
     def argument(value: Any) -> Any:
-        if isinstance(value, Ref) and is_like_main(value):
+        if isinstance(value, View) and is_like_main(value):
             return value.as_node() if main.is_row_first else value.spanned
-        if not isinstance(value, Ref | Tensor):
+        if not isinstance(value, View | Tensor):
             return value
-        value = (read(value) if isinstance(value, Ref) else plain(value)).detach().to_dense()
+        value = (read(value) if isinstance(value, View) else plain(value)).detach().to_dense()
         if value.dim() == len(shape) and value.shape[0] > 1:
             return operand(value.clone() if is_kept else value)
         return value.to(main.device, copy=True)

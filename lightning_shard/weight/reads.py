@@ -1,4 +1,4 @@
-"""Getting real tensors from refs, tied to autograd so that their gradients go back to the tables."""
+"""Getting real tensors from views, tied to autograd so that their gradients go back to the tables."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from lightning_shard.lookup.engine import call_site
 from lightning_shard.lookup.pending import plain
 from lightning_shard.plan.sizes import format_size
 from lightning_shard.store.gradients import read_replica
-from lightning_shard.weight.refs import Ref
 from lightning_shard.weight.remote.gradients import Backpropagate, RowGradient
 from lightning_shard.weight.remote.nodes import (
     Constant,
@@ -35,61 +34,62 @@ from lightning_shard.weight.remote.nodes import (
     rows_of,
 )
 from lightning_shard.weight.remote.requests import Fetch, Gather, Reduce, Request, TouchedRows
-from lightning_shard.weight.remote.service import Cell, Service
+from lightning_shard.weight.remote.service import LazyStorage, Service
+from lightning_shard.weight.views import View
 
 ALWAYS_FITS = 64 << 20  # bytes, whatever the plan's budget
 _OLDEST_GRAPH = 1  # steps
 
 
-def read(ref: Ref, device: torch.device | None = None) -> Tensor:
+def read(view: View, device: torch.device | None = None) -> Tensor:
     """Its values. They may be shared with other reads, so they must not be written to."""
-    return ref.within(read_span(ref, device))
+    return view.within(read_span(view, device))
 
 
-def read_span(ref: Ref, device: torch.device | None = None, is_all_needed: bool = False) -> Tensor:
-    """The rows of its span. `is_all_needed` makes them part of one lasting tensor with all the cell's rows."""
-    cell, span, leaf = ref.cell, ref.span, bare_leaf(ref.cell.node)
-    device, is_tracked = device or ref.device, ref.tracks and torch.is_grad_enabled()
-    is_most = is_all_needed or 2 * len(span) > cell.node.shape[0]
-    if cell.real is None and not cell.is_alias and is_most and device == ref.device:
-        pin(cell)
-    if cell.real is not None:
-        return _cut(cell.real if is_tracked else cell.real.detach(), span).to(device)
+def read_span(view: View, device: torch.device | None = None, is_all_needed: bool = False) -> Tensor:
+    """The rows of its span. `is_all_needed` makes them part of one lasting tensor with all the storage's rows."""
+    storage, span, leaf = view.storage, view.span, bare_leaf(view.storage.node)
+    device, is_tracked = device or view.device, view.tracks and torch.is_grad_enabled()
+    is_most = is_all_needed or 2 * len(span) > storage.node.shape[0]
+    if storage.real is None and not storage.is_alias and is_most and device == view.device:
+        pin(storage)
+    if storage.real is not None:
+        return _cut(storage.real if is_tracked else storage.real.detach(), span).to(device)
     if not span:
-        return read_rows(ref, torch.empty(0, dtype=torch.int64, device=ref.device)).to(device)
+        return read_rows(view, torch.empty(0, dtype=torch.int64, device=view.device)).to(device)
     if is_all_needed and isinstance(leaf, TableLeaf):
-        whole = _whole(cell, leaf, may_gather=True)
-        if not cell.is_in_state_dict:  # the address must outlive a tensor that was made for this one call
-            cell.service.addressed[leaf.key] = whole
-    elif ref.is_here and isinstance(leaf, Weight):
+        whole = _whole(storage, leaf, may_gather=True)
+        if not storage.is_in_state_dict:  # the address must outlive a tensor that was made for this one call
+            storage.service.addressed[leaf.key] = whole
+    elif view.is_here and isinstance(leaf, Weight):
         if is_tracked:
-            return read_replica(cell.table, span).to(device)
-        return _cut(cell.table.give_block(), span).to(device, leaf.dtype)
-    node = rows_of(ref.base, span)
-    if isinstance(leaf, TableLeaf) and (whole := _whole(cell, leaf, is_most and device == ref.device)) is not None:
-        return _linked(cell, node, _cut(whole, span).to(device))
-    return _linked(cell, node, _gather(cell, node, device))
+            return read_replica(storage.table, span).to(device)
+        return _cut(storage.table.shard_for_read(), span).to(device, leaf.dtype)
+    node = rows_of(view.base, span)
+    if isinstance(leaf, TableLeaf) and (whole := _whole(storage, leaf, is_most and device == view.device)) is not None:
+        return _linked(storage, node, _cut(whole, span).to(device))
+    return _linked(storage, node, _gather(storage, node, device))
 
 
-def pin(cell: Cell, device: torch.device | None = None) -> Tensor:
-    """Make a derived cell an ordinary tensor of this rank's."""
-    if cell.real is None:
-        values, node = _gather(cell, cell.node, device or cell.service.channel.device), cell.node
+def pin(storage: LazyStorage, device: torch.device | None = None) -> Tensor:
+    """Make a derived storage an ordinary tensor of this rank's."""
+    if storage.real is None:
+        values, node = _gather(storage, storage.node, device or storage.service.channel.mesh.device), storage.node
         with torch.inference_mode(False), torch.enable_grad():
-            cell.real = _linked(cell, node, values)
-        cell.node, cell.is_alias = Generated(node.shape, node.dtype, Constant(0)), False
-    return cell.real
+            storage.real = _linked(storage, node, values)
+        storage.node, storage.is_alias = Generated(node.shape, node.dtype, Constant(0)), False
+    return storage.real
 
 
 def _cut(whole: Tensor, rows: range) -> Tensor:
     return whole if len(rows) == len(whole) else whole[rows.start : rows.stop]
 
 
-def _whole(cell: Cell, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
-    service, device = cell.service, cell.service.channel.device
+def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
+    service, device = storage.service, storage.service.channel.mesh.device
     whole = service.gathered_for(leaf)
-    is_replica = cell.table.replicated and isinstance(leaf, Weight | Gradient)
-    if whole is None and (is_replica or service.channel.size == 1):
+    is_replica = storage.table.replicated and isinstance(leaf, Weight | Gradient)
+    if whole is None and (is_replica or service.channel.mesh.size == 1):
         block = service.arrays.of(leaf).block
         if not block.is_sparse and (block.device, block.dtype) == (device, leaf.dtype):
             return block.view(leaf.shape)
@@ -98,15 +98,15 @@ def _whole(cell: Cell, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
         if is_replica:
             whole = block.to(device, leaf.dtype)
     if whole is None and may_gather:
-        whole = _gather(cell, leaf, device)
+        whole = _gather(storage, leaf, device)
     if whole is not None:
         service.gathered[leaf.key] = whole
-        cell.gathered = whole if service.channel.is_standby else None
+        storage.gathered = whole if service.channel.is_standby else None
     return whole
 
 
-def _gather(cell: Cell, node: Node, device: torch.device) -> Tensor:
-    service, table = cell.service, cell.table
+def _gather(storage: LazyStorage, node: Node, device: torch.device) -> Tensor:
+    service, table = storage.service, storage.table
     where, size = call_site(), format_size(node.nbytes)
     if node.nbytes > ALWAYS_FITS and node.nbytes > (room := _room(service, device)):
         raise MemoryError(
@@ -116,7 +116,7 @@ def _gather(cell: Cell, node: Node, device: torch.device) -> Tensor:
         )
     is_large = 2 * node.shape[0] * node.width > table.rows * table.cols
     is_quiet = service.is_quiet or service.channel.is_standby  # after a run, a gather is how a model is saved
-    if is_large and service.channel.size > 1 and not table.replicated and not is_quiet:
+    if is_large and service.channel.mesh.size > 1 and not table.replicated and not is_quiet:
         service.warn_once(
             ("gather", table.name),
             f"This line gathers all of table '{table.name}' ({size}) on each rank that runs it. The result is exact, "
@@ -132,17 +132,17 @@ def _room(service: Service, device: torch.device) -> int:
         free -= torch.cuda.memory_allocated(device)
     else:
         free = psutil.virtual_memory().available
-    return min(free, service.budget) if service.budget and device == service.channel.device else free
+    return min(free, service.budget) if service.budget and device == service.channel.mesh.device else free
 
 
-def read_rows(ref: Ref, ids: Tensor, is_sparse: bool = False) -> Tensor:
-    """A new tensor with some of the cell's rows. `ids` ascend. `is_sparse`: so would the gradient be in plain torch."""
-    if ref.is_here:
-        whole = read_span(Ref.of(ref.cell).detach() if not ref.tracks else Ref.of(ref.cell))
-        if is_sparse and whole.requires_grad and ref.cell.is_alias:
+def read_rows(view: View, ids: Tensor, is_sparse: bool = False) -> Tensor:
+    """A copy of the storage's rows at ascending `ids`. With `is_sparse`, plain torch's gradient would be sparse."""
+    if view.is_here:
+        whole = read_span(View.of(view.storage).detach() if not view.tracks else View.of(view.storage))
+        if is_sparse and whole.requires_grad and view.storage.is_alias:
             return torch.nn.functional.embedding(ids, whole, sparse=True)
         return whole.index_select(0, ids.to(whole.device))
-    service, node, leaves, missing = ref.service, ref.base, {}, {}
+    service, node, leaves, missing = view.service, view.base, {}, {}
     for key, (leaf, shift, _) in node.uses.items():
         if isinstance(leaf, Generated):
             leaves[key] = leaf.source.select(ids + shift, leaf)  # type: ignore[attr-defined]
@@ -159,21 +159,21 @@ def read_rows(ref: Ref, ids: Tensor, is_sparse: bool = False) -> Tensor:
     return evaluate(node, leaves)
 
 
-def reduce_rows(ref: Ref, operation: str) -> Tensor:
-    """In float64, over dimension 0 of a ref that `is_row_first`. Only a sum is differentiable."""
-    node = ref.as_node()
-    values = ref.service.ask(Reduce(detached(node), operation))
-    return _linked(ref.cell, node, values, is_sum=True) if operation == "sum" else values
+def reduce_rows(view: View, operation: str) -> Tensor:
+    """In float64, over dimension 0 of a view that `is_row_first`. Only a sum is differentiable."""
+    node = view.as_node()
+    values = view.service.ask(Reduce(detached(node), operation))
+    return _linked(view.storage, node, values, is_sum=True) if operation == "sum" else values
 
 
-def read_sparse(ref: Ref) -> tuple[Tensor, Tensor]:
+def read_sparse(view: View) -> tuple[Tensor, Tensor]:
     """The rows that a gradient has on any rank, and their values."""
-    assert isinstance(ref.cell.node, Gradient)
-    ids = ref.service.ask(TouchedRows(ref.cell.node))
-    return ids, read_rows(ref, ids)
+    assert isinstance(view.storage.node, Gradient)
+    ids = view.service.ask(TouchedRows(view.storage.node))
+    return ids, read_rows(view, ids)
 
 
-class GraphCell(Cell):
+class GraphStorage(LazyStorage):
     """An expression that a backward pass will evaluate again."""
 
     age = 0  # the steps for which it has kept a copy of an earlier weight
@@ -188,27 +188,27 @@ class GraphCell(Cell):
 
 def age_graphs(service: Service) -> None:
     """Before a step. A hook that collects `weight.norm()` without `detach` would otherwise keep a table for each."""
-    for cell in [cell for cell in service.cells if isinstance(cell, GraphCell)]:
-        cell.age += any(isinstance(use.leaf, Stored) and use.is_tracked for use in cell.node.uses.values())
-        if cell.age > _OLDEST_GRAPH:
-            cell.node = Generated(cell.node.shape, cell.node.dtype, Constant(0))
-            service.cells.discard(cell)
+    for storage in [storage for storage in service.storages if isinstance(storage, GraphStorage)]:
+        storage.age += any(isinstance(use.leaf, Stored) and use.is_tracked for use in storage.node.uses.values())
+        if storage.age > _OLDEST_GRAPH:
+            storage.node = Generated(storage.node.shape, storage.node.dtype, Constant(0))
+            service.storages.discard(storage)
 
 
-def _linked(cell: Cell, node: Node, values: Tensor, is_sum: bool = False) -> Tensor:
+def _linked(storage: LazyStorage, node: Node, values: Tensor, is_sum: bool = False) -> Tensor:
     names = [use.leaf.gradient_to or "" for use in node.uses.values() if use.is_tracked]
     if not names:
         return values
-    kept = GraphCell(cell.service, cell.table, node)
+    kept = GraphStorage(storage.service, storage.table, node)
     if isinstance(node.node if isinstance(node, Rows) else node, Weight):  # its gradient does not depend on its values
-        kept.service.cells.discard(kept)
+        kept.service.storages.discard(kept)
 
     def request(gradient: Tensor) -> Request:
         kept.check_age()
-        kept.service.cells.discard(kept)
+        kept.service.storages.discard(kept)
         return Backpropagate(kept.node, is_sum, Local(gradient))
 
-    return _link(cell.service, names, values, request)
+    return _link(storage.service, names, values, request)
 
 
 def _link(service: Service, names: list[str], values: Tensor, request: Callable[[Tensor], Request]) -> Tensor:
@@ -236,5 +236,5 @@ class _ReadFunction(torch.autograd.Function):
         elif gradient is not None:
             engine.require_backward_pass(ctx.table)
             with plainly():  # a copy, since DDP may write to a dense gradient that autograd has aliased with it
-                ctx.service.record(ctx.request(plain(gradient).to_dense().to(engine.channel.device, copy=True)))
+                ctx.service.record(ctx.request(plain(gradient).to_dense().to(engine.channel.mesh.device, copy=True)))
         return (None,) * len(ctx.needs_input_grad)

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_shard.weight import maps
 from lightning_shard.weight.maps import Named, method
 from lightning_shard.weight.reads import reduce_rows
-from lightning_shard.weight.refs import Call, Ref
+from lightning_shard.weight.views import Call, View
 
 Dims = tuple[int, ...]
 
@@ -30,19 +30,19 @@ _NUMPYS = {"axis": "dim", "keepdims": "keepdim"}  # names that torch takes too
 
 
 def _reduce(call: Call) -> Any:
-    names, (ref, *rest) = _PARAMETERS[call.name], call.args or (None,)
-    if call.name in ("max", "min") and len(rest) == 1 and isinstance(rest[0], Ref | Tensor):
+    names, (view, *rest) = _PARAMETERS[call.name], call.args or (None,)
+    if call.name in ("max", "min") and len(rest) == 1 and isinstance(rest[0], View | Tensor):
         return maps.pointwise(call)
     given = dict(zip(names, rest, strict=False)) | {
         _NUMPYS.get(k, k): v for k, v in call.kwargs.items() if v is not None
     }
-    if not isinstance(ref, Ref) or ref.is_here or ref.is_few_rows or not ref.shape:
+    if not isinstance(view, View) or view.is_here or view.is_few_rows or not view.shape:
         return NotImplemented
     if len(rest) > len(names) or not given.keys() <= {*names, "dtype", "correction"}:
         return NotImplemented
     if isinstance(given.get("dim"), bool):  # `var(False)`
         given["unbiased"] = given.pop("dim")
-    dim, ndim = given.get("dim"), len(ref.shape)
+    dim, ndim = given.get("dim"), len(view.shape)
     dims: Any = range(ndim) if dim is None else dim if isinstance(dim, tuple | list) else (dim,)
     if not dims or not all(isinstance(dim, Integral) and -ndim <= int(dim) < ndim for dim in dims):
         return NotImplemented  # functions differ in what no dimensions mean
@@ -50,37 +50,37 @@ def _reduce(call: Call) -> Any:
     if 0 not in dims:
         return maps.row_wise(call)
     shape = [
-        1 if dim in dims else size for dim, size in enumerate(ref.shape) if given.get("keepdim") or dim not in dims
+        1 if dim in dims else size for dim, size in enumerate(view.shape) if given.get("keepdim") or dim not in dims
     ]
-    if not ref.is_row_first:
-        if len(dims) < ndim or not ref.is_cover:
+    if not view.is_row_first:
+        if len(dims) < ndim or not view.is_cover:
             return NotImplemented
-        ref = ref.derive(ref.spanned)
-        dims = tuple(range(len(ref.shape)))
+        view = view.derive(view.spanned)
+        dims = tuple(range(len(view.shape)))
     if "dtype" in given:
-        ref = method("to", ref, given["dtype"])
-    result = _over_rows(call.name, ref, dims, given, is_matrix=ndim == 2 and len(dims) == 2)
+        view = method("to", view, given["dtype"])
+    result = _over_rows(call.name, view, dims, given, is_matrix=ndim == 2 and len(dims) == 2)
     return result if result is NotImplemented else result.view(shape)
 
 
-def _over_rows(name: str, ref: Ref, dims: Dims, given: dict[str, Any], is_matrix: bool) -> Any:
+def _over_rows(name: str, view: View, dims: Dims, given: dict[str, Any], is_matrix: bool) -> Any:
     """With `keepdim=True`."""
-    count, is_float = math.prod(ref.shape[dim] for dim in dims), ref.dtype.is_floating_point
+    count, is_float = math.prod(view.shape[dim] for dim in dims), view.dtype.is_floating_point
     if name in ("any", "all", "count_nonzero"):
-        found = _sum(method("ne", ref, 0), dims).long()
+        found = _sum(method("ne", view, 0), dims).long()
         return found if name == "count_nonzero" else found > 0 if name == "any" else found == count
     if name == "sum":
-        return _sum(ref, dims).to(ref.dtype if is_float else given.get("dtype", torch.int64))
+        return _sum(view, dims).to(view.dtype if is_float else given.get("dtype", torch.int64))
     if not is_float:
         return NotImplemented
     if name == "mean":
-        result = _sum(ref, dims) / count
+        result = _sum(view, dims) / count
     elif name in ("max", "min", "amax", "amin"):
-        result = _extreme(ref, dims, f"a{name[-3:]}")
+        result = _extreme(view, dims, f"a{name[-3:]}")
     elif name in ("var", "std"):
-        mean = (_sum(ref.detach(), dims) / count).to(ref.dtype)  # whose own gradient would cancel
+        mean = (_sum(view.detach(), dims) / count).to(view.dtype)  # whose own gradient would cancel
         freedom = max(0, count - given.get("correction", int(given.get("unbiased", True))))
-        result = _sum(_powers(method("sub", ref, mean), 2), dims) / freedom
+        result = _sum(_powers(method("sub", view, mean), 2), dims) / freedom
         result = result if name == "var" else _root(result, 2)
     else:
         order = given.get("p", given.get("ord"))
@@ -90,22 +90,22 @@ def _over_rows(name: str, ref: Ref, dims: Dims, given: dict[str, Any], is_matrix
         if isinstance(order, str) or -math.inf < order < 1:
             return NotImplemented
         if math.isinf(order):
-            result = _extreme(method("abs", ref), dims, "amax" if order > 0 else "amin")
+            result = _extreme(method("abs", view), dims, "amax" if order > 0 else "amin")
         else:
-            result = _root(_sum(_powers(ref, order), dims), order)
-    return result.to(ref.dtype)
+            result = _root(_sum(_powers(view, order), dims), order)
+    return result.to(view.dtype)
 
 
-def _sum(ref: Ref, dims: Dims) -> Tensor:
-    return reduce_rows(ref, "sum").unsqueeze(0).sum(dims, keepdim=True)
+def _sum(view: View, dims: Dims) -> Tensor:
+    return reduce_rows(view, "sum").unsqueeze(0).sum(dims, keepdim=True)
 
 
-def _extreme(ref: Ref, dims: Dims, operation: str) -> Tensor:
-    best = getattr(torch, operation)(reduce_rows(ref.detach(), operation).unsqueeze(0), dims, keepdim=True)
-    if not (ref.tracks and torch.is_grad_enabled()):
+def _extreme(view: View, dims: Dims, operation: str) -> Tensor:
+    best = getattr(torch, operation)(reduce_rows(view.detach(), operation).unsqueeze(0), dims, keepdim=True)
+    if not (view.tracks and torch.is_grad_enabled()):
         return best
-    is_best = method("eq", ref, best.to(ref.dtype))  # ties share the gradient, as in torch
-    return _sum(method("where", ref, is_best, 0.0), dims) / _sum(is_best, dims)
+    is_best = method("eq", view, best.to(view.dtype))  # ties share the gradient, as in torch
+    return _sum(method("where", view, is_best, 0.0), dims) / _sum(is_best, dims)
 
 
 def _power(values: Tensor, order: float) -> Tensor:
@@ -113,8 +113,8 @@ def _power(values: Tensor, order: float) -> Tensor:
     return values.square() if order == 2 else values.abs().pow(order)
 
 
-def _powers(ref: Ref, order: float) -> Ref:
-    result = maps.apply(_power, (ref, float(order)), {})
+def _powers(view: View, order: float) -> View:
+    result = maps.apply(_power, (view, float(order)), {})
     assert result is not None
     return result
 

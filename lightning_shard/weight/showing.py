@@ -14,11 +14,11 @@ from lightning_shard import compat
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.weight import maps
-from lightning_shard.weight.refs import Ref
 from lightning_shard.weight.remote.nodes import Weight
-from lightning_shard.weight.remote.service import Cell, Service, service_of
+from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
 from lightning_shard.weight.remote.writes import Change
 from lightning_shard.weight.tensors import ShardedTensor
+from lightning_shard.weight.views import View
 
 _IS_PARAMETER = "_is_param"  # by which `isinstance` takes a tensor of another class for an `nn.Parameter`
 
@@ -48,7 +48,7 @@ def changing_shards(service: Service) -> Iterator[None]:
     engine = service.engine
     change = Change(tuple(map(Weight.of, engine.tables)))
     service.ask(change)
-    engine.deferred.build()
+    engine.unsummed.build()
     with engine.phases.entering(Phase.SHARDS):
         yield
     service.ask(change)
@@ -65,7 +65,7 @@ def showing_shard(table: Table) -> Iterator[None]:
             compat.swap_contents(weight, local)
             table.local = holder
             weight.requires_grad = is_trained
-            table.take_block()  # the cache must hold no row that may be, or has been, written
+            table.shard_for_write()  # the cache must hold no row that may be, or has been, written
 
     swap(weight)
     try:
@@ -90,4 +90,4 @@ class LazyOptimizerState(TorchFunctionMode):
             return func(*args, **kwargs)
         sample = func(torch.zeros((), dtype=table.dtype, device="cpu"), *args[1:], **kwargs | {"device": "cpu"})
         values = maps.constant((table.rows, table.cols), sample.dtype, sample.item())
-        return ShardedTensor.of(Ref.of(Cell(service_of(table), table, values)))
+        return ShardedTensor.of(View.of(LazyStorage(service_of(table), table, values)))

@@ -5,7 +5,7 @@ From the moment a table has a place, its parameter is a `ShardedTensor`: it has 
 It is still the user's own object, so references that were kept anywhere are covered. The store owns the shard, which
 the package reaches through `Table.local`, and users only inside `local_shards()`.
 
-`__torch_function__` turns each torch function into a call on a `Ref`. A caller in C++ that passes it by arrives in
+`__torch_function__` turns each torch function into a call on a `View`. A caller in C++ that passes it by arrives in
 `__torch_dispatch__`, which gathers. One that passes both by finds no memory, and gets an error.
 """
 
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import RankError
-from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.wrappers import Wrapper
 from lightning_shard.weight import maps, writes
@@ -30,10 +29,10 @@ from lightning_shard.weight.fallback import fallback
 from lightning_shard.weight.foreach import call_on_each
 from lightning_shard.weight.gradients import autograd_grad, keep_stray_gradient
 from lightning_shard.weight.reads import ALWAYS_FITS, pin, read
-from lightning_shard.weight.refs import Call, Ref, contiguous_strides, map_results
 from lightning_shard.weight.remote.nodes import Gradient, Weight
-from lightning_shard.weight.remote.service import Cell, service_of
+from lightning_shard.weight.remote.service import LazyStorage, engine_of, service_of
 from lightning_shard.weight.tracing import refuse_tracing
+from lightning_shard.weight.views import Call, View, contiguous_strides, map_results
 
 # What the parameter itself knows.
 _OF_THE_PARAMETER = {
@@ -71,7 +70,7 @@ def _of_parameter(table: Table, func: Any, name: str, access: str, args: Any, kw
     if access == "__set__" and name == "data":
         return writes.assign(table, Weight, unwrap(args[1]), dispatch)
     if name in _VIEWS_IN_PLACE or name in _RESIZES:
-        ShardedTensor.of(ref_of(args[0]))._reshape(func, name, args[1:], kwargs, may_change=False)
+        ShardedTensor.of(view_of(args[0]))._reshape(func, name, args[1:], kwargs, may_change=False)
         return args[0]
     return NotImplemented
 
@@ -80,22 +79,22 @@ def _gradient_attribute(table: Table, access: str, value: Tensor | None = None) 
     if access != "__get__" and value is None:
         writes.drop_gradient(table, service_of(table))
         return None
-    table.engine.deferred.build()
+    engine_of(table).unsummed.build()
     keep_stray_gradient(table)
     if value is not None:
         writes.assign(table, Gradient, unwrap(value), dispatch)
         return None
-    if table.local.grad is None:
+    if table.gradient.value is None:
         return None
     if (gradient := _gradients.get(id(table))) is None or not gradient._is_gradient:
-        gradient = _gradients[id(table)] = ShardedTensor.of(Ref.to(table, Gradient.of(table)))
+        gradient = _gradients[id(table)] = ShardedTensor.of(View.to(table, Gradient.of(table)))
     return gradient
 
 
 class ShardedTensor(Wrapper):
     """A table's parameter, or values that are derived from it and are held in shards or not yet worked out at all."""
 
-    ref: Ref  # a table's parameter has none: see `ref_of`
+    lazy_view: View  # a table's parameter has none: see `view_of`
     _leaf: Tensor | None = None  # takes its place in autograd, once it has been used as a leaf that needs a gradient
     _hooked: Tensor | None = None  # does the same for one that is no leaf, once its own gradient has been asked for
     _wants_gradient = False
@@ -105,9 +104,11 @@ class ShardedTensor(Wrapper):
         return nn.Parameter(data, requires_grad)
 
     @staticmethod
-    def of(ref: Ref) -> ShardedTensor:
-        tensor = compat.strided_wrapper_tensor(ShardedTensor, ref.shape, ref.stride, ref.offset, ref.dtype, ref.device)
-        tensor.ref = ref
+    def of(view: View) -> ShardedTensor:
+        tensor = compat.strided_wrapper_tensor(
+            ShardedTensor, view.shape, view.stride, view.offset, view.dtype, view.device
+        )
+        tensor.lazy_view = view
         return tensor
 
     def as_data(self) -> Tensor:
@@ -116,19 +117,19 @@ class ShardedTensor(Wrapper):
     def share_with(self, other: Tensor) -> bool:
         """`other` becomes a view of the table too."""
         with compat.plain_torch_functions():
-            ref = ref_of(self).detach()
-            if not ref.cell.is_alias:
+            view = view_of(self).detach()
+            if not view.storage.is_alias:
                 return False
             if other.requires_grad or table_of(other):
-                raise RuntimeError(writes.tied_by_data(ref.cell.table))
+                raise RuntimeError(writes.tied_by_data(view.storage.table))
             is_parameter = isinstance(other, nn.Parameter)
-            compat.swap_contents(other, ShardedTensor.of(ref))
-            vars(other).update(ref=ref, _is_param=is_parameter)
+            compat.swap_contents(other, ShardedTensor.of(view))
+            vars(other).update(lazy_view=view, _is_param=is_parameter)
         return True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with compat.plain_torch_functions():
-            is_between_runs = not ref_of(self).service.engine.phases.is_active
+            is_between_runs = not view_of(self).service.engine.phases.is_active
         twin = real(self.detach()).clone() if is_between_runs else self.detach().clone()
         twin = nn.Parameter(twin) if isinstance(self, nn.Parameter) else twin
         return memo.setdefault(id(self), twin.requires_grad_(self.requires_grad))
@@ -163,26 +164,26 @@ class ShardedTensor(Wrapper):
             _shard_scratch(args[0], (*args[1:], *(kwargs or {}).values()))
         if is_write and isinstance(args[0], cls):
             args[0]._before_write((args[1:], kwargs))
-            if name == "zero_" and args[0]._is_gradient and isinstance(table := args[0].ref.cell.table, KeyedTable):
-                table.is_pending = False  # its new keys go with their gradient
+            if name == "zero_" and args[0]._is_gradient:
+                args[0].lazy_view.storage.table.note_zeroed_gradient()
         return _run(func, name, args, kwargs or {})
 
     def _before_write(self, operands: Any) -> None:
         """One that needs no gradient joins autograd when values that need one are written to it."""
-        ref, cell = self.ref, self.ref.cell
-        if cell.is_alias or cell.on_write is not None or not torch.is_grad_enabled() or self.requires_grad:
+        view, storage = self.lazy_view, self.lazy_view.storage
+        if storage.is_alias or storage.on_write is not None or not torch.is_grad_enabled() or self.requires_grad:
             return
         if any(isinstance(x, Tensor) and x.requires_grad for x in compat.tree_leaves(operands)):
             with compat.plain_torch_functions():
-                values = pin(cell).detach()
-            if not ref.is_attached:  # it shares only the memory with what it was detached from
-                self.ref = replace(ref, cell=replace(cell), is_attached=True)
-            self.ref.cell.real = values
+                values = pin(storage).detach()
+            if not view.is_attached:  # it shares only the memory with what it was detached from
+                self.lazy_view = replace(view, storage=replace(storage), is_attached=True)
+            self.lazy_view.storage.real = values
 
     @property
     def _is_gradient(self) -> bool:
         """Whether it is `weight.grad` itself, and not merely a view of that."""
-        return self.ref.cell.is_alias and _gradients.get(id(self.ref.cell.table)) is self
+        return self.lazy_view.storage.is_alias and _gradients.get(id(self.lazy_view.storage.table)) is self
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """Torch does not pass it to `__torch_function__`."""
@@ -192,18 +193,18 @@ class ShardedTensor(Wrapper):
 
     def _attribute(self, func: Any, name: str, access: str, args: Any, kwargs: Any) -> Any:
         """What belongs to this object and not to its values."""
-        ref, values = self.ref, self.ref.cell.real
-        is_tracked = ref.tracks and (ref.cell.node.is_differentiable if values is None else values.requires_grad)
+        view, values = self.lazy_view, self.lazy_view.storage.real
+        is_tracked = view.tracks and (view.storage.node.is_differentiable if values is None else values.requires_grad)
         if name == "data":
             return self._assign(unwrap(args[0]), is_tracked) if access == "__set__" else NotImplemented
         if name in _VIEWS_IN_PLACE or name in _RESIZES:
             return self._reshape(func, name, args, kwargs)
         if name == "detach_":
-            self.ref, self._wants_gradient, self._leaf, self._hooked = ref.detach(), False, None, None
+            self.lazy_view, self._wants_gradient, self._leaf, self._hooked = view.detach(), False, None, None
             return self
         if name in ("register_hook", "retain_grad") and is_tracked and self._hooked is None:
             with torch.enable_grad():
-                self._hooked = read(ref)
+                self._hooked = read(view)
         if name == "requires_grad" and access == "__get__":
             return is_tracked or self._wants_gradient
         if name in ("requires_grad", "requires_grad_") and not is_tracked:
@@ -215,42 +216,43 @@ class ShardedTensor(Wrapper):
             return func(stand_in, *args)
         return func(self, *args, **kwargs) if name in _OF_THE_WRAPPER else NotImplemented
 
-    def _assign(self, value: Ref | Tensor, is_tracked: bool) -> None:
+    def _assign(self, value: View | Tensor, is_tracked: bool) -> None:
         """`self.data = value`."""
-        cell = self.ref.cell
+        storage = self.lazy_view.storage
         if self._is_gradient:
-            writes.assign(cell.table, Gradient, value, dispatch)
-            self.become(Ref.to(cell.table, Gradient.of(cell.table)))
+            writes.assign(storage.table, Gradient, value, dispatch)
+            self.become(View.to(storage.table, Gradient.of(storage.table)))
         elif is_tracked:  # gradients keep their path, as a straight-through estimator needs
             with torch.enable_grad():
                 kept = unwrap(self)
-                kept = (read(kept) if isinstance(kept, Ref) else kept).clone()
-                kept.data = (read(value.detach()).clone() if isinstance(value, Ref) else value).contiguous()
+                kept = (read(kept) if isinstance(kept, View) else kept).clone()
+                kept.data = (read(value.detach()).clone() if isinstance(value, View) else value).contiguous()
                 self.become(kept)
         else:
             self.become(value.detach())
 
     def _reshape(self, func: Any, name: str, args: Any, kwargs: Any, may_change: bool = True) -> Any:
-        ref = self.ref
-        args, kwargs = compat.tree_map_only(ShardedTensor, lambda x: ref_of(x).twin(), (args, kwargs))
-        twin = func(ref.twin(), *args, **kwargs)
-        if (twin.shape, twin.stride(), twin.storage_offset()) == (ref.shape, ref.stride, ref.offset):
+        view = self.lazy_view
+        args, kwargs = compat.tree_map_only(ShardedTensor, lambda x: view_of(x).twin(), (args, kwargs))
+        twin = func(view.twin(), *args, **kwargs)
+        if (twin.shape, twin.stride(), twin.storage_offset()) == (view.shape, view.stride, view.offset):
             return self
-        has_grown = twin.untyped_storage().nbytes() > ref.cell.node.nbytes
-        if not may_change or self._is_gradient or (has_grown and ref.cell.is_alias):
+        has_grown = twin.untyped_storage().nbytes() > view.storage.node.nbytes
+        if not may_change or self._is_gradient or (has_grown and view.storage.is_alias):
             raise RuntimeError(
-                f"`{name}` would change the shape of table '{ref.cell.table.name}'. Call `strategy.unshard()` first."
+                f"`{name}` would change the shape of table '{view.storage.table.name}'. "
+                "Call `strategy.unshard()` first."
             )
-        self.become(func(read(ref).clone(), *args, **kwargs) if has_grown else ref.viewed_as(twin))
+        self.become(func(read(view).clone(), *args, **kwargs) if has_grown else view.viewed_as(twin))
         return self
 
-    def become(self, value: Ref | Tensor) -> None:
+    def become(self, value: View | Tensor) -> None:
         """Stand for other values from now on. Call it under `plain_torch_functions`."""
-        if not isinstance(value, Ref):
-            node, old = maps.constant(tuple(value.shape) or (1,), value.dtype), self.ref.cell
-            cell = Cell(old.service, old.table, node, real=value.contiguous().view(node.shape))
-            value = Ref(cell, tuple(value.shape), contiguous_strides(value.shape), 0, True)
-        self.ref, self._hooked = value, None
+        if not isinstance(value, View):
+            node, old = maps.constant(tuple(value.shape) or (1,), value.dtype), self.lazy_view.storage
+            storage = LazyStorage(old.service, old.table, node, real=value.contiguous().view(node.shape))
+            value = View(storage, tuple(value.shape), contiguous_strides(value.shape), 0, True)
+        self.lazy_view, self._hooked = value, None
         self.data = ShardedTensor.of(value)  # the shape that callers in C++ see
 
     @classmethod
@@ -260,18 +262,18 @@ class ShardedTensor(Wrapper):
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         given = [x for x in compat.tree_leaves((args, kwargs)) if isinstance(x, ShardedTensor)]
         with compat.plain_torch_functions():
-            refs = {id(tensor): ref_of(tensor).detach() for tensor in given}
-        if name in ("detach", "alias") or (name == "view" and list(refs[id(args[0])].shape) == args[1]):
-            return ShardedTensor.of(refs[id(args[0])])
-        for ref in refs.values():
-            if not ref.cell.is_alias:
-                pin(ref.cell)
-        call = Call(func, name, *compat.tree_map_only(ShardedTensor, lambda x: refs[id(x)], (args, kwargs)))
+            views = {id(tensor): view_of(tensor).detach() for tensor in given}
+        if name in ("detach", "alias") or (name == "view" and list(views[id(args[0])].shape) == args[1]):
+            return ShardedTensor.of(views[id(args[0])])
+        for view in views.values():
+            if not view.storage.is_alias:
+                pin(view.storage)
+        call = Call(func, name, *compat.tree_map_only(ShardedTensor, lambda x: views[id(x)], (args, kwargs)))
         with compat.plain_torch_functions():
             result = fallback(call)
-            originals = {id(refs[id(tensor)]): tensor for tensor in given}
+            originals = {id(views[id(tensor)]): tensor for tensor in given}
             return compat.tree_map_only(
-                Ref, lambda x: originals[id(x)] if id(x) in originals else ShardedTensor.of(x), result
+                View, lambda x: originals[id(x)] if id(x) in originals else ShardedTensor.of(x), result
             )
 
 
@@ -290,49 +292,49 @@ _OF_THE_TENSOR = {
 }
 
 
-def ref_of(tensor: ShardedTensor) -> Ref:
+def view_of(tensor: ShardedTensor) -> View:
     table = table_of(tensor)
-    return tensor.ref if table is None else Ref.to(table, Weight.of(table))
+    return tensor.lazy_view if table is None else View.to(table, Weight.of(table))
 
 
 def unwrap(tensor: Any) -> Any:
-    """Its ref, or an ordinary tensor if it has become one."""
+    """Its view, or an ordinary tensor if it has become one."""
     if not isinstance(tensor, ShardedTensor):
         return tensor
     if (table := table_of(tensor)) is not None:
         refuse_tracing(table)
-        return ref_of(tensor)
-    ref = tensor.ref
+        return view_of(tensor)
+    view = tensor.lazy_view
     if tensor._hooked is not None and torch.is_grad_enabled():
-        if ref.cell.is_alias:  # a view follows the table's changes
-            tensor._hooked.data = read(ref.detach())
+        if view.storage.is_alias:  # a view follows the table's changes
+            tensor._hooked.data = read(view.detach())
         return tensor._hooked
     if tensor._wants_gradient and torch.is_grad_enabled():
-        values = read(ref).clone() if ref.cell.is_alias else ref.within(_pinned_span(ref))
+        values = read(view).clone() if view.storage.is_alias else view.within(_pinned_span(view))
         if tensor._leaf is None:
             tensor._leaf = values.detach().requires_grad_()
         tensor._leaf.data = values
         return tensor._leaf
-    return read(ref) if ref.cell.real is not None and ref.cell.on_write is None else ref
+    return read(view) if view.storage.real is not None and view.storage.on_write is None else view
 
 
 def _shard_scratch(tensor: Tensor, operands: Any) -> None:
     """An optimizer that writes a table's values into an ordinary tensor would gather them. That tensor is sharded."""
     with compat.plain_torch_functions():
-        refs = [ref_of(x) for x in operands if isinstance(x, ShardedTensor) and x.shape == tensor.shape]
-        ref = next((x for x in refs if x.service.is_stepping_whole and x.is_reshaped and not x.is_here), None)
-        if ref is None or tensor.requires_grad or tensor.layout != torch.strided or tensor.device != ref.device:
+        views = [view_of(x) for x in operands if isinstance(x, ShardedTensor) and x.shape == tensor.shape]
+        view = next((x for x in views if x.service.is_stepping_whole and x.is_reshaped and not x.is_here), None)
+        if view is None or tensor.requires_grad or tensor.layout != torch.strided or tensor.device != view.device:
             return
         if not tensor.is_contiguous() or compat.is_shared(tensor):  # its views would be left behind
             return
-        values = maps.operand(tensor.detach().view(ref.cell.node.shape))
-        sharded = ShardedTensor.of(ref.derive(values).in_shape(tensor.shape))
+        values = maps.operand(tensor.detach().view(view.storage.node.shape))
+        sharded = ShardedTensor.of(view.derive(values).in_shape(tensor.shape))
         compat.swap_contents(tensor, sharded)
-        tensor.ref = sharded.ref  # type: ignore[attr-defined]
+        tensor.lazy_view = sharded.lazy_view  # type: ignore[attr-defined]
 
 
-def _pinned_span(ref: Ref) -> Tensor:
-    return pin(ref.cell)[ref.span.start : ref.span.stop]
+def _pinned_span(view: View) -> Tensor:
+    return pin(view.storage)[view.span.start : view.span.stop]
 
 
 def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -353,7 +355,7 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             originals[id(value)]
             if id(value) in originals
             else ShardedTensor.of(value)
-            if isinstance(value, Ref)
+            if isinstance(value, View)
             else value
         )
 
@@ -366,10 +368,10 @@ def _run(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             args, kwargs = compat.tree_map_only(ShardedTensor, _for_autograd, (args, kwargs))
             return func(*args, **kwargs)
         if name in ("detach", "data") and args and isinstance(args[0], ShardedTensor):  # for `nn.Parameter`'s check
-            return ShardedTensor.of(ref_of(args[0]).detach())
+            return ShardedTensor.of(view_of(args[0]).detach())
         args, kwargs = compat.tree_map_only(ShardedTensor, once, (args, kwargs))
-        has_refs = any(isinstance(value, Ref) for value in unwrapped.values())
-        result = dispatch(Call(func, name, args, kwargs)) if has_refs else func(*args, **kwargs)
+        has_views = any(isinstance(value, View) for value in unwrapped.values())
+        result = dispatch(Call(func, name, args, kwargs)) if has_views else func(*args, **kwargs)
         return map_results(wrap, result)
 
 
@@ -381,25 +383,25 @@ def real(tensor: Tensor) -> Tensor:
     """An ordinary tensor with its values, and its gradient's path. It must not be written to."""
     with compat.plain_torch_functions():
         value = unwrap(tensor)
-        if isinstance(value, Ref) and value.is_sparse:
+        if isinstance(value, View) and value.is_sparse:
             return dispatch(Call(Tensor.clone, "clone", (value,), {}))
-        return read(value) if isinstance(value, Ref) else value
+        return read(value) if isinstance(value, View) else value
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
     with compat.plain_torch_functions(), torch.no_grad():
         value = unwrap(tensor)
-        return read(value, _CPU).detach() if isinstance(value, Ref) and not value.is_sparse else real(tensor).detach()
+        return read(value, _CPU).detach() if isinstance(value, View) and not value.is_sparse else real(tensor).detach()
 
 
 def _describe(tensor: ShardedTensor) -> str:
     """A debugger or a traceback may ask at any moment, when no other rank would answer. So only small ones are read."""
     with compat.plain_torch_functions():
-        ref = ref_of(tensor)
-    channel = ref.service.channel
-    is_small = ref.is_few_rows or (channel.is_standby and ref.cell.node.nbytes <= ALWAYS_FITS)
-    if ref.cell.real is not None or (ref.service.may_ask and (is_small or ref.is_here or channel.size == 1)):
+        view = view_of(tensor)
+    channel = view.service.channel
+    is_small = view.is_few_rows or (channel.is_standby and view.storage.node.nbytes <= ALWAYS_FITS)
+    if view.storage.real is not None or (view.service.may_ask and (is_small or view.is_here or channel.mesh.size == 1)):
         with torch.no_grad(), suppress(RankError):
             values = real(tensor)
             return repr(nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values)
-    return f"tensor(<in the shards of table '{ref.cell.table.name}'>, size={ref.shape}, dtype={ref.dtype})"
+    return f"tensor(<in the shards of table '{view.storage.table.name}'>, size={view.shape}, dtype={view.dtype})"

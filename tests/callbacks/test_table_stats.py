@@ -101,7 +101,6 @@ def follows_random_plans(seeds, folder):
         options = {"callbacks": [Reshard({1: second, 4: third})], "accumulate_grad_batches": accumulate}
         trainer = watch(Masked(optimizer), first, loader(6 * accumulate), every, default_root_dir=folder, **options)
         check(trainer, expected(Masked(optimizer), 6, every, accumulate=accumulate))
-        assert not trainer.strategy.runtime.has_step_hooks  # which would cost a header in every step
 
 
 @pytest.mark.parametrize(("size", "seeds"), [(1, [0]), (2, range(1, 5)), (4, [7, 8])])

@@ -1,7 +1,5 @@
 """Writing tensors with no Trainer, and comparing a checkpoint anywhere with a plain module."""
 
-from datetime import timedelta
-
 import torch
 
 from lightning_shard.checkpoint import contents
@@ -10,11 +8,12 @@ from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.writer import write_directory
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 
 
 def write(path, tensors, options=None, history=None):
     parts = {key: TensorPart(x.shape, x.dtype, [((0,) * x.dim(), x)]) for key, x in tensors.items()}
-    alone = Channel(0, 1, torch.device("cpu"), timedelta(0))
+    alone = Channel(Mesh())
     write_directory(destination_for(path, options), alone, parts, {}, {}, history)
 
 

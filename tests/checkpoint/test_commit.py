@@ -4,7 +4,6 @@ import errno
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +16,7 @@ from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.writer import TensorPart, write_directory
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from tests.checkpoint import saves
 from tests.legs import contents, leg
 from tests.models import Zoo, everywhere
@@ -25,7 +25,7 @@ from tests.ranks import Ranks, rank
 
 def write(path, value):
     part = TensorPart(torch.Size([3]), torch.int64, [((0,), torch.full((3,), value))])
-    write_directory(destination_for(path), Channel(0, 1, torch.device("cpu"), timedelta(0)), {"values": part}, {}, {})
+    write_directory(destination_for(path), Channel(Mesh()), {"values": part}, {}, {})
 
 
 def read(path):

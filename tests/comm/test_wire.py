@@ -17,6 +17,7 @@ import lightning_shard
 from lightning_shard import Reshard
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from tests.models import Zoo, fit
 from tests.ranks import rank, world
 
@@ -108,7 +109,7 @@ def message(sender, receiver):
 
 
 def exchanges():
-    channel = Channel(rank(), world(), torch.device("cpu"), timedelta(seconds=60))
+    channel = Channel(Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60)))
     wanted = [message(sender, rank()) for sender in range(world())]
     expected = [[wire.TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in tensors] for tensors in wanted]
     arrived = wire.all_to_all(channel, "a test", [message(rank(), other) for other in range(world())], expected)
@@ -132,7 +133,7 @@ def dealt(seed, sender):
 
 
 def deals():
-    channel = Channel(rank(), world(), torch.device("cpu"), timedelta(seconds=60))
+    channel = Channel(Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60)))
     spy = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
     for seed in range(60):
         by_tensor = zip(*(dealt(seed, sender) for sender in range(world())), strict=True)

@@ -20,7 +20,7 @@ from torch.utils.dlpack import to_dlpack
 
 from lightning_shard import deferred
 from lightning_shard.deferred import Deferred, draws
-from lightning_shard.nn.patching import deferring_tables
+from lightning_shard.kinds import deferring_tables
 from tests.memory import start_peak
 from tests.models import LAYOUTS, Batches, everywhere, make_trainer
 from tests.nn.test_first_values import Built

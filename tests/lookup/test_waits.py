@@ -139,8 +139,10 @@ def test_the_count_sees_each_kind_of_wait():
 
 
 @pytest.mark.parametrize("tables", [None, everywhere("row_wise"), everywhere("table_wise", ranks=[1])])
-def test_a_steady_step_takes_two_headers_and_sends_the_second_ahead(ranks, tables):
-    assert ranks(2, CPU).run(headers_in_a_step, tables) == [["start", "finish", "start", "zero_grad", "finish"]] * 2
+def test_a_steady_step_takes_four_headers(ranks, tables):
+    """One for the lookups, one on each side of autograd's pass, and one before the update."""
+    header = ["start", "finish"]
+    assert ranks(2, CPU).run(headers_in_a_step, tables) == [[*header, "zero_grad", *header * 3]] * 2
 
 
 @contextmanager
@@ -226,7 +228,7 @@ def unsteady_batch(rank, step):
 
 
 @pytest.mark.parametrize("tables", [everywhere("row_wise"), everywhere("table_wise", ranks=[0])])
-def test_a_rank_that_breaks_its_promise_changes_no_result(ranks, tables):
+def test_steps_whose_gradients_do_not_follow_the_last_round_equal_one_process(ranks, tables):
     ranks(2, CPU).run(run_unsteady, tables)
 
 

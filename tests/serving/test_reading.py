@@ -28,7 +28,7 @@ def source(request, saved, trained, tmp_path):
         consolidate(saved, tmp_path / "source.ckpt")
     elif request.param == "ordinary":
         torch.save({"state_dict": trained.state_dict()}, tmp_path / "source.ckpt")
-    with mock.patch.object(tables, "_BLOCK_BYTES", 300):
+    with mock.patch.object(files, "_BLOCK_BYTES", 300):
         yield saved if request.param == "directory" else tmp_path / "source.ckpt"
 
 

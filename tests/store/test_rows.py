@@ -1,7 +1,6 @@
 """Seeded properties of grouping, routing, the kernels and the cache."""
 
 import random
-from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.optim.rules import RULES
 from lightning_shard.plan.placement import TablePlan, grid
 from lightning_shard.store.build import build_stores
@@ -26,8 +26,8 @@ def random_bands(generator, size, most):
 @pytest.mark.parametrize("seed", range(30))
 def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
     generator, plans = random.Random(seed), {}
-    channel = Channel(0, 1, torch.device("cpu"), timedelta(0))
-    channel.size = 12  # laying stores out needs no other rank
+    channel = Channel(Mesh())
+    channel.mesh.size = 12  # laying stores out needs no other rank
     for number in range(5):
         rows, cols = generator.randint(1, 40), generator.randint(1, 6)
         shards = grid(
@@ -36,7 +36,7 @@ def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
         table = Table({str(number): nn.Embedding(rows, cols)})
         plans[table] = TablePlan(rows=rows, cols=cols, sharding="grid", shards=shards)
     routed = 0
-    for store in build_stores(plans, channel, Path(), {}):
+    for store in build_stores(plans, channel.mesh, Path(), {}):
         seen = []
         for table in store.layout.bands:
             for band in store.layout.bands[table]:

@@ -4,7 +4,6 @@ import copy
 import pickle
 import random
 import sys
-from datetime import timedelta
 from itertools import cycle
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.rules import AdagradRule
 from lightning_shard.optim.table_state import TableState
@@ -32,17 +32,17 @@ RULE = AdagradRule(lr=0.5, eps=0.1)
 
 
 def shared_store(heights, factor):
-    channel, plans = Channel(0, 1, torch.device("cpu"), timedelta(0)), {}
+    channel, plans = Channel(Mesh()), {}
     sharded = ShardedModel.attach(nn.ModuleList(nn.Embedding(rows, 3) for rows in heights), channel, Phases())
     for table, rows in zip(sharded.tables.values(), heights, strict=True):
         shards = (Shard(0, range(rows), range(3)),)
         options = {"storage": "host", "cache_load_factor": factor, "kernel": "torch"}
         plans[table] = TablePlan(rows=rows, cols=3, sharding="table_wise", shards=shards, **options)
-    (store,) = build_stores(plans, channel, Path(), {})
+    (store,) = build_stores(plans, channel.mesh, Path(), {})
     for table, plan in plans.items():
         show_whole(table)
-        table.bind(plan, [store], 0, channel.device)
-        table.take_block().normal_()
+        table.bind(plan, [store], channel.mesh)
+        table.shard_for_write().normal_()
     return store, list(plans)
 
 
@@ -61,7 +61,7 @@ def test_a_shared_cache_behaves_as_the_tables_behind_it(seed):
         {x: slice(x.start, x.stop) for x in tables},
     )
     state.pack_loose(tables)
-    weights = torch.cat([table.give_block() for table in tables])
+    weights = torch.cat([table.shard_for_read() for table in tables])
     sums, reads = torch.zeros_like(weights), dict.fromkeys(tables, 0)
 
     for _ in range(80):
@@ -86,7 +86,7 @@ def test_a_shared_cache_behaves_as_the_tables_behind_it(seed):
             store.kernel.update(RULE, [weights, sums], slots, gradients)
         elif action == "edit":
             before = store._cache._row_in.clone()
-            table.take_block().add_(1)
+            table.shard_for_write().add_(1)
             weights[span] += 1
             assert torch.equal(
                 store._cache._row_in, before.masked_fill((before >= span.start) & (before < span.stop), -1)
@@ -96,11 +96,11 @@ def test_a_shared_cache_behaves_as_the_tables_behind_it(seed):
             sums[span] = state.of(table)["sum"] = torch.rand(table.local_shape)
             state.pack({other: state.loose(other) for other in (table, *chosen)})
         elif action == "check":
-            torch.testing.assert_close([table.give_block(), state.of(table)["sum"]], [weights[span], sums[span]])
+            torch.testing.assert_close([table.shard_for_read(), state.of(table)["sum"]], [weights[span], sums[span]])
         assert mirrored_bytes(store) <= 2 * store._cache.capacity * 3 * 4
 
-    torch.testing.assert_close(torch.cat([state.give_arrays(table)["sum"] for table in tables]), sums)
-    torch.testing.assert_close(torch.cat([table.give_block() for table in tables]), weights)
+    torch.testing.assert_close(torch.cat([state.arrays_for_read(table)["sum"] for table in tables]), sums)
+    torch.testing.assert_close(torch.cat([table.shard_for_read() for table in tables]), weights)
     assert {table: count for table, (_, count) in store.take_cache_counts().items()} == reads
 
 
@@ -253,7 +253,7 @@ def leave_a_store(directory):
         trainer = make_trainer(everywhere("table_wise", storage=storage), {"storage_dir": directory})
         trainer.fit(Padded(rows=1000), loader(2, padded_batch))
         table = trainer.strategy.runtime.sharded.tables["tables.2"]
-        expected, alias = trainer.strategy.full_state_dict(), table.give_block()
+        expected, alias = trainer.strategy.full_state_dict(), table.shard_for_read()
         block = trainer.strategy.runtime.adapters[0].state.blocks[table][0]
         gaps = [array[table.start + 200 : table.stop - 200] for array in (table.store._weights, block.arrays["sum"])]
         gaps[1].fill_(1)

@@ -11,6 +11,7 @@ from torch import nn
 from lightning_shard import RankError
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 from lightning_shard.trainer.ddp import DenseReplicas
 
 CAUSE = "Rank 1 failed with ValueError: no luck"
@@ -18,7 +19,7 @@ CAUSE = "Rank 1 failed with ValueError: no luck"
 
 def channel_of_two(is_closed=False):
     connections = mock.Mock(closed=is_closed, sockets=None, **{"close.return_value": CAUSE})
-    return Channel(0, 2, torch.device("cpu"), timedelta(seconds=1), connections=connections)
+    return Channel(Mesh(rank=0, size=2, timeout=timedelta(seconds=1)), connections=connections)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +47,9 @@ def test_no_collective_starts_once_the_connections_are_closing():
 
 def test_ddp_is_built_between_two_waits_for_the_device():
     events = []
-    runtime = SimpleNamespace(channel=mock.Mock(size=2, device=torch.device("cuda", 1)))
+    mesh = Mesh(size=2, device=torch.device("cuda", 1))
+    runtime = SimpleNamespace(mesh=mesh, channel=mock.Mock(mesh=mesh))
     dense = DenseReplicas(SimpleNamespace(lightning_module=nn.Linear(1, 1)), runtime)
     with mock.patch("torch.cuda.synchronize", events.append):
         dense.configure(lambda: events.append("built"))
-    assert events == [runtime.channel.device, "built", runtime.channel.device]
+    assert events == [runtime.mesh.device, "built", runtime.mesh.device]

@@ -267,7 +267,7 @@ def test_a_lookup_that_renormalizes_may_be_made_alone(ranks):
 def sends_only_rows():
     model = Recommender(build=lambda m: setattr(m, "item", nn.Embedding(50_000, WIDTH)))
     strategy = fit(model, ROW_WISE, 1, batch_of).strategy
-    channel = strategy.runtime.sharded.engine.channel
+    channel = strategy.runtime.sharded.channel
     if rank() == 0:
         assert model.item.weight[-1].sum() and model.item(IDS).any() and model.item.weight.norm()
         top_k(QUERIES, model.item, 4)
@@ -312,7 +312,7 @@ def drops_the_model():
         return number in standby.Responder._current._kept
 
     model, trainer, reference = trained()
-    number = trainer.strategy.runtime.sharded.engine.channel.number
+    number = trainer.strategy.runtime.sharded.channel.number
     if rank() == 1:
         del model, trainer
         gc.collect()

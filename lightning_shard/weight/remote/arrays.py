@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.placement import Shard, grid, split_evenly
+from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.gradients import sparse_rows, touched_rows
-from lightning_shard.store.kernels.half import Noise, round_into
+from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.weight.remote.nodes import (
     Bookkeeping,
@@ -34,7 +35,8 @@ class Array:
     own: Shard | None
     block: Tensor  # a gradient's may be sparse, in rows
     read_as: torch.dtype | None = None  # if that is not the block's dtype, as with half-size rows
-    noise_seed: int | None = None  # for rounding what is written to half-size rows
+    codec: RowCodec = EXACT  # for what is written
+    noise_seed: int = 0
 
     def window(self, rows: range, cols: range) -> Tensor:
         """A rectangle of this rank's part, for reading."""
@@ -53,16 +55,17 @@ class Array:
 
     def write(self, rows: range, cols: range, values: Tensor) -> None:
         """Set a rectangle of this rank's part."""
-        if self.noise_seed is not None:
+        if self.codec.rounds:
             values = self.rounded(values, torch.arange(rows.start, rows.stop, device=values.device), cols)
         self.view(rows, cols).copy_(values)
 
     def rounded(self, values: Tensor, ids: Tensor, cols: range) -> Tensor:
         """`values`, which are for these rows and columns, in the block's dtype. See Note [Half-size rows]."""
-        if self.noise_seed is None or self.block.dtype != torch.bfloat16:
+        if not self.codec.rounds:
             return values.to(self.block.dtype)
-        result = torch.empty(values.shape, dtype=torch.bfloat16, device=values.device)
-        round_into(result, values.to(torch.float32, copy=True), Noise.of(self.noise_seed, ids, cols))
+        result = torch.empty(values.shape, dtype=self.block.dtype, device=values.device)
+        decoded = values.to(self.codec.decoded_dtype(self.block.dtype), copy=True)
+        self.codec.encode_into(result, decoded, Noise.of(self.noise_seed, ids, cols))
         return result
 
     def select(self, ids: Tensor) -> Tensor:
@@ -106,50 +109,52 @@ class Arrays:
             shards = [whole(leaf, rank) for rank in leaf.tensor.holders]
             if leaf.tensor.value is None:
                 return Array(shards, None, torch.empty(0, device="cpu"))
-            return Array(shards, whole(leaf, self.channel.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width))
+            return Array(
+                shards, whole(leaf, self.channel.mesh.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width)
+            )
         assert isinstance(leaf, TableLeaf)
         table = self.tables[leaf.table]
         if isinstance(leaf, Gradient):
             return beside(table, _gradient(table))
         if isinstance(leaf, Bookkeeping):
             return beside(table, table.bookkeeping()[leaf.name])
-        block = table.give_block()  # which brings the optimizer state up to date too
+        block = table.shard_for_read()  # which brings the optimizer state up to date too
         return self.states[leaf.number] if isinstance(leaf, OptimizerState) else beside(table, block, leaf.dtype)
 
     def for_writing(self, leaf: TableLeaf) -> Array:
         """A gradient stays sparse if it is."""
         table = self.tables[leaf.table]
         if isinstance(leaf, Gradient):
-            table.local.grad, table.unstepped = _gradient(table), True
+            table.gradient.assign(_gradient(table))
         else:
-            table.take_block()
+            table.shard_for_write()
         return self.of(leaf)
 
     def dense_gradient(self, name: str) -> Array:
         """For writing. The table gets a gradient if it has none."""
         table = self.tables[name]
-        gradient = table.local.grad
+        gradient = table.gradient.value
         if gradient is None or gradient.is_sparse:
             dense = table.local.new_zeros(table.local_shape, dtype=table.held_dtype)
-            table.local.grad = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
-        table.last_gradient, table.unstepped = table.local.grad, True
+            gradient = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
+        table.gradient.assign(gradient)
         return self.of(Gradient.of(table))
 
     def generate(self, leaf: Generated, rows: range, cols: range) -> Tensor:
-        tile = torch.empty(len(rows), len(cols), dtype=leaf.dtype, device=self.channel.device)
+        tile = torch.empty(len(rows), len(cols), dtype=leaf.dtype, device=self.channel.mesh.device)
         leaf.source.read_into(tile, rows, cols)
         return tile
 
     def row_bands(self, node: Node) -> Sequence[Shard]:
         """An even split of a node's rows."""
-        return grid(split_evenly(node.shape[0], self.channel.size), [range(node.width)], range(self.channel.size))
+        return grid(split_evenly(node.shape[0], self.channel.mesh.size), [range(node.width)], self.channel.mesh.ranks)
 
     def allocate(self, node: Node, name: str, holders: Sequence[int]) -> int:
         """An unfilled array for `node`, in the memory and, if it has its shape, the layout of a table."""
         table = self.tables[name]
         assert table.plan is not None
         shards = table.plan.shards if node.shape == (table.rows, table.cols) else self.row_bands(node)
-        own = next((shard for shard in shards if shard.rank == self.channel.rank), None)
+        own = next((shard for shard in shards if shard.rank == self.channel.mesh.rank), None)
         shape = (len(own.rows), len(own.cols)) if own else (0, node.width)
         number = self.new_number(holders)
         self.stored[number] = Array(shards, own, table.bands[0].store.allocate(shape, node.dtype))
@@ -182,11 +187,12 @@ def beside(table: Table, block: Tensor, read_as: torch.dtype | None = None) -> A
 
 def _gradient(table: Table) -> Tensor:
     """The rank that asks may not have reached the `zero_grad` that this one has."""
-    if table.local.grad is not None:
-        if table.local.grad.is_sparse and not table.local.grad.is_coalesced():
-            table.local.grad = table.local.grad.coalesce()
-        return table.local.grad
-    if table.last_gradient is not None:
-        return table.last_gradient.coalesce() if table.last_gradient.is_sparse else table.last_gradient
+    gradient = table.gradient
+    if gradient.value is not None:
+        if gradient.value.is_sparse and not gradient.value.is_coalesced():
+            gradient.value = gradient.value.coalesce()
+        return gradient.value
+    if gradient.latest is not None:
+        return gradient.latest.coalesce() if gradient.latest.is_sparse else gradient.latest
     nothing = table.local.new_empty(0, table.local_shape[1], dtype=table.held_dtype)
     return sparse_rows(nothing.new_empty(0, dtype=torch.int64), nothing, table.local_shape)

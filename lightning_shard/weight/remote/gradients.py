@@ -41,16 +41,16 @@ class Backpropagate(Request):
         backpropagate(arrays, Tiling(arrays, self.node), gradient_of)
 
     def _summed_over_ranks(self, arrays: Arrays) -> Tensor:
-        own = torch.zeros(self.node.width, dtype=torch.float64, device=arrays.channel.device)
+        own = torch.zeros(self.node.width, dtype=torch.float64, device=arrays.channel.mesh.device)
         if self.gradient.value is not None:
             own += self.gradient.value.flatten()
         return wire.all_sum(arrays.channel, WHAT, [own])[0].to(self.node.dtype)
 
     def _collect(self, arrays: Arrays, askers: Sequence[int], tiles: list[Shard], own: Shard | None) -> Tensor:
         """The sum of the askers' gradients for this rank's tile."""
-        node, rank, gradient = self.node, arrays.channel.rank, self.gradient.value
+        node, rank, gradient = self.node, arrays.channel.mesh.rank, self.gradient.value
         shape = (len(own.rows), len(own.cols)) if own else (0, 0)
-        total = Array((), own, torch.zeros(shape, dtype=node.dtype, device=arrays.channel.device))
+        total = Array((), own, torch.zeros(shape, dtype=node.dtype, device=arrays.channel.mesh.device))
         source = Array((), whole(node, rank), total.block if gradient is None else gradient.reshape(-1, node.width))
         put = partial(add_into, total)
         deliver(arrays.channel, [Delivery([whole(node, x)], source.window, tiles, put, node.dtype) for x in askers])
@@ -65,14 +65,16 @@ def backpropagate(
     tracked = {key: use for key, use in tiling.node.uses.items() if use.is_tracked}
     targets = {key: arrays.dense_gradient(use.leaf.gradient_to or "") for key, use in tracked.items()}
     for use in tracked.values():
-        arrays.tables[use.leaf.gradient_to or ""].has_dense_gradient = True
+        arrays.tables[use.leaf.gradient_to or ""].gradient.is_dense_in_torch = True
     for tiles, own in tiling.turns():
         leaves = tiling.leaves(tiles, own)
         with torch.enable_grad():
             inputs = {key: leaves[key].detach().requires_grad_() for key in tracked if own}
             result = tiling.evaluate(own, leaves | inputs) if own else nothing
         gradient = gradient_of(tiles, own, result.detach())
-        found = _gradients(result, list(inputs.values()), gradient / channel.size) if own else [nothing] * len(tracked)
+        found = (
+            _gradients(result, list(inputs.values()), gradient / channel.mesh.size) if own else [nothing] * len(tracked)
+        )
         deliveries = []
         for (key, use), values in zip(tracked.items(), found, strict=True):
             read = Array((), tiling.of_leaf(use, [own])[0] if own else None, values).window
@@ -108,7 +110,7 @@ class RowGradient(Request):
             add_nothing(table)
         else:
             part, cols = within(self.ids, table.shard.rows), table.shard.cols
-            values = self.values[part, cols.start : cols.stop] * (len(askers) / arrays.channel.size)
+            values = self.values[part, cols.start : cols.stop] * (len(askers) / arrays.channel.mesh.size)
             add_rows(table.store, [table], self.ids[part] + (table.start - table.shard.rows.start), values.contiguous())
-        table.last_gradient, table.unstepped = table.local.grad, True
-        table.has_dense_gradient |= self.is_dense
+        table.gradient.assign(table.gradient.value)
+        table.gradient.is_dense_in_torch |= self.is_dense

@@ -160,6 +160,10 @@ class Bookkeeping(TableLeaf):
         return Bookkeeping, self.table, self.name
 
 
+def is_table_leaf(leaf: Leaf) -> bool:
+    return isinstance(leaf, TableLeaf)
+
+
 def is_gradient(leaf: Leaf) -> bool:
     """Whether a backward pass changes it."""
     return isinstance(leaf, Gradient)

@@ -47,15 +47,15 @@ class Fetch(Request):
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor | None:
         channel, array, leaf = arrays.channel, arrays.of(self.node), self.node
         senders = {(shard.rows, shard.cols): shard for shard in array.shards}.values()  # one of any copies
-        own = [array.select(self.ids[within(self.ids, x.rows)]) for x in senders if x.rank == channel.rank]
-        parts = {shard: within(self.ids, shard.rows) for shard in senders if channel.rank in askers}
-        expected: list[list[wire.TensorSpec]] = [[] for _ in range(channel.size)]
+        own = [array.select(self.ids[within(self.ids, x.rows)]) for x in senders if x.rank == channel.mesh.rank]
+        parts = {shard: within(self.ids, shard.rows) for shard in senders if channel.mesh.rank in askers}
+        expected: list[list[wire.TensorSpec]] = [[] for _ in channel.mesh.ranks]
         for shard, part in parts.items():
             expected[shard.rank].append(wire.TensorSpec((part.stop - part.start, len(shard.cols)), leaf.dtype))
-        arrived = wire.all_to_all(channel, WHAT, [own if r in askers else [] for r in range(channel.size)], expected)
-        if channel.rank not in askers:
+        arrived = wire.all_to_all(channel, WHAT, [own if r in askers else [] for r in channel.mesh.ranks], expected)
+        if channel.mesh.rank not in askers:
             return None
-        rows = torch.empty(len(self.ids), leaf.width, dtype=leaf.dtype, device=channel.device)
+        rows = torch.empty(len(self.ids), leaf.width, dtype=leaf.dtype, device=channel.mesh.device)
         for shard, part in parts.items():
             rows[part, shard.cols.start : shard.cols.stop] = arrived[shard.rank][0]
         return rows.view(len(self.ids), *leaf.shape[1:])
@@ -69,7 +69,7 @@ class Gather(Request):
     device: Local
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor | None:
-        node, rank = self.node, arrays.channel.rank
+        node, rank = self.node, arrays.channel.mesh.rank
         rows, device = (node.shape[0], self.device.value) if rank in askers else (0, "cpu")
         result = torch.empty(rows, node.width, dtype=node.dtype, device=device)
         Tiling(arrays, node).write_to(Array([whole(node, asker) for asker in askers], whole(node, rank), result))
@@ -89,7 +89,7 @@ class Reduce(Request):
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor:
         channel, reduce = arrays.channel, _REDUCTIONS[self.operation]
-        own = torch.full((self.node.width,), _NEUTRAL[self.operation], dtype=torch.float64, device=channel.device)
+        own = torch.full((self.node.width,), _NEUTRAL[self.operation], dtype=torch.float64, device=channel.mesh.device)
 
         def include(cols: range, values: Tensor) -> None:
             if self.operation == "sum":  # a tile's own sum is pairwise, so float32 will do for it
@@ -107,8 +107,8 @@ class Reduce(Request):
             for _, tile in Tiling(arrays, self.node).values():
                 if tile.own:
                     include(tile.own.cols, tile.block)
-        specs = [[wire.TensorSpec(tuple(own.shape), own.dtype)]] * channel.size
-        partials = [x for (x,) in wire.all_to_all(channel, WHAT, [[own]] * channel.size, specs)]
+        specs = [[wire.TensorSpec(tuple(own.shape), own.dtype)]] * channel.mesh.size
+        partials = [x for (x,) in wire.all_to_all(channel, WHAT, [[own]] * channel.mesh.size, specs)]
         return reduce(torch.stack(partials), 0).view(self.node.shape[1:])
 
 
@@ -124,7 +124,7 @@ def on_touched_rows(arrays: Arrays, node: Node) -> tuple[range, Tensor, int] | N
     array = arrays.of(use.leaf)
     if array.own is None or not array.block.is_sparse or arrays.tables[use.leaf.table].replicated:
         return None
-    values = touched_rows(array.block)[1].to(arrays.channel.device)
+    values = touched_rows(array.block)[1].to(arrays.channel.mesh.device)
     if evaluate(node, {use.key: values.new_zeros(1, values.shape[1])}, array.own.cols).any():
         return None
     return array.own.cols, evaluate(node, {use.key: values}, array.own.cols), len(array.own.rows) - len(values)
@@ -140,7 +140,7 @@ class TouchedRows(Request):
         array = arrays.of(self.node)
         own = touched_rows(array.block)[0] if array.block.is_sparse else array.block.any(1).nonzero().squeeze(1)
         own = own.cpu() + (array.own.rows.start if array.own else 0)
-        return torch.cat(arrays.channel.all_gather_unannounced(WHAT, own)).unique().to(arrays.channel.device)
+        return torch.cat(arrays.channel.all_gather_unannounced(WHAT, own)).unique().to(arrays.channel.mesh.device)
 
 
 @dataclass

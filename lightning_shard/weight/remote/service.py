@@ -6,26 +6,29 @@ requests and lookups that meet in one exchange, the earliest by the ranks' clock
 writes, in that order, because a write that one rank has reached may be one that the others have still to reach. When
 all ranks ask the same, as they mostly do, only its digest travels and it runs once.
 
-Note [Values outlive changes]
+Note [Derived tensors are computed before their table is written]
 An expression is evaluated when it is needed, but must give the values of when it was made. So every live one is in a
-`Cell`, and before a weight or gradient changes, the cells that read it are settled: evaluated, and stored in shards.
+`LazyStorage`, and before a weight or gradient changes, the storages that read it are materialized: evaluated,
+and stored in shards.
 """
 
 from __future__ import annotations
 
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakSet, WeakValueDictionary, ref
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
+from lightning_shard.comm.asking import RequestHeader
 from lightning_shard.comm.channel import Channel, JointWrite
 from lightning_shard.compat import plainly
 from lightning_shard.lookup.engine import CallSite, LookupEngine, call_site
@@ -47,15 +50,18 @@ from lightning_shard.weight.remote.nodes import (
     TableLeaf,
     Weight,
     detached,
+    is_table_leaf,
     substitute,
 )
 from lightning_shard.weight.remote.requests import Request, Store, lease_on, leased
 from lightning_shard.weight.remote.tiles import WHAT, Tiling
 from lightning_shard.weight.remote.writes import Change
 
+_MARK = "_sharded_service"
+
 
 @dataclass(eq=False)
-class Cell:
+class LazyStorage:
     """What a tensor's storage is to the tensor and its views."""
 
     service: Service
@@ -69,21 +75,21 @@ class Cell:
 
     def __post_init__(self) -> None:
         if not (self.is_alias and isinstance(self.node, OptimizerState)):  # which would slow every step's checks
-            self.service.cells.add(self)
+            self.service.storages.add(self)
 
 
-class Cells(WeakSet[Cell]):
+class LazyStorages(WeakSet[LazyStorage]):
     """Between runs, one thread may list them while another adds one."""
 
     def __init__(self) -> None:
         super().__init__()
         self._lock = threading.RLock()
 
-    def add(self, cell: Cell) -> None:
+    def add(self, storage: LazyStorage) -> None:
         with self._lock:
-            super().add(cell)
+            super().add(storage)
 
-    def __iter__(self) -> Iterator[Cell]:
+    def __iter__(self) -> Iterator[LazyStorage]:
         with self._lock:
             return iter(list(super().__iter__()))
 
@@ -94,6 +100,11 @@ class Site(NamedTuple):
     call: CallSite
     what: str
     is_repeatable: bool  # it does no harm if one rank makes it after another has
+
+
+class _MaterializingHeader(NamedTuple):
+    digest: int  # of what this rank has to store
+    released: Sequence[int]  # see `RequestHeader`
 
 
 class _Asked(NamedTuple):
@@ -107,14 +118,11 @@ class Service:
     def __init__(self, engine: LookupEngine) -> None:
         self.engine = engine
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
-        self.cells = Cells()
+        self.storages = LazyStorages()
         self.gathered: MutableMapping[Any, Tensor] = {}  # whole arrays by their leaves' keys, until they change
         self.addressed: dict[Any, Tensor | None] = {}  # those whose address was asked for, which must stay valid
         self.budget: int | None = None  # the bytes that the plan may use of a device
         self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
-        # Whether code of the user's runs between a backward pass and the step: on this rank, and on any.
-        self.has_step_hooks = self.is_watched = True
-        self.opening: Any = None  # the next backward pass's header, if it has been sent ahead
         self.queries: Counter[str] = Counter()  # that this rank has scored against each table
         self.is_quiet = False  # about gathers
         self.is_stepping_whole = False  # see Note [Other optimizers step whole tables]
@@ -128,14 +136,17 @@ class Service:
     def connect(self, channel: Channel) -> None:
         self.arrays.channel, channel.serve_requests = channel, self._serve
         self._missed.clear()
-        self.opening, self.addressed = None, {}
+        self.addressed = {}
         # Between runs no step would ever drop a gathered table, so it lasts only as long as the tensor that was read.
         self.gathered = WeakValueDictionary() if channel.is_standby else {}
-        self.engine.service = self
+        for table in self.engine.tables:
+            setattr(table.weight, _MARK, self)
 
     def close(self) -> None:
         """The model is plain again."""
         self.is_closed = True
+        for table in self.engine.tables:
+            vars(table.weight).pop(_MARK, None)
         for held in (self.gathered, self.addressed, self.arrays.stored, self.arrays.states):
             held.clear()
 
@@ -185,7 +196,9 @@ class Service:
         if not self._copies:
             return
         written = [table for copy, version, table in self._copies if compat.version(copy) != version]
-        unwritten = [(ref(x), version, table) for x, version, table in self._copies if compat.version(x) == version]
+        unwritten = [
+            (weakref.ref(x), version, table) for x, version, table in self._copies if compat.version(x) == version
+        ]
         self._copies.clear()
         self._copies += [(copy, version, table) for held, version, table in unwritten if (copy := held()) is not None]
         if written:
@@ -213,8 +226,8 @@ class Service:
             asked = self._asked = _Asked(requests, bodies, site, {})
             released = list(self._released)
             try:
-                words = [first.priority, digest(*bodies, repr(site).encode()), *released]
-                self.channel.request(words, str(call))
+                header = RequestHeader(first.priority, digest(*bodies, repr(site).encode()), released)
+                self.channel.request(header, str(call))
             finally:
                 self._asked = None
             del self._released[: len(released)]
@@ -247,14 +260,14 @@ class Service:
 
     def allocate(self, node: Node, table: Table) -> Stored:
         """Every rank calls it, and fills its own shard."""
-        number = self.arrays.allocate(node, table.name, range(self.channel.size))
+        number = self.arrays.allocate(node, table.name, self.channel.mesh.ranks)
         return leased(node, number, self._released.append)
 
     def in_whole_rows(self, leaf: Leaf) -> Array:
         """A collective. A copy of a leaf, with an even share of its rows on each rank."""
         self.channel.exchange_headers(WHAT)
         bands = self.arrays.row_bands(leaf)
-        own = next((band for band in bands if band.rank == self.channel.rank), None)
+        own = next((band for band in bands if band.rank == self.channel.mesh.rank), None)
         block = torch.empty(len(own.rows) if own else 0, leaf.width, dtype=leaf.dtype, device="cpu")
         with self._serving():
             Tiling(self.arrays, leaf, bands).write_to(copy := Array(bands, own, block))
@@ -262,7 +275,7 @@ class Service:
 
     def new_state(self, table: Table, shape: tuple[int, ...], dtype: torch.dtype) -> OptimizerState:
         """Every rank calls it, and enters its own shard in `arrays.states`."""
-        number = self.arrays.new_number(range(self.channel.size))
+        number = self.arrays.new_number(self.channel.mesh.ranks)
         return OptimizerState(shape, dtype, table.name, number, lease_on(number, self._released.append))
 
     def _storing(self, node: Node, table: Table) -> Store:
@@ -271,10 +284,10 @@ class Service:
     # Gradients
 
     def begin_backward(self) -> None:
-        self.engine.deferred.begin_backward()
+        self.gradients = {}
+        self.engine.unsummed.begin_backward()
         for table in self.engine.tables:
-            table.last_gradient = None
-            table.has_dense_gradient = table.has_dense_gradient and table.local.grad is not None
+            table.gradient.begin_backward()
         if self.gathered:
             self.gathered = {key: whole for key, whole in self.gathered.items() if key[0] is not Gradient}
 
@@ -292,13 +305,13 @@ class Service:
 
     # Serving
 
-    def _serve(self, asking: Mapping[int, Sequence[int]]) -> Collection[int]:
-        """A collective. `asking` has the header words of the ranks whose turn it is. Returns those that were served."""
-        channel, own = self.channel, self._asked if self.channel.rank in asking else None
-        self._release({rank: words[2:] for rank, words in asking.items()})
+    def _serve(self, asking: Mapping[int, RequestHeader]) -> Collection[int]:
+        """A collective. `asking` has the headers of the ranks whose turn it is. Returns those that were served."""
+        channel, own = self.channel, self._asked if self.channel.mesh.rank in asking else None
+        self._release({rank: header.released for rank, header in asking.items()})
         envelope = own and (own.site, own.bodies)
-        is_shared = len(asking) == channel.size and len({words[1] for words in asking.values()}) == 1
-        envelopes = [envelope] * channel.size if is_shared else channel.all_gather_unannounced(WHAT, envelope)
+        is_shared = len(asking) == channel.mesh.size and len({header.digest for header in asking.values()}) == 1
+        envelopes = [envelope] * channel.mesh.size if is_shared else channel.all_gather_unannounced(WHAT, envelope)
         sites: dict[Site | None, dict[int, list[bytes]]] = {}
         for rank in asking:
             site, bodies = envelopes[rank]  # type: ignore[misc]
@@ -309,10 +322,10 @@ class Service:
             if site is None:
                 for body, (request, askers) in requests.items():
                     result = _bound(request, askers).run(self.arrays, askers)
-                    if own and channel.rank in askers:
+                    if own and channel.mesh.rank in askers:
                         own.results[body] = result
             else:
-                self._settle(next(iter(requests.values()))[0].affects)
+                self._materialize(next(iter(requests.values()))[0].affects)
                 changes = [_bound(request, askers) for request, askers in requests.values()]
                 type(changes[0]).run_together(self.arrays, changes)
         return sites[site].keys()
@@ -326,18 +339,18 @@ class Service:
     @contextmanager
     def _serving(self) -> Iterator[None]:
         with self.engine.exchanging(), plainly(), compat.profiler_label("whole_table"):
-            self.engine.deferred.build()
+            self.engine.unsummed.build()
             yield
         scratch.release(WHAT)
 
     def _distinct(self, bodies: Mapping[int, list[bytes]], own: _Asked | None) -> dict[bytes, tuple[Any, list[int]]]:
         """Each request once, with the ranks that made it."""
-        mine = dict(zip(own.bodies, own.requests, strict=True)) if own and self.channel.rank in bodies else {}
+        mine = dict(zip(own.bodies, own.requests, strict=True)) if own and self.channel.mesh.rank in bodies else {}
         requests: dict[bytes, tuple[Any, list[int]]] = {}
         for rank, theirs in bodies.items():
             for body in dict.fromkeys(theirs):
                 if body not in requests:
-                    requests[body] = mine.get(body) or decode(body, self.channel.device), []
+                    requests[body] = mine.get(body) or decode(body, self.channel.mesh.device), []
                 requests[body][1].append(rank)
         return requests
 
@@ -355,68 +368,62 @@ class Service:
                 "or call `trainer.strategy.barrier()` after those that only some make."
             )
         if not site.is_repeatable:
-            self._missed[site] = now, set(range(self.channel.size)) - set(sites[site])
+            self._missed[site] = now, set(self.channel.mesh.ranks) - set(sites[site])
         return site
 
-    # Settling. See Note [Values outlive changes].
+    # Materializing. See Note [Derived tensors are computed before their table is written].
 
-    def readers(self, is_changing: LeafTest) -> list[Cell]:
-        """This rank's cells whose values would change with these leaves, and should not."""
-        if not self.cells:
+    def readers(self, is_changing: LeafTest) -> list[LazyStorage]:
+        """This rank's storages whose values would change with these leaves, and should not."""
+        if not self.storages:
             return []
         return [
-            cell
-            for cell in self.cells
-            if cell.real is None and not cell.is_alias and any(is_changing(x.leaf) for x in cell.node.uses.values())
+            storage
+            for storage in self.storages
+            if storage.real is None
+            and not storage.is_alias
+            and any(is_changing(x.leaf) for x in storage.node.uses.values())
         ]
 
-    def has_to_settle(self, is_changing: LeafTest) -> bool:
-        """Settling also frees what this rank has released, which would otherwise wait for its next request."""
+    def has_to_materialize(self, is_changing: LeafTest) -> bool:
+        """Materializing also frees what this rank has released, which would otherwise wait for its next request."""
         return bool(self._released or self.readers(is_changing))
 
-    def prepare_change(self, is_changing: LeafTest, point: str) -> None:
-        """A collective, before the ranks change their shards of these leaves by themselves.
-
-        It takes no header if the last backward pass showed that no rank can be asking, or holding a reader.
-        """
+    def prepare_change(self, point: str, is_changing: LeafTest = is_table_leaf) -> None:
+        """A collective, before the ranks change their shards of these leaves by themselves."""
         self._check_copies()
         self.forget_gathered()
-        if self.is_watched and any(self.channel.all_gather_int(point, self.has_to_settle(is_changing))):
-            self.settle(is_changing)
+        if any(self.channel.all_gather_int(point, self.has_to_materialize(is_changing))):
+            self.materialize(is_changing)
         self.forget_gathered()
 
-    def settle_all(self, point: str, is_changing: LeafTest = lambda leaf: isinstance(leaf, TableLeaf)) -> None:
-        """`prepare_change`, at a point that the last backward pass says nothing about."""
-        self.is_watched = True
-        self.prepare_change(is_changing, point)
-
-    def settle(self, is_changing: LeafTest) -> None:
+    def materialize(self, is_changing: LeafTest) -> None:
         """A collective, for ranks that have just exchanged a header, before they change these leaves by themselves."""
         with self._serving():
-            self._settle(is_changing)
+            self._materialize(is_changing)
 
-    def _settle(self, is_changing: LeafTest) -> None:
+    def _materialize(self, is_changing: LeafTest) -> None:
         self.forget_gathered()
-        waiting: dict[bytes, tuple[Store, list[tuple[Cell, TableLeaf | None]]]] = {}
-        for cell in self.readers(is_changing):
+        waiting: dict[bytes, tuple[Store, list[tuple[LazyStorage, TableLeaf | None]]]] = {}
+        for storage in self.readers(is_changing):
             # Gradients may still flow through a differentiable expression, so it keeps its form and reads a copy.
-            changing: dict[Any, Any] = {x.leaf.key: x.leaf for x in cell.node.uses.values() if is_changing(x.leaf)}
-            for leaf in changing.values() if cell.node.is_differentiable else [None]:
-                request = self._storing(leaf or cell.node, self.arrays.tables[leaf.table] if leaf else cell.table)
-                waiting.setdefault(encode(request), (request, []))[1].append((cell, leaf))
+            changing: dict[Any, Any] = {x.leaf.key: x.leaf for x in storage.node.uses.values() if is_changing(x.leaf)}
+            for leaf in changing.values() if storage.node.is_differentiable else [None]:
+                request = self._storing(leaf or storage.node, self.arrays.tables[leaf.table] if leaf else storage.table)
+                waiting.setdefault(encode(request), (request, []))[1].append((storage, leaf))
         own = _Asked([waiting[body][0] for body in sorted(waiting)], sorted(waiting), None, {})
         released = list(self._released)
-        heard = self.channel.exchange_headers(WHAT, [[digest(*own.bodies), *released]] * self.channel.size)
+        headers = self.channel.all_gather_headers(WHAT, _MaterializingHeader(digest(*own.bodies), released))
         del self._released[: len(released)]
-        self._release({rank: words[1:] for rank, words in enumerate(heard)})
-        bodies = [own.bodies] * len(heard)
-        if len({words[0] for words in heard}) > 1:
+        self._release({rank: header.released for rank, header in enumerate(headers)})
+        bodies = [own.bodies] * len(headers)
+        if len({header.digest for header in headers}) > 1:
             bodies = self.channel.all_gather_unannounced(WHAT, own.bodies)
         for body, (request, askers) in self._distinct(dict(enumerate(bodies)), own).items():
             stored = _bound(request, askers).run(self.arrays, askers)
-            for cell, leaf in waiting.get(body, (None, ()))[1]:
+            for storage, leaf in waiting.get(body, (None, ()))[1]:
                 snapshot = replace(stored, snapshot_of=leaf and leaf.gradient_to)
-                cell.node = substitute(cell.node, leaf.key, snapshot) if leaf else stored
+                storage.node = substitute(storage.node, leaf.key, snapshot) if leaf else stored
 
 
 def joint_write(call: CallSite, what: str) -> JointWrite:
@@ -433,4 +440,10 @@ def _bound(request: Request, askers: Sequence[int]) -> Any:
 
 
 def service_of(table: Table) -> Service:
-    return table.engine.service
+    """A table's parameter leads to the service of the model that it is in."""
+    service: Service = table.weight.__dict__[_MARK]
+    return service
+
+
+def engine_of(table: Table) -> LookupEngine:
+    return service_of(table).engine

@@ -36,14 +36,14 @@ class Delivery(NamedTuple):
 
 def deliver(channel: Channel, deliveries: Sequence[Delivery], is_local: bool = False) -> None:
     """A collective, unless all ranks know that nothing has to travel."""
-    outgoing: list[list[Tensor]] = [[] for _ in range(channel.size)]
-    expected: list[list[wire.TensorSpec]] = [[] for _ in range(channel.size)]
-    puts: list[list[Callable[[Tensor], Any]]] = [[] for _ in range(channel.size)]
+    outgoing: list[list[Tensor]] = [[] for _ in channel.mesh.ranks]
+    expected: list[list[wire.TensorSpec]] = [[] for _ in channel.mesh.ranks]
+    puts: list[list[Callable[[Tensor], Any]]] = [[] for _ in channel.mesh.ranks]
     for item in deliveries:
-        for sender, receiver, rows, cols in intersections(item.senders, item.receivers, channel.rank):
+        for sender, receiver, rows, cols in intersections(item.senders, item.receivers, channel.mesh.rank):
             if sender.rank == receiver.rank:
                 item.put(rows, cols, item.read(rows, cols))
-            elif sender.rank == channel.rank:
+            elif sender.rank == channel.mesh.rank:
                 outgoing[receiver.rank].append(item.read(rows, cols).to(item.dtype))
             else:
                 expected[sender.rank].append(wire.TensorSpec((len(rows), len(cols)), item.dtype))
@@ -109,11 +109,11 @@ class Tiling:
         for start in range(0, max((len(part.rows) for part in self.parts), default=0), self._height):
             tiles = [replace(part, rows=part.rows[start : start + self._height]) for part in self.parts]
             tiles = [tile for tile in tiles if tile.rows]
-            yield tiles, next((tile for tile in tiles if tile.rank == self._channel.rank), None)
+            yield tiles, next((tile for tile in tiles if tile.rank == self._channel.mesh.rank), None)
 
     def leaves(self, tiles: Sequence[Shard], own: Shard | None) -> dict[Any, Tensor]:
         """A collective. What `own` needs of each leaf, on the compute device."""
-        found, deliveries, device = {}, [], self._channel.device
+        found, deliveries, device = {}, [], self._channel.mesh.device
         for key, use in self.node.uses.items():
             need = self.of_leaf(use, [own])[0] if own else None
             if isinstance(use.leaf, Generated):

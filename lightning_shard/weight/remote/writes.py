@@ -108,7 +108,8 @@ def _write(arrays: Arrays, target: TableLeaf, start: int, node: Node) -> None:
 def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterator[Array]:
     """A sparse gradient is made dense for the write. Which rows it has matters to Adam, so it is made sparse again."""
     array, table = arrays.for_writing(target), arrays.tables[target.table]
-    if isinstance(target, Weight) and table.is_half:
+    if isinstance(target, Weight) and table.codec.rounds:
+        array.codec = table.codec
         # Rank 0's seed, since a rank that only serves may already have counted the next step.
         array.noise_seed = arrays.channel.all_gather_int(WHAT, table.write_seeds.next())[0]
     if not isinstance(target, Gradient):
@@ -117,7 +118,7 @@ def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterat
     before = array.block
     is_converted = before.is_sparse and not is_done
     yield arrays.dense_gradient(target.table) if is_converted else array
-    after, has_new_rows = table.local.grad, False
+    after, has_new_rows = table.gradient.value, False
     assert after is not None
     if is_converted:
         rows = touched_rows(before)[0]
@@ -125,7 +126,7 @@ def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterat
     if any(arrays.channel.all_gather_int(WHAT, has_new_rows)):
         arrays.dense_gradient(target.table)
     elif is_converted:
-        table.local.grad = table.last_gradient = sparse_rows(rows, after[rows], table.local_shape)
+        table.gradient.assign(sparse_rows(rows, after[rows], table.local_shape))
 
 
 @dataclass
@@ -165,5 +166,5 @@ class SetSparseGradient(Change):
         part, device = within(first.ids, rows), table.local.device
         values = first.values[part, cols.start : cols.stop].to(device, copy=True).contiguous()
         gradient = sparse_rows(first.ids[part].to(device) - rows.start, values, table.local_shape)
-        table.local.grad = table.last_gradient = gradient
-        table.unstepped, table.has_dense_gradient = True, False
+        table.gradient.assign(gradient)
+        table.gradient.is_dense_in_torch = False

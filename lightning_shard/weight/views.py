@@ -1,4 +1,4 @@
-"""A strided window on a cell, which is all that a tensor of this folder is."""
+"""A strided window on a storage, which is all that a tensor of this folder is."""
 
 from __future__ import annotations
 
@@ -12,54 +12,54 @@ from torch import Tensor
 
 from lightning_shard.store.table import Table
 from lightning_shard.weight.remote.nodes import Gradient, Map, Node, TableLeaf, Weight, bare_leaf, detached, rows_of
-from lightning_shard.weight.remote.service import Cell, Service, service_of
+from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
 from lightning_shard.weight.remote.tiles import TILE_BYTES
 
 
 @dataclass(frozen=True, eq=False)
-class Ref:
-    """Strides and offset count elements of the cell's node, as if that were contiguous."""
+class View:
+    """Strides and offset count elements of the storage's node, as if that were contiguous."""
 
-    cell: Cell
+    storage: LazyStorage
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int = 0
-    is_attached: bool = False  # it shares its cell's place in autograd, which a write may give the cell later
+    is_attached: bool = False  # it shares its storage's place in autograd, which a write may give the storage later
 
     @staticmethod
-    def of(cell: Cell) -> Ref:
-        shape = cell.node.shape
-        return Ref(cell, shape, contiguous_strides(shape), 0, True)
+    def of(storage: LazyStorage) -> View:
+        shape = storage.node.shape
+        return View(storage, shape, contiguous_strides(shape), 0, True)
 
     @staticmethod
-    def to(table: Table, leaf: TableLeaf) -> Ref:
+    def to(table: Table, leaf: TableLeaf) -> View:
         """One of a table's own arrays."""
-        cell = Cell(service_of(table), table, leaf, is_alias=True)
+        storage = LazyStorage(service_of(table), table, leaf, is_alias=True)
         is_attached = isinstance(leaf, Weight) and table.weight.requires_grad
-        return Ref(cell, leaf.shape, contiguous_strides(leaf.shape), 0, is_attached)
+        return View(storage, leaf.shape, contiguous_strides(leaf.shape), 0, is_attached)
 
-    def derive(self, node: Node) -> Ref:
-        return Ref.of(Cell(self.service, self.cell.table, node))
+    def derive(self, node: Node) -> View:
+        return View.of(LazyStorage(self.service, self.storage.table, node))
 
-    def detach(self) -> Ref:
+    def detach(self) -> View:
         return replace(self, is_attached=False)
 
     @property
     def tracks(self) -> bool:
         """Whether gradients flow through it. Once its values are real, autograd has the last word."""
-        return self.is_attached and (self.cell.real is not None or self.cell.node.is_differentiable)
+        return self.is_attached and (self.storage.real is not None or self.storage.node.is_differentiable)
 
     @property
     def service(self) -> Service:
-        return self.cell.service
+        return self.storage.service
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.cell.node.dtype
+        return self.storage.node.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.service.channel.device if self.cell.real is None else self.cell.real.device
+        return self.service.channel.mesh.device if self.storage.real is None else self.storage.real.device
 
     @property
     def numel(self) -> int:
@@ -67,16 +67,16 @@ class Ref:
 
     @property
     def span(self) -> range:
-        """The cell's rows that it reaches."""
+        """The storage's rows that it reaches."""
         if not self.numel:
             return range(0)
-        width, reach = self.cell.node.width, _reach(self.shape, self.stride)
+        width, reach = self.storage.node.width, _reach(self.shape, self.stride)
         return range(self.offset // width, (self.offset + reach) // width + 1)
 
     @property
     def is_row_first(self) -> bool:
         """Whether its own row `i` lies in row `i` of its span."""
-        width = self.cell.node.width
+        width = self.storage.node.width
         if not (self.numel and self.shape) or (self.stride[0] != width and self.shape[0] > 1):
             return False
         return self.offset % width + _reach(self.shape[1:], self.stride[1:]) < width
@@ -85,48 +85,48 @@ class Ref:
     def is_cover(self) -> bool:
         """Whether it has each element of its span once, as a transposed or flattened table does."""
         is_expanded = any(size > 1 and not step for size, step in zip(self.shape, self.stride, strict=True))
-        return 0 < self.numel == len(self.span) * self.cell.node.width and not is_expanded
+        return 0 < self.numel == len(self.span) * self.storage.node.width and not is_expanded
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is the cell's node as it stands."""
-        return self.shape == self.cell.node.shape and self.is_row_first and self.has_plain_rows
+        """Whether it is the storage's node as it stands."""
+        return self.shape == self.storage.node.shape and self.is_row_first and self.has_plain_rows
 
     @property
     def is_reshaped(self) -> bool:
-        """Whether it is all of the cell's node in the same order, as a flattened table is."""
+        """Whether it is all of the storage's node in the same order, as a flattened table is."""
         steps = zip(self.shape, self.stride, contiguous_strides(self.shape), strict=True)
         is_contiguous = all(size == 1 or step == usual for size, step, usual in steps)
-        return is_contiguous and self.offset == 0 and self.numel == math.prod(self.cell.node.shape)
+        return is_contiguous and self.offset == 0 and self.numel == math.prod(self.storage.node.shape)
 
     @property
     def has_plain_rows(self) -> bool:
         inner = zip(self.shape[1:], self.stride[1:], contiguous_strides(self.shape[1:]), strict=True)
-        return self.shape[1:] == self.cell.node.shape[1:] and all(n == 1 or a == b for n, a, b in inner)
+        return self.shape[1:] == self.storage.node.shape[1:] and all(n == 1 or a == b for n, a, b in inner)
 
     @property
     def is_few_rows(self) -> bool:
         """Whether it is cheaper to bring its rows here than to send work to them."""
-        node, rows = self.cell.node, len(self.span)
+        node, rows = self.storage.node, len(self.span)
         return 2 * rows < node.shape[0] and rows * node.width * node.dtype.itemsize <= TILE_BYTES
 
     @property
     def is_here(self) -> bool:
         """Whether this rank can read it with no other's help."""
-        leaf = bare_leaf(self.cell.node)
-        return self.cell.real is not None or (isinstance(leaf, Weight | Gradient) and self.cell.table.replicated)
+        leaf = bare_leaf(self.storage.node)
+        return self.storage.real is not None or (isinstance(leaf, Weight | Gradient) and self.storage.table.replicated)
 
     @property
     def is_sparse(self) -> bool:
         """Whether plain torch would have a sparse gradient here."""
-        cell = self.cell
-        is_gradient = cell.is_alias and isinstance(cell.node, Gradient) and self.is_whole
-        return is_gradient and cell.table.is_sparse and not cell.table.has_dense_gradient
+        storage = self.storage
+        is_gradient = storage.is_alias and isinstance(storage.node, Gradient) and self.is_whole
+        return is_gradient and storage.table.is_sparse and not storage.table.gradient.is_dense_in_torch
 
     @property
     def base(self) -> Node:
-        """The cell's node, through which gradients flow only if they should now."""
-        return self.cell.node if self.tracks and torch.is_grad_enabled() else detached(self.cell.node)
+        """The storage's node, through which gradients flow only if they should now."""
+        return self.storage.node if self.tracks and torch.is_grad_enabled() else detached(self.storage.node)
 
     @property
     def spanned(self) -> Node:
@@ -134,7 +134,7 @@ class Ref:
 
     @property
     def inside_rows(self) -> Strides:
-        return Strides(self.shape[1:], self.stride[1:], self.offset % self.cell.node.width)
+        return Strides(self.shape[1:], self.stride[1:], self.offset % self.storage.node.width)
 
     def as_node(self) -> Node:
         """Its own values, if it `is_row_first`."""
@@ -149,19 +149,19 @@ class Ref:
         if not self.numel:
             return rows.reshape(self.shape)
         rows = rows.contiguous()
-        start = self.offset - self.span.start * self.cell.node.width
+        start = self.offset - self.span.start * self.storage.node.width
         return rows.as_strided(self.shape, self.stride, int(rows.storage_offset()) + start)
 
     def twin(self) -> Tensor:
         """A meta tensor with its shape and strides."""
-        whole = torch.empty(math.prod(self.cell.node.shape), dtype=self.dtype, device="meta")
+        whole = torch.empty(math.prod(self.storage.node.shape), dtype=self.dtype, device="meta")
         return whole.as_strided(self.shape, self.stride, self.offset)
 
-    def in_shape(self, shape: Sequence[int]) -> Ref:
+    def in_shape(self, shape: Sequence[int]) -> View:
         """A view of one that `is_reshaped`."""
         return replace(self, shape=tuple(shape), stride=contiguous_strides(tuple(shape)))
 
-    def viewed_as(self, view: Tensor, offset: int = 0) -> Ref:
+    def viewed_as(self, view: Tensor, offset: int = 0) -> View:
         return replace(self, shape=tuple(view.shape), stride=view.stride(), offset=int(view.storage_offset()) + offset)
 
 
@@ -185,7 +185,7 @@ class Strides(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of a torch function, with a `Ref` in the place of each tensor of this folder."""
+    """A call of a torch function, with a `View` in the place of each tensor of this folder."""
 
     func: Any
     name: str
@@ -204,7 +204,7 @@ def map_results(function: Callable[[Any], Any], result: Any) -> Any:
     """For a result that is one value or a sequence of tensors. A `torch.Size` or a list of numbers stays as it is."""
     if not isinstance(result, tuple | list):
         return function(result)
-    has_tensors = any(isinstance(item, Ref | Tensor) for item in result[:2])
+    has_tensors = any(isinstance(item, View | Tensor) for item in result[:2])
     return type(result)(list(map(function, result))) if has_tensors else result
 
 

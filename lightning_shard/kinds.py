@@ -1,0 +1,44 @@
+"""The kinds of table that the package shards. See `nn/kind.py` for how to add one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from lightning_shard import deferred
+from lightning_shard.keyed.kind import KeyedKind
+from lightning_shard.nn.kind import TableKind, kind_of
+from lightning_shard.nn.patching import recording_initializers, replacing
+from lightning_shard.store.table import Table
+
+KINDS = (KeyedKind(), TableKind())
+
+_BY_TABLE_CLASS = {kind.table_class: kind for kind in KINDS}
+
+
+def is_table(module: nn.Module) -> bool:
+    return kind_of(type(module), KINDS) is not None
+
+
+def by_kind(tables: Iterable[Table]) -> dict[TableKind, list[Table]]:
+    groups: dict[TableKind, list[Table]] = {}
+    for table in tables:
+        groups.setdefault(_BY_TABLE_CLASS[type(table)], []).append(table)
+    return groups
+
+
+@contextmanager
+def deferring_tables(draws: bool = True) -> Iterator[None]:
+    """A table's constructor would allocate all of it, so it is given a deferred weight.
+
+    Args:
+        draws: Whether to spend the time to match plain torch's random values. See Note [Exact draws].
+    """
+    with ExitStack() as stack:
+        stack.enter_context(recording_initializers())
+        stack.enter_context(replacing(nn.Parameter, "data", deferred.counting_meta_writes))
+        for kind in KINDS:
+            stack.enter_context(kind.deferring_memory(draws))
+        yield

@@ -1,0 +1,62 @@
+"""How a store keeps a row's values: as they are computed with, or in a smaller type.
+
+Only a store's rows are encoded. Lookups, gradients and optimizer state always have the table's own dtype.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lightning_shard.store.kernels import KERNELS
+from lightning_shard.store.kernels.half import HalfKernel, Noise, round_into
+from lightning_shard.store.kernels.stock import TorchKernel
+
+
+class RowCodec:
+    """Stores values unchanged. A subclass stores them in a smaller type."""
+
+    rounds = False  # whether encoding loses precision, so that each update needs `Noise`
+
+    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def decoded_dtype(self, stored_dtype: torch.dtype) -> torch.dtype:
+        return stored_dtype
+
+    def new_kernel(self, name: str) -> TorchKernel:
+        """One that reads and updates such rows. `name` is the plan's choice."""
+        return KERNELS[name]()
+
+    def round_to_nearest(self, values: Tensor) -> Tensor:
+        """For initial and loaded values."""
+        return values
+
+    def encode_into(self, target: Tensor, values: Tensor, noise: Noise) -> None:
+        """For updated and written values, which it may overwrite."""
+        target.copy_(values)
+
+
+class _Bfloat16Codec(RowCodec):
+    """For the rows of a float32 table. See Note [Half-size rows]."""
+
+    rounds = True
+
+    def stored_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16
+
+    def decoded_dtype(self, stored_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def new_kernel(self, name: str) -> TorchKernel:
+        return HalfKernel()
+
+    def round_to_nearest(self, values: Tensor) -> Tensor:
+        return values.bfloat16()
+
+    def encode_into(self, target: Tensor, values: Tensor, noise: Noise) -> None:
+        round_into(target, values, noise)
+
+
+EXACT = RowCodec()
+BFLOAT16: RowCodec = _Bfloat16Codec()

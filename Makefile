@@ -16,10 +16,14 @@ SHORT := $(shell sed -n "s/^tests.*/'&'/p" tests/short_set.txt)
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-libraries test-oldest test-newest test-stacks install-oldest install-newest lint demo bench
+.PHONY: test test-all test-libraries test-oldest test-newest test-stacks install-oldest install-newest lint demo bench
 
 test: $(VENV)/installed
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+# Also the long sweeps, and a second pass on the code path of CUDA.
+test-all: test
+	$(BIN)/python $(PYTEST) -m slow
 	LIGHTNING_SHARD_SIMULATE_ACCELERATOR=1 $(BIN)/python $(PYTEST) $(SIMULATED)
 
 # Other libraries' models, sharded, against plain DDP.

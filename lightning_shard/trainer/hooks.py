@@ -1,4 +1,4 @@
-"""Every hook of DDPStrategy that the strategy overrides. Each delegates to the runtime or to this folder.
+"""The hooks of DDPStrategy that the strategy overrides, apart from checkpoints'. Each delegates to the runtime.
 
 Every collective is announced by a header first (see Note [Headers come before collectives]), and one rank runs none.
 """
@@ -9,12 +9,12 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.fabric.utilities.seed import reset_seed
@@ -25,20 +25,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_shard.checkpoint.contents import noting_entries
 from lightning_shard.checkpoint.destinations import local_path
-from lightning_shard.checkpoint.generators import GENERATORS
-from lightning_shard.checkpoint.optimizers import adapters_of, state_of
-from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.checkpoint.optimizers import adapters_of
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.kinds import deferring_tables
 from lightning_shard.lookup.pending import Pending
 from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
-from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.scoring.tensor import LAZY_CLASSES, Scores, real
 from lightning_shard.trainer import averaging, checkpoints, loaders, loops, patches, resuming, shapes
+from lightning_shard.trainer.checkpoint_hooks import CheckpointHooks
 from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.ddp import DenseReplicas
 from lightning_shard.trainer.launcher import is_notebook, launcher_class, start_method_in_notebook
@@ -46,22 +43,13 @@ from lightning_shard.trainer.packages import is_stock, package_of
 from lightning_shard.trainer.stage import Stage
 from lightning_shard.weight.showing import LazyOptimizerState
 
-if TYPE_CHECKING:
-    from lightning.pytorch.strategies import DDPStrategy as Base
-else:
-    Base = object  # the public class adds its Lightning package's DDPStrategy
-
 END_OF_RESTORE = "_CheckpointConnector.resume_end"  # the name of a barrier of Lightning's
 
 
-class StrategyHooks(Base):
-    runtime: Runtime
-    lightning_module: Any
+class StrategyHooks(CheckpointHooks):
     _storage_dir: str | os.PathLike | None
     _log_traffic: bool
     _said: set[str]  # log messages that are given once
-    _restore: Restore
-    _stage: Stage  # the latest; there is none before the first `setup`
     _dense: DenseReplicas | None = None
 
     # Set-up and teardown
@@ -352,73 +340,3 @@ class StrategyHooks(Base):
         self.runtime.fail(exception)
         if self.runtime.is_connected:
             self.runtime.channel.leave_failed_run()
-
-    def _notice_failure(self) -> None:
-        """Callbacks hear of an exception before the strategy does, and may save a checkpoint, which takes all ranks."""
-        trainer = getattr(self.lightning_module, "_trainer", None)
-        if trainer is not None and trainer.interrupted and (error := sys.exception()):
-            self.runtime.fail(error)
-
-    # Checkpoints
-
-    @override
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._notice_failure()
-        self.runtime.begin_checkpoint()
-        return noting_entries(super().lightning_module_state_dict())
-
-    @override
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        self.runtime.follow_optimizers(self.optimizers)
-        return noting_entries(state_of(optimizer, self.runtime.adapters))
-
-    @override
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if getattr(self._launcher, "lost_ranks", False):
-            checkpoints.skip_save(
-                f"Not saving {filepath}: the ranks failed, and this process has only the weights that it gave them."
-            )
-        elif self.runtime.attached or self.runtime.phases.torn_in is Phase.RESTORING:
-            if hasattr(self, "_stage"):
-                self._stage.rewind_after_failure(checkpoint)
-                if "optimizer_states" in checkpoint:  # no fit resumes from the weights alone
-                    checkpoint = checkpoint | {GENERATORS: self._stage.randomness.for_checkpoint()}
-            checkpoints.save_sharded(self.lightning_module.trainer, self.runtime, checkpoint, filepath, storage_options)
-        elif local_path(filepath) is None:
-            checkpoints.upload_file(self.runtime, checkpoint, filepath, storage_options, self.is_global_zero)
-        else:
-            checkpoints.check_file_path(filepath)
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-
-    @override
-    def remove_checkpoint(self, filepath: Any) -> None:
-        if self.is_global_zero:
-            checkpoints.remove(self.runtime, filepath)
-
-    @override
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
-        channel, options = self.runtime.channel, self.runtime.options.storage_options
-        self.runtime.saver.wait(channel)
-        self.runtime.begin_restore()
-        self._restore.close()
-        return self._restore.open(checkpoint_path, channel, weights_only, fitting, options)
-
-    @override
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        with self.runtime.channel.raising_on_all("the other ranks to load their shards"):
-            with recording_initializers():
-                sharded = self.runtime.attach()
-            if isinstance(self.precision_plugin, package_of(self).get("plugins.DoublePrecision")):
-                # Lightning converts later, which would round.
-                self.precision_plugin.convert_module(self.lightning_module)
-            self._restore.load_model(sharded, checkpoint["state_dict"], strict)
-            averaging.defer_loading(self.lightning_module.trainer, sharded)
-
-    @override
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with (
-            self.runtime.channel.raising_on_all("the other ranks to load their optimizer state"),
-            progress.hidden(self.lightning_module.trainer.progress_bar_callback is None),
-        ):
-            self._restore.load_optimizers(self.runtime.sharded, self.optimizers, self.runtime.adapters, checkpoint)

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests.checkpoint.s3 import running
 from tests.ranks import DEFAULT, GLOO_ON_CUDA, NCCL, SIMULATED, Ranks
 
 GPU_SETUPS = {"nccl-1": (1, NCCL), "gloo-2": (2, GLOO_ON_CUDA), "nccl-2": (2, NCCL)}
@@ -47,3 +48,17 @@ def gpus(request, ranks):
     if request.param == "nccl-2":
         pytest.skip("on CPU it would repeat gloo-2")
     return ranks(size, SIMULATED)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    pytest.importorskip("moto")
+    pytest.importorskip("s3fs")
+    with running() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    s3_server.refuse(None)
+    return s3_server

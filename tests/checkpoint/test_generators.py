@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_shard import consolidate
 from tests.legs import error_of
@@ -38,6 +37,8 @@ class Noisy(Zoo):
     def train_dataloader(self):
         ids = range(6 * world())
         if self.data == "stateful":
+            from torchdata.stateful_dataloader import StatefulDataLoader  # which a GPU machine may lack
+
             return StatefulDataLoader(ids, 2, sampler=DistributedSampler(ids, world(), rank()))
         return DataLoader(range(6), 2, shuffle=True, **self.workers())
 

@@ -109,7 +109,8 @@ def message(sender, receiver):
 
 
 def exchanges():
-    channel = Channel(Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60)))
+    mesh = Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60)) if world() > 1 else Mesh()
+    channel = Channel(mesh)
     wanted = [message(sender, rank()) for sender in range(world())]
     expected = [[wire.TensorSpec(tuple(tensor.shape), tensor.dtype) for tensor in tensors] for tensors in wanted]
     arrived = wire.all_to_all(channel, "a test", [message(rank(), other) for other in range(world())], expected)

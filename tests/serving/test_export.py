@@ -33,7 +33,7 @@ from tests.legs import assert_holds, assert_identical, contents, leg
 from tests.models import Zoo, assert_same, everywhere, train_plainly, zoo_batch
 
 TABLES = everywhere("row_wise") | {"item": {"sharding": "column_wise"}, "bias": {"sharding": "data_parallel"}}
-FIXTURE = Path(__file__).with_name("format_1")
+FIXTURE = Path(__file__).parents[1] / "checkpoint" / "format_1"
 
 
 class Described(Zoo):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.optim.rules import RULES
 from lightning_shard.plan.placement import TablePlan, grid
@@ -26,8 +25,7 @@ def random_bands(generator, size, most):
 @pytest.mark.parametrize("seed", range(30))
 def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
     generator, plans = random.Random(seed), {}
-    channel = Channel(Mesh())
-    channel.mesh.size = 12  # laying stores out needs no other rank
+    mesh = Mesh(size=12)  # laying stores out needs no other rank
     for number in range(5):
         rows, cols = generator.randint(1, 40), generator.randint(1, 6)
         shards = grid(
@@ -36,7 +34,7 @@ def test_every_id_is_routed_to_the_slot_that_holds_it(seed):
         table = Table({str(number): nn.Embedding(rows, cols)})
         plans[table] = TablePlan(rows=rows, cols=cols, sharding="grid", shards=shards)
     routed = 0
-    for store in build_stores(plans, channel.mesh, Path(), {}):
+    for store in build_stores(plans, mesh, Path(), {}):
         seen = []
         for table in store.layout.bands:
             for band in store.layout.bands[table]:

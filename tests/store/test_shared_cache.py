@@ -14,6 +14,7 @@ from torch import nn
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
+from lightning_shard.kinds import KINDS
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.rules import AdagradRule
 from lightning_shard.optim.table_state import TableState
@@ -33,7 +34,7 @@ RULE = AdagradRule(lr=0.5, eps=0.1)
 
 def shared_store(heights, factor):
     channel, plans = Channel(Mesh()), {}
-    sharded = ShardedModel.attach(nn.ModuleList(nn.Embedding(rows, 3) for rows in heights), channel, Phases())
+    sharded = ShardedModel.attach(nn.ModuleList(nn.Embedding(rows, 3) for rows in heights), KINDS, channel, Phases())
     for table, rows in zip(sharded.tables.values(), heights, strict=True):
         shards = (Shard(0, range(rows), range(3)),)
         options = {"storage": "host", "cache_load_factor": factor, "kernel": "torch"}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_shard import tuning
-from lightning_shard.checkpoint import contents, full
-from lightning_shard.checkpoint.destinations import Destination
-from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.optimizers import in_backward_states
 from lightning_shard.checkpoint.saver import Saver
-from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.kinds import KINDS
@@ -61,7 +55,7 @@ class Runtime:
         self.phases = Phases()
         self.saver = Saver(options.async_checkpoints, options.incremental_checkpoints)
         self.adapters: tuple[OptimizerAdapter, ...] = ()  # see Note [Only leaves are adapted]
-        self._optimizers: Sequence[Optimizer] = ()  # the Trainer's
+        self.optimizers: Sequence[Optimizer] = ()  # the Trainer's
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
         self.is_accumulating = False  # gradients wait for a later batch's optimizer step
         self._channel: Channel | None = None
@@ -155,7 +149,7 @@ class Runtime:
         assert self.model is not None and self.attached
         if self.attached.tables:
             wrappers.refuse_across_ranks(optimizers)
-        self._optimizers, leaves = list(optimizers), self._leaves(optimizers)
+        self.optimizers, leaves = list(optimizers), self._leaves(optimizers)
         sparse = {m.weight for m in self.model.modules() if isinstance(m, TableModule) and m.sparse}
         known, partition = {x.optimizer: x for x in self.adapters}, self.settings.partition_optimizer
         self._unhook_optimizers()
@@ -233,6 +227,11 @@ class Runtime:
             adapter.mark_stepped()
 
     # Optimizers
+
+    @property
+    def follows_optimizers(self) -> bool:
+        """From the set-up of a fit's optimizers until that fit stops."""
+        return self._optimizer_hooks is not None
 
     def follow_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         """Callbacks may replace the optimizers during a fit, and another Trainer may move the tables after it."""
@@ -394,26 +393,3 @@ class Runtime:
                 sharded.detach(placement.gather(sharded, ranks))
         in_backward.drop_state(sharded)
         self.adapters = ()
-
-    def begin_checkpoint(self) -> None:
-        """Before the model's state dict is taken for a checkpoint."""
-        if (sharded := self.attached) and not sharded.channel.is_standby:
-            refuse_mid_exchange(sharded.channel, self.phases)
-        for adapter in self.adapters:
-            adapter.partition.widen()  # the module may save from inside the optimizer's step
-
-    def save(self, checkpoint: dict[str, Any], destination: Destination, step: int, may_follow_update: bool) -> None:
-        """A collective. `may_follow_update` allows a save between an optimizer's step and the end of its batch."""
-        sharded, is_uncounted = self.sharded, self.phases.state is Phase.UPDATED and not may_follow_update
-        if Phase.SHARDS in sharded.engine.phases:
-            raise CheckpointError("No checkpoint can be saved inside `local_shards()`. End that `with` block first.")
-        adapters = self.adapters if "optimizer_states" in checkpoint or self._optimizer_hooks else ()
-        with sharded.together("a checkpoint, which all ranks must save"):
-            require_whole_step(sharded, adapters, step, is_uncounted or self.phases.torn_in is Phase.UPDATED)
-            if "optimizer_states" in checkpoint:
-                checkpoint = checkpoint | in_backward_states(sharded, self.adapters)
-            checkpoint = contents.with_sharded_tensors(checkpoint, sharded)
-            write = partial(self.saver.write, destination, step, self.plan)
-            if self.options.state_dict_type == "full":
-                write = partial(full.write_file, destination)
-            contents.save(checkpoint, write, sharded, self.adapters, self._optimizers)

@@ -16,6 +16,7 @@ from lightning_shard.checkpoint.optimizers import state_of
 from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
+from lightning_shard.runtime import saving
 from lightning_shard.trainer import averaging, checkpoints
 from lightning_shard.trainer.base import StrategyBase
 from lightning_shard.trainer.packages import package_of
@@ -25,7 +26,7 @@ class CheckpointHooks(StrategyBase):
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self._notice_failure()
-        self.runtime.begin_checkpoint()
+        saving.begin_checkpoint(self.runtime)
         return noting_entries(super().lightning_module_state_dict())
 
     @override

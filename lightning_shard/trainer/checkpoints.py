@@ -21,6 +21,7 @@ from lightning_shard.checkpoint.remote import RemoteDirectory
 from lightning_shard.checkpoint.whole_step import PartwayError
 from lightning_shard.checkpoint.writer import naming
 from lightning_shard.phase import Phase
+from lightning_shard.runtime import saving
 from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer.packages import package_of
 
@@ -58,7 +59,7 @@ def save_sharded(trainer: Any, runtime: Runtime, checkpoint: dict[str, Any], pat
         is_manual = not trainer.lightning_module.automatic_optimization
         place = destination_for(path, _options(runtime, storage_options))
         try:
-            return runtime.save(checkpoint, place, trainer.global_step, may_follow_update=is_manual)
+            return saving.save(runtime, checkpoint, place, trainer.global_step, may_follow_update=is_manual)
         except PartwayError as error:
             if failure is None:
                 raise

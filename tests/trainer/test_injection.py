@@ -78,7 +78,7 @@ def test_ranks_that_wait_for_each_other_are_freed_as_well(tmp_path):
     "phase",
     [
         "in_backward",
-        "lightning_shard.lookup.messages.Request.answer",
+        "lightning_shard.lookup.messages.ServedRoute.answer",
         "on_before_optimizer_step",
         "lightning_shard.reshard.transfer.count_turns",
     ],

@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
+
 from tests.examples import ROOT, launch
 
 # None of these is on every GPU machine. The ranks and pytest, which are other processes, get the same blocks.
 ABSENT = ["fbgemm_gpu", "numba", "jsonargparse", "torchdata", "pandas"]
 
 
+@pytest.mark.slow
 def test_the_report_runs_on_cpu_without_the_optional_packages(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n")
     arguments = ["--device=cpu", "-k", "offloaded or checkpoint", "--steps", "small"]

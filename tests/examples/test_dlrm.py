@@ -22,6 +22,7 @@ LAPTOP = ["--config", str(ROOT / "examples/dlrm/laptop.yaml")]
 SMALL = [*LAPTOP, "--model.max_rows=500", "--data.batch_size=10", "--trainer.enable_progress_bar=false"]
 
 
+@pytest.mark.slow
 def test_the_laptop_config_learns_from_generated_rows_and_says_what_they_are(tmp_path):
     output = launch(tmp_path, "-m", "examples.dlrm", "fit", *LAPTOP, "--data.generated_batches=100")
     assert "using generated rows" in output

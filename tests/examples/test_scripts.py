@@ -60,6 +60,7 @@ def next_item_figures(output):
     return re.findall(r"@10: (\S+) \(most popular films: (\S+)\)", output)
 
 
+@pytest.mark.slow
 def test_next_item_beats_popularity(ranks, tmp_path):
     output, _ = ranks(2).run(printed, tmp_path, next_item.main, ["--epochs=2"])
     assert re.search(r"film +9,067 x 32 .* row_wise +0,1 ", output)
@@ -84,6 +85,7 @@ def test_next_item_gives_the_same_figures_on_one_and_two_ranks(ranks, tmp_path):
     assert one == two and len(one) == 2 and all(float(model) > 0 for model, _ in one)
 
 
+@pytest.mark.slow
 def test_hashed_ids_prints_both_figures_at_the_same_memory(ranks, tmp_path):
     output, _ = ranks(2).run(printed, tmp_path, hashed_ids.main, [])
     figures = re.search(r"Keyed, 2,048 slots: AUROC (\S+)\nModulo, 2,256 rows: AUROC (\S+)\n$", output).groups()

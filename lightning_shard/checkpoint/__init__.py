@@ -1,1 +1,1 @@
-"""The checkpoint format: writing, reading, where it is kept, and exporting it."""
+"""Checkpoints: their format, the places that keep them, and the code that writes and reads them."""

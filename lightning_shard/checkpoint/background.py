@@ -13,27 +13,33 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch.distributed as dist
 
+from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.incremental import SaveHistory
+from lightning_shard.checkpoint.payload import Payload
+from lightning_shard.checkpoint.writer import write_directory
 from lightning_shard.comm.mesh import Mesh
+
+T = TypeVar("T")
 
 
 class BackgroundRanks:
-    """`Writers`. Making it is a collective, on the main threads."""
+    """The threads of all ranks, as `Writers`. Making it is a collective, on the main threads."""
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh.on_new_group()
         self._group = self.mesh.control_group
 
-    def broadcast_object(self, point: str, value: Any) -> Any:
+    def broadcast_object(self, point: str, value: T) -> T:
         values = [value]
         self._run(point, dist.broadcast_object_list, values, 0)
         return values[0]
 
-    def gather_unannounced(self, point: str, value: Any) -> list[Any]:
+    def gather_unannounced(self, point: str, value: T) -> list[T]:
         values = [value] * self.mesh.size if self.mesh.rank == 0 else []
         self._run(point, dist.gather_object, value, values or None)
         return values
@@ -49,13 +55,15 @@ class BackgroundRanks:
                 self._run(point, dist.all_gather_object, messages, message)
             raise
         self._run(point, dist.all_gather_object, messages, None)
-        if any(messages):  # not a RankError, which would say that the other ranks' main threads know of it
+        if any(messages):
+            # A RankError would mean that the other ranks' main threads know of the failure already.
             raise CheckpointError("\n".join(filter(None, messages)))
 
-    def _run(self, point: str, collective: Callable[..., Any], *args: Any) -> None:
+    def _run(self, point: str, collective: Callable[..., object], *args: object) -> None:
+        if self.mesh.size == 1:
+            return
         try:
-            if self.mesh.size > 1:
-                collective(*args, group=self._group)
+            collective(*args, group=self._group)
         except RuntimeError as error:
             raise CheckpointError(
                 f"A background save on rank {self.mesh.rank} lost contact with another rank while waiting for {point}. "
@@ -63,9 +71,10 @@ class BackgroundRanks:
             ) from error
 
     def close(self) -> None:
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group is not None:
-            with suppress(ValueError, AssertionError):  # it has gone with the default group
+            with suppress(ValueError, AssertionError):  # it was destroyed together with the default group
                 dist.destroy_process_group(group)
 
 
@@ -73,54 +82,85 @@ class BackgroundRanks:
 class _Task:
     future: Future[None]
     path: str
-    leaves_it: bool  # whether there is a checkpoint at `path` afterwards
+    exists_afterwards: bool  # whether there is a checkpoint at `path` once the task has succeeded
+
+
+@dataclass(frozen=True)
+class _Notice:
+    waits_for: list[Future[None]]
+    notify: Callable[[], None]
 
 
 class Worker:
-    """Only the main thread calls it. A task stays listed until it has succeeded or its error has been taken."""
+    """The thread and its queue, which only the main thread calls. A task stays listed until `take_error` sees it."""
 
-    def __init__(self, ranks: BackgroundRanks) -> None:
-        self.ranks = ranks
+    def __init__(self, mesh: Mesh) -> None:
+        """A collective."""
+        self._ranks = BackgroundRanks(mesh)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="lightning_shard.checkpoints")
         self._tasks: list[_Task] = []
-        self._notices: deque[tuple[list[Future[None]], Callable[[], None]]] = deque()  # each with what it waits for
+        self._notices: deque[_Notice] = deque()
 
     @property
     def is_idle(self) -> bool:
         return not self._tasks
 
-    def submit(self, work: Callable[[], None], path: str, leaves_it: bool = True) -> None:
-        held = [work]  # the executor would keep it, and so its snapshot, for a moment after the future is done
-        self._tasks.append(_Task(self._thread.submit(lambda: held.pop()()), path, leaves_it))
+    def save(self, destination: Destination, snapshot: Payload, history: SaveHistory | None) -> None:
+        # The executor keeps a task's arguments for a moment after its future is done. The task takes the snapshot out
+        # of this list, so that its memory is free by the time that `wait` returns.
+        holder = [snapshot]
 
-    def submit_unless_failed(self, work: Callable[[], None], path: str, leaves_it: bool) -> None:
-        """`work` is skipped if any task before it fails."""
-        earlier = [task.future for task in self._tasks]
-        self.submit(lambda: None if any(future.exception() for future in earlier) else work(), path, leaves_it)
+        def write() -> None:
+            write_directory(destination, holder.pop(), self._ranks, history)
 
-    def add_notice(self, notice: Callable[[], None]) -> None:
+        self._tasks.append(_Task(self._thread.submit(write), str(destination), exists_afterwards=True))
+
+    def run_unless_failed(self, work: Callable[[], None], path: str, exists_afterwards: bool) -> None:
+        """Queue `work` on `path`. It is skipped if any task before it fails."""
+        earlier = self._futures()
+
+        def run() -> None:
+            if _have_succeeded(earlier):
+                work()
+
+        self._tasks.append(_Task(self._thread.submit(run), path, exists_afterwards))
+
+    def add_notice(self, notify: Callable[[], None]) -> None:
         """`give_notices` calls it once the tasks so far have succeeded. It is dropped if one of them fails."""
-        self._notices.append(([task.future for task in self._tasks], notice))
+        self._notices.append(_Notice(self._futures(), notify))
 
     def give_notices(self) -> None:
-        while self._notices and all(future.done() for future in self._notices[0][0]):
-            futures, notice = self._notices.popleft()
-            if not any(future.exception() for future in futures):
-                notice()
+        while self._notices and all(future.done() for future in self._notices[0].waits_for):
+            notice = self._notices.popleft()
+            if _have_succeeded(notice.waits_for):
+                notice.notify()
 
     def will_exist(self, path: str) -> bool | None:
-        """None if no unfinished task bears on it."""
-        return next((x.leaves_it for x in reversed(self._tasks) if x.path == path and not x.future.done()), None)
+        """None if no unfinished task changes that path."""
+        for task in reversed(self._tasks):
+            if task.path == path and not task.future.done():
+                return task.exists_afterwards
+        return None
 
     def wait(self) -> None:
-        wait([task.future for task in self._tasks])
+        wait(self._futures())
 
     def take_error(self) -> BaseException | None:
-        """The first error of the tasks that have ended."""
+        """Forget the tasks that have ended, and return the first of their errors."""
         ended = [task for task in self._tasks if task.future.done()]
         self._tasks = [task for task in self._tasks if task not in ended]
-        return next(filter(None, (task.future.exception() for task in ended)), None)
+        for task in ended:
+            if (error := task.future.exception()) is not None:
+                return error
+        return None
 
     def close(self) -> None:
         self._thread.shutdown()
-        self.ranks.close()
+        self._ranks.close()
+
+    def _futures(self) -> list[Future[None]]:
+        return [task.future for task in self._tasks]
+
+
+def _have_succeeded(futures: list[Future[None]]) -> bool:
+    return all(future.exception() is None for future in futures)

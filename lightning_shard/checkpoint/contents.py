@@ -1,4 +1,4 @@
-"""Between a Lightning checkpoint dict and a checkpoint directory.
+"""How Lightning's checkpoint dict and the optimizers' state map to stored tensors and objects, in both directions.
 
 Note [State belongs to the model]
 Tensors are stored whole-shaped under the plain module's parameter names, whichever ranks wrote which parts. The rest
@@ -12,61 +12,40 @@ silently pair the wrong elements of a channels-last parameter.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import mismatches
-from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
-from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
-from lightning_shard.optim.combined import CombinedOptimizer
 from lightning_shard.optim.state_shapes import arrays_in
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.store.table import Table, table_of
-from lightning_shard.weight import copies
-from lightning_shard.weight.remote.arrays import Array
-from lightning_shard.weight.tensors import ShardedTensor, view_of
+from lightning_shard.weight.tensors import ShardedTensor
 
-_REST = "checkpoint"
+SKELETON = "checkpoint"  # the stored object that is Lightning's dict, with references in place of its tensors
+IN_BACKWARD = "in_backward_optimizer_states"  # an entry of that dict: by table, a list of state dicts
+LOADERS = "combined_loader"  # Lightning's key for the loaders' states, in the training loop's state
+
+# The keys of a reference.
 _REFERENCE = "lightning_shard.tensor"
-_IS_DERIVED = "is_derived"  # in a reference. See `_DerivedPart`
+_IS_DERIVED = "is_derived"
+
 # Entries that are loaded shard by shard. The last two are state dicts of Lightning's weight averaging.
 _IN_SHARDS = {"state_dict", "optimizer_states", "current_model_state", "average_model_state"}
-IN_BACKWARD = "in_backward_optimizer_states"  # by table, a list of state dicts
-_OPTIMIZERS = ("optimizer_states", IN_BACKWARD)
-_IS_ENTRY = "_is_checkpoint_entry"  # on a tensor. See `noting_entries`
-LOADERS = "combined_loader"
 
-KeyPath = tuple[Any, ...]
-
-
-class _DerivedPart(TensorPart):
-    """Of what a hook took for an ordinary tensor, and so expects to get back as one."""
+KeyPath = tuple[Any, ...]  # the keys and indices that lead to a leaf of nested containers
 
 
 class DerivedTensor(StoredTensor):
-    """A `_DerivedPart` that is not yet read, such as the weights that a wrapper keeps beside its optimizer's state."""
+    """A stored tensor that was derived from a table, such as a wrapper's copy of the weights beside its state."""
 
 
 # Saving
-
-
-def _part_of(array: Array, shape: torch.Size, kind: type[TensorPart]) -> TensorPart:
-    """The array in that shape, as this rank saves it. Of several copies, the first is written."""
-    own, block = array.own, array.block
-    if own is None or own != next(x for x in array.shards if (x.rows, x.cols) == (own.rows, own.cols)):
-        return kind(shape, block.dtype, [])
-    if tuple(shape) == (max(x.rows.stop for x in array.shards), max(x.cols.stop for x in array.shards)):
-        return kind(shape, block.dtype, [((own.rows.start, own.cols.start), block)])
-    return kind(shape, block.dtype, list(boxes(shape, own.rows.start * len(own.cols), block.reshape(-1))))
 
 
 def optimizer_state(adapter: OptimizerAdapter | None) -> dict[str, Any]:
@@ -87,56 +66,27 @@ def optimizer_state(adapter: OptimizerAdapter | None) -> dict[str, Any]:
 
 
 def _has_entries(saved: Mapping[str, Any]) -> bool:
-    """Whether an optimizer's state dict has torch's form, as far as its parameters' state goes."""
+    """Whether an optimizer's state dict has torch's form, with an entry for each parameter."""
     return isinstance(saved.get("state"), Mapping) and "param_groups" in saved
 
 
-def _is_empty(state: Any) -> bool:
+def _is_empty(state: object) -> bool:
     return isinstance(state, dict) and not state
 
 
 def _copy_of(state: Any) -> Any:
-    """Some optimizers keep a number of their own among their parameters' dicts."""
+    """A shallow copy of one entry of an optimizer's state. Some optimizers keep a plain number among the dicts."""
     return dict(state) if isinstance(state, dict) else state
 
 
 def split_state(adapter: OptimizerAdapter, parameter: Tensor) -> dict[str, TensorPart]:
     """The entries of a dense parameter's state that are split over the ranks."""
-    parts, state = {}, adapter.optimizer.state.get(parameter, {})
+    parts = {}
+    state = adapter.optimizer.state.get(parameter, {})
     for name in adapter.partition.split_arrays(parameter, state):
         pieces = boxes(parameter.shape, adapter.partition.parts[parameter].start, state[name])
         parts[name] = TensorPart(parameter.shape, state[name].dtype, list(pieces), parameter.dim_order())
     return parts
-
-
-def noting_entries(state: dict[str, Any]) -> dict[str, Any]:
-    """For the model's and the optimizers' state dicts. Wherever a hook moves their tables, they stay in shards."""
-
-    def note(_: KeyPath, value: Any) -> Any:
-        if isinstance(value, ShardedTensor) and view_of(value).storage.is_alias:
-            setattr(value, _IS_ENTRY, True)
-        return value
-
-    return rebuild(state, note)
-
-
-def with_sharded_tensors(checkpoint: dict[str, Any], sharded: ShardedModel) -> dict[str, Any]:
-    """A collective. The tables, their optimizer state and whatever a hook has derived from them, as `TensorPart`s."""
-    found: dict[KeyPath, Tensor] = {}
-    rebuild(checkpoint, lambda path, x: found.setdefault(path, x) if isinstance(x, ShardedTensor) else x)
-    parts: dict[KeyPath, Any] = {}
-    made: dict[Any, TensorPart] = {}  # the keys of a tied table share one
-    entries = {path for path, tensor in found.items() if path[0] in _OPTIMIZERS or hasattr(tensor, _IS_ENTRY)}
-    for path, held in copies.for_saving(sharded.service, found, entries).items():
-        if isinstance(held, Tensor):
-            parts[path] = held
-            continue
-        kind = TensorPart if hasattr(found[path], _IS_ENTRY) or path[0] in ("state_dict", IN_BACKWARD) else _DerivedPart
-        if (id(held), kind) not in made:
-            block = held.block.to(found[path].dtype) if kind is _DerivedPart else held.block  # half-size rows
-            made[id(held), kind] = _part_of(replace(held, block=block), found[path].shape, kind)
-        parts[path] = made[id(held), kind]
-    return rebuild(checkpoint, lambda path, value: parts.get(path, value)) if parts else checkpoint
 
 
 def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:
@@ -146,85 +96,16 @@ def parameter_names(model: nn.Module, adapter: OptimizerAdapter) -> list[str]:
     return [name_of.get(parameter, f"#{index}") for index, parameter in enumerate(parameters)]
 
 
-def save(
-    checkpoint: dict[str, Any],
-    write: Callable[..., None],
-    sharded: ShardedModel,
-    adapters: Sequence[OptimizerAdapter],
-    optimizers: Sequence[Optimizer],
-) -> None:
-    """A collective. `optimizers` are the Trainer's, of which a wrapper has no adapter of its own.
-
-    `write` is `write_directory` with its place given, or something that takes the same arguments.
-    """
-    assert sharded.plan is not None
-    channel, named = sharded.channel, {x.optimizer: parameter_names(sharded.model, x) for x in adapters}
-    for combined in (optimizer for optimizer in optimizers if isinstance(optimizer, CombinedOptimizer)):
-        if all(inner in named for inner in combined.optimizers):
-            named[combined] = [name for inner in combined.optimizers for name in named[inner]]
-    names = [named.get(optimizer, []) for optimizer in optimizers] if adapters else []
-    shards = _shards_by_address(sharded.tables.values(), adapters)
-    tensors: dict[str, TensorPart] = {}
-    keys: dict[TensorPart, str] = {}
-
-    def extract(path: KeyPath, value: Any) -> Any:
-        if type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and value.data_ptr() in shards:
-            raise CheckpointError(
-                f"The checkpoint's entry {list(path)} is one rank's shard of table '{shards[value.data_ptr()].name}', "
-                "and the other shards would be lost. Take it outside `local_shards()`, where it is whole."
-            )
-        is_state = path[0] == "optimizer_states" and len(path) == 5 and path[2] == "state"
-        if (is_state or path[0] == "state_dict") and _is_plain_tensor(value):
-            pieces = [((0,) * value.dim(), value)] if channel.mesh.rank == 0 else []
-            value = TensorPart(value.shape, value.dtype, pieces, value.dim_order())
-        if not isinstance(value, TensorPart):
-            return value
-        if is_state and path[1] < len(names) and path[3] in range(len(names[path[1]])):
-            path = (*path[:3], names[path[1]][path[3]], path[4])
-        key = keys.get(value) or ".".join(map(str, path))
-        while tensors.setdefault(key, value) is not value:  # "a.b", and "b" inside "a"
-            key += "_"
-        keys[value] = key
-        return {_REFERENCE: key, _IS_DERIVED: True} if isinstance(value, _DerivedPart) else {_REFERENCE: key}
-
-    with channel.raising_on_all("a checkpoint, which all ranks must save"):
-        rest = dict(rebuild(checkpoint, extract))
-    objects = {_REST: rest} if channel.mesh.rank == 0 else {}
-    if loaders := fit_loop_state(rest).pop(LOADERS, None):
-        objects[f"loaders.{channel.mesh.rank}"] = loaders
-    if generators := rest.pop(GENERATORS, None):
-        objects[f"generators.{channel.mesh.rank}"] = generators
-    parts = [value for value in checkpoint.get("state_dict", {}).values() if isinstance(value, TensorPart)]
-    summary = {
-        "epoch": checkpoint.get("epoch"),
-        "global_step": checkpoint.get("global_step"),
-        "world_size": channel.mesh.size,
-        "tables": [keys[part] for part in parts if len(part.shape) > 1],
-        "parameters": names,
-        "plan": sharded.plan.to_dict(),
-        "fingerprint": sharded.fingerprint,
-    }
-    if bookkeeping := [keys[part] for part in parts if len(part.shape) == 1]:
-        summary["bookkeeping"] = bookkeeping
-    write(channel, tensors, objects, summary)
+def reference_to(key: str, is_derived: bool) -> dict[str, object]:
+    """What stands in the stored dict in place of the tensor `key`."""
+    if is_derived:
+        return {_REFERENCE: key, _IS_DERIVED: True}
+    return {_REFERENCE: key}
 
 
-def with_tensors(objects: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The checkpoint dict that `save` took apart, from rank 0's objects and the whole tensors."""
-    return rebuild(objects[_REST], lambda _, value: tensors[value[_REFERENCE]] if _is_reference(value) else value)
-
-
-def _shards_by_address(tables: Iterable[Table], adapters: Sequence[OptimizerAdapter]) -> dict[int, Table]:
-    return {
-        array.data_ptr(): table
-        for table in tables
-        for array in (table.local, *(array for adapter in adapters for array in adapter.state.arrays(table).values()))
-        if array.numel() and not table.replicated
-    }
-
-
-def _is_plain_tensor(value: Any) -> bool:
-    return type(value) is Tensor and value.layout == torch.strided and not value.is_quantized and value.numel() > 0
+def with_tensors(skeleton: dict[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The stored dict, with the whole tensors in place of its references."""
+    return rebuild(skeleton, lambda _, value: tensors[value[_REFERENCE]] if _is_reference(value) else value)
 
 
 # Loading
@@ -233,15 +114,19 @@ def _is_plain_tensor(value: Any) -> bool:
 def load(reader: Reader, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint dict, with a `StoredTensor` in each tensor's place, and without the loaders' states."""
 
-    def resolve(path: KeyPath, value: Any) -> Any:
+    def resolve(path: KeyPath, value: Any) -> object:
         if not _is_reference(value):
             return value
         stored = reader.tensor(value[_REFERENCE])
         if not value.get(_IS_DERIVED):
             return stored
-        return stored.load() if _IN_SHARDS.isdisjoint((path[0], *path[2:3])) else DerivedTensor(**vars(stored))
+        # An entry is at the top of the dict, or at ("callbacks", the callback's key, the entry).
+        entry_names = (path[0], *path[2:3])
+        if _IN_SHARDS.isdisjoint(entry_names):
+            return stored.load()
+        return DerivedTensor(**vars(stored))
 
-    return rebuild(reader.load_object(_REST, weights_only), resolve)
+    return rebuild(reader.load_object(SKELETON, weights_only), resolve)
 
 
 def saved_plan(reader: Reader) -> ShardingPlan | None:
@@ -262,7 +147,7 @@ def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int
     return True
 
 
-def load_tensors(value: Any, read: Callable[[StoredTensor], Any] = StoredTensor.load) -> Any:
+def load_tensors(value: Any, read: Callable[[StoredTensor], object] = StoredTensor.load) -> Any:
     """`value`, with every `StoredTensor` in it read."""
     return rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
 
@@ -275,31 +160,47 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], na
     if not _has_entries(saved):
         adapter.optimizer.load_state_dict(load_tensors(saved))
         return
-    ordinary, tables, partition = {key: _copy_of(x) for key, x in saved["state"].items()}, {}, adapter.partition
-    states = {parameter: ordinary.get(index, {}) for index, parameter in _parameters(adapter, saved).items()}
-    split = partition.whole_arrays(states)
+    states_by_index = {key: _copy_of(state) for key, state in saved["state"].items()}
+    states = {parameter: states_by_index.get(index, {}) for index, parameter in _parameters(adapter, saved).items()}
+    to_split = adapter.partition.whole_arrays(states)
     name_of = dict(zip(states, names, strict=False))
+
+    table_arrays = {}
     for parameter, state in states.items():
-        if table := table_of(parameter):
+        table = table_of(parameter)
+        if table is not None:
             state.update(table.fit_state(state))
         mismatches.check_state(adapter, parameter, state, name_of.get(parameter))
-        if table is not None:
-            tables[table] = {n: x for n, x in arrays_in(table, state).items() if not isinstance(x, ShardedTensor)}
-            for name in tables[table]:
-                del state[name]
+        if table is not None and (arrays := _take_table_arrays(table, state)):
+            table_arrays[table] = arrays
         for name, value in state.items():
-            if name not in split.get(parameter, ()):  # a copy, so that training does not lean on a mapped file
-                state[name] = value.clone() if isinstance(value, Tensor) else load_tensors(value)
-            elif isinstance(value, StoredTensor):
-                state[name] = value.load_flat(partition.parts[parameter])
+            if name in to_split.get(parameter, ()):
+                state[name] = _own_slice(adapter, parameter, value)
+            elif isinstance(value, Tensor):
+                state[name] = value.clone()  # so that training does not depend on a mapped file
             else:
-                state[name] = partition.cut(parameter, value)
+                state[name] = load_tensors(value)
+
     # The arrays go to their shards first, so that the optimizer's own loading code gets them as whole tensors.
-    tables = {table: arrays for table, arrays in tables.items() if arrays}
-    adapter.state.load(tables)
-    for table, arrays in tables.items():
+    adapter.state.load(table_arrays)
+    for table, arrays in table_arrays.items():
         states[table.weight].update({name: adapter.state.of(table)[name] for name in arrays})
-    adapter.optimizer.load_state_dict(load_tensors({**saved, "state": ordinary}))
+    adapter.optimizer.load_state_dict(load_tensors({**saved, "state": states_by_index}))
+
+
+def _take_table_arrays(table: Table, state: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return the entries of a table's optimizer state that must be loaded shard by shard."""
+    arrays = {name: array for name, array in arrays_in(table, state).items() if not isinstance(array, ShardedTensor)}
+    for name in arrays:
+        del state[name]
+    return arrays
+
+
+def _own_slice(adapter: OptimizerAdapter, parameter: Tensor, whole: Tensor | StoredTensor) -> Tensor:
+    """This rank's part of a dense parameter's state under `partition_optimizer`."""
+    if isinstance(whole, StoredTensor):
+        return whole.load_flat(adapter.partition.parts[parameter])
+    return adapter.partition.cut(parameter, whole)
 
 
 def in_order(saved: Mapping[str, Any], saved_names: Sequence[str], names: Sequence[str]) -> Mapping[str, Any]:
@@ -308,7 +209,8 @@ def in_order(saved: Mapping[str, Any], saved_names: Sequence[str], names: Sequen
     if sorted(saved_names) != sorted(names) or indices != list(range(len(names))):
         return saved
     position = {name: index for index, name in enumerate(names)}
-    state = {position[saved_names[index]] if index in indices else index: own for index, own in saved["state"].items()}
+    new_index = {old: position[name] for old, name in enumerate(saved_names)}
+    state = {new_index.get(key, key): entry for key, entry in saved["state"].items()}
     return {**saved, "state": state}
 
 
@@ -316,22 +218,21 @@ def in_order(saved: Mapping[str, Any], saved_names: Sequence[str], names: Sequen
 
 
 def _parameters(adapter: OptimizerAdapter, saved: Mapping[str, Any]) -> dict[int, Tensor]:
-    ours = [group["params"] for group in adapter.optimizer.param_groups]
-    theirs = [group["params"] for group in saved["param_groups"]]
-    if list(map(len, ours)) != list(map(len, theirs)):
+    """The optimizer's parameters, by their indices in the state dict `saved`."""
+    own_groups = [group["params"] for group in adapter.optimizer.param_groups]
+    saved_groups = [group["params"] for group in saved["param_groups"]]
+    own_sizes = [len(group) for group in own_groups]
+    saved_sizes = [len(group) for group in saved_groups]
+    if own_sizes != saved_sizes:
         raise ValueError(
-            f"The saved optimizer has groups of {list(map(len, theirs))} parameters, "
-            f"and this one of {list(map(len, ours))}. {mismatches.ADVICE}"
+            f"The saved optimizer has groups of {saved_sizes} parameters, and this one of {own_sizes}. "
+            f"{mismatches.ADVICE}"
         )
-    return {
-        i: parameter
-        for indices, group in zip(theirs, ours, strict=True)
-        for i, parameter in zip(indices, group, strict=True)
-    }
+    return dict(zip(chain(*saved_groups), chain(*own_groups), strict=True))
 
 
 def fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The training loop's own state, as a copy that has taken its place and is free to change."""
+    """The training loop's own state. It is first replaced by a copy, so the caller may change it."""
     if "state_dict" not in checkpoint.get("loops", {}).get("fit_loop", {}):
         return {}
     for key in ("loops", "fit_loop", "state_dict"):
@@ -340,11 +241,11 @@ def fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def _is_reference(value: Any) -> bool:
+def _is_reference(value: object) -> bool:
     return isinstance(value, dict) and _REFERENCE in value
 
 
-def rebuild(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+def rebuild(value: Any, change: Callable[[KeyPath, Any], object], path: KeyPath = ()) -> Any:
     """Nested containers with `change` applied to the leaves. Those in which nothing changes are not copied."""
     if type(value) is tuple:
         items = list(value)
@@ -353,8 +254,12 @@ def rebuild(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = (
     if not isinstance(value, dict | list) or _is_reference(value):
         return change(path, value)
     result = value
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if (new := rebuild(item, change, (*path, key))) is not item:
-            result = copy.copy(value) if result is value else result  # copying keeps a state dict's `_metadata`
-            result[key] = new
+    children = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, child in children:
+        new_child = rebuild(child, change, (*path, key))
+        if new_child is child:
+            continue
+        if result is value:
+            result = copy.copy(value)  # which keeps a state dict's `_metadata`
+        result[key] = new_child
     return result

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import BinaryIO, Protocol
 
 from fsspec.core import split_protocol
 
-from lightning_shard.checkpoint import local
+from lightning_shard.checkpoint.format import StorageOptions
+from lightning_shard.checkpoint.local import LocalDirectory
 from lightning_shard.checkpoint.remote import RemoteDirectory
 
 
 class Destination(Protocol):
-    """One checkpoint's place. Rank 0's is pickled to the others, and `str` of it names it in errors."""
+    """The path or URL of one checkpoint. Rank 0's is pickled to the other ranks, and `str` names it in errors.
+
+    A save calls `prepare`, then `create` or `share` for each file, then `commit`, and in any case `clean_up`.
+    """
 
     token: str  # new for every instance, and part of the names of the data files that it writes
-    options: Mapping[str, Any] | None  # fsspec's `storage_options`
+    options: StorageOptions
     request_bytes: int  # how many bytes could be read in the time that it takes to begin a read
 
-    def with_options(self, options: Mapping[str, Any] | None) -> Destination:
-        """The same place and token."""
+    def with_options(self, options: StorageOptions) -> Destination:
+        """The same path and token, with other credentials."""
 
     def prepare(self) -> None:
-        """On rank 0, before any rank writes."""
+        """On rank 0, before any rank writes. Refuses a directory of other files, and clears what killed saves left."""
+
+    def prepare_file(self) -> None:
+        """Instead of `prepare`, for a checkpoint that is one ordinary file."""
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
         """A new file, which is durable when the context ends and invisible to readers until `commit`."""
@@ -46,15 +53,16 @@ class Destination(Protocol):
         """On rank 0. Replaces what was there by the created files, in one step."""
 
     def clean_up(self) -> None:
-        """On rank 0, whether or not the save succeeded."""
+        """On rank 0, whether or not the save succeeded. Deletes the files that no checkpoint uses."""
 
-    def remove(self) -> None: ...
+    def remove(self) -> None:
+        """Delete the checkpoint, so that no half of it ever passes for a whole one."""
 
     def is_directory(self) -> bool:
-        """As opposed to an ordinary checkpoint file, or nothing."""
+        """False for an ordinary checkpoint file, and for a path that does not exist."""
 
     def saved_at(self) -> float | None:
-        """When it was committed. None if there is nothing but what an unfinished save left; 0 for other files."""
+        """The time of the commit. None if it is missing or unfinished, and 0 for a directory of other files."""
 
     def resolved(self) -> Destination:
         """The checkpoint that a link such as last.ckpt names now."""
@@ -62,83 +70,21 @@ class Destination(Protocol):
     def open(self, name: str) -> BinaryIO:
         """A committed file, which can seek. Raises FileNotFoundError."""
 
-    def manifest_text(self) -> bytes: ...
-
-
-class LocalDirectory:
-    """On a local or mounted file system. See Note [Atomic saves]."""
-
-    options: Mapping[str, Any] | None = None
-    request_bytes = 384 << 10  # 0.15 ms at 2.5 GB/s, as from the page cache
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._staging = path, local.staging_for(path)
-        self.token = local.token_of(self._staging)
-
-    def __str__(self) -> str:
-        return str(self._path)
-
-    def with_options(self, options: Mapping[str, Any] | None) -> Destination:
-        return self
-
-    def prepare(self) -> None:
-        local.prepare(self._staging, self._path)
-
-    @contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        self._staging.mkdir(parents=True, exist_ok=True)  # on a host that does not share it, which rank 0 finds out
-        with (self._staging / name).open("wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-
-    def share(self, source: Destination, old: str, new: str, size: int) -> None:
-        if not isinstance(source, LocalDirectory) or (source._path / old).stat().st_size != size:
-            raise FileNotFoundError(f"{source}/{old}")
-        os.link(source._path / old, self._staging / new)
-
-    def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
-        files = [self._staging / name for name in names]
-        return {file.name: file.stat().st_size for file in files if file.exists()}
-
-    def open_created(self, name: str) -> BinaryIO:
-        stream = (self._staging / name).open("rb")
-        with suppress(AttributeError, OSError):  # the page cache would hide damage on the disk. macOS lacks the call
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return stream
-
-    def commit(self) -> None:
-        local.commit(self._staging, self._path)
-
-    def clean_up(self) -> None:
-        local.clean_up(self._staging, self._path)
-
-    def remove(self) -> None:
-        local.remove(self._path)
-
-    def is_directory(self) -> bool:
-        return self._path.is_dir()
-
-    def saved_at(self) -> float | None:
-        return local.saved_at(self._path)
-
-    def resolved(self) -> Destination:
-        return LocalDirectory(self._path.resolve())
-
-    def open(self, name: str) -> BinaryIO:
-        return (self._path / name).open("rb")
-
     def manifest_text(self) -> bytes:
-        return local.manifest_text(self._path)
+        """The JSON in `.metadata`. Raises CheckpointError if that is missing or damaged."""
 
 
 def local_path(path: str | os.PathLike[str]) -> Path | None:
-    """None for a remote URL."""
+    """The absolute path, or None for a remote URL."""
     protocol, rest = split_protocol(os.fspath(path))
-    return Path(os.path.abspath(os.path.expanduser(rest))) if protocol in (None, "file", "local") else None
+    if protocol not in (None, "file", "local"):
+        return None
+    return Path(os.path.abspath(os.path.expanduser(rest)))
 
 
-def destination_for(path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Destination:
+def destination_for(path: str | os.PathLike[str], storage_options: StorageOptions = None) -> Destination:
     """`storage_options` go to the fsspec back end of a URL. A local path has no use for them."""
     directory = local_path(path)
-    return RemoteDirectory(os.fspath(path), storage_options) if directory is None else LocalDirectory(directory)
+    if directory is None:
+        return RemoteDirectory(os.fspath(path), storage_options)
+    return LocalDirectory(directory)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 import tempfile
-import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from urllib.parse import urlsplit
 
 import safetensors
@@ -21,20 +20,23 @@ from fsspec.core import split_protocol, url_to_fs
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_shard.checkpoint import contents, stores
+from lightning_shard.checkpoint import contents, local, renames, staging, stores
 from lightning_shard.checkpoint.destinations import destination_for, local_path
-from lightning_shard.checkpoint.format import METADATA, CheckpointError, token_in
-from lightning_shard.checkpoint.local import move_file, remove, staging_for
+from lightning_shard.checkpoint.format import METADATA, CheckpointError, StorageOptions, token_in
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
+from lightning_shard.checkpoint.zip_checksums import check_zip_checksums
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.mesh import Mesh
 
 Location = str | os.PathLike[str]  # a path or an fsspec URL
 Bar: TypeAlias = tqdm
-StorageOptions = Mapping[str, Any] | None
-NAMES = "lightning_shard.names"  # a consolidated file's key for what the manifest knew: the tables and the parameters
-PLAN = "lightning_shard.plan"  # a full checkpoint's key for its plan and that plan's fingerprint
-LOADERS_BY_RANK = "lightning_shard.loaders"  # and for the states of the ranks' stateful loaders
-QUANTIZED = "lightning_shard.quantized"  # a quantized file's key for its index
+
+# Keys that this package adds to the dict in an ordinary file. Lightning ignores them.
+NAMES = "lightning_shard.names"  # the names of the tables and of each optimizer's parameters
+PLAN = "lightning_shard.plan"  # the plan and its fingerprint
+LOADERS_BY_RANK = "lightning_shard.loaders"  # the states of the ranks' stateful loaders
+QUANTIZED = "lightning_shard.quantized"  # the index of a quantized file
+
 _TORCH_STARTS = (b"PK\x03\x04", pickle.PROTO)  # of a zip archive, and of the pickle that torch wrote before 1.6
 _BLOCK_BYTES = 128 << 20  # several chunks, since one that straddles two blocks is read twice
 _BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
@@ -59,12 +61,13 @@ def progress(total: int, description: str) -> Bar:
     return tqdm(total=total, desc=description, **_BAR)
 
 
-def identity(value: Any) -> Any:
-    """Equal for the entries of a state dict that are one tensor, as tied weights are."""
+def identity(value: object) -> object:
+    """A key that is equal for the entries of a state dict that are one tensor, as tied weights are."""
     if isinstance(value, StoredTensor):
         return value.key
-    has_memory = isinstance(value, Tensor) and value.layout == torch.strided and value.numel()
-    return (value.data_ptr(), value.shape, value.stride()) if has_memory else id(value)
+    if isinstance(value, Tensor) and value.layout == torch.strided and value.numel():
+        return value.data_ptr(), value.shape, value.stride()
+    return id(value)
 
 
 @contextmanager
@@ -91,10 +94,13 @@ def is_directory(path: Location, storage_options: StorageOptions) -> bool:
 
 def find(path: Location, storage_options: StorageOptions, channel: Channel | None) -> tuple[str, Reader | None]:
     """Rank 0's path, since a name with a metric in it can differ by rank, and a reader if it is a directory."""
-    with channel.raising_on_all("the checkpoint to be found") if channel else nullcontext():
-        found = (os.fspath(path), (not channel or channel.mesh.rank == 0) and is_directory(path, storage_options))
-    name, is_sharded = channel.broadcast_object("the checkpoint's path", found) if channel else found
-    return name, Reader(name, channel, storage_options) if is_sharded else None
+    channel = channel or Channel(Mesh())
+    with channel.raising_on_all("the checkpoint to be found"):
+        is_sharded = channel.mesh.rank == 0 and is_directory(path, storage_options)
+    name, is_sharded = channel.broadcast_object("the checkpoint's path", (os.fspath(path), is_sharded))
+    if not is_sharded:
+        return name, None
+    return name, Reader(name, channel, storage_options)
 
 
 @contextmanager
@@ -102,10 +108,14 @@ def opened(
     path: Location, weights_only: bool | None, storage_options: StorageOptions, channel: Channel | None = None
 ) -> Iterator[Saved]:
     """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
+    channel = channel or Channel(Mesh())
     path, reader = find(path, storage_options, channel)
     try:
-        with channel.raising_on_all("the other ranks to read the checkpoint") if channel else nullcontext():
-            saved = from_reader(reader, weights_only) if reader else from_file(path, weights_only, storage_options)
+        with channel.raising_on_all("the other ranks to read the checkpoint"):
+            if reader is not None:
+                saved = from_reader(reader, weights_only)
+            else:
+                saved = from_file(path, weights_only, storage_options, channel.mesh)
         yield saved
     finally:
         if reader is not None:
@@ -113,33 +123,45 @@ def opened(
 
 
 def from_reader(reader: Reader, weights_only: bool | None) -> Saved:
-    loaded, keys = contents.load(reader, weights_only), set(reader.manifest["tables"])
-    tables = [name for name, x in loaded.get("state_dict", {}).items() if isinstance(x, StoredTensor) and x.key in keys]
+    loaded = contents.load(reader, weights_only)
+    table_keys = set(reader.manifest["tables"])
+    tables = [
+        name
+        for name, value in loaded.get("state_dict", {}).items()
+        if isinstance(value, StoredTensor) and value.key in table_keys
+    ]
     return Saved(loaded, tables, reader.manifest["parameters"], reader)
 
 
-def from_file(path: Location, weights_only: bool | None, storage_options: StorageOptions) -> Saved:
-    loaded = load_file(path, weights_only, storage_options)
+def from_file(
+    path: Location, weights_only: bool | None, storage_options: StorageOptions, mesh: Mesh | None = None
+) -> Saved:
+    loaded = load_file(path, weights_only, storage_options, mesh)
     if QUANTIZED in loaded:
         raise ValueError(f"{path} is quantized, and only `load_quantized` reads it. Use the checkpoint it was made of.")
     return Saved(loaded, **loaded.pop(NAMES, {}))
 
 
-def load_file(path: Location, weights_only: bool | None, storage_options: StorageOptions) -> dict[str, Any]:
-    """A checkpoint dict whose tensors are mapped. A remote file is downloaded first, for that."""
+def load_file(
+    path: Location, weights_only: bool | None, storage_options: StorageOptions, mesh: Mesh | None = None
+) -> dict[str, Any]:
+    """A checkpoint dict whose tensors are mapped. A remote file is downloaded first, so that it can be mapped.
+
+    The ranks of a `mesh` share the work of finding damage, so the caller must raise one rank's error on all.
+    """
     with naming_errors(f"load {path}"), _downloaded(path, storage_options) as file:
         if file.suffix == ".safetensors":
             with safetensors.safe_open(file, "pt") as stream:
                 state = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
                 index = {key: text for key, text in (stream.metadata() or {}).items() if key == QUANTIZED}
             return {"state_dict": state} | index
-        loaded = _unpickle(file, path, weights_only)
+        loaded = _unpickle(file, path, weights_only, mesh or Mesh())
     if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
         raise CheckpointError(f"{path} is not a Lightning checkpoint: it has no 'state_dict'.")
     return loaded
 
 
-def _unpickle(file: Path, path: Location, weights_only: bool | None) -> Any:
+def _unpickle(file: Path, path: Location, weights_only: bool | None, mesh: Mesh) -> object:
     """`path` is where `file` came from."""
     with file.open("rb") as stream:
         start = stream.read(40)
@@ -149,8 +171,11 @@ def _unpickle(file: Path, path: Location, weights_only: bool | None) -> Any:
             f"{path} is no checkpoint: {found}. Name a checkpoint directory, a file from `torch.save`, or one that "
             "ends in .safetensors."
         )
+    is_zip = zipfile.is_zipfile(file)
+    if is_zip:
+        check_zip_checksums(file, os.fspath(path), mesh)
     try:
-        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=zipfile.is_zipfile(file))
+        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=is_zip)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
@@ -160,15 +185,18 @@ def _unpickle(file: Path, path: Location, weights_only: bool | None) -> Any:
 
 @contextmanager
 def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Path]:
-    if (local := local_path(path)) is not None:
-        yield local
+    if (file := local_path(path)) is not None:
+        yield file
         return
-    url, options = os.fspath(path), dict(storage_options or {})
-    if is_web := is_web_address(url):  # through the environment's proxy, and with a signed query left as it is
+    url = os.fspath(path)
+    options = dict(storage_options or {})
+    is_web = is_web_address(url)
+    if is_web:  # use the environment's proxy, and leave a signed query as it is
         options = {"client_kwargs": {"trust_env": True}, "encoded": "%" in url} | options
     store, name = url_to_fs(url, **options)
+    suffix = Path(urlsplit(url).path if is_web else name).suffix
     with tempfile.TemporaryDirectory() as folder, TqdmCallback(_BAR | {"desc": "Downloading"}) as bar:
-        file = Path(folder, "checkpoint").with_suffix(Path(urlsplit(url).path if is_web else name).suffix)
+        file = Path(folder, "checkpoint").with_suffix(suffix)
         store.invalidate_cache()  # another process may have replaced it
         store.get_file(name, str(file), callback=bar)
         yield file  # a mapping outlives the file's name
@@ -177,58 +205,60 @@ def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Pat
 def check_target(file: Location, storage_options: StorageOptions, example: str) -> None:
     if is_directory(file, storage_options):
         raise IsADirectoryError(f"{file} is a directory. Name a file to write, such as {example}.")
-    if (name := Path(file).name) == METADATA or token_in(name):
+    name = Path(file).name
+    if name == METADATA or token_in(name):
         raise ValueError(
             f"{file} is named as a part of a checkpoint, which it would damage. Use a name like {example}."
         )
 
 
 @contextmanager
-def publishing(file: Location, storage_options: StorageOptions) -> Iterator[Path]:
-    """Gives a local name to write to. If all goes well, that file then replaces `file`."""
-    if (local := local_path(file)) is None:
+def publishing(file: Location, storage_options: StorageOptions, token: str | None = None) -> Iterator[Path]:
+    """Gives a local name to write to. If all goes well, that file then replaces `file` in one step.
+
+    With the `token` of a prepared `Destination`, a later save can clear what a killed upload leaves.
+    """
+    target = local_path(file)
+    if target is None:
         with tempfile.TemporaryDirectory() as folder:
-            yield (staged := Path(folder, "export"))
+            staged = Path(folder, "export")
+            yield staged
             with naming_errors(f"write {file}"):
-                _upload(staged, file, storage_options)
+                _upload(staged, file, storage_options, token or staging.token_of(staging.new_name()))
         return
-    local.parent.mkdir(parents=True, exist_ok=True)
-    staged = staging_for(local)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staged = staging.beside(target)
     try:
         yield staged
-        with staged.open("rb") as stream:
-            os.fsync(stream.fileno())
-        if not local.is_symlink() and (local / METADATA).is_file():
-            _replace_checkpoint_directory(staged, local)
-        else:
-            move_file(staged, local)
+        local.commit_file(staged, target)
     finally:
-        staged.unlink(missing_ok=True)
+        renames.delete(staged)
 
 
-def _replace_checkpoint_directory(file: Path, directory: Path) -> None:
-    """A file cannot be renamed over a directory, so the old checkpoint moves aside until the new one is in place."""
-    aside = directory.rename(directory.with_name(f".{directory.name}.replaced"))
-    try:
-        move_file(file, directory)
-    except OSError:
-        aside.rename(directory)
-        raise
-    remove(aside)
-
-
-def _upload(staged: Path, file: Location, storage_options: StorageOptions) -> None:
-    store, name = url_to_fs(os.fspath(file), **(storage_options or {}))
+def _upload(source: Path, url: Location, storage_options: StorageOptions, token: str) -> None:
+    store, path = url_to_fs(os.fspath(url), **(storage_options or {}))
+    staged = stores.staged_path(path, token)
     with TqdmCallback(_BAR | {"desc": "Uploading"}) as bar:
-        partial = f"{name}.{uuid.uuid4().hex[:12]}.partial"
-        stores.replace_file(store, name, partial, lambda own, path: own.put_file(str(staged), path, callback=bar))
+        stores.replace_file(store, path, staged, lambda own, name: own.put_file(str(source), name, callback=bar))
 
 
-def blocks(matrix: Any, bar: Bar | None = None) -> Iterator[range]:
-    """Stretches of rows that are small enough to hold. Each moves the bar on once it has been dealt with."""
-    count, row_bytes = matrix.shape[0], matrix.shape[1:].numel() * matrix.dtype.itemsize
+class _Matrix(Protocol):
+    """A tensor, in memory or stored."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+
+def blocks(matrix: _Matrix, bar: Bar | None = None) -> Iterator[range]:
+    """Ranges of rows that are small enough to hold in memory. The bar advances once the caller is done with each."""
+    row_count = matrix.shape[0]
+    row_bytes = matrix.shape[1:].numel() * matrix.dtype.itemsize
     height = max(1, _BLOCK_BYTES // max(1, row_bytes))
-    for start in range(0, count, height):
-        yield (rows := range(start, min(start + height, count)))
+    for start in range(0, row_count, height):
+        rows = range(start, min(start + height, row_count))
+        yield rows
         if bar is not None:
             bar.update(len(rows) * row_bytes)

@@ -11,41 +11,65 @@ import torch
 from torch import Tensor
 
 from lightning_shard.checkpoint import contents, files
-from lightning_shard.checkpoint.destinations import Destination, LocalDirectory
-from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.destinations import Destination
+from lightning_shard.checkpoint.format import CheckpointError, explaining_write_errors, incomplete_tensor
 from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.items import Chunk, TensorPart
-from lightning_shard.checkpoint.writer import CHUNK_BYTES, chunks_of, naming
+from lightning_shard.checkpoint.payload import Payload
+from lightning_shard.checkpoint.writer import CHUNK_BYTES, chunks_of
 from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.sizes import format_size
 
 _GATHERING = "the checkpoint to be gathered on rank 0"
 
 
-def write_file(
-    place: Destination,
-    channel: Channel,
-    tensors: Mapping[str, TensorPart],
-    objects: Mapping[str, Any],
-    summary: dict[str, Any],
-) -> None:
-    """A collective, with the arguments of `write_directory`. Only rank 0 touches `place`."""
-    wholes = _gather(channel, tensors)
-    by_rank = channel.gather_unannounced(_GATHERING, objects if channel.mesh.rank else {})
-    with channel.raising_on_all("rank 0 to write the checkpoint"), naming(place):
-        if channel.mesh.rank == 0:
-            all_objects = {key: value for own in (objects, *by_rank) for key, value in own.items()}
-            _publish(_file_contents(wholes, all_objects, summary), place)
+def write_file(destination: Destination, payload: Payload, channel: Channel) -> None:
+    """A collective, in which only rank 0 uses `destination`."""
+    is_writer = channel.mesh.rank == 0
+    with channel.raising_on_all("the checkpoint's name"):
+        if is_writer:
+            check_file_name(str(destination))
+    tensors = _gather(channel, payload.tensors)
+    objects_by_rank = channel.gather_unannounced(_GATHERING, {} if is_writer else payload.objects)
+    with channel.raising_on_all("rank 0 to write the checkpoint"):
+        if is_writer:
+            objects = dict(payload.objects)
+            for others in objects_by_rank:
+                objects.update(others)
+            publish(destination, _file_contents(tensors, objects, payload.summary))
+
+
+def check_file_name(name: str) -> None:
+    """Readers choose the format by a file's suffix."""
+    if name.endswith(".safetensors"):
+        raise CheckpointError(
+            f"Cannot save {name}: a checkpoint file is written by `torch.save`, and no safetensors reader could open "
+            "it. Use a name that ends in .ckpt. `lightning_shard.consolidate` turns that into a .safetensors file."
+        )
+
+
+def publish(destination: Destination, checkpoint: Mapping[str, object]) -> None:
+    """Write an ordinary checkpoint file, which replaces what was there in one step."""
+    with explaining_write_errors(destination):
+        try:
+            destination.prepare_file()
+            with files.publishing(str(destination), destination.options, destination.token) as staged:
+                try:
+                    torch.save(checkpoint, staged)
+                except RuntimeError as error:  # how torch reports a full disk
+                    raise OSError(f"{error}. Check the free space in {staged.parent}") from error
+        finally:
+            destination.clean_up()
 
 
 def _gather(channel: Channel, tensors: Mapping[str, TensorPart]) -> dict[str, Tensor]:
     """The whole tensors, on rank 0's CPU. They travel in rounds, so that the other ranks need little memory."""
     wholes: dict[str, Tensor] = {}
-    filled: Counter[str] = Counter()  # elements
+    filled: Counter[str] = Counter()  # the elements that have arrived, by key
 
     def put(key: str, offset: tuple[int, ...], values: Tensor) -> None:
         if key not in wholes:
-            raise _incomplete(key)
+            raise incomplete_tensor(key)
         box = tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))
         wholes[key][box] = values
         filled[key] += values.numel()
@@ -58,7 +82,8 @@ def _gather(channel: Channel, tensors: Mapping[str, TensorPart]) -> dict[str, Te
                 put(chunk.key, chunk.offset, chunk.view)
         else:
             messages = _in_messages(chunks_of(tensors))
-    for _ in range(max(channel.all_gather_int(_GATHERING, len(messages)))):
+    rounds = max(channel.all_gather_int(_GATHERING, len(messages)))
+    for _ in range(rounds):
         with channel.raising_on_all(_GATHERING):
             chunks = messages.pop() if messages else []
             sent = [(chunk.key, chunk.offset, chunk.values()) for chunk in chunks]
@@ -70,7 +95,7 @@ def _gather(channel: Channel, tensors: Mapping[str, TensorPart]) -> dict[str, Te
     with channel.raising_on_all(_GATHERING):
         for key, whole in wholes.items():
             if filled[key] != whole.numel():
-                raise _incomplete(key)
+                raise incomplete_tensor(key)
     return wholes
 
 
@@ -102,16 +127,11 @@ def _in_messages(chunks: Iterable[Chunk]) -> list[list[Chunk]]:
     return messages
 
 
-def _incomplete(key: str) -> CheckpointError:
-    return CheckpointError(
-        f"The ranks' parts of '{key}' do not add up to the whole. `on_save_checkpoint` must keep and rename the same "
-        "entries on every rank."
-    )
-
-
-def _file_contents(wholes: Mapping[str, Tensor], objects: Mapping[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+def _file_contents(
+    wholes: Mapping[str, Tensor], objects: Mapping[str, Any], summary: Mapping[str, Any]
+) -> dict[str, object]:
     """Lightning's checkpoint dict, with what a directory's manifest knows under keys that Lightning ignores."""
-    checkpoint = contents.with_tensors(objects, wholes)
+    checkpoint = contents.with_tensors(objects[contents.SKELETON], wholes)
     table_ids = {id(wholes[key]) for key in summary["tables"]}
     tables = [name for name, value in checkpoint.get("state_dict", {}).items() if id(value) in table_ids]
     checkpoint[files.NAMES] = {"tables": tables, "parameters": summary["parameters"]}
@@ -127,22 +147,3 @@ def _file_contents(wholes: Mapping[str, Tensor], objects: Mapping[str, Any], sum
         if len(ranks) == 1:  # where a Trainer with another strategy looks for them
             contents.fit_loop_state(checkpoint)[contents.LOADERS] = loaders[0]
     return checkpoint
-
-
-def _publish(checkpoint: dict[str, Any], place: Destination) -> None:
-    is_local = isinstance(place, LocalDirectory)
-    if not is_local and place.is_directory():
-        raise CheckpointError(
-            f'{place} is a directory, which at a URL the file of state_dict_type="full" cannot replace in one step. '
-            "Remove it, or choose another path."
-        )
-    try:
-        if is_local:
-            place.prepare()  # refuses a directory of other files, and clears what killed saves have left
-        with files.publishing(str(place), place.options) as staged:
-            try:
-                torch.save(checkpoint, staged)
-            except RuntimeError as error:  # how torch reports a full disk
-                raise OSError(f"{error}. Check the free space in {staged.parent}") from error
-    finally:
-        place.clean_up()

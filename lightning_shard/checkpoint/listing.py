@@ -1,78 +1,82 @@
-"""Views of an fsspec file system in which a checkpoint directory counts as one file, and a partial one as nothing."""
+"""Finding checkpoints in a folder. A whole checkpoint directory counts as one file, and a partial one as nothing."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
+from lightning_shard.checkpoint import renames
 from lightning_shard.checkpoint.destinations import destination_for, local_path
-from lightning_shard.checkpoint.files import is_web_address
-from lightning_shard.checkpoint.format import token_in
+from lightning_shard.checkpoint.files import Location, is_web_address, publishing
+from lightning_shard.checkpoint.format import StorageOptions, explaining_write_errors, token_in
+
+_REQUEUE_POINTER = "requeue_checkpoint.txt"
 
 
-def file_system(path: Any, options: Mapping[str, Any] | None) -> tuple[Any, str]:
+def file_system(path: Location, options: StorageOptions) -> tuple[AbstractFileSystem, str]:
     """fsspec's `url_to_fs`, with the options for a URL, and without the listings that it has cached."""
-    store, inner = url_to_fs(os.fspath(path), **(options if options and local_path(path) is None else {}))
+    if options is None or local_path(path) is not None:
+        options = {}
+    store, inner_path = url_to_fs(os.fspath(path), **options)
     store.invalidate_cache()
-    return store, inner
+    return store, inner_path
 
 
-def has_data_files(path: str | os.PathLike[str]) -> bool:
+def names_in(folder: Location, options: StorageOptions) -> list[str]:
+    """Empty if the folder is missing. A refused request raises, where fsspec's `exists` would just say False."""
+    store, inner_path = file_system(folder, options)
+    try:
+        paths = store.ls(inner_path, detail=False)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [posixpath.basename(path.rstrip("/")) for path in paths]
+
+
+def has_data_files(path: Location) -> bool:
     """Whether it is a directory that this package wrote, whole or not. False if it cannot be listed."""
     if is_web_address(path):
         return False
     try:
-        store, inner = file_system(path, None)
-        names = store.ls(inner, detail=False)
-    except Exception:  # a back end's own classes. Whoever opens the path next reports the error
+        return any(map(token_in, names_in(path, None)))
+    except Exception:  # back ends have error classes of their own. Whoever opens the path next reports the error
         return False
-    return any(token_in(posixpath.basename(name)) for name in names)
 
 
-class WholeCheckpoints:
-    """For choosing the latest checkpoint. A directory in a bucket exists from its first file on, and has no time."""
-
-    def __init__(self, options: Mapping[str, Any] | None) -> None:
-        self._options = options
-
-    def exists(self, path: Any) -> bool:
-        place = destination_for(path, self._options)
-        is_whole = place.saved_at() is not None
-        if not is_whole and place.is_directory():
-            warnings.warn(f"Passing over {place}: it has no .metadata, so its save did not finish.", stacklevel=2)
-        return is_whole
-
-    def modified(self, path: Any) -> float:
-        return destination_for(path, self._options).saved_at() or 0.0
+def commit_time(path: Location, options: StorageOptions) -> float | None:
+    """None if there is no whole checkpoint at `path`. A partial one also gives a warning."""
+    destination = destination_for(path, options)
+    time = destination.saved_at()
+    if time is None and destination.is_directory():
+        warnings.warn(f"Passing over {destination}: it has no .metadata, so its save did not finish.", stacklevel=2)
+    return time
 
 
-class WholeEntries:
-    """The file system of `folder`, whose listing of it leaves out partial checkpoints."""
+def point_to_requeue_checkpoint(folder: Location, checkpoint: str, options: StorageOptions) -> None:
+    """Let `newest_last_checkpoint` in a run's `folder` find the checkpoint that was saved before a SLURM requeue.
 
-    def __init__(self, folder: Any, options: Mapping[str, Any] | None) -> None:
-        self._folder, self._checkpoints = folder, WholeCheckpoints(options)
-        self._store, self.path = file_system(folder, options)
+    Lightning puts that one in `default_root_dir`, where it cannot be told from those of other runs.
+    """
+    pointer = os.path.join(folder, _REQUEUE_POINTER)
+    with explaining_write_errors(pointer), publishing(pointer, options) as staged:
+        staged.write_text(checkpoint, encoding="utf-8")
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
 
-    def exists(self, path: str) -> bool:
-        """A back end may take a failed request for a missing folder, and the run would then start from nothing."""
-        return True
-
-    isdir = exists
-
-    def listdir(self, path: str) -> list[dict[str, Any]]:
-        def is_whole(name: str) -> bool:
-            return not name.endswith(".ckpt") or self._checkpoints.exists(os.path.join(self._folder, name))
-
-        try:
-            entries = self._store.listdir(path)
-        except FileNotFoundError:
-            return []
-        return [entry for entry in entries if is_whole(posixpath.basename(entry["name"].rstrip("/")))]
+def newest_last_checkpoint(folder: Location, stem: str, suffix: str, options: StorageOptions) -> str | None:
+    """The newest whole checkpoint among those named `stem*suffix` in `folder` and the run's latest requeue."""
+    folder = local_path(folder) or folder
+    names = names_in(folder, options)
+    candidates = []
+    if _REQUEUE_POINTER in names:  # first, so that it wins a tie. S3's times are whole seconds
+        store, pointer = file_system(os.path.join(folder, _REQUEUE_POINTER), options)
+        candidates.append(store.cat_file(pointer).decode())
+    for name in names:
+        own_name = renames.name_before_aside(name)  # a save may have been killed between two renames
+        is_replaced = own_name != name and own_name in names
+        if own_name.startswith(stem) and own_name.endswith(suffix) and not is_replaced:
+            candidates.append(os.path.join(folder, name))
+    times = {path: time for path in candidates if (time := commit_time(path, options)) is not None}
+    return max(times, key=lambda path: times[path], default=None)

@@ -1,4 +1,4 @@
-"""Publishing and removing local checkpoint directories, while other jobs may be doing the same.
+"""Checkpoints on a local or mounted file system, where other jobs may be saving at the same time.
 
 Note [Atomic saves]
 Every save writes into a hidden staging directory of its own, under file names that no other save uses. A new checkpoint
@@ -9,222 +9,245 @@ not name it: nothing can commit it any more. So a path always opens as one whole
 
 from __future__ import annotations
 
-import ctypes
-import errno
 import json
 import os
-import re
 import shutil
-import socket
 import time
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
+from typing import BinaryIO, Self
 
-import psutil
-import xxhash
+from lightning_shard.checkpoint import renames, staging
+from lightning_shard.checkpoint.format import (
+    METADATA,
+    CheckpointError,
+    StorageOptions,
+    not_a_checkpoint,
+    other_files_in,
+    unseal,
+)
 
-from lightning_shard.checkpoint.format import METADATA, CheckpointError, not_a_checkpoint, unseal
-
-# The checkpoint's name is left out: Lightning would take `.hpc_ckpt_3.ckpt.partial` for checkpoint 3.
-_STAGING = re.compile(r"\.lightning-shard-(?P<host>\w+)-(?P<process>\d+)-(?P<token>\w+)\.partial")
-_DATA = ".distcp"
+_DATA_SUFFIX = ".distcp"
 _LONGEST_IDLE = 3600  # seconds without a write, after which a staging directory counts as abandoned
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_PID_NAMESPACE = Path("/proc/self/ns/pid")
 
 
-def staging_for(path: Path) -> Path:
-    """A name beside `path` that was never used, so that no host has cached a lookup of it."""
-    return path.with_name(f".lightning-shard-{_host()}-{os.getpid()}-{uuid.uuid4().hex[:12]}.partial")
+class LocalDirectory:
+    """A `Destination`, where its methods are described."""
 
+    options: StorageOptions = None
+    request_bytes = 384 << 10  # 0.15 ms at 2.5 GB/s, as from the page cache
 
-def token_of(staging: Path) -> str:
-    return staging.stem.rpartition("-")[2]
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._staging = staging.beside(path)
+        self.token = staging.token_of(self._staging.name)
 
+    def __str__(self) -> str:
+        return str(self._path)
 
-def is_staging(name: str) -> bool:
-    return _STAGING.fullmatch(name) is not None
+    def with_options(self, options: StorageOptions) -> Self:
+        return self
 
+    # Writing
 
-def has_lost_its_process(staging_name: str) -> bool:
-    """Known only on the host, and in the container, that ran it."""
-    name = _STAGING.fullmatch(staging_name)
-    assert name is not None
-    return name["host"] == _host() and not psutil.pid_exists(int(name["process"]))
+    def prepare(self) -> None:
+        if _is_foreign_directory(self._path):
+            raise other_files_in(self)
+        self._staging.mkdir(parents=True)
+        for other in _stagings_in(self._path.parent):  # first, since the new checkpoint may need their space
+            with suppress(OSError):
+                if _is_abandoned(other):
+                    remove(other)
 
+    def prepare_file(self) -> None:
+        self.prepare()
 
-def saved_at(path: Path) -> float | None:
-    try:
-        if not path.is_dir():
-            return path.stat().st_mtime
-        if (path / METADATA).exists():
-            return (path / METADATA).stat().st_mtime
-        return None if all(file.suffix == _DATA for file in path.iterdir()) else 0.0
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    @contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        # It is missing on a host that does not share the file system. Rank 0 reports that before it commits.
+        self._staging.mkdir(parents=True, exist_ok=True)
+        with (self._staging / name).open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
 
+    def share(self, source: object, old: str, new: str, size: int) -> None:
+        if not isinstance(source, LocalDirectory) or (source._path / old).stat().st_size != size:
+            raise FileNotFoundError(f"{source}/{old}")
+        os.link(source._path / old, self._staging / new)
 
-def manifest_text(path: Path) -> bytes:
-    file = path / METADATA
-    try:
-        return unseal(file.read_bytes(), str(file))
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise not_a_checkpoint(path) from None
+    def created_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        files = [self._staging / name for name in names]
+        return {file.name: file.stat().st_size for file in files if file.exists()}
 
+    def open_created(self, name: str) -> BinaryIO:
+        stream = (self._staging / name).open("rb")
+        # Drop the file from the page cache, which would hide damage on the disk. macOS lacks this call.
+        with suppress(AttributeError, OSError):
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return stream
 
-def prepare(staging: Path, path: Path) -> None:
-    if path.is_dir() and any(file.suffix != _DATA for file in path.iterdir()) and not (path / METADATA).exists():
-        raise CheckpointError(f"{path} is a directory with other files in it. Give the checkpoint a path of its own.")
-    staging.mkdir(parents=True)
-    for other in _stagings(path.parent):  # now, since the new checkpoint may need their space
-        with suppress(OSError):
-            if _is_abandoned(other):
-                remove(other)
+    def commit(self) -> None:
+        with renames.opened_directory(self._staging) as directory:
+            renames.sync_directory(directory)
+        if not _is_file_or_link(self._path):
+            self._move_directory()
+        elif not renames.exchange(self._staging, self._path):
+            with renames.setting_aside(self._path):
+                self._move_directory()
+        with renames.opened_directory(self._path.parent) as directory:
+            renames.sync_directory(directory)
 
-
-def commit(staging: Path, path: Path) -> None:
-    with _opened(staging) as directory:
-        _sync(directory)
-    if path.is_symlink() or path.is_file():  # a directory cannot be renamed over either
-        _replace_file(staging, path)
-    else:
+    def _move_directory(self) -> None:
         try:
-            staging.rename(path)
+            self._staging.rename(self._path)
         except OSError:  # there is a checkpoint already, or this is a mounted bucket, which renames no directory
-            _move_into(staging, path)
-    with _opened(path.parent) as directory:
-        _sync(directory)
+            self._move_into()
 
+    def _move_into(self) -> None:
+        """Move the staged files into the checkpoint's directory, and `.metadata` last."""
+        data_files = [file for file in self._staging.iterdir() if file.name != METADATA]
+        self._path.mkdir(exist_ok=True)
+        # Another job may remove the path and save there anew. A descriptor keeps our files out of its directory.
+        with renames.opened_directory(self._path) as directory:
+            for file in data_files:
+                renames.move_file(file, file.name, directory)
+            renames.sync_directory(directory)
+            renames.move_file(self._staging / METADATA, METADATA, directory)
+            renames.sync_directory(directory)
 
-def clean_up(staging: Path, path: Path) -> None:
-    """After a save, whether or not it succeeded. What cannot be deleted now is tried again by the next."""
-    _delete(staging)
-    with suppress(OSError, CheckpointError):
-        files = [] if path.is_symlink() else [file for file in path.iterdir() if file.suffix == _DATA]
-        under_way = set(map(token_of, _stagings(path.parent)))
-        current = json.loads(manifest_text(path))["files"]
-        for file in files:
-            if file.name not in current and file.stem.rpartition("_")[2] not in under_way:
+    def clean_up(self) -> None:
+        """What cannot be deleted now is tried again by the next save."""
+        renames.delete(self._staging)
+        with suppress(OSError, CheckpointError):
+            if self.saved_at() is not None:
+                renames.delete(renames.aside_of(self._path))
+            if not self._path.is_symlink():
+                self._delete_unused_files()
+
+    def _delete_unused_files(self) -> None:
+        """The order of the three reads matters. See Note [Atomic saves]."""
+        data_files = [file for file in self._path.iterdir() if file.suffix == _DATA_SUFFIX]
+        tokens_under_way = {staging.token_of(other.name) for other in _stagings_in(self._path.parent)}
+        committed = json.loads(self.manifest_text())["files"]
+        for file in data_files:
+            token = file.stem.rpartition("_")[2]
+            if file.name not in committed and token not in tokens_under_way:
                 file.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        remove(self._path)
+
+    def link_to(self, target: Path) -> None:
+        """Make this path a symbolic link to the checkpoint `target`, or a copy of it where there are no links."""
+        if os.path.abspath(target) == str(self._path):
+            return
+        try:
+            try:
+                os.symlink(os.path.relpath(target, self._path.parent), self._staging)
+            except OSError:
+                self._copy(target)
+            else:
+                self._commit_link()
+        finally:
+            self.clean_up()
+
+    def _commit_link(self) -> None:
+        is_real_directory = self._path.is_dir() and not self._path.is_symlink()
+        if not is_real_directory:
+            self._staging.replace(self._path)
+            return
+        try:
+            renames.move_file_over_directory(self._staging, self._path)
+        except OSError:  # a mounted bucket renames no directory
+            self.remove()
+            self._staging.replace(self._path)
+
+    def _copy(self, source: Path) -> None:
+        if source.is_dir():
+            self._staging.mkdir()
+            for file in source.iterdir():
+                shutil.copyfile(file, self._staging / file.name)
+            self.commit()
+        else:
+            shutil.copyfile(source, self._staging)
+            commit_file(self._staging, self._path)
+
+    # Reading
+
+    def is_directory(self) -> bool:
+        return self._path.is_dir()
+
+    def saved_at(self) -> float | None:
+        try:
+            if not self._path.is_dir():
+                return self._path.stat().st_mtime
+            if (self._path / METADATA).exists():
+                return (self._path / METADATA).stat().st_mtime
+            return 0.0 if _is_foreign_directory(self._path) else None
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def resolved(self) -> LocalDirectory:
+        return LocalDirectory(self._path.resolve())
+
+    def open(self, name: str) -> BinaryIO:
+        return (self._path / name).open("rb")
+
+    def manifest_text(self) -> bytes:
+        file = self._path / METADATA
+        try:
+            return unseal(file.read_bytes(), str(file))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise not_a_checkpoint(self) from None
+
+
+def commit_file(staged: Path, path: Path) -> None:
+    """Let a finished file replace `path`, which may be a checkpoint directory. The caller then deletes `staged`."""
+    with staged.open("rb") as stream:
+        os.fsync(stream.fileno())
+    if path.is_dir() and not path.is_symlink() and not _is_foreign_directory(path):
+        renames.move_file_over_directory(staged, path)
+    else:
+        renames.move_file(staged, path)
 
 
 def remove(path: Path) -> None:
     """Remove a checkpoint so that no half of it is ever left under its name."""
-    if path.is_symlink() or path.is_file():
+    if _is_file_or_link(path):
         path.unlink(missing_ok=True)
         return
     try:
-        _delete(path.rename(staging_for(path)))
+        hidden = path.rename(staging.beside(path))
     except FileNotFoundError:
-        pass
-    except OSError:  # a mounted bucket; without its `.metadata` the rest is no checkpoint
+        return
+    except OSError:  # a mounted bucket renames no directory. Without its `.metadata`, the rest is no checkpoint
         (path / METADATA).unlink(missing_ok=True)
         shutil.rmtree(path)
+    else:
+        renames.delete(hidden)
 
 
-def link(target: Path, path: Path) -> None:
-    """Make `path` name the checkpoint `target`. Where there are no symbolic links, it becomes a copy."""
-    if os.path.abspath(target) == os.path.abspath(path):
-        return
-    staging = staging_for(path)
-    try:
-        try:
-            os.symlink(os.path.relpath(target, path.parent), staging)
-        except OSError:
-            staging.mkdir()
-            for file in target.iterdir():
-                shutil.copyfile(file, staging / file.name)
-            commit(staging, path)
-        else:
-            if path.is_dir() and not path.is_symlink():
-                remove(path)
-            staging.replace(path)
-    finally:
-        clean_up(staging, path)
+def _is_file_or_link(path: Path) -> bool:
+    return path.is_symlink() or path.is_file()
 
 
-def _delete(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        path.unlink()
+def _is_foreign_directory(path: Path) -> bool:
+    """Whether it is a directory that holds neither a checkpoint nor only the data files of an unfinished one."""
+    if not path.is_dir():
+        return False
+    has_other_files = any(file.suffix != _DATA_SUFFIX for file in path.iterdir())
+    return has_other_files and not (path / METADATA).exists()
 
 
-def _host() -> str:
-    """The same only for processes that share their process ids. Hosts and containers may share a name and no ids."""
-    marks = [socket.gethostname()]
-    with suppress(OSError):  # only Linux has these
-        marks.append(_BOOT_ID.read_text())
-    with suppress(OSError):
-        marks.append(str(_PID_NAMESPACE.stat().st_ino))
-    return xxhash.xxh3_64_hexdigest(" ".join(marks).encode())
+def _stagings_in(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if staging.is_staging(path.name)]
 
 
-def _stagings(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if is_staging(path.name)]
-
-
-def _is_abandoned(staging: Path) -> bool:
-    """A wrong yes would fail that save with an error, and harm no checkpoint."""
-    if has_lost_its_process(staging.name):
+def _is_abandoned(staged: Path) -> bool:
+    """If it wrongly says yes, that save fails with an error, and no checkpoint is harmed."""
+    if staging.has_lost_its_process(staged.name):
         return True
-    written = max(path.lstat().st_mtime for path in (staging, *staging.glob("*")))
-    return time.time() - written > _LONGEST_IDLE
-
-
-def _move_into(staging: Path, path: Path) -> None:
-    files = [file for file in staging.iterdir() if file.name != METADATA]
-    path.mkdir(exist_ok=True)
-    with _opened(path) as directory:  # by descriptor: another job may remove the path and save there anew meanwhile
-        for file in files:
-            move_file(file, file.name, directory)
-        _sync(directory)
-        move_file(staging / METADATA, METADATA, directory)
-        _sync(directory)
-
-
-def move_file(file: Path, target: str | Path, directory: int | None = None) -> None:
-    """Replace `target` in one step. Some mounted buckets rename nothing, but show a file only once it is closed."""
-    try:
-        os.replace(file, target, dst_dir_fd=directory)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOTSUP):
-            raise
-        opener = partial(os.open, mode=0o666, dir_fd=directory)
-        with file.open("rb") as source, open(target, "wb", opener=opener) as copy:
-            shutil.copyfileobj(source, copy)
-        file.unlink()
-
-
-def _replace_file(directory: Path, file: Path) -> None:
-    """Put a directory in a file's place, in one step where the file system can. The file takes the directory's name."""
-    here, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    if rename is not None and rename(here, bytes(directory), here, bytes(file), exchange) == 0:
-        return
-    aside = file.replace(file.with_name(f".{file.name}.replaced"))
-    try:
-        commit(directory, file)
-    except OSError:
-        aside.rename(file)
-        raise
-    _delete(aside)
-
-
-@contextmanager
-def _opened(directory: Path) -> Iterator[int]:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _sync(directory: int) -> None:
-    try:
-        os.fsync(directory)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # a mounted bucket has nothing to sync
-            raise
+    last_write = max(path.lstat().st_mtime for path in (staged, *staged.glob("*")))
+    return time.time() - last_write > _LONGEST_IDLE

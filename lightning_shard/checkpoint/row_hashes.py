@@ -8,6 +8,8 @@ exponent too. Words of 64 bits would not do: two changes of sign would cancel un
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 _BLOCK_WORDS = 1 << 16  # hashed at a time, so that the temporaries stay in a core's cache
@@ -21,12 +23,14 @@ class RowHasher:
         self._keys = np.empty(0, np.uint64)
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        """`rows` is [count, bytes a row] of uint8."""
+        """`rows` is [count, bytes a row] of uint8. Returns [count] of unsigned integers."""
         count, width = rows.shape
         if width in (1, 2, 4, 8):  # a row is its own hash
             return rows.view(f"u{width}").reshape(count).copy()
-        words = rows.view(next(f"u{size}" for size in (4, 2, 1) if width % size == 0))
-        hashes, height = np.zeros(count, np.uint64), max(1, _BLOCK_WORDS // words.shape[1])
+        word_bytes = math.gcd(width, 4)
+        words = rows.view(f"u{word_bytes}")  # [count, words a row]
+        hashes = np.zeros(count, np.uint64)
+        height = max(1, _BLOCK_WORDS // words.shape[1])
         keys = self._first_keys(words.shape[1])
         for start in range(0, count, height):
             block = words[start : start + height]
@@ -36,7 +40,8 @@ class RowHasher:
         return hashes
 
     def _first_keys(self, count: int) -> np.ndarray:
-        if (missing := count - len(self._keys)) > 0:
+        missing = count - len(self._keys)
+        if missing > 0:
             more = self._generator.integers(1 << 64, size=missing, dtype=np.uint64) | np.uint64(1)
             self._keys = np.concatenate([self._keys, more])
         return self._keys[:count]

@@ -8,19 +8,22 @@ checkpoint that a failed save should have replaced stays.
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from lightning_shard.checkpoint.background import BackgroundRanks, Worker
+from lightning_shard.checkpoint.background import Worker
 from lightning_shard.checkpoint.destinations import Destination
-from lightning_shard.checkpoint.incremental import History
-from lightning_shard.checkpoint.items import TensorPart
-from lightning_shard.checkpoint.snapshot import NoRoom, Snapshot, Snapshots
+from lightning_shard.checkpoint.format import explaining_write_errors
+from lightning_shard.checkpoint.incremental import SaveHistory
+from lightning_shard.checkpoint.local import LocalDirectory
+from lightning_shard.checkpoint.payload import Payload
+from lightning_shard.checkpoint.snapshot import NoRoom, Snapshots
 from lightning_shard.checkpoint.writer import write_directory
 from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.plan import ShardingPlan
@@ -34,26 +37,34 @@ class _SnapshotHeader(NamedTuple):
 
 class Saver:
     def __init__(self, is_async: bool, is_incremental: bool) -> None:
-        self._is_async, self._history = is_async, History() if is_incremental else None
-        self._is_training = False  # only then is anything gained by saving in the background
-        self._has_failed = False  # the run, whose error must not be hidden by that of a save
+        self._is_async = is_async
+        self._history = SaveHistory() if is_incremental else None
+        self._is_training = False  # only during training does a background save gain anything
+        self._has_run_failed = False  # if so, a failed save only warns, so that it does not hide the run's error
         self._worker: Worker | None = None  # on all ranks or on none, from the first background save
         self._snapshots: Snapshots | None = None
-        self._step = -1  # of the latest background save
+        self._background_step = -1  # of the latest background save
 
     def memory_notes(self, plan: ShardingPlan) -> list[str]:
         """What saving takes beyond the plan, on the rank that has the least to spare."""
         if not self._is_async and self._history is None:
             return []
-        ranks, is_incremental = range(plan.cluster.world_size), self._history is not None
-        needs = [self._is_async * plan.snapshot_bytes(r) + is_incremental * plan.row_hash_bytes(r) for r in ranks]
-        rank = min(ranks, key=lambda rank: plan.spare_host_memory(rank) - needs[rank])
-        spare = plan.spare_host_memory(rank)
-        verdict = " That is too little, so expect saves in the foreground." * (self._is_async and needs[rank] > spare)
-        return [
-            f"Checkpoints take up to {format_size(needs[rank])} more host memory on rank {rank}, which has "
-            f"{format_size(int(spare))} to spare.{verdict}"
-        ]
+        ranks = range(plan.cluster.world_size)
+        needs = [self._hash_bytes(plan, rank) for rank in ranks]
+        if self._is_async:
+            needs = [needs[rank] + plan.snapshot_bytes(rank) for rank in ranks]
+        tightest = min(ranks, key=lambda rank: plan.spare_host_memory(rank) - needs[rank])
+        spare = plan.spare_host_memory(tightest)
+        note = (
+            f"Checkpoints take up to {format_size(needs[tightest])} more host memory on rank {tightest}, which has "
+            f"{format_size(int(spare))} to spare."
+        )
+        if self._is_async and needs[tightest] > spare:
+            note += " That is too little, so expect saves in the foreground."
+        return [note]
+
+    def _hash_bytes(self, plan: ShardingPlan, rank: int) -> int:
+        return 0 if self._history is None else plan.row_hash_bytes(rank)
 
     # The run
 
@@ -67,14 +78,16 @@ class Saver:
 
     @contextmanager
     def in_foreground(self) -> Iterator[None]:
-        was_training, self._is_training = self._is_training, False
+        was_training = self._is_training
+        self._is_training = False
         try:
             yield
         finally:
             self._is_training = was_training
 
     def note_failure(self) -> None:
-        self._is_training, self._has_failed = False, True
+        self._is_training = False
+        self._has_run_failed = True
 
     def close(self) -> None:
         """Let this rank's background work end. It is no collective, since it also runs after an exception."""
@@ -82,7 +95,9 @@ class Saver:
         if self._worker is not None:
             self._worker.close()
             self.raise_if_failed()
-        self._worker, self._snapshots, self._has_failed = None, None, False
+        self._worker = None
+        self._snapshots = None
+        self._has_run_failed = False
 
     def raise_if_failed(self) -> None:
         """Raise the error of a background save that has ended, after giving notice of those that were committed."""
@@ -93,10 +108,11 @@ class Saver:
             self._worker.give_notices()
         except Exception as notice_error:
             error = error or notice_error
-        if error is not None:
-            if not self._has_failed:
-                raise error
-            warnings.warn(f"A background save failed: {error}", stacklevel=2)
+        if error is None:
+            return
+        if not self._has_run_failed:
+            raise error
+        warnings.warn(f"A background save failed: {error}", stacklevel=2)
 
     def wait(self, channel: Channel) -> None:
         """A collective. Returns once all background work has ended, or raises its error on all ranks."""
@@ -107,77 +123,91 @@ class Saver:
 
     # Saving
 
-    def write(
-        self,
-        place: Destination,
-        step: int,
-        plan: ShardingPlan,
-        channel: Channel,
-        tensors: Mapping[str, TensorPart],
-        objects: Mapping[str, Any],
-        summary: dict[str, Any],
-    ) -> None:
-        """A collective. See `write_directory`."""
-        in_background = self._is_async and self._is_training
-        if not in_background or step != self._step:
-            self.wait(channel)
-        snapshot = self._take_snapshot(plan, channel, tensors, objects) if in_background else None
-        if snapshot is None:
-            if in_background:
+    def save(self, destination: Destination, payload: Payload, step: int, plan: ShardingPlan, channel: Channel) -> None:
+        """A collective. Writes a checkpoint directory now, or takes a snapshot for the background thread to write."""
+        snapshot = None
+        if self._is_async and self._is_training:
+            if step != self._background_step:
                 self.wait(channel)
-            write_directory(place, channel, tensors, objects, summary, self._history)
+            snapshot = self._take_snapshot(payload, plan, channel)
+        if snapshot is None:
+            self.wait(channel)
+            write_directory(destination, payload, channel, self._history)
             return
         if self._worker is None:
             with channel.waiting_for("the other ranks to connect for background saves"):
-                self._worker = Worker(BackgroundRanks(channel.mesh))
-        ranks, self._step = self._worker.ranks, step
-        work = partial(write_directory, place, ranks, snapshot.tensors, snapshot.objects, summary, self._history)
-        self._worker.submit(work, str(place))
+                self._worker = Worker(channel.mesh)
+        self._background_step = step
+        self._worker.save(destination, snapshot, self._history)
 
-    def _take_snapshot(
-        self, plan: ShardingPlan, channel: Channel, tensors: Mapping[str, TensorPart], objects: Mapping[str, Any]
-    ) -> Snapshot | None:
+    def _take_snapshot(self, payload: Payload, plan: ShardingPlan, channel: Channel) -> Payload | None:
         """A collective. None on all ranks if any lacks the memory."""
-        snapshots = self._snapshots = self._snapshots or Snapshots()
-        free = psutil.virtual_memory().available // plan.cluster.ranks_per_host + snapshots.held_bytes
-        planned = plan.spare_host_memory(channel.mesh.rank) - (
-            plan.row_hash_bytes(channel.mesh.rank) if self._history else 0
-        )
-        room, snapshot, needed = max(0, int(min(free, planned))), None, 0
+        if self._snapshots is None:
+            self._snapshots = Snapshots()
+        own_rank = channel.mesh.rank
+        free = psutil.virtual_memory().available // plan.cluster.ranks_per_host + self._snapshots.held_bytes
+        planned = plan.spare_host_memory(own_rank) - self._hash_bytes(plan, own_rank)
+        room = max(0, int(min(free, planned)))
+
+        snapshot = None
+        needed = 0
         with channel.raising_on_all("the other ranks to take their snapshots"):
             try:
-                snapshot = snapshots.take(tensors, objects, room)
+                snapshot = self._snapshots.take(payload, room)
             except NoRoom as shortage:
                 needed = shortage.needed
+
         headers = channel.all_gather_headers("the sizes of the snapshots", _SnapshotHeader(needed, room))
-        for rank, (needed, room) in enumerate(headers):
-            if needed:
-                if channel.mesh.rank == 0:
-                    warnings.warn(
-                        f"Saving in the foreground, although async_checkpoints=True: the snapshot needs "
-                        f"{format_size(needed)} of host memory on rank {rank}, which has {format_size(room)} to spare.",
-                        stacklevel=2,
-                    )
-                return None
-        return snapshot
+        short_ranks = [rank for rank, header in enumerate(headers) if header.needed]
+        if not short_ranks:
+            return snapshot
+        if own_rank == 0:
+            rank = short_ranks[0]
+            warnings.warn(
+                f"Saving in the foreground, although async_checkpoints=True: the snapshot needs "
+                f"{format_size(headers[rank].needed)} of host memory on rank {rank}, which has "
+                f"{format_size(headers[rank].room)} to spare.",
+                stacklevel=2,
+            )
+        return None
 
-    # For rank 0 alone
+    # For rank 0 alone. Each change waits until every save so far has been committed, and is dropped if one fails.
 
-    def after_saves(self, work: Callable[[], None], place: Destination, leaves_it: bool) -> None:
-        """Remove or link a checkpoint once every save so far has been committed."""
+    def remove(self, destination: Destination) -> None:
+        self._after_saves(destination.remove, str(destination), exists_afterwards=False)
+
+    def link(self, path: str, target: str, only_from: str | None = None) -> None:
+        """Make the local `path` a link to `target`. With `only_from`, do so only if it links to that checkpoint now."""
+        link = LocalDirectory(Path(os.path.abspath(path)))
+
+        def move_link() -> None:
+            if only_from is None or _links_to(path, only_from):
+                with explaining_write_errors(path):
+                    link.link_to(Path(target))
+
+        self._after_saves(move_link, str(link), exists_afterwards=True)
+
+    def _after_saves(self, work: Callable[[], None], path: str, exists_afterwards: bool) -> None:
         if self._worker is None or self._worker.is_idle:
             work()
         else:
-            self._worker.submit_unless_failed(work, str(place), leaves_it)
+            self._worker.run_unless_failed(work, path, exists_afterwards)
 
-    def after_commit(self, notice: Callable[[], None]) -> None:
-        """Call `notice` on the main thread, once every save so far has been committed, and before a later step's."""
+    def after_commit(self, notify: Callable[[], None]) -> None:
+        """`notify` is called on the main thread, and before the save of any later step."""
         if self._worker is None or self._worker.is_idle:
-            notice()
+            notify()
         else:
-            self._worker.add_notice(notice)
+            self._worker.add_notice(notify)
 
-    def will_exist(self, place: Destination) -> bool:
+    def will_exist(self, destination: Destination) -> bool:
         """Whether the name is taken once the background work has ended. What a killed save left does not take it."""
-        expected = self._worker.will_exist(str(place)) if self._worker else None
-        return place.saved_at() is not None if expected is None else expected
+        if self._worker is not None:
+            expected = self._worker.will_exist(str(destination))
+            if expected is not None:
+                return expected
+        return destination.saved_at() is not None
+
+
+def _links_to(path: str, target: str) -> bool:
+    return os.path.islink(path) and os.path.realpath(path) == os.path.realpath(target)

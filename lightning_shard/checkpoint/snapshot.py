@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -13,14 +11,9 @@ import torch
 from torch import Tensor
 
 from lightning_shard.checkpoint.format import Piece
-from lightning_shard.checkpoint.items import Chunk, Serialized, TensorPart, row_bytes
+from lightning_shard.checkpoint.items import Chunk, Serialized, row_bytes
+from lightning_shard.checkpoint.payload import Payload
 from lightning_shard.checkpoint.writer import chunks_of
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    tensors: dict[str, TensorPart]
-    objects: dict[str, Serialized]
 
 
 class NoRoom(Exception):
@@ -35,39 +28,48 @@ class Snapshots:
     """
 
     def __init__(self) -> None:
-        self._latest: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()  # by `Chunk.identity`
-        self._all: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._latest: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()  # by `Chunk.identity`
+        self._all: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by `id`
 
     @property
     def held_bytes(self) -> int:
         return sum(copy.nbytes for copy in self._all.values())
 
-    def take(self, tensors: Mapping[str, TensorPart], objects: Mapping[str, Any], room: int) -> Snapshot:
+    def take(self, payload: Payload, room: int) -> Payload:
         """Raises `NoRoom`, before it copies any tensor, if all snapshots together would take more than `room` bytes."""
-        serialized = {key: _serialize(value) for key, value in objects.items()}
-        shared = {chunk: self._equal_copy(chunk) for chunk in chunks_of(tensors)}
-        needed = self.held_bytes + sum(len(value.data) for value in serialized.values())
-        needed += sum(chunk.view.nbytes for chunk, copy in shared.items() if copy is None)
+        objects = {key: _serialize(value) for key, value in payload.objects.items()}
+        copies = {chunk: self._equal_copy(chunk) for chunk in chunks_of(payload.tensors)}
+        object_bytes = sum(len(value.data) for value in objects.values())
+        new_bytes = sum(chunk.view.nbytes for chunk, copy in copies.items() if copy is None)
+        needed = self.held_bytes + object_bytes + new_bytes
         if needed > room:
             raise NoRoom(needed)
-        pieces: dict[str, list[Piece]] = {key: [] for key in tensors}
-        for chunk, copy in shared.items():
+
+        pieces: dict[str, list[Piece]] = {key: [] for key in payload.tensors}
+        for chunk, copy in copies.items():
             if copy is None:
                 copy = torch.empty(chunk.view.shape, dtype=chunk.view.dtype, device="cpu").copy_(chunk.view)
-                self._latest[chunk.identity] = self._all[id(copy)] = copy
+                self._latest[chunk.identity] = copy
+                self._all[id(copy)] = copy
             pieces[chunk.key].append((chunk.offset, copy))
-        return Snapshot({key: replace(part, pieces=pieces[key]) for key, part in tensors.items()}, serialized)
+        tensors = {key: replace(part, pieces=pieces[key]) for key, part in payload.tensors.items()}
+        return Payload(tensors, objects, payload.summary)
 
     def _equal_copy(self, chunk: Chunk) -> Tensor | None:
-        """Bits are compared, since NaN differs from itself and -0.0 equals 0.0."""
+        """An earlier copy with the same bits. Values would not do: NaN differs from itself, and -0.0 equals 0.0."""
         copy = self._latest.get(chunk.identity)
-        if copy is None:
-            return None
-        word = np.uint64 if copy.nbytes % 8 == 0 else np.uint8
-        old, new = (row_bytes(values).reshape(-1).view(word) for values in (copy, chunk.values()))
-        return copy if np.array_equal(old, new) else None
+        if copy is not None and np.array_equal(_bits(copy), _bits(chunk.values())):
+            return copy
+        return None
 
 
-def _serialize(value: Any) -> Serialized:
-    torch.save(value, buffer := io.BytesIO())
+def _bits(values: Tensor) -> np.ndarray:
+    """The memory of a contiguous tensor, in the widest words that fit, which compare fastest."""
+    flat = row_bytes(values).reshape(-1)
+    return flat.view(np.uint64) if len(flat) % 8 == 0 else flat
+
+
+def _serialize(value: object) -> Serialized:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
     return Serialized(buffer.getvalue())

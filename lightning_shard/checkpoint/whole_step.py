@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.payload import ALL_RANKS_SAVE
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
@@ -30,7 +31,7 @@ class _StepHeader(NamedTuple):
 
 
 def refuse_mid_exchange(channel: Channel, phases: Phases) -> None:
-    """Only a signal handler or an autograd hook saves there, when the other ranks could not exchange a header."""
+    """Refuse a save from a signal handler or an autograd hook while the other ranks are inside a collective."""
     is_busy = channel.is_mid_exchange or Phase.ROUND in phases or Phase.AUTOGRAD in phases
     if is_busy and channel.mesh.size > 1 and not channel.broken:
         raise CheckpointError(
@@ -43,8 +44,8 @@ def require_whole_step(
     sharded: ShardedModel, adapters: Sequence[OptimizerAdapter], step: int, is_uncounted: bool
 ) -> None:
     """A collective. `is_uncounted` says that this rank's optimizer has stepped in a batch that has not ended."""
-    channel, is_partway = sharded.channel, is_uncounted or any(adapter.is_partway for adapter in adapters)
-    headers = channel.all_gather_headers("a checkpoint, which all ranks must save", _StepHeader(step, is_partway))
+    is_partway = is_uncounted or any(adapter.is_partway for adapter in adapters)
+    headers = sharded.channel.all_gather_headers(ALL_RANKS_SAVE, _StepHeader(step, is_partway))
     steps = [header.step for header in headers]
     partway = [rank for rank, header in enumerate(headers) if header.is_partway]
     if len(set(steps)) > 1:

@@ -6,12 +6,14 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
 
 from lightning_shard.checkpoint.saver import Saver
 from lightning_shard.nn.patching import replacing
 
-# What a logger reads of a ModelCheckpoint. The next save changes these before it waits for the last one.
+# What a logger reads of a ModelCheckpoint. The next save changes these before the previous one is committed.
 _SAVE_STATE = (
     "best_k_models",
     "best_model_path",
@@ -26,12 +28,12 @@ _SAVE_STATE = (
 
 
 @contextmanager
-def notifying_after_commit(loggers: Sequence[Any], saver: Saver) -> Iterator[None]:
+def notifying_after_commit(loggers: Sequence[Logger], saver: Saver) -> Iterator[None]:
     """Delay `after_save_checkpoint`. The classes are patched, so that the loggers can still be pickled."""
 
     def delayed(hook: Callable[..., None]) -> Callable[..., None]:
         @wraps(hook)
-        def after_save_checkpoint(logger: Any, checkpoint_callback: Any) -> None:
+        def after_save_checkpoint(logger: Logger, checkpoint_callback: ModelCheckpoint) -> None:
             if not any(logger is own for own in loggers):
                 hook(logger, checkpoint_callback)
                 return
@@ -51,13 +53,13 @@ def notifying_after_commit(loggers: Sequence[Any], saver: Saver) -> Iterator[Non
         yield
 
 
-def _save_state(callback: Any) -> dict[str, Any]:
+def _save_state(callback: ModelCheckpoint) -> dict[str, object]:
     return {name: copy.copy(value) for name, value in vars(callback).items() if name in _SAVE_STATE}
 
 
 @contextmanager
-def _rewound(callback: Any, state: dict[str, Any]) -> Iterator[None]:
-    """Loggers keep the callback for the end of the run, so a copy of it would not do."""
+def _rewound(callback: ModelCheckpoint, state: dict[str, object]) -> Iterator[None]:
+    """Give the callback its earlier state for a while. A copy would not do: loggers keep it for the run's end."""
     present = {name: vars(callback)[name] for name in state}
     vars(callback).update(state)
     try:

@@ -1,21 +1,30 @@
-"""Patches that let Lightning find, link and remove checkpoints that are directories, at URLs or still being written."""
+"""Patches that let Lightning find, link and remove checkpoints that are directories, at URLs or still being written.
+
+Lightning does each of these on the file system itself, with no hook of the strategy's in between.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial, wraps
-from types import SimpleNamespace
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, wraps
+from pathlib import PurePosixPath
 from typing import Any
 
+from fsspec import AbstractFileSystem
+from fsspec.core import split_protocol
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_shard.checkpoint.destinations import destination_for, local_path
-from lightning_shard.checkpoint.listing import WholeCheckpoints, WholeEntries, file_system
+from lightning_shard.checkpoint import listing
+from lightning_shard.checkpoint.destinations import destination_for
+from lightning_shard.checkpoint.files import Location
+from lightning_shard.checkpoint.format import StorageOptions
 from lightning_shard.nn.patching import replacing
 from lightning_shard.runtime.runtime import Runtime
-from lightning_shard.trainer import checkpoints, resuming
+from lightning_shard.trainer import resuming
+from lightning_shard.trainer.base import StrategyBase
 from lightning_shard.trainer.checkpoint_loggers import notifying_after_commit
 from lightning_shard.trainer.import_patches import patch_imported_packages
 from lightning_shard.trainer.packages import Package, package_of
@@ -25,114 +34,177 @@ _CONNECTOR = "trainer.connectors.checkpoint_connector"
 patch_imported_packages()
 
 
+def _setting(owner: object, name: str, value: object) -> AbstractContextManager[None]:
+    return replacing(owner, name, lambda _: value)
+
+
+# Choosing the checkpoint to resume from
+
+
 @cache
 def find_only_whole_checkpoints(package: Package) -> None:
     """Make `ckpt_path="last"` and "hpc" work at a URL, and pass over partial directories.
 
-    Lightning resolves them before it calls any hook of the strategy's, so this patch stays for good. It changes nothing
-    for a Trainer with another strategy.
+    Lightning resolves them before it calls any hook of the strategy's, so this patch is never undone. It changes
+    nothing for a Trainer with another strategy.
     """
     patch_imported_packages()  # `package` may have been imported after this one
-    module, callback_class = package.get(_CONNECTOR), package.get("callbacks.ModelCheckpoint")
-    parse = module._CheckpointConnector._parse_ckpt_path
+    module = package.get(_CONNECTOR)
+    stock_parse = module._CheckpointConnector._parse_ckpt_path
 
-    @wraps(parse)
-    def parse_for_directories(connector: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(runtime := getattr(connector.trainer.strategy, "runtime", None), Runtime):
-            return parse(connector, *args, **kwargs)
+    @wraps(stock_parse)
+    def parse_ckpt_path(connector: Any, *args: object, **kwargs: object) -> Location | None:
+        runtime = getattr(connector.trainer.strategy, "runtime", None)
+        if not isinstance(runtime, Runtime):
+            return stock_parse(connector, *args, **kwargs)
         options = runtime.options.storage_options
 
-        def find_urls(find: Any, callback: Any, trainer: Trainer) -> set[str]:
-            """Lightning drops the protocol from what it lists, and then looks for those names on the local disk."""
+        def find_last_checkpoints(callback: Any, trainer: Trainer) -> set[str]:
+            """Lightning's own search drops a URL's protocol, and knows nothing of the save before a requeue."""
             folder = callback._ModelCheckpoint__resolve_ckpt_dir(trainer)
-            if local_path(folder) is not None:
-                return find(callback, trainer)
-            # `exists` may take a failed request for an empty folder, and the run would then start from nothing.
-            store = SimpleNamespace(exists=lambda _: True, ls=file_system(folder, options)[0].ls)
-            with replacing(callback, "_fs", lambda _: store), suppress(FileNotFoundError):
-                return {os.path.join(folder, os.path.basename(path)) for path in find(callback, trainer)}
-            return set()
-
-        def whole_entries(folder: str) -> tuple[WholeEntries, str]:
-            return (entries := WholeEntries(folder, options)), entries.path
+            stem, suffix = callback.CHECKPOINT_NAME_LAST, callback.FILE_EXTENSION
+            newest = listing.newest_last_checkpoint(folder, stem, suffix, options)
+            return set() if newest is None else {newest}
 
         with (
-            replacing(callback_class, "_find_last_checkpoints", lambda find: lambda *own: find_urls(find, *own)),
-            replacing(module, "get_filesystem", lambda _: lambda path: WholeCheckpoints(options)),
-            replacing(module, "url_to_fs", lambda _: whole_entries),
+            _setting(package.get("callbacks.ModelCheckpoint"), "_find_last_checkpoints", find_last_checkpoints),
+            _setting(module, "get_filesystem", lambda path: _CommitTimes(options)),
+            _setting(module, "url_to_fs", lambda folder: (_WholeCheckpoints(options), folder)),
         ):
-            return parse(connector, *args, **kwargs)
+            return stock_parse(connector, *args, **kwargs)
 
-    module._CheckpointConnector._parse_ckpt_path = parse_for_directories
+    module._CheckpointConnector._parse_ckpt_path = parse_ckpt_path
+
+
+class _CommitTimes:
+    """The file system on which Lightning compares the candidates for "last". A directory in a bucket has no time."""
+
+    def __init__(self, options: StorageOptions) -> None:
+        self._options = options
+
+    def exists(self, path: Location) -> bool:
+        return listing.commit_time(path, self._options) is not None
+
+    def modified(self, path: Location) -> float:
+        return listing.commit_time(path, self._options) or 0.0
+
+
+class _WholeCheckpoints:
+    """The file system on which Lightning lists `default_root_dir` for "hpc". It shows only whole checkpoints."""
+
+    sep = "/"
+
+    def __init__(self, options: StorageOptions) -> None:
+        self._options = options
+
+    def exists(self, folder: str) -> bool:
+        """Leave it to `listdir`. A back end may take a refused request for a missing folder, and so lose the run."""
+        return True
+
+    isdir = exists
+
+    def listdir(self, folder: str) -> list[dict[str, str]]:
+        entries = []
+        for name in listing.names_in(folder, self._options):
+            path = os.path.join(folder, name)
+            if name.endswith(".ckpt") and listing.commit_time(path, self._options) is not None:
+                entries.append({"name": path})
+        return entries
+
+
+# During a run
 
 
 @contextmanager
-def checkpoint_callbacks(strategy: Any) -> Iterator[None]:
-    """ModelCheckpoint and SLURM's requeue look at the files themselves, and know of no options or background saves.
+def checkpoint_callbacks(strategy: StrategyBase) -> Iterator[None]:
+    """ModelCheckpoint and SLURM's requeue look at the files themselves, and know of no options or background saves."""
+    package = package_of(strategy)
+    module = package.get("callbacks.model_checkpoint")
+    trainer = strategy.lightning_module.trainer
+    runtime = strategy.runtime
+    loggers = trainer.loggers if runtime.options.async_checkpoints else []
 
-    The epoch counts that they save must also be right.
-    """
-    package, runtime = package_of(strategy), strategy.runtime
-    saver, options = runtime.saver, runtime.options.storage_options
+    def url_to_fs(path: Location) -> tuple[AbstractFileSystem, str]:
+        return listing.file_system(path, runtime.options.storage_options)
 
-    def counting_pending_saves(exists: Any) -> Any:
-        def file_exists(callback: Any, filepath: Any, trainer: Trainer) -> bool:
-            if trainer.strategy is not strategy:
-                return exists(callback, filepath, trainer)
-            is_taken = trainer.is_global_zero and saver.will_exist(destination_for(filepath, options))
-            return strategy.reduce_boolean_decision(is_taken, all=False)
-
-        return file_exists
-
-    def after_the_commit(link: Any) -> Any:
-        """A link to a checkpoint that is still being written would leave no `last.ckpt` after a kill."""
-
-        def link_checkpoint(trainer: Trainer, filepath: str, linkpath: str) -> None:
-            if trainer.strategy is not strategy:
-                return link(trainer, filepath, linkpath)
-            if trainer.is_global_zero:
-                checkpoints.link(runtime, filepath, linkpath)
-            return strategy.barrier()
-
-        return staticmethod(link_checkpoint)
-
-    def after_relinking(remove: Any) -> Any:
-        """So would the removal of the link's target, which Lightning does before it moves the link."""
-
-        def remove_checkpoint(callback: Any, trainer: Trainer, filepath: str) -> None:
-            is_linked = callback.save_last == "link" and callback.last_model_path
-            if trainer.strategy is strategy and trainer.is_global_zero and is_linked:
-                checkpoints.link(runtime, callback._last_checkpoint_saved, callback.last_model_path, filepath)
-            remove(callback, trainer, filepath)
-
-        return remove_checkpoint
-
-    def sparing_other_runs(should_remove: Any) -> Any:
-        """Lightning spares a local checkpoint of another folder, and the one that the run resumed from, but no URL."""
-
-        def should_remove_checkpoint(callback: Any, trainer: Trainer, previous: str, current: str) -> bool:
-            if not should_remove(callback, trainer, previous, current):
-                return False
-            if trainer.strategy is not strategy:
-                return True
-            return checkpoints.may_remove(previous, callback.dirpath, keep=[current, trainer.ckpt_path])
-
-        return should_remove_checkpoint
-
-    def run_epoch(advance: Any) -> None:
-        resuming.count_epoch_as_started(fit_loop)
-        advance()
-
-    module, fit_loop = package.get("callbacks.model_checkpoint"), strategy.lightning_module.trainer.fit_loop
-    loggers = strategy.lightning_module.trainer.loggers if runtime.options.async_checkpoints else []
     with (
-        notifying_after_commit(loggers, saver),
-        replacing(fit_loop, "advance", partial(partial, run_epoch)),
-        replacing(module.ModelCheckpoint, "file_exists", counting_pending_saves),
-        replacing(module.ModelCheckpoint, "_link_checkpoint", after_the_commit),
-        replacing(module.ModelCheckpoint, "_remove_checkpoint", after_relinking),
-        replacing(module.ModelCheckpoint, "_should_remove_checkpoint", sparing_other_runs),
-        replacing(module, "get_filesystem", lambda _: lambda path: file_system(path, options)[0]),
-        replacing(package.get(_CONNECTOR), "url_to_fs", lambda _: lambda path: file_system(path, options)),
+        notifying_after_commit(loggers, runtime.saver),
+        _counting_resumed_epochs(trainer),
+        _counting_pending_saves(module.ModelCheckpoint, strategy),
+        _linking_after_commit(module.ModelCheckpoint, strategy),
+        _sparing_other_runs(module.ModelCheckpoint, strategy),
+        _setting(module, "get_filesystem", lambda path: url_to_fs(path)[0]),
+        _setting(package.get(_CONNECTOR), "url_to_fs", url_to_fs),
     ):
         yield
+
+
+def _counting_resumed_epochs(trainer: Trainer) -> AbstractContextManager[None]:
+    """Keep the epoch counts right that a checkpoint stores. A strategy has no hook at the start of an epoch."""
+    loop = trainer.fit_loop
+    stock = loop.advance
+
+    def advance() -> None:
+        resuming.count_epoch_as_started(loop)
+        stock()
+
+    return _setting(loop, "advance", advance)
+
+
+def _counting_pending_saves(
+    callback_class: type[ModelCheckpoint], strategy: StrategyBase
+) -> AbstractContextManager[None]:
+    """A name is taken by a save that is still in the background, and is not taken by what a killed save left."""
+    stock = callback_class.file_exists
+    runtime = strategy.runtime
+
+    def file_exists(callback: ModelCheckpoint, filepath: str, trainer: Trainer) -> bool:
+        if trainer.strategy is not strategy:
+            return stock(callback, filepath, trainer)
+        is_taken = False
+        if trainer.is_global_zero:
+            is_taken = runtime.saver.will_exist(destination_for(filepath, runtime.options.storage_options))
+        return strategy.reduce_boolean_decision(is_taken, all=False)
+
+    return _setting(callback_class, "file_exists", file_exists)
+
+
+def _linking_after_commit(
+    callback_class: type[ModelCheckpoint], strategy: StrategyBase
+) -> AbstractContextManager[None]:
+    """A link to a checkpoint that is still being written would leave no `last.ckpt` after a kill."""
+    stock = callback_class._link_checkpoint
+
+    def link_checkpoint(trainer: Trainer, filepath: str, linkpath: str) -> None:
+        if trainer.strategy is not strategy:
+            stock(trainer, filepath, linkpath)
+            return
+        if trainer.is_global_zero:
+            strategy.runtime.saver.link(linkpath, target=filepath)
+        strategy.barrier()
+
+    return _setting(callback_class, "_link_checkpoint", staticmethod(link_checkpoint))
+
+
+def _sparing_other_runs(callback_class: type[ModelCheckpoint], strategy: StrategyBase) -> AbstractContextManager[None]:
+    """Top-k spares a checkpoint of another folder, and the one that the run resumed from, only if it is local."""
+    stock = callback_class._should_remove_checkpoint
+
+    def should_remove_checkpoint(callback: ModelCheckpoint, trainer: Trainer, previous: str, current: str) -> bool:
+        if not stock(callback, trainer, previous, current):
+            return False
+        protocol = split_protocol(previous)[0]
+        if trainer.strategy is not strategy or protocol is None:
+            return True
+        folder = os.fspath(callback.dirpath or "")
+        if protocol != split_protocol(folder)[0]:
+            return False
+        path = _without_protocol(previous)  # s3:// and s3a:// are one store
+        in_use = [_without_protocol(other) for other in (current, trainer.ckpt_path) if other is not None]
+        return _without_protocol(folder) in path.parents and path not in in_use
+
+    return _setting(callback_class, "_should_remove_checkpoint", should_remove_checkpoint)
+
+
+def _without_protocol(url: Location) -> PurePosixPath:
+    return PurePosixPath(split_protocol(os.fspath(url))[1])

@@ -5,6 +5,7 @@ import torch
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.items import TensorPart
+from lightning_shard.checkpoint.payload import Payload
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.writer import write_directory
 from lightning_shard.comm.channel import Channel
@@ -14,7 +15,7 @@ from lightning_shard.comm.mesh import Mesh
 def write(path, tensors, options=None, history=None):
     parts = {key: TensorPart(x.shape, x.dtype, [((0,) * x.dim(), x)]) for key, x in tensors.items()}
     alone = Channel(Mesh())
-    write_directory(destination_for(path, options), alone, parts, {}, {}, history)
+    write_directory(destination_for(path, options), Payload(parts, {}, {}), alone, history)
 
 
 def read(path, options=None):

@@ -17,6 +17,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning_shard import ShardedEmbeddingStrategy
 from lightning_shard.checkpoint import local, writer
 from lightning_shard.checkpoint.items import TensorPart
+from lightning_shard.checkpoint.payload import Payload
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.snapshot import NoRoom, Snapshots
 from lightning_shard.plan.estimate import EstimatedPlan
@@ -101,7 +102,7 @@ def trains_on_while_saving(folder, save_last):
     assert_at(folder / "after.ckpt", reference, 9)
 
 
-@pytest.mark.parametrize(("size", "save_last"), [(2, True), (2, "link"), (1, True)])
+@pytest.mark.parametrize(("size", "save_last"), [(2, True), (2, "link"), pytest.param(1, True, marks=pytest.mark.slow)])
 def test_a_checkpoint_holds_its_own_step_and_the_old_one_stays_until_it_is_committed(ranks, tmp_path, size, save_last):
     ranks(size).run(trains_on_while_saving, tmp_path, save_last)
 
@@ -212,14 +213,14 @@ def test_the_plan_counts_the_memory_and_is_not_changed_by_the_options(ranks):
 
 def test_snapshots_share_only_equal_bits_and_stay_within_their_room():
     def parts(**tensors):
-        return {key: TensorPart(x.shape, x.dtype, [((0,), x)]) for key, x in tensors.items()}
+        return Payload({key: TensorPart(x.shape, x.dtype, [((0,), x)]) for key, x in tensors.items()}, {}, {})
 
     snapshots, same, zeros = Snapshots(), torch.full((4,), torch.nan), torch.zeros(4)
-    first = snapshots.take(parts(same=same, zeros=zeros), {}, 32)
+    first = snapshots.take(parts(same=same, zeros=zeros), 32)
     zeros.neg_()
     with pytest.raises(NoRoom):
-        snapshots.take(parts(same=same, zeros=zeros), {}, 47)
-    second = snapshots.take(parts(same=same, zeros=zeros), {}, 48)
+        snapshots.take(parts(same=same, zeros=zeros), 47)
+    second = snapshots.take(parts(same=same, zeros=zeros), 48)
     assert [x.tensors["zeros"].pieces[0][1].signbit().all() for x in (first, second)] == [False, True]
     del first
     assert snapshots.held_bytes == 32

@@ -15,9 +15,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_shard import CheckpointError, consolidate, read_table
-from lightning_shard.checkpoint import remote, writer
+from lightning_shard.checkpoint import full, remote, writer
 from lightning_shard.checkpoint.destinations import destination_for
-from lightning_shard.checkpoint.incremental import History
+from lightning_shard.checkpoint.incremental import SaveHistory
 from lightning_shard.checkpoint.reader import Reader
 from tests.checkpoint.saves import assert_at, read, write
 from tests.legs import error_of, leg
@@ -144,6 +144,41 @@ def test_what_a_killed_save_left_is_no_checkpoint_and_the_next_save_clears_it(s3
     assert [name.partition("/")[0] for name in s3.names(folder)] == ["next"] * 2
 
 
+def killed_while_uploading(s3, path, is_file):
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async def die_between_parts(*_, **__):
+        die()
+
+    if is_file:
+        with (
+            mock.patch("s3fs.core.calculate_chunksize", return_value=1024),
+            mock.patch.object(type(s3.store), "_upload_file_part_concurrent", die_between_parts),
+        ):
+            full.publish(destination_for(path, s3.options), values(2, 1024))
+    else:
+        with mock.patch("s3fs.core.S3File.commit", die):
+            write(path, values(2, 3 << 18), s3.options)
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_the_next_save_aborts_the_upload_of_a_killed_save_and_no_other(s3, is_file):
+    folder = s3.new_folder()
+    bucket = folder.split("/")[2]
+    running = destination_for(f"{folder}/killed-not", s3.options)
+    running.prepare()
+    others = {"run/killed.txt", f"run/killed-not/__0_{running.token}.distcp"}
+    for key in others:
+        s3.store.call_s3("create_multipart_upload", Bucket=bucket, Key=key)
+    with Ranks(1) as doomed:
+        assert doomed.outcomes(s3.call, killed_while_uploading, f"{folder}/killed", is_file) == [(False, "died")]
+    assert len(s3.store.list_multipart_uploads(bucket)) == 3
+    for name in ("next", "killed-not"):
+        write(f"{folder}/{name}", values(1), s3.options)
+    assert {upload["Key"] for upload in s3.store.list_multipart_uploads(bucket)} == others
+
+
 def test_a_large_file_streams_in_parts_and_a_failed_upload_is_aborted(s3):
     path, large = f"{s3.new_folder()}/a", values(2, 3 << 19)
     write(path, values(1), s3.options)
@@ -197,7 +232,7 @@ def test_credentials_do_not_travel_between_ranks(s3):
 def test_another_job_may_save_before_any_one_request_of_ours(tmp_path, removes):
     store, table = remote.RemoteDirectory._store, {"values": torch.zeros(1000)}
     for moment in range(100):
-        path, calls, history = f"memory://{tmp_path.name}/{moment}/last.ckpt", iter(range(1000)), History()
+        path, calls, history = f"memory://{tmp_path.name}/{moment}/last.ckpt", iter(range(1000)), SaveHistory()
         write(path, table, history=history)
 
         def interleaved(place, path=path, calls=calls, moment=moment):

@@ -1,8 +1,13 @@
 """ModelCheckpoint and the checkpoint hooks work on sharded checkpoints."""
 
+import os
+import signal
+from unittest import mock
+
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from tests.legs import STEPS, assert_holds, error_of, leg, run_leg
 from tests.models import (
@@ -15,7 +20,7 @@ from tests.models import (
     train_plainly,
     zoo_batch,
 )
-from tests.ranks import rank
+from tests.ranks import rank, world
 
 
 class Scored(Zoo):
@@ -55,6 +60,38 @@ def test_top_k_best_and_last_work_although_file_names_differ_by_rank(ranks, tmp_
     assert names == ["epoch=1-own=0.ckpt", "epoch=4-own=0.ckpt", "last.ckpt"]
     assert (tmp_path / "last.ckpt").is_symlink() == (save_last == "link")
     assert len(list((tmp_path / "last.ckpt").iterdir())) == 3
+
+
+def is_requeued_after_the_last_checkpoint(root):
+    def trainer(run, *callbacks, **options):
+        saver = ModelCheckpoint(f"{root}/{run}", save_last=True, every_n_train_steps=2)
+        options |= {"default_root_dir": root, "plugins": [SLURMEnvironment()], "callbacks": [saver, *callbacks]}
+        return make_trainer(everywhere("row_wise"), **options)
+
+    def send_signal(trainer, module, batch, index):
+        if index == 2:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    job = {"JOB_ID": 77, "JOB_NAME": "train", "NTASKS": world(), "NTASKS_PER_NODE": world(), "NODEID": 0}
+    job |= {"PROCID": rank(), "LOCALID": rank()}
+    with (
+        mock.patch.dict(os.environ, {f"SLURM_{name}": str(value) for name, value in job.items()}),
+        mock.patch("lightning.pytorch.trainer.connectors.signal_connector.call", return_value=0),
+    ):
+        trainer("ours", LambdaCallback(on_train_batch_start=send_signal), max_steps=3).fit(Zoo(), loader(6))
+        requeued = trainer("ours")
+        requeued.fit(Zoo(seed=1), loader(6, first=3), ckpt_path="last")
+        assert requeued.ckpt_path == f"{root}/hpc_ckpt_1.ckpt"
+        assert_same(requeued, train_plainly(Zoo(), 6))
+        for run, expected in [("ours", f"{root}/ours/last.ckpt"), ("another", None)]:
+            later = trainer(run, limit_train_batches=0)
+            later.fit(Zoo(), loader(1), ckpt_path="last")
+            assert later.ckpt_path == expected
+
+
+@pytest.mark.parametrize(("size", "protocol"), [(2, ""), (1, "memory://")])
+def test_last_is_the_save_before_a_requeue_if_that_is_newer_and_of_the_same_run(ranks, tmp_path, size, protocol):
+    ranks(size).run(is_requeued_after_the_last_checkpoint, f"{protocol}{tmp_path}")
 
 
 def weights_alone(path):

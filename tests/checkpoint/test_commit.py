@@ -11,12 +11,9 @@ import pytest
 import torch
 
 from lightning_shard import CheckpointError
-from lightning_shard.checkpoint import files, local
+from lightning_shard.checkpoint import files, local, staging
 from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.reader import Reader
-from lightning_shard.checkpoint.writer import TensorPart, write_directory
-from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.mesh import Mesh
 from tests.checkpoint import saves
 from tests.legs import contents, leg
 from tests.models import Zoo, everywhere
@@ -24,8 +21,7 @@ from tests.ranks import Ranks, rank
 
 
 def write(path, value):
-    part = TensorPart(torch.Size([3]), torch.int64, [((0,), torch.full((3,), value))])
-    write_directory(destination_for(path), Channel(Mesh()), {"values": part}, {}, {})
+    saves.write(path, {"values": torch.full((3,), value)})
 
 
 def read(path):
@@ -47,6 +43,7 @@ def saves_again_and_again(folder, seed, times):
     return seen
 
 
+@pytest.mark.slow
 def test_two_jobs_that_save_to_one_path_leave_one_jobs_whole_checkpoint(tmp_path):
     def job(seed):
         with Ranks(2) as pool:
@@ -111,22 +108,22 @@ def test_an_open_checkpoint_stays_readable_when_it_is_replaced(tmp_path):
 
 
 def test_what_a_killed_save_left_is_cleared_and_a_running_ones_is_not(tmp_path):
-    running = local.staging_for(tmp_path / "a")
+    running = staging.beside(tmp_path / "a")
     dead = running.with_name(running.name.replace(f"-{os.getpid()}-", "-99999999-"))
     elsewhere, idle = (tmp_path / f".lightning-shard-far-99999999-{token}.partial" for token in "ab")
-    for staging in (running, dead, elsewhere, idle):
-        staging.mkdir()
+    for directory in (running, dead, elsewhere, idle):
+        directory.mkdir()
     os.utime(idle, (0, 0))
     write(tmp_path / "hpc_ckpt_1.ckpt", 1)
     assert set(tmp_path.iterdir()) == {running, elsewhere, tmp_path / "hpc_ckpt_1.ckpt"}
-    assert "ckpt" not in local.staging_for(tmp_path / "hpc_ckpt_2.ckpt").name  # which a requeued job would look for
+    assert "ckpt" not in staging.beside(tmp_path / "hpc_ckpt_2.ckpt").name  # which a requeued job would look for
 
 
 @pytest.mark.parametrize("differs", ["_PID_NAMESPACE", "_BOOT_ID"])
 @pytest.mark.parametrize("protocol", ["file", "memory"])
 def test_a_job_with_our_host_name_and_other_process_ids_keeps_its_staged_files(tmp_path, differs, protocol):
     (tmp_path / "theirs").write_text("another container or machine")
-    with mock.patch.object(local, differs, tmp_path / "theirs"), mock.patch.object(os, "getpid", lambda: 99999999):
+    with mock.patch.object(staging, differs, tmp_path / "theirs"), mock.patch.object(os, "getpid", lambda: 99999999):
         theirs = destination_for(f"{protocol}://{tmp_path}/a")
     name = f"__0_{theirs.token}.distcp"
     theirs.prepare()

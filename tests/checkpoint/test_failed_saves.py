@@ -13,9 +13,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_shard import consolidate
-from lightning_shard.checkpoint import local
+from lightning_shard.checkpoint import renames
 from lightning_shard.checkpoint.reader import Reader
 from tests.checkpoint.originals import ROWS, fit_with_rescue, save
+from tests.checkpoint.saves import write
 from tests.legs import assert_holds, contents, error_of, leg
 from tests.models import Zoo, loader, make_trainer, train_plainly
 from tests.ranks import Ranks, rank
@@ -53,8 +54,8 @@ def resume_last_and_save(folder):
     [
         pytest.param("last.ckpt", 1, "torch.save", 3, 3, id="while-writing-shards"),
         pytest.param("last.ckpt", 0, "os.replace", 2, 3, id="while-moving-files-in"),
-        pytest.param("last.ckpt", 0, "os.unlink", 3, 6, id="while-removing-old-files"),
-        pytest.param("last-v1.ckpt", 0, "os.rename", 1, 3, id="before-a-new-one-appears"),
+        pytest.param("last.ckpt", 0, "os.unlink", 3, 6, id="while-removing-old-files", marks=pytest.mark.slow),
+        pytest.param("last-v1.ckpt", 0, "os.rename", 1, 3, id="before-a-new-one-appears", marks=pytest.mark.slow),
     ],
 )
 def test_a_killed_rank_leaves_a_whole_checkpoint(ranks, saved, name, victim, target, call, steps):
@@ -89,7 +90,7 @@ def steps_seen_during_a_save(source, path):
     return seen
 
 
-@pytest.mark.parametrize("earlier", ["nothing", "directory", "file", "link"])
+@pytest.mark.parametrize("earlier", ["nothing", "directory", "file", pytest.param("link", marks=pytest.mark.slow)])
 def test_at_every_moment_a_path_holds_the_old_checkpoint_or_the_new(ranks, saved, earlier):
     path = saved if earlier == "directory" else saved.with_name("other.ckpt")
     if earlier == "file":
@@ -105,10 +106,9 @@ def test_at_every_moment_a_path_holds_the_old_checkpoint_or_the_new(ranks, saved
 
 
 def test_a_file_is_also_replaced_where_names_cannot_be_exchanged(tmp_path):
-    (tmp_path / "new").mkdir()
     (tmp_path / "old").write_text("old")
-    with mock.patch("ctypes.CDLL", return_value=None):
-        local.commit(tmp_path / "new", tmp_path / "old")
+    with mock.patch.object(renames, "ctypes", mock.Mock(CDLL=lambda _: None)):
+        write(tmp_path / "old", {"value": torch.tensor(1)})
     assert [(path.name, path.is_dir()) for path in tmp_path.iterdir()] == [("old", True)]
 
 
@@ -129,7 +129,7 @@ def on_a_full_disk(path, victim):
     return error
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_full_disk_fails_on_every_rank_and_keeps_the_previous_checkpoint(ranks, saved, victim):
     assert all(f"Cannot write {saved}" in error for error in ranks(2).run(on_a_full_disk, saved, victim))
     assert_after(saved, 3)

@@ -1,6 +1,7 @@
 """`state_dict_type="full"` writes one ordinary file."""
 
 import os
+import shutil
 import warnings
 from functools import partial
 from unittest import mock
@@ -13,8 +14,12 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from torch.distributed.optim import _apply_optimizer_in_backward
 
-from lightning_shard import Reshard, ShardedEmbeddingStrategy, dense_parameters, table_parameters
-from lightning_shard.checkpoint import full, writer
+from lightning_shard import CheckpointError, Reshard, ShardedEmbeddingStrategy, dense_parameters, table_parameters
+from lightning_shard.checkpoint import files, full, listing, renames, writer
+from lightning_shard.checkpoint.destinations import destination_for
+from lightning_shard.checkpoint.zip_checksums import check_zip_checksums
+from lightning_shard.comm.mesh import Mesh
+from tests.checkpoint.saves import read, write
 from tests.examples import as_a_program
 from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.legs import STEPS, assert_holds, contents, error_of, leg, run_leg
@@ -83,7 +88,7 @@ def tensors_in(value, path=()):
     return {path: value} if isinstance(value, torch.Tensor) else {}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["in backward", "keyed", pytest.param("half size", marks=pytest.mark.slow)])
 def test_a_run_through_files_equals_one_through_directories(ranks, tmp_path, kind):
     ranks(2).run(saves_both_ways, tmp_path, kind)
     saved, expected = torch.load(tmp_path / "full", weights_only=True), contents(tmp_path / "sharded")
@@ -171,6 +176,9 @@ def fails_to_save(folder):
     with mock.patch.object(full.psutil, "virtual_memory", return_value=mock.Mock(available=100)):
         assert 'Use "sharded"' in error_of(trainer.save_checkpoint, folder / "a.ckpt")
     assert "a directory with other files" in error_of(trainer.save_checkpoint, folder)
+    assert "ends in .ckpt" in error_of(trainer.save_checkpoint, folder / "a.safetensors")
+    trainer.strategy.unshard()
+    assert "ends in .ckpt" in error_of(trainer.save_checkpoint, folder / "a.safetensors", weights_only=True)
     assert (folder / "a.ckpt").read_bytes() == before
 
 
@@ -185,6 +193,68 @@ def test_a_file_replaces_the_directory_of_an_earlier_run(ranks, tmp_path):
     ranks(2).run(run_leg, Zoo, MIXED, path, path, strategy=FULL)
     assert torch.load(path, weights_only=True)["global_step"] == 2 * STEPS
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+@pytest.mark.parametrize("earlier", ["whole", "partial"])
+def test_nothing_that_a_killed_save_left_blocks_a_file(tmp_path, can_exchange, earlier):
+    path = tmp_path / "last.ckpt"
+    write(path, {"value": torch.tensor(1)})
+    shutil.copytree(path, tmp_path / ".last.ckpt.replaced")
+    if earlier == "partial":
+        (path / ".metadata").unlink()
+    with mock.patch.object(renames, "exchange", renames.exchange if can_exchange else lambda *_: False):
+        full.publish(destination_for(path), {"value": 2})
+    assert torch.load(path) == {"value": 2} and list(tmp_path.iterdir()) == [path]
+
+
+def test_last_finds_a_checkpoint_whose_replacement_was_killed_between_two_renames(tmp_path):
+    path, aside = tmp_path / "last.ckpt", tmp_path / ".last.ckpt.replaced"
+    write(path, {"value": torch.tensor(1)})
+    path.rename(aside)
+    assert read(listing.newest_last_checkpoint(tmp_path, "last", ".ckpt", None))["value"] == 1
+    full.publish(destination_for(path), {"value": 2})
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def flip_a_bit_of(values, file):
+    data = bytearray(file.read_bytes())
+    data[data.index(values.numpy().tobytes()) + 5] ^= 1
+    file.write_bytes(data)
+
+
+def resumes_from_a_damaged_file(path):
+    trainer = leg(Zoo(), MIXED, save=path, strategy=FULL)
+    if rank() == 0:
+        flip_a_bit_of(torch.load(path)["state_dict"]["item.weight"], path)
+    trainer.strategy.barrier()
+    return error_of(leg, Zoo(), MIXED, path)
+
+
+def test_a_flipped_bit_in_a_file_is_named_on_every_rank(ranks, tmp_path):
+    path = tmp_path / "a.ckpt"
+    assert all(f"{path} is damaged" in error for error in ranks(2).run(resumes_from_a_damaged_file, path))
+    with pytest.raises(CheckpointError, match="is damaged"):
+        contents(path)
+
+
+@pytest.mark.parametrize("damaged", range(3))
+def test_exactly_one_rank_checks_each_tensor_of_a_file(tmp_path, damaged):
+    tensors, file, errors = [torch.randn(100) for _ in range(3)], tmp_path / "a.ckpt", []
+    torch.save(tensors, file)
+    flip_a_bit_of(tensors[damaged], file)
+    for own in range(2):
+        try:
+            check_zip_checksums(file, "a.ckpt", Mesh(rank=own, size=2))
+        except CheckpointError as error:
+            errors.append(error)
+    assert len(errors) == 1
+
+
+def test_a_file_that_was_saved_without_checksums_still_loads(tmp_path):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"state_dict": {"weight": torch.ones(100)}}, tmp_path / "a.ckpt")
+    assert files.load_file(tmp_path / "a.ckpt", True, None)["state_dict"]["weight"].sum() == 100
 
 
 @pytest.mark.parametrize("option", ["async_checkpoints", "incremental_checkpoints"])

@@ -19,9 +19,9 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 from lightning_shard import CheckpointError, KeyedEmbedding
-from lightning_shard.checkpoint import incremental, writer
+from lightning_shard.checkpoint import incremental, stores, writer
 from lightning_shard.checkpoint.destinations import LocalDirectory, destination_for
-from lightning_shard.checkpoint.incremental import History
+from lightning_shard.checkpoint.incremental import SaveHistory
 from lightning_shard.checkpoint.items import row_bytes
 from lightning_shard.checkpoint.reader import Reader
 from lightning_shard.checkpoint.row_hashes import RowHasher
@@ -80,7 +80,7 @@ def resumes(path, optimizer, sizes, options=None):
     assert_same(trainer, train_plainly(Shop(optimizer), len(sizes), shop_batch, sizes=sizes))
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", "row_wise"])
+@pytest.mark.parametrize("optimizer", ["adagrad", pytest.param("row_wise", marks=pytest.mark.slow)])
 def test_every_link_of_a_chain_equals_plain_training_and_needs_no_other(ranks, tmp_path, optimizer):
     ranks(2).run(saves_a_chain, tmp_path, optimizer)
     paths = [tmp_path / f"step={step}.ckpt" for step in range(1, 5)]
@@ -133,6 +133,7 @@ def does_everything_at_once(s3, folder):
     resumes(f"{folder}/last.ckpt", "adagrad", [2] * 3, s3.options)
 
 
+@pytest.mark.slow
 def test_background_and_incremental_saves_to_a_bucket_combine(ranks, s3):
     ranks(2).run(s3.call, does_everything_at_once, folder := s3.new_folder())
     assert {name.partition("/")[0] for name in s3.names(folder)} == {"last.ckpt", "step=2.ckpt"}
@@ -140,8 +141,19 @@ def test_background_and_incremental_saves_to_a_bucket_combine(ranks, s3):
     assert_at(f"{folder}/step=2.ckpt", train_plainly(Shop(), 2, shop_batch, sizes=[2, 2]), 2, s3.options)
 
 
+def saves_changes_in_the_background(folder):
+    strategy = INCREMENTAL | {"async_checkpoints": True}
+    fit(Shop(), everywhere("row_wise"), 2, shop_batch, strategy, callbacks=[every_step(folder)])
+    assert patched_keys(f"{folder}/step=2.ckpt")
+    assert_at(f"{folder}/step=2.ckpt", train_plainly(Shop(), 2, shop_batch), 2)
+
+
+def test_background_and_incremental_saves_at_a_url_combine_on_one_rank(ranks, tmp_path):
+    ranks(1).run(saves_changes_in_the_background, f"memory://{tmp_path.name}")
+
+
 def test_half_a_percent_of_the_rows_uploads_under_two_percent_of_the_bytes(s3):
-    folder, history, sent = s3.new_folder(), History(), []
+    folder, history, sent = s3.new_folder(), SaveHistory(), []
     tensors = {"weight": torch.randn(20_000, 16), "sum": torch.rand(20_000), "keys": torch.arange(20_000)}
     for step in range(3):
         for tensor in tensors.values():
@@ -152,9 +164,9 @@ def test_half_a_percent_of_the_rows_uploads_under_two_percent_of_the_bytes(s3):
     torch.testing.assert_close(read(f"{folder}/last.ckpt", s3.options), tensors, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))])
 def test_any_series_of_edits_saves_and_removals_reads_back_bit_for_bit(tmp_path, seed):
-    draw, history, saved, formats = random.Random(seed), History(), {}, set()
+    draw, history, saved, formats = random.Random(seed), SaveHistory(), {}, set()
     folder = f"memory://{tmp_path.name}" if seed % 2 else tmp_path
     torch.manual_seed(seed)
     kinds = [(torch.float32, 8), (torch.bfloat16, 3), (torch.uint8, 7), (torch.int64,), (torch.float64, 2, 3)]
@@ -182,7 +194,7 @@ def test_any_series_of_edits_saves_and_removals_reads_back_bit_for_bit(tmp_path,
 
 @pytest.mark.parametrize("share", [0.001, 0.1])
 def test_chains_are_compacted(tmp_path, share):
-    table, history, formats = torch.randn(1 << 15, 32), History(), []
+    table, history, formats = torch.randn(1 << 15, 32), SaveHistory(), []
     with mock.patch.object(incremental, "MOST_FILES", 6):
         for step in range(9):
             table[step :: round(1 / share)] += 1
@@ -197,7 +209,7 @@ def test_chains_are_compacted(tmp_path, share):
 
 @pytest.fixture
 def chain(tmp_path):
-    table, history = torch.randn(1000, 8), History()
+    table, history = torch.randn(1000, 8), SaveHistory()
     for name in "ab":
         table[3] += 1
         write(tmp_path / name, {"table": table}, history=history)
@@ -223,8 +235,8 @@ def test_trouble_with_earlier_files_or_saves_loses_no_change(tmp_path, chain, tr
 
 @pytest.mark.parametrize("protocol", ["file", "memory"])
 @pytest.mark.parametrize("damaged", ["0", "1", "2", "3", "patch"])
-def test_a_save_finds_inherited_damage_within_four_saves_and_writes_in_full(tmp_path, protocol, damaged):
-    tensors, history = {key: torch.randn(1000, 8) for key in "0123"}, History()
+def test_the_next_save_finds_inherited_damage_and_writes_in_full(tmp_path, protocol, damaged):
+    tensors, history = {key: torch.randn(1000, 8) for key in "0123"}, SaveHistory()
     folder, store = f"{protocol}://{tmp_path}", fsspec.filesystem(protocol)
 
     def save(name):
@@ -243,20 +255,39 @@ def test_a_save_finds_inherited_damage_within_four_saves_and_writes_in_full(tmp_
         mock.patch.object(incremental, "_PATCH_SHARE", 100),  # no compaction comes to the rescue
         mock.patch.object(incremental.log, "warning") as warn,
     ):
-        for step in range(4):
-            save(step)
+        save("next")
+        destination_for(f"{folder}/patched").remove()  # as top-1 does
+        torch.testing.assert_close(read(f"{folder}/next"), tensors, atol=0, rtol=0)
+        assert len(store.ls(f"{tmp_path}/next")) == 1 + len(Reader(f"{folder}/next").manifest["files"])
+        save("later")
     assert warn.call_count == 1 and "is damaged" in warn.call_args.args[0]
-    torch.testing.assert_close(read(f"{folder}/3"), tensors, atol=0, rtol=0)
-    assert len(store.ls(f"{tmp_path}/3")) == 1 + len(Reader(f"{folder}/3").manifest["files"])
+    torch.testing.assert_close(read(f"{folder}/later"), tensors, atol=0, rtol=0)
+    assert patched_keys(f"{folder}/later") == {"3"}
 
 
-def test_a_save_checks_a_quarter_of_what_it_inherits(tmp_path):
-    tensors, history = {str(key): torch.randn(1000, 8) for key in range(8)}, History()
-    write(tmp_path / "a", tensors, history=history)
-    for _ in range(5):
-        with mock.patch.object(incremental, "_is_intact", wraps=incremental._is_intact) as check:
-            write(tmp_path / "a", tensors, history=history)
-        assert check.call_count == 2
+def test_a_copy_that_the_store_damages_never_replaces_the_good_checkpoint(tmp_path):
+    path, history = f"memory://{tmp_path}/last.ckpt", SaveHistory()
+    tensors = {key: torch.randn(1000, 8) for key in "0123"}
+
+    def copy_badly(store, source, target, size):
+        data = bytearray(store.cat_file(source))
+        data[-4000] ^= 1
+        store.pipe_file(target, bytes(data))
+
+    write(path, tensors, history=history)
+    with mock.patch.object(stores, "start_copy", copy_badly), mock.patch.object(incremental.log, "warning"):
+        write(path, tensors, history=history)
+    torch.testing.assert_close(read(path), tensors, atol=0, rtol=0)
+
+
+def test_a_save_reads_what_it_inherits_exactly_once(tmp_path):
+    path, history = f"memory://{tmp_path}/a", SaveHistory()
+    tensors = {str(key): torch.randn(1000, 8) for key in range(8)}
+    write(path, tensors, history=history)
+    real = stores.RangeReader.readinto
+    with mock.patch.object(stores.RangeReader, "readinto", autospec=True, side_effect=real) as reads:
+        write(path, tensors, history=history)
+    assert sum(len(call.args[1]) for call in reads.call_args_list) == Reader(path).item_bytes
 
 
 def test_a_damaged_patch_is_named(tmp_path, chain):

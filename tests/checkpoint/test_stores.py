@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_shard import CheckpointError
 from lightning_shard.checkpoint import files, incremental, remote, stores
 from lightning_shard.checkpoint.destinations import destination_for
-from lightning_shard.checkpoint.incremental import History
+from lightning_shard.checkpoint.incremental import SaveHistory
 from tests.checkpoint import clouds
 from tests.checkpoint.saves import patched_keys, read, write
 from tests.legs import error_of, leg
@@ -22,7 +22,7 @@ from tests.models import Zoo, assert_same, loader, train_plainly
 @pytest.mark.parametrize(("delay", "is_shared"), [(3, True), (10**9, False)])
 def test_a_pending_copy_is_waited_for_and_one_that_never_ends_is_written_instead(tmp_path, delay, is_shared):
     path, options = f"mock-az://{tmp_path.name}/last.ckpt", {"account_name": "ours", "delay": delay}
-    table, history = torch.randn(1000, 8), History()
+    table, history = torch.randn(1000, 8), SaveHistory()
     with (
         mock.patch.multiple(remote, _COPY_POLL=0.001, _LONGEST_COPY_WAIT=0.01),
         mock.patch.object(incremental.log, "warning") as warn,
@@ -57,7 +57,7 @@ def test_a_file_that_was_stored_incomplete_replaces_nothing(tmp_path, protocol):
 @pytest.mark.parametrize("protocol", ["mock-gs", "memory", "dir"])
 def test_a_path_with_glob_characters_means_itself(tmp_path, protocol):
     options = {"path": f"/{tmp_path.name}", "target_protocol": "mock-gs"} if protocol == "dir" else {}
-    folder, history = f"{protocol}://{tmp_path.name}", History()
+    folder, history = f"{protocol}://{tmp_path.name}", SaveHistory()
     write(f"{folder}/runa/last.ckpt", {"table": torch.zeros(1)}, options)
     table = torch.randn(1000, 8)
     for _ in range(2):
@@ -73,7 +73,7 @@ def test_a_path_with_glob_characters_means_itself(tmp_path, protocol):
 
 
 def test_s3_copies_the_parts_of_a_large_file_at_once_and_aborts_a_failed_copy(s3):
-    path, table, history = f"{s3.new_folder()}/run[a]", torch.randn(3 << 10, 512), History()
+    path, table, history = f"{s3.new_folder()}/run[a]", torch.randn(3 << 10, 512), SaveHistory()
     store, both_parts = s3.store, threading.Barrier(2, timeout=30)
     real = store.call_s3
 

@@ -5,6 +5,7 @@ import warnings
 from functools import partial
 
 import lightning as L
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -43,7 +44,10 @@ def resumes_in_double(folder, optimizer):
     assert_holds(folder / "second.ckpt", reference, 1e-12)
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", "adamw", "row_wise", "momentum"])
+@pytest.mark.parametrize(
+    "optimizer",
+    ["adamw", *(pytest.param(name, marks=pytest.mark.slow) for name in ("adagrad", "row_wise", "momentum"))],
+)
 def test_every_optimizer_trains_and_resumes_in_double_precision(ranks, tmp_path, optimizer):
     ranks(2).run(resumes_in_double, tmp_path, optimizer)
 
@@ -76,10 +80,10 @@ def test_a_channels_last_parameter_exports_to_safetensors(ranks, tmp_path):
 
 
 class ManyTables(L.LightningModule):
-    def __init__(self):
+    def __init__(self, count):
         super().__init__()
         torch.manual_seed(0)
-        self.tables = nn.ModuleList(nn.Embedding(5, 2) for _ in range(600))
+        self.tables = nn.ModuleList(nn.Embedding(5, 2) for _ in range(count))
 
     def loss(self, ids):
         return torch.cat([table(ids) for table in self.tables], 1).square().mean()
@@ -91,21 +95,24 @@ class ManyTables(L.LightningModule):
         return torch.optim.Adagrad(self.parameters(), lr=0.1, eps=1e-3)
 
 
-def keeps_many_tables_on_disk(folder):
+def keeps_many_tables_on_disk(folder, count):
     before, ids = resource.getrlimit(resource.RLIMIT_NOFILE), torch.tensor([1, 3])
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
+    # Too few for a descriptor for each table's weights and another for its state.
+    limit = min(1024, psutil.Process().num_fds() + count)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
     try:
         trainer = make_trainer(everywhere("table_wise", storage="disk"), default_root_dir=folder)
-        trainer.fit(ManyTables(), Batches([ids] * 2))
+        trainer.fit(ManyTables(count), Batches([ids] * 2))
         assert not list(folder.iterdir())
         trainer.save_checkpoint(folder / "many.ckpt")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
-    assert_same(trainer, train_plainly(ManyTables(), 2, lambda *_: ids))
+    assert_same(trainer, train_plainly(ManyTables(count), 2, lambda *_: ids))
 
 
-def test_tables_on_disk_keep_no_file_open(ranks, tmp_path):
-    ranks(1).run(keeps_many_tables_on_disk, tmp_path)
+@pytest.mark.parametrize("count", [50, pytest.param(600, marks=pytest.mark.slow)])
+def test_tables_on_disk_keep_no_file_open(ranks, tmp_path, count):
+    ranks(1).run(keeps_many_tables_on_disk, tmp_path, count)
 
 
 def warnings_with_a_logger(folder, log_model):

@@ -1,4 +1,7 @@
-"""Taking Lightning's checkpoint dict apart into what one rank writes. See Note [State belongs to the model]."""
+"""Taking Lightning's checkpoint dict apart into what one rank writes.
+
+See Note [State belongs to the model].
+"""
 
 from __future__ import annotations
 

@@ -183,7 +183,10 @@ def _check_stored(destination: Destination, sizes: Mapping[str, int]) -> None:
 
 
 def _write_metadata(destination: Destination, tensors: Mapping[str, TensorPart], manifest: dict[str, Any]) -> None:
-    """Write the index for torch.distributed.checkpoint, followed by the manifest. See Note [The manifest]."""
+    """Write the index for torch.distributed.checkpoint, followed by the manifest.
+
+    See Note [The manifest].
+    """
     entries: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
     items: dict[dcp.MetadataIndex, Item] = {}
     for key, item in manifest["objects"].items():

@@ -13,8 +13,8 @@ from typing_extensions import override
 from lightning_shard.callbacks.base import Base, strategy_of
 from lightning_shard.lookup.traffic import TrafficCounter, average_traffic
 from lightning_shard.plan.options import TableOptions, parse_tables
-from lightning_shard.plan.plan_file import whole_number
 from lightning_shard.plan.rebalance import propose
+from lightning_shard.plan.typed_values import whole_number
 from lightning_shard.reshard import moves, planning
 from lightning_shard.strategy import ShardedEmbeddingMixin
 from lightning_shard.trainer.metrics import log_values

@@ -21,7 +21,7 @@ from lightning_shard.callbacks.base import Base, strategy_of
 from lightning_shard.callbacks.marks import EARLIER, RECENT, WHAT, Marks, StoreMarks, merge_columns, rows_with_gradient
 from lightning_shard.optim.in_backward import tables_and_optimizers
 from lightning_shard.optim.wrappers import parameters_of
-from lightning_shard.plan.plan_file import whole_number
+from lightning_shard.plan.typed_values import whole_number
 from lightning_shard.reshard.planning import log
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.runtime.runtime import Runtime

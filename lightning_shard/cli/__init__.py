@@ -21,5 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         args.run(args)
     except (ValueError, OSError, ImportError, CheckpointError, yaml.YAMLError) as error:
+        # The library's errors name Python arguments, and here the user needs the flags.
         message = str(error).replace("pass weights_only=False", "pass --trust")
-        sys.exit(f"lightning-shard {args.command}: {message.replace('pass tables=[...]', 'pass --table for each')}")
+        message = message.replace("pass tables=[...]", "pass --table for each")
+        sys.exit(f"lightning-shard {args.command}: {message}")

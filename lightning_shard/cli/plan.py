@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import logging
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningModule
+from torch.optim import Optimizer
 
+from lightning_shard.cli.init_args import parse_init_args
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.kinds import KINDS, deferring_tables
@@ -23,7 +21,8 @@ from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.in_backward import with_leaves_of
 from lightning_shard.phase import Phases
-from lightning_shard.plan import typed_yaml
+from lightning_shard.plan.limits import MOST_COLS, MOST_COUNT, MOST_PLANNED_RANKS, MOST_ROWS, check_size
+from lightning_shard.plan.messages import brief, errors_about
 from lightning_shard.plan.options import KERNELS
 from lightning_shard.plan.picture import render_html, render_svg
 from lightning_shard.plan.plan import ShardingPlan
@@ -31,16 +30,7 @@ from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, UpdateSpec
 from lightning_shard.plan.table_list import parse_options, read_tables
-from lightning_shard.plan.typed_values import (
-    MOST_COLS,
-    MOST_COUNT,
-    MOST_PLANNED_RANKS,
-    MOST_ROWS,
-    brief,
-    check_size,
-    shown,
-    whole_number,
-)
+from lightning_shard.plan.typed_values import whole_number
 from lightning_shard.reshard import planning
 from lightning_shard.trainer.packages import package_of
 from lightning_shard.weight.showing import LazyOptimizerState
@@ -57,7 +47,7 @@ _UPDATES = {
 _PICTURES = {".svg": render_svg, ".html": render_html}
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction) -> None:
     plan = commands.add_parser("plan", help="plan for any cluster, without allocating a table")
     source = plan.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", metavar="CLASS_PATH", help="a LightningModule, such as my_package.models.Ranker")
@@ -86,20 +76,7 @@ def _optimizer(typed: str) -> str:
 
 def _plan(args: argparse.Namespace) -> None:
     _check_files(args)
-    ranks = whole_number("--ranks", args.ranks, 1, MOST_PLANNED_RANKS)
-    hosts = whole_number("--hosts", args.hosts, 1, MOST_PLANNED_RANKS)
-    if ranks % hosts:
-        raise ValueError(f"--ranks counts the ranks of all hosts, so it must be a multiple of --hosts, not {ranks}.")
-    with _reading("--memory"):
-        memory = None if args.memory is None else parse_size(args.memory)
-    cluster = Cluster(
-        world_size=ranks,
-        ranks_per_host=ranks // hosts,
-        device=args.device,
-        memory=memory,
-        batch_size=whole_number("--batch-size", args.batch_size, 1, MOST_COUNT),
-        kernel=args.kernel,
-    )
+    cluster = _cluster(args)
     if args.model is not None:
         plan = _plan_model(args, cluster)
     else:
@@ -109,7 +86,27 @@ def _plan(args: argparse.Namespace) -> None:
     if args.json:
         plan.save(args.json)
     if args.picture:
-        args.picture.write_text(_PICTURES[args.picture.suffix.lower()](plan), encoding="utf-8")
+        render = _PICTURES[args.picture.suffix.lower()]
+        args.picture.write_text(render(plan), encoding="utf-8")
+
+
+def _cluster(args: argparse.Namespace) -> Cluster:
+    ranks = whole_number("--ranks", args.ranks, 1, MOST_PLANNED_RANKS)
+    hosts = whole_number("--hosts", args.hosts, 1, MOST_PLANNED_RANKS)
+    if ranks % hosts:
+        raise ValueError(f"--ranks counts the ranks of all hosts, so it must be a multiple of --hosts, not {ranks}.")
+    memory = None
+    if args.memory is not None:
+        with errors_about("--memory"):
+            memory = parse_size(args.memory)
+    return Cluster(
+        world_size=ranks,
+        ranks_per_host=ranks // hosts,
+        device=args.device,
+        memory=memory,
+        batch_size=whole_number("--batch-size", args.batch_size, 1, MOST_COUNT),
+        kernel=args.kernel,
+    )
 
 
 def _check_files(args: argparse.Namespace) -> None:
@@ -122,16 +119,8 @@ def _check_files(args: argparse.Namespace) -> None:
         raise ValueError("--tables, --json and --picture must be different files, or one would overwrite another.")
 
 
-@contextmanager
-def _reading(argument: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{argument}: {brief(error)}") from None
-
-
 def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
-    with _reading("--options"):
+    with errors_about("--options"):
         tables = parse_options(args.options or "")
     model = _build_model(args.model, args.init_args or "")
     channel = Channel(Mesh())
@@ -140,41 +129,33 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     planning.assign_options(sharded, planning.Settings(tables=tables))
     adapters = []
     if args.optimizer is None:
-        package = package_of(model)
-        logging.getLogger(f"{package.name}.utilities.rank_zero").setLevel(logging.WARNING)  # the Trainer's banner
-        model.trainer = package.get("Trainer")(accelerator="cpu", devices=1, max_steps=1, barebones=True)
-        model.trainer.strategy.connect(model)
-        try:
-            with LazyOptimizerState():
-                optimizers, _ = package.get("core.optimizer._init_optimizers_and_lr_schedulers")(model)
-        except Exception as error:
-            raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
-        adapters = [OptimizerAdapter(leaf, channel, False, ()) for leaf in with_leaves_of(optimizers, sharded)]
+        optimizers = with_leaves_of(_build_optimizers(model), sharded)
+        adapters = [OptimizerAdapter(optimizer, channel, False, ()) for optimizer in optimizers]
     specs = planning.table_specs(sharded, adapters)
     for spec in specs:
-        with _reading(f"Table {spec.name!r}"):
-            check_size(whole_number("rows", spec.rows, 1, MOST_ROWS), whole_number("cols", spec.cols, 1, MOST_COLS))
+        with errors_about(f"Table {spec.name!r}"):
+            rows = whole_number("rows", spec.rows, 1, MOST_ROWS)
+            cols = whole_number("cols", spec.cols, 1, MOST_COLS)
+            check_size(rows, cols)
     if args.optimizer is not None:
         specs = [replace(spec, update=_UPDATES[args.optimizer]) for spec in specs]
     options = {name: table.options for name, table in sharded.tables.items()}
-    return make_plan(specs, planning.with_dense_model(cluster, model, adapters), options, unsharded=sharded.unsharded)
+    cluster = planning.with_dense_model(cluster, model, adapters)
+    return make_plan(specs, cluster, options, unsharded=sharded.unsharded)
 
 
-def _init_args(text: str, build: Callable[..., Any]) -> dict[str, Any]:
-    """An argument whose annotation or default is a str, an int or a float is read as that."""
-    given = typed_yaml.load(text)
-    if typed_yaml.is_empty(given):
-        return {}
-    if not isinstance(given, dict):
-        raise ValueError(f"Expected names and values, such as '{{width: 64}}', not {shown(text)}.")
-    kinds = {}
-    for name, parameter in inspect.signature(build).parameters.items():
-        hint = type(parameter.default) if parameter.annotation is parameter.empty else parameter.annotation
-        spelled = hint.__name__ if isinstance(hint, type) else str(hint)  # annotations may be text
-        kinds[name] = {"str": str, "int": int, "float": float}.get(spelled.removesuffix(" | None"))
-        if kinds[name] is int and parameter.annotation is parameter.empty:
-            kinds[name] = None  # a default such as `dropout=0` may stand for a float
-    return {str(name): typed_yaml.python_value(name, value, kinds.get(name)) for name, value in given.items()}
+def _build_optimizers(model: LightningModule) -> list[Optimizer]:
+    """Call `configure_optimizers`, which may use `self.trainer`, without allocating state for any table."""
+    package = package_of(model)
+    logging.getLogger(f"{package.name}.utilities.rank_zero").setLevel(logging.WARNING)  # hides the Trainer's banner
+    model.trainer = package.get("Trainer")(accelerator="cpu", devices=1, max_steps=1, barebones=True)
+    model.trainer.strategy.connect(model)
+    try:
+        with LazyOptimizerState():
+            optimizers, _ = package.get("core.optimizer._init_optimizers_and_lr_schedulers")(model)
+    except Exception as error:
+        raise ValueError(f"The model's optimizers cannot be built here ({error}). Give --optimizer.") from error
+    return optimizers
 
 
 def _build_model(class_path: str, init_args: str) -> LightningModule:
@@ -182,8 +163,8 @@ def _build_model(class_path: str, init_args: str) -> LightningModule:
     try:
         with deferring_tables(draws=False):
             build = pkgutil.resolve_name(class_path)
-            with _reading("--init-args"):
-                arguments = _init_args(init_args, build)
+            with errors_about("--init-args"):
+                arguments = parse_init_args(init_args, build)
             model = build(**arguments)
             if not isinstance(model, package_of(model).get("LightningModule")):
                 raise TypeError("it is not a LightningModule")

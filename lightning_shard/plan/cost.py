@@ -80,37 +80,56 @@ SPEEDS = {
 
 def request_seconds(demand: Demand, row_bands: int, col_bands: int) -> float:
     """What every rank spends on its own lookups in a table that is cut into this grid."""
-    speeds, spec = SPEEDS[demand.cluster.device], demand.spec
-    ways = 1 if spec.update.rule == "none" else 2
-    scale = col_bands * _scale(spec.cols / col_bands * demand.element_size)
+    speeds = SPEEDS[demand.cluster.device]
+    ways = _ways(demand)
+    scale = col_bands * _scale(demand.spec.cols / col_bands * demand.element_size)
     received = demand.received(row_bands)
-    time = col_bands * (speeds.column_band + demand.ids * (speeds.route + speeds.search * (row_bands > 1)))
+
+    route = speeds.route
+    if row_bands > 1:
+        route += speeds.search
+    time = col_bands * (speeds.column_band + demand.ids * route)
     time += ways * scale * received * _wire(demand.cluster) / 2
-    time += ways * scale * (received * speeds.copy if demand.pooled(row_bands) else demand.ids * speeds.pool)
-    if col_bands > 1:
+    if demand.pooled(row_bands):
+        time += ways * scale * (received * speeds.copy)
+    else:
+        time += ways * scale * (demand.ids * speeds.pool)
+    if col_bands > 1:  # the column shards are joined
         time += ways * scale * received * 2 * speeds.copy
     return time * 1e-9
 
 
 def serve_seconds(demand: Demand, rows: range, width: int, row_bands: int, storage: str) -> float:
     """What the owner of a shard spends on all ranks' lookups in it, and on its update."""
-    cluster, rule = demand.cluster, demand.spec.update.rule
-    speeds, scale = SPEEDS[cluster.device], _scale(width * demand.element_size)
-    trained = rule != "none"
-    ids, asked, touched = demand.within(rows)
-    wire = (1 + trained) * _wire(cluster) / 2
+    cluster = demand.cluster
+    speeds = SPEEDS[cluster.device]
+    scale = _scale(width * demand.element_size)
+    trained = demand.is_trained  # as a factor, it drops the terms for gradients
+    ways = _ways(demand)
+    ids, distinct, touched = demand.within(rows)
+    wire = ways * _wire(cluster) / 2
+
     if demand.pooled(row_bands):
-        each = trained * ids * speeds.route + scale * ((1 + trained) * ids * speeds.pool + demand.bags * wire)
+        for_each_rank = trained * ids * speeds.route + scale * (ways * ids * speeds.pool + demand.bags * wire)
     else:
-        each = scale * asked * (speeds.read + wire + trained * speeds.copy)
-    each += asked * speeds.find * bool(demand.spec.bookkeeping)
-    time = speeds.shard + cluster.world_size * each
-    time += scale * (len(rows) * speeds.dense_update if demand.is_dense else trained * touched * speeds.update)
+        for_each_rank = scale * distinct * (speeds.read + wire + trained * speeds.copy)
+    if demand.spec.is_keyed:
+        for_each_rank += distinct * speeds.find
+    time = speeds.shard + cluster.world_size * for_each_rank
+
+    if demand.is_dense:
+        time += scale * (len(rows) * speeds.dense_update)
+    elif trained:
+        time += scale * (touched * speeds.update)
+
     time += cluster.world_size * _scoring(demand, len(rows) * width / demand.spec.cols)
     if demand.queries and width < demand.spec.cols:  # the column shards swap rows for each pass, and their gradients
         time += scale * len(rows) * (1 + 2 * trained) * _wire(cluster)
-    if storage != "device":
-        time += scale * touched * (speeds.host if storage == "host" else speeds.disk)
+
+    if storage == "host":
+        time += scale * touched * speeds.host
+    elif storage == "disk":
+        time += scale * touched * speeds.disk
     return time * 1e-9
 
 
@@ -121,30 +140,40 @@ def replica_seconds(demand: Demand) -> float:
     time = demand.ids * speeds.read
     if demand.is_dense:
         time += demand.ids * speeds.pool + spec.rows * (2 * _wire(cluster) + speeds.dense_update)
-    elif spec.update.rule != "none":
+    elif demand.is_trained:
         time += demand.ids * speeds.pool + cluster.world_size * demand.distinct * (_wire(cluster) + speeds.copy)
-        time += demand.within(range(spec.rows))[2] * speeds.update
+        _, _, touched = demand.within(range(spec.rows))
+        time += touched * speeds.update
     return (speeds.replica + _scoring(demand, spec.rows) + time * _scale(spec.cols * demand.element_size)) * 1e-9
-
-
-def _scoring(demand: Demand, rows: float) -> float:
-    """Nanoseconds for one rank's queries. Training takes four products where evaluation takes one."""
-    products = 1 if demand.spec.update.rule == "none" else 4
-    return products * demand.queries * rows * SPEEDS[demand.cluster.device].score * demand.spec.cols / 64
 
 
 def transfer_seconds(size: int, cluster: Cluster) -> float:
     """The time for one rank to send or receive `size` bytes and put them in place."""
     speeds = SPEEDS[cluster.device]
-    link = speeds.between_hosts if cluster.world_size > cluster.ranks_per_host else speeds.within_host
+    has_several_hosts = cluster.world_size > cluster.ranks_per_host
+    link = speeds.between_hosts if has_several_hosts else speeds.within_host
     return size / _ROW_BYTES * (link + speeds.copy) * 1e-9
 
 
+def _ways(demand: Demand) -> int:
+    """Rows travel one way, and a trained table's gradients travel back."""
+    return 2 if demand.is_trained else 1
+
+
+def _scoring(demand: Demand, rows: float) -> float:
+    """Nanoseconds for one rank's queries. Training takes four products where evaluation takes one."""
+    products = 4 if demand.is_trained else 1
+    return products * demand.queries * rows * SPEEDS[demand.cluster.device].score * demand.spec.cols / 64
+
+
 def _scale(row_bytes: float) -> float:
+    """The cost of a row of this size, as a multiple of the constants' row."""
     return _ROW_OVERHEAD + (1 - _ROW_OVERHEAD) * row_bytes / _ROW_BYTES
 
 
 def _wire(cluster: Cluster) -> float:
     """Nanoseconds a row one way, averaged over a rank's peers. Rows that it sends to itself are free."""
-    speeds, near = SPEEDS[cluster.device], min(cluster.ranks_per_host, cluster.world_size)
-    return ((near - 1) * speeds.within_host + (cluster.world_size - near) * speeds.between_hosts) / cluster.world_size
+    speeds = SPEEDS[cluster.device]
+    on_host = min(cluster.ranks_per_host, cluster.world_size)
+    elsewhere = cluster.world_size - on_host
+    return ((on_host - 1) * speeds.within_host + elsewhere * speeds.between_hosts) / cluster.world_size

@@ -20,22 +20,33 @@ class Demand:
     def __init__(
         self, spec: TableSpec, cluster: Cluster, ids_per_sample: float | None = None, traffic: Traffic | None = None
     ) -> None:
-        self.spec, self.cluster = spec, cluster
+        self.spec = spec
+        self.cluster = cluster
         self.element_size = ELEMENT_SIZES[spec.dtype]  # in lookups, gradients and optimizer state
         self.stored_size = ELEMENT_SIZES[spec.stored_dtype or spec.dtype]  # in the table's rows
         self.measured = traffic is not None
-        self.ids = traffic.ids if traffic else (ids_per_sample or 1) * cluster.batch_size
-        self.bags = traffic.bags if traffic else cluster.batch_size if spec.poolable else self.ids
-        self.queries = traffic.queries if traffic else spec.queries_per_sample * cluster.batch_size
-        # Whether every row has a gradient in every step.
-        self.is_dense = spec.update.rule == "dense" or (self.queries > 0 and spec.update.rule != "none")
-        if traffic:
-            self._edges, bins = traffic.edges, self._measured_bins(traffic)
+
+        # The rows between two edges form a bin, which has the three counts that `within` returns.
+        if traffic is not None:
+            self.ids = traffic.ids
+            self.bags = traffic.bags
+            self.queries = traffic.queries
+            self._edges = traffic.edges
+            bins = self._measured_bins(traffic)
         else:
+            self.ids = (ids_per_sample or 1) * cluster.batch_size
+            self.bags = cluster.batch_size if spec.poolable else self.ids
+            self.queries = spec.queries_per_sample * cluster.batch_size
+            self._edges = (0, spec.rows)
             touched = distinct_rows(self.ids * cluster.world_size, spec.rows)
-            self._edges, bins = (0, spec.rows), [(self.ids, distinct_rows(self.ids, spec.rows), touched)]
-        self._sums = [list(accumulate(counts, initial=0.0)) for counts in zip(*bins, strict=True)]
-        self.distinct = self._sums[1][-1]
+            bins = [(self.ids, distinct_rows(self.ids, spec.rows), touched)]
+        self._sums = [list(accumulate(counts, initial=0.0)) for counts in zip(*bins, strict=True)]  # [count, edge]
+        self.distinct = self._sums[1][-1]  # the rows that one rank asks for
+        self._touched = self._sums[2][-1]  # the rows that any rank asks for
+
+        self.is_trained = spec.update.rule != "none"
+        # Whether every row has a gradient in every step.
+        self.is_dense = spec.steps_every_row or (self.queries > 0 and self.is_trained)
 
     def pooled(self, row_bands: int) -> bool:
         return self.spec.poolable and pools_on_owner(self.ids, self.bags, self.spec.rows, row_bands)
@@ -48,38 +59,48 @@ class Demand:
     def within(self, rows: range) -> tuple[float, float, float]:
         """In `rows`: one rank's ids, one rank's distinct rows, and the distinct rows of all ranks together."""
         if self.measured:
-            ids, asked, touched = (self._below(sums, rows.stop) - self._below(sums, rows.start) for sums in self._sums)
-            return ids, asked, touched
+            ids, distinct, touched = (self._below(x, rows.stop) - self._below(x, rows.start) for x in self._sums)
+            return ids, distinct, touched
         share = len(rows) / self.spec.rows
-        return share * self.ids, share * self.distinct, share * self._sums[2][-1]
+        return share * self.ids, share * self.distinct, share * self._touched
 
     def received(self, row_bands: int) -> float:
         """The whole rows that come back to each rank."""
-        return self.bags * row_bands if self.pooled(row_bands) else self.distinct
+        if self.pooled(row_bands):
+            return self.bags * row_bands
+        return self.distinct
 
     def served(self, rows: range, row_bands: int) -> float:
         """The rows that the owner of `rows` sends to all ranks, itself included."""
-        return self.cluster.world_size * (self.bags if self.pooled(row_bands) else self.within(rows)[1])
+        if self.pooled(row_bands):
+            return self.cluster.world_size * self.bags
+        _, distinct, _ = self.within(rows)
+        return self.cluster.world_size * distinct
 
     def _below(self, sums: list[float], row: int) -> float:
+        """One of the counts for the rows before `row`, interpolated within its bin."""
         edges = self._edges
         at = min(bisect_right(edges, row), len(edges) - 1) - 1
         return sums[at] + (sums[at + 1] - sums[at]) * (row - edges[at]) / max(edges[at + 1] - edges[at], 1)
 
     def _measured_bins(self, traffic: Traffic) -> list[tuple[float, float, float]]:
-        ranks, rows, total = self.cluster.world_size, self.spec.rows, sum(traffic.rows)
+        ranks = self.cluster.world_size
+        total = sum(traffic.rows)
         if not total or not self.ids:
             return [(0.0, 0.0, 0.0)] * len(traffic.rows)
         # Pooled traffic hides duplicates. Assuming the fewest that chance allows keeps fetching from looking better
         # than it would turn out, which would have a table flip between the two.
         counts_duplicates = self.pooled(1) and total > 0.999 * self.ids
-        growth = distinct_rows(self.ids * ranks, rows) / distinct_rows(self.ids, rows)
+        growth = distinct_rows(self.ids * ranks, self.spec.rows) / distinct_rows(self.ids, self.spec.rows)
         bins = []
         for (start, stop), count in zip(pairwise(traffic.edges), traffic.rows, strict=True):
             size = max(stop - start, 1)
-            asked = -size * math.expm1(-count / size) if counts_duplicates else count
-            independent = size * (1 - (1 - min(asked / size, 1)) ** ranks)
-            bins.append((count * self.ids / total, asked, min(independent, asked * growth)))
+            distinct = count
+            if counts_duplicates:
+                distinct = -size * math.expm1(-count / size)
+            touched_if_independent = size * (1 - (1 - min(distinct / size, 1)) ** ranks)
+            touched = min(touched_if_independent, distinct * growth)
+            bins.append((count * self.ids / total, distinct, touched))
         return bins
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,13 +15,20 @@ from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.specs import Cluster, TableSpec, Traffic
 
 
+def imbalance_of(loads: Sequence[float]) -> float:
+    """The busiest rank's load over the mean."""
+    if not any(loads):
+        return 1.0
+    return max(loads) * len(loads) / sum(loads)
+
+
 @dataclass(frozen=True)
 class Usage:
     """What one table costs: something on every rank, and more on each rank that holds a shard."""
 
     request_seconds: float
     request_bytes: int
-    shards: dict[int, tuple[float, Memory]]  # by rank
+    shards: dict[int, tuple[float, Memory]]  # by rank: its seconds a step, and its memory
 
     @classmethod
     def of(cls, demand: Demand, table: TablePlan) -> Usage:
@@ -52,15 +59,19 @@ class EstimatedPlan:
 
     def memory(self, rank: int) -> Memory:
         """The bytes that `rank` is expected to hold."""
-        return self._figures[self._checked(rank)][1]
+        _, memory = self._figures[self._checked(rank)]
+        return memory
 
     def load(self, rank: int) -> float:
         """The modelled seconds a step that `rank` spends on the tables."""
-        return self._figures[self._checked(rank)][0]
+        seconds, _ = self._figures[self._checked(rank)]
+        return seconds
 
     def snapshot_bytes(self, rank: int) -> int:
         """The host memory that a background save takes on `rank`: at most this, since dense state may be rank 0's."""
-        dense = self.cluster.dense_optimizer_state + (self.cluster.dense_weights if rank == 0 else 0)
+        dense = self.cluster.dense_optimizer_state
+        if rank == 0:
+            dense += self.cluster.dense_weights
         return dense + sum(saved_bytes(demand, shard) for demand, shard in self._saved_shards(rank))
 
     def row_hash_bytes(self, rank: int) -> int:
@@ -69,14 +80,20 @@ class EstimatedPlan:
 
     def spare_host_memory(self, rank: int) -> float:
         """The bytes of the host's budget that the plan leaves on `rank`. On CPU that is the device's budget too."""
-        memory, on_cpu = self.memory(rank), self.cluster.device == "cpu"
-        limits = [self.cluster.host_memory, self.cluster.memory if on_cpu else None]
+        memory = self.memory(rank)
+        used = memory.host
+        limits = [self.cluster.host_memory]
+        if self.cluster.device == "cpu":
+            used += memory.total
+            limits.append(self.cluster.memory)
         limit = min((size for size in limits if size is not None), default=math.inf)
-        return max(0, limit - memory.host - (memory.total if on_cpu else 0))
+        return max(0, limit - used)
 
     def _saved_shards(self, rank: int) -> Iterator[tuple[Demand, Shard]]:
+        """The shards that `rank` writes to a checkpoint. Rank 0 writes the data-parallel tables."""
         for name, table in self.tables.items():
-            if (shard := table.shard_on(rank)) and not (table.replicated and rank > 0):
+            shard = table.shard_on(rank)
+            if shard is not None and (rank == 0 or not table.replicated):
                 yield self.demand(name), shard
 
     def demand(self, name: str) -> Demand:
@@ -92,10 +109,14 @@ class EstimatedPlan:
 
     @cached_property
     def _figures(self) -> list[tuple[float, Memory]]:
+        """Each rank's load and memory."""
         usages = [self.usage(name) for name in self.tables]
-        shared = dense_memory(self.cluster) + Memory(buffers=sum(usage.request_bytes for usage in usages))
-        figures = [(sum((usage.request_seconds for usage in usages), 0.0), shared)] * self.cluster.world_size
+        shared_seconds = sum((usage.request_seconds for usage in usages), 0.0)
+        shared_memory = dense_memory(self.cluster) + Memory(buffers=sum(usage.request_bytes for usage in usages))
+        loads = [shared_seconds] * self.cluster.world_size
+        memories = [shared_memory] * self.cluster.world_size
         for usage in usages:
             for rank, (seconds, memory) in usage.shards.items():
-                figures[rank] = figures[rank][0] + seconds, figures[rank][1] + memory
-        return figures
+                loads[rank] += seconds
+                memories[rank] += memory
+        return list(zip(loads, memories, strict=True))

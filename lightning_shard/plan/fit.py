@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_shard.plan.draft import DraftPlan, Job, limits, tiers, total_shortfall
+from lightning_shard.plan.draft import DEVICE, HOST, DraftPlan, Job, limits, tiers, total_shortfall
 from lightning_shard.plan.memory import dense_memory
 from lightning_shard.plan.sizes import format_size
 
@@ -27,29 +27,48 @@ def offload(jobs: Sequence[Job], undecided: set[str], draft: DraftPlan | None) -
     if not jobs:
         return []
     cluster = jobs[0].demand.cluster
-    host_limit = limits(cluster)[1]
-    host_left = host_limit * cluster.world_size - sum(job.whole_needs[1] for job in jobs)
-    excess = draft.excess[:, 0] if draft else np.ones(cluster.world_size)
-    wanted = excess.sum() if draft else math.inf
-    if draft and (shortfall := total_shortfall(jobs, cluster)[0]) > 0:
-        wanted = min(wanted, shortfall + _PACKING_ROOM * cluster.world_size * draft.limits[0])
+    host_left = limits(cluster)[HOST] * cluster.world_size - sum(job.whole_needs[HOST] for job in jobs)
+    wanted = math.inf
+    candidates = [job for job in jobs if job.name in undecided]
+    if draft is not None:
+        wanted = _bytes_to_free(jobs, draft)
+        overfull_ranks = set(np.flatnonzero(draft.excess[:, DEVICE]).tolist())
+        candidates = [job for job in candidates if not overfull_ranks.isdisjoint(draft.usages[job.name].shards)]
+
     moved = {}
-    for job in sorted(jobs, key=lambda job: -job.whole_needs[0] / (job.demand.distinct + 1)):
-        holders = list(draft.usages[job.name].shards if draft else job.ranks)
-        if job.name not in undecided or job.table.storage != "device" or job.table.replicated:
+    for job in sorted(candidates, key=lambda job: -job.whole_needs[DEVICE] / (job.demand.distinct + 1)):
+        if wanted <= 0:
+            break
+        if job.table.storage != "device" or job.table.replicated:
             continue
-        if wanted <= 0 or not excess[holders].any():
-            continue
-        other = replace(job, table=replace(job.table, storage="host"))
-        reach = 1 if job.table.sharding == "table_wise" else len(job.ranks)
-        if cluster.device == "cpu" or other.whole_needs[1] > min(host_left, host_limit * reach):
-            if job.demand.spec.update.rule == "dense":
-                continue
-            other = replace(job, table=replace(job.table, storage="disk"))
-        if (saved := job.whole_needs[0] - other.whole_needs[0]) > 0:
-            moved[job.name] = other
-            wanted, host_left = wanted - saved, host_left - other.whole_needs[1]
+        offloaded = _offloaded(job, host_left)
+        saved = job.whole_needs[DEVICE] - offloaded.whole_needs[DEVICE]
+        if saved > 0:
+            moved[job.name] = offloaded
+            wanted -= saved
+            host_left -= offloaded.whole_needs[HOST]
     return [moved.get(job.name, job) for job in jobs]
+
+
+def _bytes_to_free(jobs: Sequence[Job], draft: DraftPlan) -> float:
+    excess = draft.excess[:, DEVICE].sum()
+    shortfall = total_shortfall(jobs, draft.cluster)[DEVICE]
+    if shortfall <= 0:
+        return excess
+    return min(excess, shortfall + _PACKING_ROOM * draft.cluster.world_size * draft.limits[DEVICE])
+
+
+def _offloaded(job: Job, host_left: float) -> Job:
+    """The table in host memory if that helps and has room, or else on disk if it can be, or else as it is."""
+    cluster = job.demand.cluster
+    on_host = replace(job, table=replace(job.table, storage="host"))
+    most_ranks = 1 if job.table.sharding == "table_wise" else len(job.ranks)
+    room = min(host_left, limits(cluster)[HOST] * most_ranks)
+    if cluster.device != "cpu" and on_host.whole_needs[HOST] <= room:
+        return on_host
+    if job.demand.spec.steps_every_row:
+        return job
+    return replace(job, table=replace(job.table, storage="disk"))
 
 
 def explain(jobs: Sequence[Job], draft: DraftPlan, as_asked: DraftPlan) -> str:
@@ -57,14 +76,18 @@ def explain(jobs: Sequence[Job], draft: DraftPlan, as_asked: DraftPlan) -> str:
     cluster = draft.cluster
     tier = int(np.flatnonzero(draft.excess.any(0))[0])
     rank = int(draft.excess[:, tier].argmax())
-    short, limit = int(draft.excess[rank, tier]), int(draft.limits[tier])
-    what = ("RAM" if cluster.device == "cpu" else "device memory", "host memory", "disk")[tier]
+    shortfall = int(draft.excess[rank, tier])
+    limit = int(draft.limits[tier])
+    needed = limit + shortfall
+    device_memory = "RAM" if cluster.device == "cpu" else "device memory"
+    what = (device_memory, "host memory", "disk")[tier]
     lines = [
-        f"The model does not fit: rank {rank} needs {format_size(limit + short)} of {what} and has "
-        f"{format_size(limit)}, a shortfall of {format_size(short)}."
+        f"The model does not fit: rank {rank} needs {format_size(needed)} of {what} and has {format_size(limit)}, "
+        f"a shortfall of {format_size(shortfall)}."
     ]
-    held = {name: int(tiers(use.shards[rank][1])[tier]) for name, use in draft.usages.items() if rank in use.shards}
-    largest = sorted((name for name in held if held[name]), key=lambda name: -held[name])[:5]
+
+    held = _bytes_held(draft, rank, tier)
+    largest = sorted(held, key=lambda name: -held[name])[:5]
     if largest:
         lines.append("The largest tables on that rank, with their optimizer state and buffers:")
     for name in largest:
@@ -72,52 +95,84 @@ def explain(jobs: Sequence[Job], draft: DraftPlan, as_asked: DraftPlan) -> str:
         lines.append(
             f"  {name}: {format_size(held[name])} ({table.rows:,} x {table.cols}, {table.sharding}, {table.storage})"
         )
-    if tier == 0 and (dense := dense_memory(cluster).total):
+    dense = dense_memory(cluster).total
+    if tier == DEVICE and dense:
         lines.append(f"The rest of the model takes {format_size(dense)} on every rank.")
-    matter = [name for name in largest if 100 * held[name] >= held[largest[0]]]  # advice on the rest would not help
-    remedies = _remedies([job for job in jobs if job.name in matter], draft, tier, limit + short, as_asked)
+
+    # Advice on a table of under a hundredth of the largest would not help.
+    worth_advice = [name for name in largest if 100 * held[name] >= held[largest[0]]]
+    remedies = _cluster_remedies(draft, as_asked, tier, needed)
+    remedies += _table_remedies([job for job in jobs if job.name in worth_advice], draft, tier)
     return "\n".join([*lines, "What would help it fit:", *(f"  - {remedy}" for remedy in remedies)])
 
 
-def _remedies(largest: Sequence[Job], draft: DraftPlan, tier: int, needed: int, as_asked: DraftPlan) -> list[str]:
+def _bytes_held(draft: DraftPlan, rank: int, tier: int) -> dict[str, int]:
+    """By table, for those that take any of this tier on this rank."""
+    held = {}
+    for name, usage in draft.usages.items():
+        if rank in usage.shards:
+            _, memory = usage.shards[rank]
+            if size := int(tiers(memory)[tier]):
+                held[name] = size
+    return held
+
+
+def _cluster_remedies(draft: DraftPlan, as_asked: DraftPlan, tier: int, needed: int) -> list[str]:
     cluster = draft.cluster
     setting = ("memory_per_rank", "host memory a rank", "free disk a rank under storage_dir")[tier]
-    remedies = [f"{setting} of at least {_rounded_up(needed)}"]
-    on_device = int(as_asked.used[:, 0].max()) + as_asked.request_bytes
-    if tier == 0 and on_device > needed:
-        remedies[0] += f", or {_rounded_up(on_device)} to offload nothing more than you asked for"
-    shared = dense_memory(cluster).total + draft.request_bytes if tier == 0 else 0
-    if shared < draft.limits[tier]:
-        divisible = draft.used[:, tier].sum() + cluster.world_size * (draft.request_bytes * (tier == 0) - shared)
-        ranks = math.ceil(divisible / (draft.limits[tier] - shared))
+    more_memory = f"{setting} of at least {_rounded_up(needed)}"
+    dense = request_bytes = 0  # what every rank holds, however many there are
+    if tier == DEVICE:
+        dense = dense_memory(cluster).total
+        request_bytes = draft.request_bytes
+        without_offloading = int(as_asked.used[:, DEVICE].max()) + as_asked.request_bytes
+        if without_offloading > needed:
+            more_memory += f", or {_rounded_up(without_offloading)} to offload nothing more than you asked for"
+    remedies = [more_memory]
+
+    room_for_shards = draft.limits[tier] - dense - request_bytes
+    if room_for_shards > 0:
+        shard_bytes = draft.used[:, tier].sum() - cluster.world_size * dense
+        ranks = math.ceil(shard_bytes / room_for_shards)
         if ranks > cluster.world_size:
             remedies.append(f"more ranks: about {ranks} instead of {cluster.world_size}")
-    if tier == 0 and 20 * draft.request_bytes > needed:
+    if 20 * request_bytes > needed:
         remedies.append(f"a batch smaller than {cluster.batch_size}, for smaller exchange buffers")
-
-    tables, on_cpu = draft.tables, cluster.device == "cpu"
-    unhelpful = ("device", "host") if on_cpu else ("device",)
-    advice = {
-        "sharding='row_wise' over all ranks": lambda job: (
-            cluster.world_size > 1
-            and (tables[job.name].replicated or len(tables[job.name].shards) < cluster.world_size)
-        ),
-        f"storage={'disk' if on_cpu else 'host'!r}": lambda job: (
-            tier == 0 and job.table.storage in unhelpful and not (on_cpu and job.demand.spec.update.rule == "dense")
-        ),
-        "sparse_updates=True with Adam or AdamW, which needs no dense gradient and allows storage='disk',": (
-            lambda job: job.demand.spec.update.rule == "dense"
-        ),
-        "a lower cache_load_factor or max_l1_cache_size": lambda job: tier == 0 and job.table.storage != "device",
-        "RowWiseAdagrad, whose state is one value a row,": lambda job: job.demand.spec.update.state_per_element > 0,
-        "dtype='bf16' (in a table list, stored_dtype), which halves the rows,": lambda job: (
-            job.demand.spec.gains_by_bf16
-        ),
-    }
-    for text, applies in advice.items():
-        if names := [job.name for job in largest if applies(job)]:
-            remedies.append(f"{text} for {', '.join(names)}")
     return remedies
+
+
+def _table_remedies(jobs: Sequence[Job], draft: DraftPlan, tier: int) -> list[str]:
+    """Each option that would help, with the tables that it would help."""
+    names: dict[str, list[str]] = {}
+    for job in jobs:
+        for advice, applies in _advice(job, draft, tier).items():
+            names.setdefault(advice, [])
+            if applies:
+                names[advice].append(job.name)
+    return [f"{advice} for {', '.join(helped)}" for advice, helped in names.items() if helped]
+
+
+def _advice(job: Job, draft: DraftPlan, tier: int) -> dict[str, bool]:
+    """Every piece of advice, and whether it applies to this table."""
+    spec = job.demand.spec
+    placed = draft.tables[job.name]
+    ranks = draft.cluster.world_size
+    if draft.cluster.device == "cpu":  # where host memory is the device's
+        storage = "disk"
+        can_offload = job.table.storage != "disk" and not spec.steps_every_row
+    else:
+        storage = "host"
+        can_offload = job.table.storage == "device"
+    return {
+        "sharding='row_wise' over all ranks": ranks > 1 and (placed.replicated or len(placed.shards) < ranks),
+        f"storage={storage!r}": tier == DEVICE and can_offload,
+        "sparse_updates=True with Adam or AdamW, which needs no dense gradient and allows storage='disk',": (
+            spec.steps_every_row
+        ),
+        "a lower cache_load_factor or max_l1_cache_size": tier == DEVICE and job.table.storage != "device",
+        "RowWiseAdagrad, whose state is one value a row,": spec.update.state_per_element > 0,
+        "dtype='bf16' (in a table list, stored_dtype), which halves the rows,": spec.gains_by_bf16,
+    }
 
 
 def _rounded_up(size: int) -> str:

@@ -21,16 +21,21 @@ def wants_numba(kernel: str, device: str) -> bool:
 
 
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
-    """The one that is wanted, if it can take every shard of the table, and otherwise "torch"."""
+    """The cluster's kernel if it can take every shard of the table, and otherwise "torch"."""
     if spec.stored_dtype:
         return "torch"
-    if wants_numba(cluster.kernel, cluster.device):
-        return "numba" if spec.dtype in ("float32", "float64") else "torch"
-    wanted = wants_fbgemm(cluster.kernel, cluster.device)
-    if not wanted or spec.dtype != "float32" or spec.update.rule not in (*_FBGEMM_RULE_NAMES, "none"):
-        return "torch"
+    if wants_numba(cluster.kernel, cluster.device) and spec.dtype in ("float32", "float64"):
+        return "numba"
+    if wants_fbgemm(cluster.kernel, cluster.device) and _suits_fbgemm(spec, shards):
+        return "fbgemm"
+    return "torch"
+
+
+def _suits_fbgemm(spec: TableSpec, shards: Sequence[Shard]) -> bool:
+    if spec.dtype != "float32" or spec.update.rule not in (*_FBGEMM_RULE_NAMES, "none"):
+        return False
     widths = {len(shard.cols) for shard in shards}
     if any(width % 4 or width > _WIDEST for width in widths):
-        return "torch"
+        return False
     # fbgemm averages a row's squared gradient over the columns it sees, which is wrong for part of a row.
-    return "torch" if spec.update.rule == "row_wise_adagrad" and widths != {spec.cols} else "fbgemm"
+    return spec.update.rule != "row_wise_adagrad" or widths == {spec.cols}

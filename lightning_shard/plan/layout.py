@@ -17,9 +17,13 @@ def bands(shards: Sequence[Shard]) -> tuple[int, int]:
 
 def sharding_of(shards: Sequence[Shard]) -> str:
     row_bands, col_bands = bands(shards)
-    if col_bands == 1:
-        return "table_wise" if row_bands == 1 else "row_wise"
-    return "column_wise" if row_bands == 1 else "grid"
+    if row_bands > 1 and col_bands > 1:
+        return "grid"
+    if row_bands > 1:
+        return "row_wise"
+    if col_bands > 1:
+        return "column_wise"
+    return "table_wise"
 
 
 def by_host(ranks: Sequence[int], cluster: Cluster) -> list[list[int]]:
@@ -46,7 +50,8 @@ def even_shards(rows: int, cols: int, sharding: str, ranks: Sequence[int], col_b
 
 def check_table(name: str, table: TablePlan, world_size: int) -> None:
     """Raise unless the shards cover the table exactly once, as a grid, on ranks that exist."""
-    if problem := _rank_problem(table, world_size) or _cover_problem(table):
+    problem = _rank_problem(table, world_size) or _cover_problem(table)
+    if problem:
         raise ValueError(f"The plan for table {name!r} is not valid: {problem}.")
 
 
@@ -58,31 +63,41 @@ def _rank_problem(table: TablePlan, world_size: int) -> str | None:
         if shard.rank in seen:
             return f"rank {shard.rank} has two shards, and a rank may hold only one shard of a table"
         seen.add(shard.rank)
-    return None if seen else "it has no shards"
+    if not seen:
+        return "it has no shards"
+    return None
 
 
 def _cover_problem(table: TablePlan) -> str | None:
-    row_bands, col_bands = {shard.rows for shard in table.shards}, {shard.cols for shard in table.shards}
+    row_bands = {shard.rows for shard in table.shards}
+    col_bands = {shard.cols for shard in table.shards}
     if table.replicated:
         if (row_bands, col_bands) != ({range(table.rows)}, {range(table.cols)}) or table.storage != "device":
             return "a data_parallel table is whole on the device of every rank"
         return None
-    for what, found, size in (("rows", row_bands, table.rows), ("columns", col_bands, table.cols)):
-        spans = sorted((band.start, band.stop) for band in found)
-        for start, stop in spans:
-            if not 0 <= start < stop <= size:
-                return f"{what} [{start}, {stop}) are empty or outside its {size} {what}"
-        for (start, stop), (next_start, next_stop) in pairwise([(0, 0), *spans, (size, size)]):
-            if stop < next_start:
-                return f"there is a gap: no shard holds {what} [{stop}, {next_start})"
-            if stop > next_start:
-                return (
-                    f"{what} [{start}, {stop}) and [{next_start}, {next_stop}) overlap; shards must form a grid, "
-                    "with the same column boundaries in every row band"
-                )
+    problem = _band_problem("rows", row_bands, table.rows) or _band_problem("columns", col_bands, table.cols)
+    if problem:
+        return problem
     cells = {(shard.rows, shard.cols) for shard in table.shards}
     if len(cells) < len(table.shards):
         return "two shards overlap entirely; use data_parallel for a copy on every rank"
     if len(cells) < len(row_bands) * len(col_bands):
         return "there is a gap: the shards do not fill every cell of their grid"
+    return None
+
+
+def _band_problem(what: str, found: set[range], size: int) -> str | None:
+    """Why the bands do not cover 0 to `size` exactly once."""
+    spans = sorted((band.start, band.stop) for band in found)
+    for start, stop in spans:
+        if not 0 <= start < stop <= size:
+            return f"{what} [{start}, {stop}) are empty or outside its {size} {what}"
+    for (start, stop), (next_start, next_stop) in pairwise([(0, 0), *spans, (size, size)]):
+        if stop < next_start:
+            return f"there is a gap: no shard holds {what} [{stop}, {next_start})"
+        if stop > next_start:
+            return (
+                f"{what} [{start}, {stop}) and [{next_start}, {next_stop}) overlap; shards must form a grid, "
+                "with the same column boundaries in every row band"
+            )
     return None

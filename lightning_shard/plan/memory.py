@@ -42,7 +42,7 @@ class Memory:
 
 
 def cache_rows(table: TablePlan, shard: Shard, element_size: int) -> int:
-    """The rows in an offloaded shard's cache: its share by the load factor, within the cap. None on the device."""
+    """The rows in an offloaded shard's cache: its share by the load factor, within the cap. Zero on the device."""
     if table.storage == "device":
         return 0
     # Rounding first keeps 100 × 0.07, which is 7.000000000000001, at 7 rows.
@@ -80,37 +80,50 @@ def request_bytes(demand: Demand, row_bands: int) -> int:
 
 def _scoring_bytes(demand: Demand) -> int:
     """A tile of scores with its temporaries, a band of rows with its gradient, and all ranks' queries with theirs."""
-    queries, spec = demand.queries * demand.cluster.world_size, demand.spec
+    queries = demand.queries * demand.cluster.world_size
+    if not queries:
+        return 0
+    rows, cols = demand.spec.rows, demand.spec.cols
     most_queries, most_rows = SCORE_TILES[demand.cluster.device]
-    tile = min(queries, most_queries) * min(spec.rows, most_rows) * 4
-    return int(3 * tile + 4 * min(4 << 20, spec.rows * spec.cols * 4) + 5 * queries * spec.cols * 4) if queries else 0
+    tile = min(queries, most_queries) * min(rows, most_rows) * 4
+    band = min(4 << 20, rows * cols * 4)
+    return int(3 * tile + 4 * band + 5 * queries * cols * 4)
 
 
 def shard_memory(demand: Demand, table: TablePlan, shard: Shard, row_bands: int) -> Memory:
     """What the owner of `shard` holds for it."""
-    update, rows = demand.spec.update, len(shard.rows)
+    spec = demand.spec
+    rows = len(shard.rows)
+    # Bytes a row: as it is looked up, as it is stored, and of its optimizer state.
     row_bytes = len(shard.cols) * demand.element_size
-    state_bytes = update.state_per_element * row_bytes + update.state_per_row * demand.element_size
     stored_bytes = len(shard.cols) * demand.stored_size
-    weights, state = rows * stored_bytes, rows * state_bytes
+    state_bytes = spec.update.state_per_element * row_bytes + spec.update.state_per_row * demand.element_size
+
+    weights = rows * stored_bytes
+    state = rows * state_bytes
     gradient = rows * row_bytes if demand.is_dense else 0
-    if demand.spec.stored_dtype and update.rule == "dense":
+    if spec.stored_dtype and spec.steps_every_row:
         gradient *= 2  # beside it is the float32 copy that the optimizer steps
     if table.replicated:
         return Memory(weights, state, buffers=gradient or int(2 * demand.distinct * row_bytes))
-    buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes) + rows * demand.spec.bookkeeping
-    if demand.spec.stored_dtype and demand.pooled(row_bands):  # each id's row is made float32 before bags are summed
-        buffers += int(demand.cluster.world_size * demand.within(shard.rows)[0] * (stored_bytes + row_bytes))
+
+    buffers = int(2 * demand.served(shard.rows, row_bands) * row_bytes) + rows * spec.bookkeeping
+    if spec.stored_dtype and demand.pooled(row_bands):  # each id's row is made float32 before bags are summed
+        ids, _, _ = demand.within(shard.rows)
+        buffers += int(demand.cluster.world_size * ids * (stored_bytes + row_bytes))
     if table.storage == "device":
         return Memory(weights, state, buffers=buffers + gradient)
 
     slots = cache_rows(table, shard, demand.stored_size)
     buffers += rows * _INDEX_BYTES_A_ROW + slots * _INDEX_BYTES_A_SLOT
+    cache = slots * stored_bytes
     # An optimizer that steps the whole shard does so in host memory, and needs none of its state in the cache.
-    cache, cached_state = slots * stored_bytes, 0 if update.rule == "dense" else slots * state_bytes
+    cached_state = 0 if spec.steps_every_row else slots * state_bytes
+    on_cpu = demand.cluster.device == "cpu"  # where host memory is the device's
+    if table.storage == "disk" and on_cpu:
+        return Memory(0, cached_state, cache, buffers + gradient, disk=weights + state)
     if table.storage == "disk":
-        on_device = gradient if demand.cluster.device == "cpu" else 0
-        return Memory(0, cached_state, cache, buffers + on_device, gradient - on_device, weights + state)
-    if demand.cluster.device == "cpu":
+        return Memory(0, cached_state, cache, buffers, host=gradient, disk=weights + state)
+    if on_cpu:
         return Memory(weights, state + cached_state, cache, buffers + gradient)
     return Memory(0, cached_state, cache, buffers, host=weights + state + gradient)

@@ -8,10 +8,12 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import Any
+
+from lightning_shard.plan.messages import errors_about
+from lightning_shard.plan.typed_values import as_float
 
 SHARDINGS = ("auto", "table_wise", "row_wise", "column_wise", "table_row_wise", "grid", "data_parallel")
 STORAGES = ("device", "host", "disk")
@@ -61,22 +63,28 @@ class TableOptions:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
-        put = partial(object.__setattr__, self)
-        put("sharding", choice("sharding", "auto" if self.sharding is None else self.sharding, SHARDINGS))
+        self._set("sharding", choice("sharding", "auto" if self.sharding is None else self.sharding, SHARDINGS))
         if self.storage is not None:
-            put("storage", choice("storage", self.storage, STORAGES))
+            self._set("storage", choice("storage", self.storage, STORAGES))
         if self.ranks is not None:
-            put("ranks", _ranks(self.ranks))
-        for name in ("cache_load_factor", "max_l1_cache_size", "ids_per_sample", "queries_per_sample"):
+            self._set("ranks", distinct_ranks(self.ranks))
+        if self.cache_load_factor is not None:
+            self._set("cache_load_factor", positive_number("cache_load_factor", self.cache_load_factor, 1))
+        for name in ("max_l1_cache_size", "ids_per_sample", "queries_per_sample"):
             if (value := getattr(self, name)) is not None:
-                put(name, _positive(name, value, 1 if name == "cache_load_factor" else math.inf))
+                self._set(name, positive_number(name, value, math.inf))
         if not isinstance(self.sparse_updates, bool | None):
             raise ValueError(f"sparse_updates must be true or false, not {self.sparse_updates!r}.")
         if self.init is not None and not callable(self.init):
             parse_init(self.init)
         if self.dtype is not None:
-            put("dtype", half_dtype("dtype", self.dtype))
+            self._set("dtype", half_dtype("dtype", self.dtype))
+        self._refuse_contradictions()
 
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)  # the class is frozen
+
+    def _refuse_contradictions(self) -> None:
         if self.sharding == "table_wise" and self.ranks and len(self.ranks) > 1:
             raise ValueError(
                 f"A table_wise table lives on one rank, but ranks={self.ranks}. Name one rank, or use sharding='auto' "
@@ -91,19 +99,38 @@ class TableOptions:
             raise ValueError(f"A data_parallel table is copied to every rank, not to {self.ranks}. Drop ranks.")
 
 
-def choice(what: str, value: str, valid: Sequence[str]) -> str:
+def choice(what: str, value: object, valid: Sequence[str]) -> str:
     """The member of `valid` that `value` spells, whatever its case, hyphens or spaces."""
-    spelled = re.sub(r"[-\s]+", "_", value.strip().lower()) if isinstance(value, str) else None
-    if spelled is None or spelled not in valid:
-        raise ValueError(f"Unknown {what} {value!r}. Choose from: {', '.join(valid)}.")
-    return spelled
+    if isinstance(value, str):
+        spelled = re.sub(r"[-\s]+", "_", value.strip().lower())
+        if spelled in valid:
+            return spelled
+    raise ValueError(f"Unknown {what} {value!r}. Choose from: {', '.join(valid)}.")
 
 
-def half_dtype(what: str, value: Any) -> str:
-    """The one spelling of the one dtype that rows can be stored in, apart from the model's."""
+def half_dtype(what: str, value: object) -> str:
+    """Returns "bf16" for any spelling of it. Rows can be stored in no other dtype, apart from the model's."""
     if str(value).strip().lower().removeprefix("torch.") not in ("bf16", "bfloat16"):
         raise ValueError(f"{what} must be 'bf16', or unset to store rows in the model's dtype; got {value!r}.")
     return "bf16"
+
+
+def distinct_ranks(value: object) -> list[int]:
+    ranks = []
+    if isinstance(value, Iterable):
+        with suppress(TypeError):
+            ranks = [operator.index(rank) for rank in value]
+    if not ranks or min(ranks) < 0 or len(set(ranks)) < len(ranks):
+        raise ValueError(f"ranks must be a list of different ranks, counted from 0, such as [0, 1]; got {value!r}.")
+    return ranks
+
+
+def positive_number(what: str, value: object, most: float) -> float:
+    number = as_float(value)
+    if not 0 < number <= most or math.isinf(number):
+        limit = "" if math.isinf(most) else f" and at most {most}"
+        raise ValueError(f"{what} must be a number above 0{limit}, not {value!r}.")
+    return number
 
 
 def parse_tables(tables: Mapping[str, TableOptions | Mapping] | None) -> dict[str, TableOptions]:
@@ -114,18 +141,23 @@ def parse_tables(tables: Mapping[str, TableOptions | Mapping] | None) -> dict[st
         raise ValueError(
             f"tables must map names to options, as in {{'user': {{'sharding': 'row_wise'}}}}; got {tables!r}."
         )
-    valid = [field.name for field in fields(TableOptions)]
     parsed = {}
     for key, value in tables.items():
-        try:
-            if not isinstance(value, TableOptions | Mapping):
-                raise ValueError(f"Expected TableOptions or a dict such as {{'sharding': 'row_wise'}}, not {value!r}.")
-            if isinstance(value, Mapping) and (unknown := [option for option in value if option not in valid]):
-                raise ValueError(f"Unknown option {unknown[0]!r}. Choose from: {', '.join(valid)}.")
-            parsed[str(key)] = value if isinstance(value, TableOptions) else TableOptions(**value)
-        except ValueError as error:
-            raise ValueError(f"Table {key!r}: {error}") from None
+        with errors_about(f"Table {key!r}"):
+            parsed[str(key)] = _as_options(value)
     return parsed
+
+
+def _as_options(value: object) -> TableOptions:
+    if isinstance(value, TableOptions):
+        return value
+    if not isinstance(value, Mapping):
+        raise ValueError(f"Expected TableOptions or a dict such as {{'sharding': 'row_wise'}}, not {value!r}.")
+    valid = [field.name for field in fields(TableOptions)]
+    for option in value:
+        if option not in valid:
+            raise ValueError(f"Unknown option {option!r}. Choose from: {', '.join(valid)}.")
+    return TableOptions(**value)
 
 
 def resolve_options(
@@ -143,7 +175,7 @@ def resolve_options(
     known = {name: name for name in (*names, *unsharded)} | dict(aliases)
     exact: dict[str, TableOptions] = {}
     globbed: dict[str, TableOptions] = {}
-    for key in sorted(tables, key=lambda key: -len(re.sub(r"\[.+?\]|[*?]", "", key))):
+    for key in sorted(tables, key=_literal_characters, reverse=True):
         if key in known:
             name = known[key]
             if name in unsharded:
@@ -161,45 +193,34 @@ def resolve_options(
     return {name: chosen[name] for name in names if name in chosen}
 
 
-def _ranks(value: Iterable[int]) -> list[int]:
-    try:
-        ranks = [operator.index(rank) for rank in value]
-    except TypeError:
-        ranks = []
-    if not ranks or min(ranks) < 0 or len(set(ranks)) < len(ranks):
-        raise ValueError(f"ranks must be a list of different ranks, counted from 0, such as [0, 1]; got {value!r}.")
-    return ranks
-
-
-def _positive(name: str, value: Any, most: float) -> float:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not 0 < number <= most or math.isinf(number):
-        limit = "" if math.isinf(most) else f" and at most {most}"
-        raise ValueError(f"{name} must be a number above 0{limit}, not {value!r}.")
-    return number
+def _literal_characters(glob: str) -> int:
+    return len(re.sub(r"\[.+?\]|[*?]", "", glob))
 
 
 def parse_init(text: str) -> tuple[str, dict[str, float]]:
     """The function's name without its underscore, and its arguments by name."""
     try:
-        node = ast.parse(text.strip(), mode="eval").body
-        call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
-        name = re.sub(r"^(torch\.)?(nn\.)?(init\.)?|_$", "", ast.unparse(call.func).lower())
-        arguments = dict(zip(_INITIALIZERS[name], map(ast.literal_eval, call.args), strict=False))
-        arguments |= {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-        if (
-            len(arguments) == len(call.args) + len(call.keywords)
-            and all(key in _INITIALIZERS[name] and isinstance(value, int | float) for key, value in arguments.items())
-            and (arguments or name != "constant")
-        ):
-            return name, arguments
+        return _parse_call(text)
     except (AttributeError, KeyError, SyntaxError, TypeError, ValueError):
-        pass
-    forms = ", ".join(f"{name}({', '.join(keys)})" if keys else name for name, keys in _INITIALIZERS.items())
-    raise ValueError(
-        f"Cannot use init={text!r}. Give a function that fills a block of rows in place, or one of these with numbers "
-        f"as arguments: {forms}."
-    )
+        forms = ", ".join(f"{name}({', '.join(keys)})" if keys else name for name, keys in _INITIALIZERS.items())
+        raise ValueError(
+            f"Cannot use init={text!r}. Give a function that fills a block of rows in place, or one of these with "
+            f"numbers as arguments: {forms}."
+        ) from None
+
+
+def _parse_call(text: str) -> tuple[str, dict[str, float]]:
+    call = ast.parse(text.strip(), mode="eval").body
+    if not isinstance(call, ast.Call):  # a name without brackets
+        call = ast.Call(call, [], [])
+    name = re.sub(r"^(torch\.)?(nn\.)?(init\.)?|_$", "", ast.unparse(call.func).lower())
+    parameters = _INITIALIZERS[name]
+    arguments = dict(zip(parameters, map(ast.literal_eval, call.args), strict=False))
+    arguments |= {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+    if len(arguments) != len(call.args) + len(call.keywords):
+        raise TypeError("An argument is repeated, or there are too many.")
+    if not all(key in parameters and isinstance(value, int | float) for key, value in arguments.items()):
+        raise TypeError("An argument is unknown, or is no number.")
+    if name == "constant" and not arguments:
+        raise TypeError("The constant is missing.")
+    return name, arguments

@@ -2,64 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from html import escape
 
+from lightning_shard.plan.messages import printable
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.report import TABLE_COLUMNS, headline, share_of_limit, table_row, weight_bytes
 from lightning_shard.plan.sizes import format_size
-from lightning_shard.plan.typed_values import printable
 
 _COLOURS = (
     *("#8ab8e6", "#f5b971", "#94d19a", "#ee9a9a", "#bfa8e0", "#e6d870"),
     *("#7fd0cc", "#efa9d2", "#c9a88a", "#b5cf6b", "#9fa8f0", "#f59c74"),
 )
 _SHARED = "#dde1e6"
-_WIDTH, _LEFT, _MEMORY, _LOAD_LEFT, _LOAD = 1000, 84, 620, 790, 120  # pixels
+# In pixels.
+_WIDTH = 1000
+_MEMORY_LEFT = 84
+_MEMORY_WIDTH = 620
+_LOAD_LEFT = 790
+_LOAD_WIDTH = 120
 _CHARACTER = 6.6  # the width of an average character
 
 
 def render_svg(plan: ShardingPlan) -> str:
     """A standalone SVG. The largest tables get a colour each; hovering over a shard shows its rows and columns."""
-    cluster, ranks = plan.cluster, range(plan.cluster.world_size)
-    names = sorted(plan.tables, key=lambda name: -weight_bytes(plan, name))
-    colours = dict(zip(names, _COLOURS, strict=False))
-    usages = {name: plan.usage(name) for name in colours}
-    shards = {name: {shard.rank: shard for shard in plan.tables[name].shards} for name in colours}
-    fullest, busiest = max(plan.memory(rank).total for rank in ranks) or 1, max(map(plan.load, ranks)) or 1
-    height = 34 if len(ranks) <= 16 else 15
+    bars = _Bars(plan)
     # The bars are scaled to the fullest rank, so that small shards show. The heading says how full that is.
-    limit = f". Longest bar: {share_of_limit(fullest, cluster.memory)}" if cluster.memory else ""
+    memory_heading = "Memory: weights, optimizer state, caches and buffers"
+    if plan.cluster.memory:
+        memory_heading += f". Longest bar: {share_of_limit(bars.fullest, plan.cluster.memory)}"
     parts = [
         _text(16, 24, headline(plan), 'font-size="16" font-weight="bold"'),
-        _text(_LEFT, 54, f"Memory: weights, optimizer state, caches and buffers{limit}"),
+        _text(_MEMORY_LEFT, 54, memory_heading),
         _text(_LOAD_LEFT, 54, "Modelled time a step"),
     ]
-    y = 66
-    for rank in ranks:
-        y += 10 if rank and rank % cluster.ranks_per_host == 0 else 0
-        middle, total, x = y + height / 2, plan.memory(rank).total, float(_LEFT)
-        parts.append(_text(16, middle, f"rank {rank}"))
-        parts.append(_box(x, y, _MEMORY * total / fullest, height, _SHARED, "everything else"))
-        for name, usage in usages.items():
-            if shard := shards[name].get(rank):
-                size = usage.shards[rank][1].total
-                width = _MEMORY * size / fullest
-                span = f"[{shard.rows.start}:{shard.rows.stop}, {shard.cols.start}:{shard.cols.stop}]"
-                parts.append(_box(x, y, width, height, colours[name], f"{name}{span}: {format_size(size)}"))
-                if labels := [label for label in (f"{name} {span}", name) if len(label) * _CHARACTER + 10 < width]:
-                    parts.append(_text(x + 5, middle, labels[0], 'pointer-events="none"'))
-                x += width
-        parts.append(_text(_LEFT + _MEMORY * total / fullest + 6, middle, format_size(total)))
-        width = _LOAD * plan.load(rank) / busiest
-        parts.append(_box(_LOAD_LEFT, y, width, height, "#64748b", "load"))
-        parts.append(_text(_LOAD_LEFT + width + 6, middle, f"{plan.load(rank) * 1e3:.2f} ms"))
-        y += height + 3
 
-    legend = [(colour, _caption(plan, name)) for name, colour in colours.items()]
-    smaller = f"{len(names) - len(colours):,} smaller tables, " if len(names) > len(colours) else ""
-    legend.append((_SHARED, f"{smaller}dense model and receive buffers"))
-    for index, (colour, caption) in enumerate(legend):
-        left, top = 16 + index % 2 * _WIDTH // 2, y + 16 + index // 2 * 20
+    y = 66
+    for rank in range(plan.cluster.world_size):
+        if rank and rank % plan.cluster.ranks_per_host == 0:
+            y += 10  # a gap between hosts
+        parts += bars.memory_bar(rank, y)
+        parts += bars.load_bar(rank, y)
+        y += bars.height + 3
+
+    for index, (colour, caption) in enumerate(bars.legend()):
+        row, column = divmod(index, 2)
+        left = 16 + column * _WIDTH // 2
+        top = y + 16 + row * 20
         parts += [_box(left, top, 14, 14, colour, caption), _text(left + 20, top + 7, caption)]
     bottom = top + 30
     return "\n".join(
@@ -71,6 +60,57 @@ def render_svg(plan: ShardingPlan) -> str:
             "</svg>\n",
         ]
     )
+
+
+class _Bars:
+    """The scales and colours that all ranks' bars share."""
+
+    def __init__(self, plan: ShardingPlan) -> None:
+        ranks = range(plan.cluster.world_size)
+        largest_first = sorted(plan.tables, key=lambda name: -weight_bytes(plan, name))
+        self.plan = plan
+        self.colours = dict(zip(largest_first, _COLOURS, strict=False))
+        self.usages = {name: plan.usage(name) for name in self.colours}
+        self.shards = {name: {shard.rank: shard for shard in plan.tables[name].shards} for name in self.colours}
+        self.fullest = max(plan.memory(rank).total for rank in ranks) or 1
+        self.busiest = max(map(plan.load, ranks)) or 1
+        self.height = 34 if len(ranks) <= 16 else 15
+
+    def memory_bar(self, rank: int, y: int) -> Iterator[str]:
+        middle = y + self.height / 2
+        total = self.plan.memory(rank).total
+        total_width = _MEMORY_WIDTH * total / self.fullest
+        yield _text(16, middle, f"rank {rank}")
+        yield _box(_MEMORY_LEFT, y, total_width, self.height, _SHARED, "everything else")
+        x = float(_MEMORY_LEFT)
+        for name, colour in self.colours.items():
+            shard = self.shards[name].get(rank)
+            if shard is None:
+                continue
+            _, memory = self.usages[name].shards[rank]
+            width = _MEMORY_WIDTH * memory.total / self.fullest
+            span = f"[{shard.rows.start}:{shard.rows.stop}, {shard.cols.start}:{shard.cols.stop}]"
+            yield _box(x, y, width, self.height, colour, f"{name}{span}: {format_size(memory.total)}")
+            labels_that_fit = [label for label in (f"{name} {span}", name) if len(label) * _CHARACTER + 10 < width]
+            if labels_that_fit:
+                yield _text(x + 5, middle, labels_that_fit[0], 'pointer-events="none"')
+            x += width
+        yield _text(_MEMORY_LEFT + total_width + 6, middle, format_size(total))
+
+    def load_bar(self, rank: int, y: int) -> Iterator[str]:
+        load = self.plan.load(rank)
+        width = _LOAD_WIDTH * load / self.busiest
+        yield _box(_LOAD_LEFT, y, width, self.height, "#64748b", "load")
+        yield _text(_LOAD_LEFT + width + 6, y + self.height / 2, f"{load * 1e3:.2f} ms")
+
+    def legend(self) -> Iterator[tuple[str, str]]:
+        """Each colour, with its caption."""
+        for name, colour in self.colours.items():
+            yield colour, _caption(self.plan, name)
+        rest = "dense model and receive buffers"
+        if uncoloured := len(self.plan.tables) - len(self.colours):
+            rest = f"{uncoloured:,} smaller tables, {rest}"
+        yield _SHARED, rest
 
 
 def render_html(plan: ShardingPlan) -> str:
@@ -92,9 +132,12 @@ def render_html(plan: ShardingPlan) -> str:
 
 def _caption(plan: ShardingPlan, name: str) -> str:
     table = plan.tables[name]
-    storage = "" if table.storage == "device" else f", on {table.storage}"
-    shown = name if len(name) <= 28 else f"...{name[-25:]}"
-    return f"{shown}: {table.rows:,} x {table.cols}, {table.sharding}{storage}"
+    if len(name) > 28:
+        name = f"...{name[-25:]}"
+    caption = f"{name}: {table.rows:,} x {table.cols}, {table.sharding}"
+    if table.storage != "device":
+        caption += f", on {table.storage}"
+    return caption
 
 
 def _box(x: float, y: float, width: float, height: float, colour: str, title: str) -> str:

@@ -55,19 +55,25 @@ def overlap(first: range, second: range) -> range:
 def intersections(
     old: Sequence[Shard], new: Sequence[Shard], rank: int, dimensions: int = 2
 ) -> Iterator[tuple[Shard, Shard, range, range]]:
-    """Those that `rank` sends or receives. Where several ranks hold the same values, a receiver prefers its own."""
+    """The rectangles that `rank` sends or receives in a move from `old` to `new`: sender, receiver, rows and columns.
+
+    Where several ranks hold the same values, a receiver takes them from itself if it can.
+    """
     if dimensions == 1:  # one value a row: the column shards of a row band are copies
-        old, new = ([replace(shard, cols=range(1)) for shard in shards] for shards in (old, new))
-    holders: dict[tuple[range, range], dict[int, Shard]] = {}
+        old = [replace(shard, cols=range(1)) for shard in old]
+        new = [replace(shard, cols=range(1)) for shard in new]
+    holders: dict[tuple[range, range], dict[int, Shard]] = {}  # by rectangle, then by rank
     for shard in old:
         holders.setdefault((shard.rows, shard.cols), {})[shard.rank] = shard
     own = [shard for shard in new if shard.rank == rank]
     for (held_rows, held_cols), copies in holders.items():
         senders = list(copies.values())
-        for receiver in new if rank in copies else own:
+        receivers = new if rank in copies else own
+        for receiver in receivers:
             sender = copies.get(receiver.rank) or senders[receiver.rank % len(senders)]
             if rank in (sender.rank, receiver.rank):
-                rows, cols = overlap(held_rows, receiver.rows), overlap(held_cols, receiver.cols)
+                rows = overlap(held_rows, receiver.rows)
+                cols = overlap(held_cols, receiver.cols)
                 if rows and cols:
                     yield sender, receiver, rows, cols
 
@@ -88,9 +94,16 @@ def grid(row_bands: Sequence[range], col_bands: Sequence[range], ranks: Sequence
 
 def in_buckets(shards: Sequence[Shard]) -> tuple[Shard, ...]:
     """With each row boundary moved to the nearest edge of a bucket. Shards that become empty are left out."""
-    edges = {edge: (edge + BUCKET // 2) // BUCKET * BUCKET for x in shards for edge in (x.rows.start, x.rows.stop)}
-    moved = (replace(shard, rows=range(edges[shard.rows.start], edges[shard.rows.stop])) for shard in shards)
-    return tuple(shard for shard in moved if shard.rows)
+    moved = []
+    for shard in shards:
+        rows = range(_nearest_bucket_edge(shard.rows.start), _nearest_bucket_edge(shard.rows.stop))
+        if rows:
+            moved.append(replace(shard, rows=rows))
+    return tuple(moved)
+
+
+def _nearest_bucket_edge(row: int) -> int:
+    return (row + BUCKET // 2) // BUCKET * BUCKET
 
 
 def pools_on_owner(ids: float, bags: float, rows: int, row_bands: int) -> bool:
@@ -101,4 +114,5 @@ def pools_on_owner(ids: float, bags: float, rows: int, row_bands: int) -> bool:
     must also be sorted and summed again by the rank that asks, so they need more ids to gain.
     """
     sums = bags * row_bands
-    return rows > 3 * sums and ids > (1.5 if row_bands == 1 else 3) * sums
+    least_ids_a_sum = 1.5 if row_bands == 1 else 3
+    return rows > 3 * sums and ids > least_ids_a_sum * sums

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_shard.plan import plan_file, typed_values
+from lightning_shard.plan import limits, plan_file
 from lightning_shard.plan.estimate import EstimatedPlan
+from lightning_shard.plan.messages import errors_about
 from lightning_shard.plan.report import render_text
 
 
@@ -21,8 +21,12 @@ class ShardingPlan(EstimatedPlan):
         return plan_file.encode(self)
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> ShardingPlan:
-        return cls(**plan_file.decode(data))
+    def from_dict(cls, data: object) -> ShardingPlan:
+        # Importing pydantic takes a quarter of a second, which a run that reads no plan should not pay.
+        from lightning_shard.plan.plan_schema import decode
+
+        plan = decode(data)
+        return cls(plan.tables, plan.specs, plan.cluster, plan.unsharded, plan.ids_per_sample, plan.traffic)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the plan as JSON that `read` and the strategy's `plan=` accept."""
@@ -32,11 +36,9 @@ class ShardingPlan(EstimatedPlan):
     @classmethod
     def read(cls, path: str | os.PathLike) -> ShardingPlan:
         """Read and check a saved or hand-written plan."""
-        try:
-            content = typed_values.read_limited(path, typed_values.MOST_JSON_BYTES, "a plan")
+        with errors_about(os.fspath(path)):
+            content = limits.read_limited(path, limits.MOST_JSON_BYTES, "a plan")
             return cls.from_dict(plan_file.loads(content))
-        except ValueError as error:
-            raise ValueError(f"{typed_values.printable(os.fspath(path))}: {typed_values.brief(error)}") from None
 
     def __str__(self) -> str:
         return render_text(self)

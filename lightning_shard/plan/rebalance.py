@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from lightning_shard.plan.cost import transfer_seconds
+from lightning_shard.plan.estimate import imbalance_of
 from lightning_shard.plan.layout import bands
 from lightning_shard.plan.memory import saved_row_bytes, shard_memory
 from lightning_shard.plan.options import TableOptions
@@ -45,22 +46,24 @@ def propose(
     now = replace(plan, traffic={name: traffic.get(name, unused[name]) for name in plan.tables})
     loads = _loads(now)
     busiest = max(loads)
-    imbalance = busiest * len(loads) / sum(loads) if busiest else 1.0
+    imbalance = imbalance_of(loads)
     stay = f"staying at imbalance {imbalance:.2f}"
 
     moves = []
-    for other in _candidates(now, options) if imbalance > 1 + NOISE_MARGIN else ():
-        gain = busiest - max(_loads(other))
-        if gain > NOISE_MARGIN * busiest and _fits_while_moving(now, other):
-            size, seconds = _move(now, other)
-            moves.append(Proposal(plan=other, imbalance=imbalance, gain=gain, move_bytes=size, move_seconds=seconds))
+    if imbalance > 1 + NOISE_MARGIN:
+        for other in _candidates(now, options):
+            gain = busiest - max(_loads(other))
+            if gain > NOISE_MARGIN * busiest and _fits_while_moving(now, other):
+                size, seconds = _move(now, other)
+                move = Proposal(plan=other, imbalance=imbalance, gain=gain, move_bytes=size, move_seconds=seconds)
+                moves.append(move)
     if not moves:
         return Proposal(plan=None, imbalance=imbalance, reason=f"{stay}: no move that fits gains {NOISE_MARGIN:.0%}")
 
     repaid = [move for move in moves if move.gain * horizon > move.move_seconds]
     best = max(repaid or moves, key=lambda move: move.gain * horizon - move.move_seconds)
-    close = [move for move in repaid if move.gain >= best.gain - _AS_GOOD * (busiest - best.gain)]
-    best = min(close or [best], key=lambda move: move.move_bytes)
+    about_as_fast = [move for move in repaid if move.gain >= best.gain - _AS_GOOD * (busiest - best.gain)]
+    best = min(about_as_fast or [best], key=lambda move: move.move_bytes)
     figures = (
         f"moving {format_size(best.move_bytes)} in about {best.move_seconds:.2g} s saves {best.gain * 1e3:.3g} ms a "
         f"step ({best.gain / busiest:.0%} of the busiest rank's load)"
@@ -74,7 +77,9 @@ def _candidates(now: ShardingPlan, options: Mapping[str, TableOptions]) -> Itera
     """A fresh plan, and plans that move only what the overloaded ranks must shed."""
     fixed = {}
     for name, table in now.tables.items():
-        given = TableOptions(sharding="data_parallel") if table.replicated else options.get(name, TableOptions())
+        given = options.get(name, TableOptions())
+        if table.replicated:
+            given = TableOptions(sharding="data_parallel")
         fixed[name] = replace(
             given,
             storage=table.storage,
@@ -82,16 +87,10 @@ def _candidates(now: ShardingPlan, options: Mapping[str, TableOptions]) -> Itera
             max_l1_cache_size=table.max_l1_cache_size,
             ids_per_sample=now.ids_per_sample.get(name),
         )
-    loads = _loads(now)
-    mean = sum(loads) / len(loads)
-    kept = [[name for name in now.tables if _is_idle(now, name)], []]
-    kept.append([name for name, table in now.tables.items() if bands(table.shards)[0] == 1])
-    for level in (mean, 1.03 * mean, (mean + max(loads)) / 2):
-        kept += [_staying(now, level, largest_first) for largest_first in (True, False)]
-    for names in dict.fromkeys(tuple(sorted(names)) for names in kept):
+    specs = list(now.specs.values())
+    for names in _sets_to_keep(now):
         keep = {name: now.tables[name] for name in names}
         try:
-            specs = list(now.specs.values())
             yield make_plan(
                 specs, now.cluster, fixed, unsharded=now.unsharded, keep=keep, traffic=now.traffic, previous=now.tables
             )
@@ -99,8 +98,21 @@ def _candidates(now: ShardingPlan, options: Mapping[str, TableOptions]) -> Itera
             continue
 
 
+def _sets_to_keep(now: ShardingPlan) -> list[tuple[str, ...]]:
+    """For each candidate, the tables that stay where they are. No set is repeated."""
+    idle = [name for name in now.tables if _is_idle(now, name)]
+    in_one_row_band = [name for name, table in now.tables.items() if bands(table.shards)[0] == 1]
+    sets = [idle, [], in_one_row_band]
+    loads = _loads(now)
+    mean = sum(loads) / len(loads)
+    for level in (mean, 1.03 * mean, (mean + max(loads)) / 2):
+        sets.append(_staying(now, level, dearest_first=True))
+        sets.append(_staying(now, level, dearest_first=False))
+    return list(dict.fromkeys(tuple(sorted(names)) for names in sets))
+
+
 def _is_idle(plan: ShardingPlan, name: str) -> bool:
-    return not (plan.traffic[name].ids or plan.traffic[name].queries or plan.specs[name].update.rule == "dense")
+    return not (plan.traffic[name].ids or plan.traffic[name].queries or plan.specs[name].steps_every_row)
 
 
 def _staying(now: ShardingPlan, level: float, dearest_first: bool) -> list[str]:
@@ -110,7 +122,9 @@ def _staying(now: ShardingPlan, level: float, dearest_first: bool) -> list[str]:
 
     def priority(name: str) -> float:
         seconds = sum(seconds for seconds, _ in usages[name].shards.values())
-        return now.tables[name].rows * now.tables[name].cols / seconds if dearest_first else seconds
+        if dearest_first:
+            return now.tables[name].rows * now.tables[name].cols / seconds
+        return seconds
 
     staying = []
     for name in sorted(usages, key=priority, reverse=True):
@@ -123,12 +137,18 @@ def _staying(now: ShardingPlan, level: float, dearest_first: bool) -> list[str]:
 
 def _move(old: ShardingPlan, new: ShardingPlan) -> tuple[int, float]:
     """The bytes that change owner, and the time that the busiest sender or receiver needs."""
-    sent, received = [0] * old.cluster.world_size, [0] * old.cluster.world_size
+    sent = [0] * old.cluster.world_size
+    received = [0] * old.cluster.world_size
     for name, table in _changed(old, new):
-        demand, before = old.demand(name), old.tables[name]
+        demand = old.demand(name)
+        before = old.tables[name]
         for target in table.shards:
-            for source in [before.shard_on(target.rank) or before.shards[0]] if before.replicated else before.shards:
-                rows, cols = len(overlap(source.rows, target.rows)), len(overlap(source.cols, target.cols))
+            sources = before.shards
+            if before.replicated:  # one copy is enough
+                sources = (before.shard_on(target.rank) or before.shards[0],)
+            for source in sources:
+                rows = len(overlap(source.rows, target.rows))
+                cols = len(overlap(source.cols, target.cols))
                 if source.rank != target.rank and cols:
                     size = rows * saved_row_bytes(demand, cols)
                     sent[source.rank] += size
@@ -142,7 +162,8 @@ def _fits_while_moving(old: ShardingPlan, new: ShardingPlan) -> bool:
         return True
     peaks = [old.memory(rank).total for rank in range(old.cluster.world_size)]
     for name, table in _changed(old, new):
-        demand, row_bands = new.demand(name), bands(table.shards)[0]
+        demand = new.demand(name)
+        row_bands, _ = bands(table.shards)
         for shard in table.shards:
             if shard != old.tables[name].shard_on(shard.rank):
                 memory = shard_memory(demand, table, shard, row_bands)

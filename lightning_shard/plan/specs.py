@@ -28,19 +28,26 @@ class TableSpec:
     dtype: str = "float32"  # or "float64", "float16", "bfloat16"
     poolable: bool = False  # an EmbeddingBag that sums or averages
     update: UpdateSpec = field(default_factory=UpdateSpec)
-    # Scored against all rows. Checkpoints hold a hash of the `repr`, which must stay what it was without this.
-    queries_per_sample: float = field(default=0.0, repr=False)
-    bookkeeping: int = field(default=0, repr=False)  # bytes a row, if the table is keyed
-    stored_dtype: str | None = field(default=None, repr=False)  # "bfloat16" for a float32 table at half size
+    queries_per_sample: float = 0.0  # scored against all rows
+    bookkeeping: int = 0  # bytes a row, if the table is keyed
+    stored_dtype: str | None = None  # "bfloat16" for a float32 table at half size
 
     def __post_init__(self) -> None:
         if self.stored_dtype and self.dtype != "float32":
             raise ValueError(f"stored_dtype is for a float32 table, and this one has dtype {self.dtype}. Drop either.")
 
     @property
+    def is_keyed(self) -> bool:
+        return self.bookkeeping > 0
+
+    @property
+    def steps_every_row(self) -> bool:
+        return self.update.rule == "dense"
+
+    @property
     def gains_by_bf16(self) -> bool:
         """An optimizer that steps every row needs a float32 copy, which takes more than the rows save."""
-        return self.dtype == "float32" and not self.stored_dtype and self.update.rule != "dense"
+        return self.dtype == "float32" and not self.stored_dtype and not self.steps_every_row
 
 
 @dataclass(frozen=True, kw_only=True)

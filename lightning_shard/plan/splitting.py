@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from lightning_shard.plan.cost import request_seconds
-from lightning_shard.plan.draft import DraftPlan, Job
+from lightning_shard.plan.draft import DEVICE, DraftPlan, Job
 from lightning_shard.plan.placement import Shard, grid, split_evenly
 
 _DOUBLING = 0.01  # twice as many shards must shorten the step by this share of the target
@@ -19,91 +19,135 @@ _DOUBLING = 0.01  # twice as many shards must shorten the step by this share of 
 
 def place(draft: DraftPlan, job: Job, target: float) -> None:
     """Keep the table whole if that leaves a rank's load near `target`; otherwise split it if that is faster."""
-    ranks, splittable = draft.fitting(job), job.table.sharding == "auto"
-    near = draft.load + job.whole_seconds <= max(target * (1 + _DOUBLING), draft.load.max())
-    if math.isfinite(target) and len(job.home) == 1 and job.home[0] in ranks and near[job.home[0]]:
-        return draft.add(job, job.whole_on(job.home[0]))
-    if len(ranks) and (near[ranks[0]] or not splittable):
+    ranks = draft.fitting(job)
+    splittable = job.table.sharding == "auto"
+    stays_near = draft.load + job.whole_seconds <= max(target * (1 + _DOUBLING), draft.load.max())  # [rank]
+    if math.isfinite(target) and len(job.home) == 1:
+        (home,) = job.home
+        if home in ranks and stays_near[home]:
+            return draft.add(job, job.whole_on(home))
+    if len(ranks) and (stays_near[ranks[0]] or not splittable):
         return draft.add(job, job.whole_on(ranks[0]))
-    for _, cells in sorted(_grids(draft, job, target), key=lambda found: found[0]) if splittable else ():
-        if shards := cut(draft, job, cells):
-            return draft.add(job, shards)
-    draft.spread(job, draft.limits[0] / 32)
+    if splittable:
+        for _, cells in sorted(_grids(draft, job, target), key=lambda found: found[0]):
+            if shards := cut(draft, job, cells):
+                return draft.add(job, shards)
+    draft.spread(job, draft.limits[DEVICE] / 32)
 
 
 def cut(draft: DraftPlan, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | None:
     """Row boundaries that level the load of `cells`, ranks by [row band, column band], if their memory allows."""
-    count, size = len(cells), job.table.rows
+    size = job.table.rows
     columns = split_evenly(job.table.cols, cells.shape[1])
-    width, free = len(columns[0]), draft.free[cells].min(1)
-
-    def fits(band: int, start: int, stop: int) -> bool:
-        shards = job.aligned((Shard(0, range(start, stop), range(width)),))  # a keyed table's may grow, or vanish
-        return all((job.needs(shard.rows, width, count) <= free[band]).all() for shard in shards)
-
-    def overflows(band: int, start: int, last: int) -> bool:
-        return not fits(band, start, last + 1)
-
-    def seconds(stop: int) -> float:
-        return job.seconds(range(stop), width, count)
-
-    # The first row that each band can start at, if it and the bands after it are to hold the rest of the table.
-    earliest = [*range(count), size]
-    for band in reversed(range(count)):
-        if not fits(band, band, stop := earliest[band + 1]):
-            earliest[band] = bisect_left(range(stop), True, band, key=partial(fits, band, stop=stop))
-        if earliest[band] == band:
-            break
-    if earliest[0]:
+    width = len(columns[0])
+    bands = _RowBands(job, width, draft.free[cells].min(1))
+    earliest = bands.earliest_starts()
+    if earliest[0] > 0:
         return None
 
-    shares, edges = _level(draft, job, cells, width)[1], [0]
+    _, shares = _level(draft, job, cells, width)
+    edges = [0]
     for band, share in enumerate(np.cumsum(shares)[:-1] / shares.sum()):
-        start, stop = edges[-1], round(share * size)
-        if job.demand.measured:
-            stop = bisect_left(range(size), seconds(0) + share * (seconds(size) - seconds(0)), start, key=seconds)
-        stop = min(max(stop, start + 1, earliest[band + 1]), size - (count - 1 - band))
-        if not fits(band, start, stop):
-            stop = bisect_left(range(stop), True, start, key=partial(overflows, band, start))
-        edges.append(stop)
+        start = edges[-1]
+        later_bands = bands.count - 1 - band  # each of which needs a row
+        stop = max(bands.row_at(share, start), start + 1, earliest[band + 1])
+        stop = min(stop, size - later_bands)
+        edges.append(bands.stop_that_fits(band, start, stop))
     row_bands = [range(start, stop) for start, stop in pairwise([*edges, size])]
-    if not all(rows and fits(band, rows.start, rows.stop) for band, rows in enumerate(row_bands)):
+    if not all(rows and bands.fits(band, rows.start, rows.stop) for band, rows in enumerate(row_bands)):
         return None
     return grid(row_bands, columns, cells.ravel().tolist())
 
 
+class _RowBands:
+    """Searches for the boundaries of one grid's row bands. `free` is [row band, tier], of each band's fullest rank."""
+
+    def __init__(self, job: Job, width: int, free: np.ndarray) -> None:
+        self.job = job
+        self.width = width
+        self.free = free
+        self.count = len(free)
+
+    def fits(self, band: int, start: int, stop: int) -> bool:
+        # A keyed table's shard may grow to whole buckets, or vanish.
+        shards = self.job.aligned((Shard(0, range(start, stop), range(self.width)),))
+        return all((self.job.needs(shard.rows, self.width, self.count) <= self.free[band]).all() for shard in shards)
+
+    def earliest_starts(self) -> list[int]:
+        """The first row that each band can start at, if it and the bands after it are to hold the rest of the table."""
+        earliest = [*range(self.count), self.job.table.rows]
+        for band in reversed(range(self.count)):
+            stop = earliest[band + 1]
+            if not self.fits(band, band, stop):
+                earliest[band] = bisect_left(range(stop), True, band, key=partial(self.fits, band, stop=stop))
+            if earliest[band] == band:
+                break
+        return earliest
+
+    def stop_that_fits(self, band: int, start: int, stop: int) -> int:
+        """`stop`, or else the first row for which the band has no room."""
+        if self.fits(band, start, stop):
+            return stop
+        return bisect_left(range(stop), True, start, key=lambda last: not self.fits(band, start, last + 1))
+
+    def row_at(self, share: float, start: int) -> int:
+        """The row before which this share of the table's work falls. It is known not to be before `start`."""
+        size = self.job.table.rows
+        if not self.job.demand.measured:
+            return round(share * size)
+        fixed = self._seconds_before(0)
+        seconds = fixed + share * (self._seconds_before(size) - fixed)
+        return bisect_left(range(size), seconds, start, key=self._seconds_before)
+
+    def _seconds_before(self, row: int) -> float:
+        return self.job.seconds(range(row), self.width, self.count)
+
+
 def _grids(draft: DraftPlan, job: Job, target: float) -> Iterator[tuple[float, np.ndarray]]:
-    """Grids of ranks that could hold the table, each with what it would add to the step."""
-    rows, cols, ranks = job.table.rows, job.table.cols, np.array(job.ranks)
-    load, room = draft.load[ranks], _room(job, draft.free[ranks], cols, 1)
+    """Grids of ranks that could hold the table, each with the seconds that it would add to the step."""
+    rows, cols = job.table.rows, job.table.cols
+    ranks = np.array(job.ranks)
+    load = draft.load[ranks]
+    room = _room(job, draft.free[ranks], cols, 1)
     most_held = np.cumsum(np.sort(room)[::-1])  # roughly the share of the table that so many ranks could hold
     # The best ranks can take the largest part of the table without running out of memory or time.
-    best = ranks[np.lexsort((load, -np.minimum(room, (target - load) / job.whole_seconds), room <= 0))]
-    roomiest = ranks[np.lexsort((load, -room))]
-    doubling = _DOUBLING * (target if math.isfinite(target) else draft.load.mean() + job.whole_seconds)
+    capacity = np.minimum(room, (target - load) / job.whole_seconds)
+    best_first = ranks[np.lexsort((load, -capacity, room <= 0))]
+    roomiest_first = ranks[np.lexsort((load, -room))]
+    step_seconds = target if math.isfinite(target) else draft.load.mean() + job.whole_seconds
+    doubling_seconds = _DOUBLING * step_seconds
+    most_col_bands = 1 if job.demand.spec.is_keyed else min(len(ranks), cols)
+
     lowest = math.inf
-    for col_bands in _ladder(1 if job.demand.spec.bookkeeping else min(len(ranks), cols)):
+    for col_bands in _ladder(most_col_bands):
         if col_bands > 1 and cols % (4 * col_bands) and rows >= len(ranks):
             continue  # widths that are multiples of four keep every kernel usable
-        width, before = -(-cols // col_bands), lowest
+        width = -(-cols // col_bands)
+        lowest_with_wider_columns = lowest
         for row_bands in _ladder(min(len(ranks) // col_bands, rows)):
-            if most_held[row_bands * col_bands - 1] < 0.5:
+            shard_count = row_bands * col_bands
+            if most_held[shard_count - 1] < 0.5:
                 continue
             fixed, work = _work(job, width, row_bands)
             added = (work + row_bands * fixed) * col_bands / len(draft.load)
-            added += request_seconds(job.demand, row_bands, col_bands) + doubling * math.log2(row_bands * col_bands)
+            added += request_seconds(job.demand, row_bands, col_bands) + doubling_seconds * math.log2(shard_count)
             if added >= lowest and not job.demand.pooled(row_bands):
-                break
+                break  # more row bands only cost more
             if row_bands > 1 and job.demand.borderline(row_bands):
-                added += _work(job, width, 1)[1] / 4  # boundaries that level one way of answering do not suit the other
-            for order in (best, roomiest) if added < lowest else ():
-                cells = _arranged(order[: row_bands * col_bands], col_bands, job.home)
+                # The table may switch between pooling and fetching, and boundaries that suit one do not suit the other.
+                _, whole_work = _work(job, width, 1)
+                added += whole_work / 4
+            if added >= lowest:
+                continue
+            for order in (best_first, roomiest_first):
+                cells = _arranged(order[:shard_count], col_bands, job.home)
                 level, shares = _level(draft, job, cells, width)
                 if level < math.inf and shares.min() > 0:
-                    lowest = min(lowest, score := added + max(level - target, 0))
-                    yield score, cells
+                    seconds = added + max(level - target, 0)
+                    lowest = min(lowest, seconds)
+                    yield seconds, cells
                     break
-        if lowest == before < math.inf:
+        if lowest == lowest_with_wider_columns < math.inf:
             return  # narrower columns have stopped helping
 
 
@@ -113,7 +157,8 @@ def _level(draft: DraftPlan, job: Job, cells: np.ndarray, width: int) -> tuple[f
     room = _room(job, draft.free[cells].min(1), width, len(cells))
     if room.sum() < 1:
         return math.inf, room + 1e-9
-    floor = draft.load[cells].max(1) + fixed
+    floor = draft.load[cells].max(1) + fixed  # [row band]
+    # The share of the table that the bands hold is linear between the levels at which one starts or is full.
     levels = np.sort(np.concatenate([floor, floor + room * work]))
     held = np.clip((levels[:, None] - floor) / work, 0, room).sum(1)
     above = min(int(np.searchsorted(held, 1 - 1e-6)), len(held) - 1)
@@ -146,7 +191,9 @@ def _ladder(most: int) -> Iterator[int]:
 def _arranged(ranks: np.ndarray, col_bands: int, home: tuple[int, ...]) -> np.ndarray:
     """Ranks as a grid. Present owners keep their order, so that only rows near a boundary change hands."""
     if not home:
-        return np.sort(ranks).reshape(-1, 1) if col_bands == 1 else np.sort(ranks.reshape(-1, col_bands))
+        if col_bands == 1:
+            return np.sort(ranks).reshape(-1, 1)
+        return np.sort(ranks.reshape(-1, col_bands))  # within each row band
     chosen = ranks.tolist()
     staying = [rank for rank in home if rank in chosen]
     return np.array(staying + [rank for rank in chosen if rank not in home]).reshape(-1, col_bands)

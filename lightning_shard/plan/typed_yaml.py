@@ -7,20 +7,17 @@ text. Here every unquoted value stays `Unquoted` text until its use is known.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
-from lightning_shard.plan.typed_values import FLAGS, MOST_NESTING, MOST_YAML_BYTES, brief, shown, whole_number
+from lightning_shard.plan.limits import MOST_NESTING, MOST_YAML_BYTES
+from lightning_shard.plan.messages import brief, shown
 
-_UNQUOTED = "!unquoted"
-_LEAST_BYTES = 8  # that a value counts as, so that the limit on size also bounds their number
-_INTEGER = re.compile(r"[-+]?\d[\d_]*|[-+]?[1-9]\d{0,2}(,\d{3})+|[-+]?\d+[eE]\+?\d{1,2}|[-+]?[1-9]\d{0,2}\.000")
-_REAL = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_SPECIAL = re.compile(r"[-+]?(0x[\da-fA-F]+|0b[01]+|\.(inf|Inf|INF))|\.(nan|NaN|NAN)")
-
-_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_LEAST_BYTES = 8  # A value counts as at least this size, so that the limit on size also bounds the number of values.
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # PyYAML may be built without libyaml
 
 
 class Unquoted(str):
@@ -29,29 +26,13 @@ class Unquoted(str):
     __slots__ = ()
 
 
-class _Loader(_Base):
-    def resolve(self, kind: type, value: str, implicit: Any) -> str:
-        is_unquoted = kind is yaml.ScalarNode and implicit[0] and value != "<<"  # which merges another mapping
-        return _UNQUOTED if is_unquoted else super().resolve(kind, value, implicit)
-
-    def flatten_mapping(self, node: Any) -> None:
-        """Refuses a repeated key, where YAML keeps the last: a forgotten dash would otherwise drop a table."""
-        if not hasattr(node, "is_checked"):  # merging adds keys that may repeat, and an alias comes here again
-            node.is_checked, seen = True, set()
-            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in seen:
-                    raise ValueError(f"Line {key.start_mark.line + 1} repeats the key {shown(key.value)}.")
-                seen.add(key.value)
-        super().flatten_mapping(node)
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, Unquoted) and value in ("", "~", "null", "Null", "NULL"))
 
 
-_Loader.add_constructor(_UNQUOTED, lambda loader, node: Unquoted(node.value))
-
-
-def load(content: bytes | str) -> Any:
+def load(content: bytes | str) -> object:
     """Lists, dicts and text. Any fault is a ValueError."""
     try:
-        _check_events(content)
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # some builds of libyaml look ahead and stop first
@@ -65,91 +46,91 @@ def load(content: bytes | str) -> Any:
         raise ValueError(f"A value does not fit its tag: {brief(error)}.") from None
 
 
-@dataclass
-class _Extent:
-    """Of a value, with its aliases written out."""
+class _CheckingComposer(Composer):
+    """Checks each node as PyYAML reads it. Aliases count in full, since a few lines of them can stand for billions."""
 
-    size: int = _LEAST_BYTES
-    depth: int = 0
-    anchor: str | None = None
-    in_braces: bool = False
+    _size = 0
+    _depth = 0
+    _last_scalar: yaml.ScalarNode | None = None
 
-
-def _check_events(content: bytes | str) -> None:
-    """Before anything is built: a few lines of aliases can stand for billions of values."""
-    stack, anchors, size = [_Extent()], dict[str, _Extent](), 0
-    previous: Any = None
-    events: Any = yaml.parse(content, _Base)
-    for event in events:
-        ended, line = None, event.start_mark.line + 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            in_braces = isinstance(event, yaml.MappingStartEvent) and bool(event.flow_style)
-            stack.append(_Extent(anchor=event.anchor, in_braces=in_braces))
-            size += _LEAST_BYTES
-        elif isinstance(event, yaml.CollectionEndEvent):
-            ended = stack.pop()
-            ended.depth += 1
-        elif isinstance(event, yaml.ScalarEvent):
-            _refuse_split_number(previous, event, stack[-1].in_braces)
-            ended = _Extent(max(_LEAST_BYTES, len(event.value)), anchor=event.anchor)
-            size += ended.size
-        elif isinstance(event, yaml.AliasEvent):
-            if event.anchor not in anchors:
+    def compose_node(self: Any, parent: yaml.Node | None, index: int) -> yaml.Node:
+        event = self.peek_event()
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            anchored = self.anchors.get(event.anchor)
+            if anchored is None or anchored.end_mark is None:  # without an end, the alias is inside its own anchor
                 raise ValueError(f"Line {line} has the alias *{event.anchor}, but no earlier value has that anchor.")
-            ended = anchors[event.anchor]
-            size += ended.size
-        if ended is not None:
-            stack[-1].size, stack[-1].depth = stack[-1].size + ended.size, max(stack[-1].depth, ended.depth)
-            if ended.anchor is not None:
-                anchors[ended.anchor] = ended
-        if len(stack) - 1 + stack[-1].depth > MOST_NESTING:
+            self._count_tree(anchored, self._depth, line)
+            return super().compose_node(parent, index)
+
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(len(event.value), self._depth, line)
+            scalar = super().compose_node(parent, index)
+            _refuse_split_number(self._last_scalar, scalar, parent)
+            self._last_scalar = scalar
+            return scalar
+
+        self._depth += 1
+        self._count(0, self._depth, line)
+        collection = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(collection, yaml.MappingNode):
+            _refuse_repeated_keys(collection)
+        return collection
+
+    def _count_tree(self, node: yaml.Node, depth: int, line: int) -> None:
+        if isinstance(node, yaml.ScalarNode):
+            return self._count(len(node.value), depth, line)
+        self._count(0, depth + 1, line)
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        for child in children:
+            self._count_tree(child, depth + 1, line)
+
+    def _count(self, size: int, depth: int, line: int) -> None:
+        self._size += max(size, _LEAST_BYTES)
+        if depth > MOST_NESTING:
             raise ValueError(f"Line {line} is nested deeper than the limit of {MOST_NESTING} levels.")
-        if size > MOST_YAML_BYTES:
+        if self._size > MOST_YAML_BYTES:
             raise ValueError(
                 f"By line {line}, with its aliases written out, it is over the limit of {MOST_YAML_BYTES >> 20} MiB or "
                 f"{MOST_YAML_BYTES // _LEAST_BYTES:,} values."
             )
-        previous = event
 
 
-def _refuse_split_number(before: Any, event: Any, in_braces: bool) -> None:
+class _Loader(_CheckingComposer, _SafeLoader):
+    def __init__(self, content: bytes | str) -> None:
+        _SafeLoader.__init__(self, content)
+        Composer.__init__(self)
+
+    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
+        if kind is yaml.ScalarNode and implicit[0] and value != "<<":  # `<<` merges another mapping
+            return "!unquoted"
+        return super().resolve(kind, value, implicit)
+
+
+_Loader.add_constructor("!unquoted", lambda loader, node: Unquoted(node.value))
+
+
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    """YAML keeps the last value of a repeated key, so a forgotten dash would drop a table."""
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in seen:
+                raise ValueError(f"Line {key.start_mark.line + 1} repeats the key {shown(key.value)}.")
+            seen.add(key.value)
+
+
+def _refuse_split_number(left: yaml.ScalarNode | None, right: yaml.ScalarNode, parent: yaml.Node | None) -> None:
     """In braces and brackets a comma ends a value, so `40,000` is two. But `[0,100]` may well be meant as two."""
-    if not isinstance(before, yaml.ScalarEvent) or before.style or event.style:
+    if left is None or left.style or right.style or not left.value[-1:].isdigit():
         return
-    left: Any = before.end_mark
-    right = event.start_mark
-    is_adjacent = (left.line, left.column + 1) == (right.line, right.column) and before.value[-1:].isdigit()
-    if is_adjacent and re.fullmatch(r"\d+ ?\w{0,3}" if in_braces else r"0\d\d", event.value):
+    end, start = left.end_mark, right.start_mark
+    is_adjacent = (end.line, end.column + 1) == (start.line, start.column)
+    in_braces = isinstance(parent, yaml.MappingNode) and parent.flow_style
+    rest_of_a_number = r"\d+ ?\w{0,3}" if in_braces else r"0\d\d"
+    if is_adjacent and re.fullmatch(rest_of_a_number, right.value):
         raise ValueError(
-            f"Line {right.line + 1} has {before.value},{event.value}, whose comma splits the number in two. Write "
+            f"Line {start.line + 1} has {left.value},{right.value}, whose comma splits the number in two. Write "
             "thousands as in 40000 or 40_000, and decimals as in 0.5."
         )
-
-
-def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, Unquoted) and value in ("", "~", "null", "Null", "NULL"))
-
-
-def python_value(what: str, value: Any, kind: type | None = None) -> Any:
-    """For an argument of the user's own code. `kind` is the type that it is known to have, if any."""
-    if isinstance(value, list):
-        return [python_value(what, item) for item in value]
-    if isinstance(value, dict):
-        return {_key(key): python_value(f"{what}.{key}", item) for key, item in value.items()}
-    if is_empty(value) or not isinstance(value, Unquoted):
-        return None if is_empty(value) else value
-    if kind is str:
-        return str(value)
-    if kind is float and _REAL.fullmatch(value):
-        return float(value.replace("_", ""))
-    if _SPECIAL.fullmatch(value):
-        return yaml.safe_load(str(value))
-    if _INTEGER.fullmatch(value) or (kind is int and value[0].isdigit()):
-        return whole_number(what, value, None, 2**64)
-    return float(value.replace("_", "")) if _REAL.fullmatch(value) else FLAGS.get(value.lower(), str(value))
-
-
-def _key(key: Any) -> Any:
-    if not isinstance(key, Unquoted):
-        return key
-    return int(key) if re.fullmatch(r"0|-?[1-9]\d*", key) else str(key)

@@ -1,7 +1,5 @@
 """Planning for half-size tables."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -67,7 +65,6 @@ def test_a_plan_file_names_it_only_where_it_is_set():
     plan = plan_for(ROW_WISE)
     assert ShardingPlan.from_dict(plan.to_dict()) == plan
     assert "stored_dtype" not in plan_for(ROW_WISE, None).to_dict()["tables"]["user"]
-    assert repr(plan.specs["user"]) == repr(replace(plan.specs["user"], stored_dtype=None))  # which checkpoints hash
 
 
 def test_in_a_table_list_dtype_stays_the_models(tmp_path):

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_shard import KeyedEmbedding, KeyedEmbeddingBag, ShardingPlan
 from lightning_shard.cli import main
-from lightning_shard.plan import typed_values
+from lightning_shard.plan import limits
 from lightning_shard.plan.picture import render_html, render_svg
 from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.sizes import parse_size
@@ -137,14 +137,14 @@ def test_three_decimals_are_decimals_where_a_fraction_makes_sense(tmp_path):
 
 
 def test_the_limits_on_tables_and_on_a_plans_size_are_stated(tables, monkeypatch):
-    monkeypatch.setattr(typed_values, "MOST_TABLES", 3)
+    monkeypatch.setattr(limits, "MOST_TABLES", 3)
     for read in (
         lambda: tables((HERE / "tables.yaml").read_text()),
         lambda: ShardingPlan.read(HERE / "plan_format_1.json"),
     ):
         with pytest.raises(ValueError, match="4 tables, and the limit is 3"):
             read()
-    monkeypatch.setattr(typed_values, "MOST_JSON_BYTES", 100)
+    monkeypatch.setattr(limits, "MOST_JSON_BYTES", 100)
     with pytest.raises(ValueError, match="larger than the limit"):
         ShardingPlan.read(HERE / "plan_format_1.json")
 

@@ -18,7 +18,9 @@ else:
 
 
 def strategy_of(trainer: Trainer, callback: Callback) -> ShardedEmbeddingMixin:
-    if not isinstance(callback, (package := package_of(trainer)).get("Callback")):
+    """The Trainer's strategy, after checking that `callback` can work with it."""
+    package = package_of(trainer)
+    if not isinstance(callback, package.get("Callback")):
         raise ValueError(
             f"This {type(callback).__name__} is for {package_of(callback).name}, and a {package.name}.Trainer needs "
             f"{package.import_line(callback)}."

@@ -27,7 +27,7 @@ class ReshardMixin(Base):
         at: For each step, the tables to move and their new options, as in the strategy's `tables`.
     """
 
-    def __init__(self, at: Mapping[int, Mapping[str, Mapping[str, Any] | TableOptions]]) -> None:
+    def __init__(self, at: Mapping[int, Mapping[str, Mapping | TableOptions]]) -> None:
         if not isinstance(at, Mapping):
             raise ValueError(f"Reshard needs `at={{step: tables}}`, not {at!r}.")
         steps = {whole_number("A step of Reshard", step, 0): parse_tables(tables) for step, tables in at.items()}
@@ -49,15 +49,17 @@ class ReshardMixin(Base):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         strategy = strategy_of(trainer, self)
         plan = strategy.plan
-        for step in (step for step in self.at if step not in self._done):
+        for step, tables in self.at.items():  # every entry is checked now, on the plan that those before it leave
+            if step in self._done:
+                continue
             try:
-                plan = moves.checked_target(strategy.runtime.sharded, plan, self.at[step], strategy.runtime.adapters)
+                plan = moves.checked_target(strategy.runtime.sharded, plan, tables, strategy.runtime.adapters)
             except ValueError as error:
                 error.args = (f"Reshard at step {step}: {error}",)
                 raise
 
     @override
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         strategy = strategy_of(trainer, self)
         for step, tables in self.at.items():
             if step <= trainer.global_step and step not in self._done and strategy.at_step_boundary:
@@ -65,7 +67,7 @@ class ReshardMixin(Base):
                 self._done.add(step)
 
     @override
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {"done": sorted(self._done)}
 
     @override
@@ -85,7 +87,9 @@ class RebalanceMixin(Base):
 
     def __init__(self, every_n_steps: int = 1000, horizon: int | None = None) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
-        self.horizon = 20 * self.every_n_steps if horizon is None else whole_number("horizon", horizon, 1)
+        self.horizon = 20 * self.every_n_steps
+        if horizon is not None:
+            self.horizon = whole_number("horizon", horizon, 1)
         self._counter: TrafficCounter | None = None
         self._reset()
 
@@ -94,8 +98,8 @@ class RebalanceMixin(Base):
         self._last_step = 0
         self._rank_batches = 0  # batches since the last decision, over all ranks
         self._totals: dict[str, list[float]] = {}  # the same on every rank
-        self._queries: Counter[str] = Counter()  # scored against each table: by all ranks, and since then by this one
-        self._own_queries: Counter[str] = Counter()
+        self._queries: Counter[str] = Counter()  # scored against each table by all ranks, until `_add_up` last ran
+        self._own_queries: Counter[str] = Counter()  # scored by this rank since then
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -108,7 +112,7 @@ class RebalanceMixin(Base):
         self._counter = TrafficCounter(list(strategy_of(trainer, self).runtime.sharded.tables.values()))
 
     @override
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         strategy = strategy_of(trainer, self)
         is_due = trainer.global_step >= self._last_step + self.every_n_steps and self._rank_batches
         if is_due and strategy.at_step_boundary:
@@ -117,7 +121,7 @@ class RebalanceMixin(Base):
         strategy.runtime.sharded.service.queries.clear()
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: object) -> None:
         sharded = strategy_of(trainer, self).runtime.sharded
         sharded.engine.observer = None
         self._own_queries += sharded.service.queries
@@ -129,26 +133,32 @@ class RebalanceMixin(Base):
         self._counter = None
 
     def _add_up(self, strategy: ShardedEmbeddingMixin) -> None:
+        """A collective. Adds every rank's new counts to the totals."""
         if self._counter is None:
             return
-        own, self._own_queries = (self._counter.take(), self._own_queries), Counter()
+        own = (self._counter.take(), self._own_queries)
+        self._own_queries = Counter()
         for counts, queries in strategy.runtime.channel.all_gather_object("the tables' traffic", own):
             self._queries += queries
             for name, values in counts.items():
-                earlier = self._totals.get(name, ())
-                self._totals[name] = np.add(values, earlier if len(earlier) == len(values) else 0).tolist()
+                earlier = self._totals.get(name, [])
+                if len(earlier) != len(values):  # there are none, or they are of a table of another size
+                    earlier = [0] * len(values)
+                self._totals[name] = np.add(values, earlier).tolist()
 
     def _decide(self, trainer: Trainer, strategy: ShardedEmbeddingMixin) -> None:
         self._add_up(strategy)
-        plan, tables = strategy.plan, strategy.runtime.sharded.tables
+        tables = strategy.runtime.sharded.tables
         traffic = {
             name: average_traffic(tables[name].rows, totals, self._rank_batches, self._queries[name])
             for name, totals in self._totals.items()
             if name in tables and (totals[0] or self._queries[name])
         }
         fixed = {name: TableOptions(sharding="data_parallel") for name, table in tables.items() if table.replicated}
-        proposal = propose(plan, fixed, traffic, self.horizon * trainer.accumulate_grad_batches)
-        self._last_step, self._rank_batches, self._totals = trainer.global_step, 0, {}
+        proposal = propose(strategy.plan, fixed, traffic, self.horizon * trainer.accumulate_grad_batches)
+        self._last_step = trainer.global_step
+        self._rank_batches = 0
+        self._totals = {}
         self._queries.clear()
         if trainer.is_global_zero:
             planning.log.info(f"Rebalance at step {trainer.global_step}: {proposal.reason}.")
@@ -167,7 +177,7 @@ class RebalanceMixin(Base):
         checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     @override
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         return {
             "moves": self.moves,
             "last_step": self._last_step,
@@ -178,8 +188,10 @@ class RebalanceMixin(Base):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.moves, self._last_step = state_dict["moves"], state_dict["last_step"]
-        self._rank_batches, self._totals = state_dict["rank_batches"], dict(state_dict["totals"])
+        self.moves = state_dict["moves"]
+        self._last_step = state_dict["last_step"]
+        self._rank_batches = state_dict["rank_batches"]
+        self._totals = dict(state_dict["totals"])
         self._queries = Counter(state_dict.get("queries", {}))
 
 

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,16 @@ from typing_extensions import override
 
 from lightning_shard import compat
 from lightning_shard.callbacks.base import Base, strategy_of
-from lightning_shard.callbacks.marks import EARLIER, RECENT, WHAT, Marks, StoreMarks, merge_columns, rows_with_gradient
+from lightning_shard.callbacks.marks import (
+    EARLIER,
+    PURPOSE,
+    RECENT,
+    Marks,
+    SavedMarks,
+    StoreMarks,
+    merge_columns,
+    rows_with_gradient,
+)
 from lightning_shard.optim.in_backward import tables_and_optimizers
 from lightning_shard.optim.wrappers import parameters_of
 from lightning_shard.plan.typed_values import whole_number
@@ -28,6 +38,8 @@ from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.gradients import touched_rows
 from lightning_shard.store.kernels.stock import tiles_of
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.store.unsummed import UnsummedGradients
+from lightning_shard.strategy import ShardedEmbeddingMixin
 from lightning_shard.trainer.metrics import log_values
 
 # In the order in which a table is blamed: one bad weight spoils every gradient, and they spoil every weight.
@@ -40,10 +52,20 @@ _NON_FINITE = {
 Sums = dict[str, float]  # of one table, by quantity
 
 
+@dataclass(frozen=True)
+class _ScaledStep:
+    """What a step under a gradient scaler adds to the counts, unless it turns out to have been skipped."""
+
+    scale: float
+    rows: dict[str, Tensor]
+    sums: dict[str, Sums]
+
+
 def _measure(table: Table, values: Tensor) -> tuple[float, int]:
     """The sum of squares and the count of non-finite values, in one pass unless that sum is not finite."""
     assert table.store is not None
-    if math.isfinite(squares := table.store.kernel.sum_squares(values.detach())):
+    squares = table.store.kernel.sum_squares(values.detach())
+    if math.isfinite(squares):
         return squares, 0
     tiles = tiles_of(values)
     squares = sum(float(tile.double().square().sum()) for tile in tiles)  # float32 may merely have overflowed
@@ -65,12 +87,12 @@ class TableStatsMixin(Base):
         self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
         self._marks: dict[str, Marks] = {}
         self._by_store = StoreMarks()
-        self._saved: dict[str, Any] = {}  # from a checkpoint, until the tables have their places
+        self._saved: dict[str, Tensor | SavedMarks] = {}  # from a checkpoint, until the tables have their places
         self._gradients: dict[str, Sums] = {}  # of this batch, if it may be logged
-        # Under a gradient scaler, a step's scale, rows and sums, until it is known whether the step was skipped.
-        self._unconfirmed: tuple[float, dict[str, Tensor], dict[str, Sums]] | None = None
+        self._unconfirmed: _ScaledStep | None = None
         self._hooks: list[RemovableHandle] = []
-        self._due, self._has_warned = self.every_n_steps, False
+        self._due = self.every_n_steps  # the step of the next log
+        self._has_warned = False
         self._is_evaluating = False
 
     @override
@@ -78,13 +100,16 @@ class TableStatsMixin(Base):
         strategy_of(trainer, self)
         self._is_evaluating = stage != "fit"
         if trainer.global_step == 0:  # a checkpoint's state is loaded after this
-            self._marks, self._saved = {}, {}
+            self._marks = {}
+            self._saved = {}
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        runtime, saved, self._saved = strategy_of(trainer, self).runtime, self._saved, {}
-        tables = runtime.sharded.tables
-        self._marks = {n: x for n, x in self._marks.items() if n in tables and x.plan.rows == tables[n].rows}
+        tables = strategy_of(trainer, self).runtime.sharded.tables
+        for name, marks in list(self._marks.items()):  # an earlier fit may have had another model
+            if name not in tables or marks.plan.rows != tables[name].rows:
+                del self._marks[name]
+        saved, self._saved = self._saved, {}
         for name in tables.keys() & saved.keys():
             table = tables[name]
             marks = self._marks[name] = Marks(table)
@@ -100,7 +125,9 @@ class TableStatsMixin(Base):
         if new and trainer.global_step and trainer.is_global_zero:
             log.warning(f"TableStats has no record of earlier steps, and counts rows from step {trainer.global_step}.")
         self._marks |= {name: Marks(table) for name, table in new.items()}
-        self._gradients, self._unconfirmed, self._has_warned = {}, None, False
+        self._gradients = {}
+        self._unconfirmed = None
+        self._has_warned = False
         self._schedule(trainer)
         # Lightning has no hook for the optimizers that step inside the backward pass.
         self._unhook()
@@ -118,7 +145,7 @@ class TableStatsMixin(Base):
         self._unhook()
 
     def _unhook(self) -> None:
-        self._by_store.share_out(self._marks)
+        self._by_store.flush_into(self._marks)
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -130,41 +157,49 @@ class TableStatsMixin(Base):
         self._before_step(trainer, optimizer)
 
     @torch.compiler.disable
-    def _before_step(self, trainer: Any, optimizer: Optimizer, *_: Any) -> None:
-        runtime, scale = trainer.strategy.runtime, _scale(trainer)
+    def _before_step(self, trainer: Trainer, optimizer: Optimizer, *_: object) -> None:
+        """Marks the rows that have a gradient, and measures the gradients if this step will be logged."""
+        assert isinstance(trainer.strategy, ShardedEmbeddingMixin)  # `setup` has checked it
+        runtime = trainer.strategy.runtime
+        scale = _scale(trainer)
         self._confirm(scale)
         tables = [table for table in map(table_of, parameters_of(optimizer)) if table is not None]
         # Each optimizer's step counts in `global_step`, and the one that reaches the interval may have no table.
-        is_due = tables and trainer.global_step + len(trainer.optimizers) >= self._due
-        unsummed, stepped = runtime.sharded.engine.unsummed, set(tables)
-        is_unsummed = all(
-            [table.gradient.is_unsummed and self._marks[table.name].plan is table.plan for table in tables]
-        )
-        if (
-            is_unsummed
-            and not (is_due or scale)
-            and all(stepped.issuperset(x.tables) for x in unsummed.stores.values())
-        ):
+        is_due = bool(tables) and trainer.global_step + len(trainer.optimizers) >= self._due
+        unsummed = runtime.sharded.engine.unsummed
+        if not is_due and not scale and self._can_mark_by_store(tables, unsummed):
             return self._by_store.mark(unsummed)
+
         if is_due:
-            runtime.exchange_headers(WHAT)  # which completes a write to a gradient that one rank has asked for
+            runtime.exchange_headers(PURPOSE)  # which completes a write to a gradient that one rank has asked for
         unsummed.build()
-        self._follow(runtime, tables)
-        rows = {table.name: own for table in tables if (own := rows_with_gradient(table)) is not None}
-        # Lightning has unscaled the gradients, unless the optimizer does that itself.
-        divisor = scale if scale and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
-        trained = [table for table in tables if table.weight.requires_grad] if is_due else []
-        sums = {table.name: self._gradient_sums(table, divisor) for table in trained}
+        self._follow_reshards(runtime, tables)
+        rows = {}
+        for table in tables:
+            if (touched := rows_with_gradient(table)) is not None:
+                rows[table.name] = touched
+        sums = {}
+        if is_due:
+            divisor = _remaining_scale(optimizer, scale)
+            sums = {table.name: self._gradient_sums(table, divisor) for table in tables if table.weight.requires_grad}
         if scale is None:
             self._count(rows, sums)
         else:
-            self._unconfirmed = scale, {name: own.clone() for name, own in rows.items()}, sums
+            self._unconfirmed = _ScaledStep(scale, {name: own.clone() for name, own in rows.items()}, sums)
+
+    def _can_mark_by_store(self, tables: Sequence[Table], unsummed: UnsummedGradients) -> bool:
+        """Whether the stores hold all of these tables' gradients and no others, and no table has just moved."""
+        for table in tables:
+            if not table.gradient.is_unsummed or self._marks[table.name].plan is not table.plan:
+                return False
+        stepped = set(tables)
+        return all(stepped.issuperset(arrived.tables) for arrived in unsummed.stores.values())
 
     def _confirm(self, scale: float | None) -> None:
         """A scaler lowers its scale when it skips a step. Such a step touches no row, and its overflow is routine."""
         step, self._unconfirmed = self._unconfirmed, None
-        if step is not None and scale is not None and scale >= step[0]:
-            self._count(*step[1:])
+        if step is not None and scale is not None and scale >= step.scale:
+            self._count(step.rows, step.sums)
 
     def _count(self, rows: dict[str, Tensor], sums: dict[str, Sums]) -> None:
         for name, own in rows.items():
@@ -172,31 +207,43 @@ class TableStatsMixin(Base):
         self._gradients |= sums
 
     def _gradient_sums(self, table: Table, divisor: float) -> Sums:
-        gradient, squares, non_finite = table.gradient.value, 0.0, 0
+        gradient = table.gradient.value
+        squares = 0.0
+        non_finite = bad_weights = 0
         with torch.no_grad(), compat.without_autocast():
             if gradient is not None and self._marks[table.name].band is not None:
-                squares, non_finite = _measure(table, touched_rows(gradient)[1] if gradient.is_sparse else gradient)
-            before = _measure(table, table.shard_for_read())[1] if non_finite else 0
-        return {"grad_squares": squares / divisor**2, "non_finite_gradients": non_finite, "non_finite_before": before}
+                if gradient.is_sparse:
+                    _, gradient = touched_rows(gradient)
+                squares, non_finite = _measure(table, gradient)
+            if non_finite:
+                _, bad_weights = _measure(table, table.shard_for_read())
+        return {
+            "grad_squares": squares / divisor**2,
+            "non_finite_gradients": non_finite,
+            "non_finite_before": bad_weights,
+        }
 
-    def _follow(self, runtime: Runtime, tables: Sequence[Table]) -> None:
-        """A collective, if any of the tables has been resharded."""
-        self._by_store.share_out(self._marks)
-        moved = []
-        for table in (x for x in tables if self._marks[x.name].plan is not x.plan):
-            if table.plan is not None and self._marks[table.name].plan == table.plan:
-                self._marks[table.name].plan = table.plan  # each step compares them by identity
+    def _follow_reshards(self, runtime: Runtime, tables: Sequence[Table]) -> None:
+        """Moves the marks to where their tables now are. A collective, if any of the tables has been resharded."""
+        self._by_store.flush_into(self._marks)
+        old, new = {}, {}
+        for table in tables:
+            marks = self._marks[table.name]
+            if marks.plan is table.plan:
+                continue
+            if table.plan is not None and marks.plan == table.plan:
+                marks.plan = table.plan  # each step compares them by identity
             else:
-                moved.append(table)
-        if moved:
-            pairs = [(self._marks[table.name], Marks(table)) for table in moved]
-            merge_columns(runtime.channel, [old for old, _ in pairs])
-            moves = [Move(old.bands[0], old.values, new.plan.shards, new.values) for old, new in pairs]
-            transfer(runtime.channel, WHAT, moves)
-            self._marks.update({table.name: new for table, (_, new) in zip(moved, pairs, strict=True)})
+                old[table.name] = marks
+                new[table.name] = Marks(table)
+        if new:
+            merge_columns(runtime.channel, list(old.values()))
+            moves = [Move(old[x].bands[0], old[x].values, new[x].plan.shards, new[x].values) for x in new]
+            transfer(runtime.channel, PURPOSE, moves)
+            self._marks.update(new)
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: object) -> None:
         if self._unconfirmed is not None:
             self._confirm(_scale(trainer))
         gradients, self._gradients = self._gradients, {}
@@ -208,10 +255,11 @@ class TableStatsMixin(Base):
 
     def _add_up(self, runtime: Runtime, gradients: dict[str, Sums]) -> dict[str, Counter[str]]:
         """A collective. Each table's sums over all ranks."""
-        tables, own = runtime.sharded.tables, {name: dict(sums) for name, sums in gradients.items()}
-        runtime.exchange_headers(WHAT)  # which completes a write to a weight that one rank has asked for
+        tables = runtime.sharded.tables
+        own = {name: dict(sums) for name, sums in gradients.items()}
+        runtime.exchange_headers(PURPOSE)  # which completes a write to a weight that one rank has asked for
         with torch.no_grad():
-            self._follow(runtime, list(tables.values()))
+            self._follow_reshards(runtime, list(tables.values()))
             merge_columns(runtime.channel, [self._marks[name] for name in tables])
             for name, table in tables.items():
                 marks = self._marks[name]
@@ -222,7 +270,7 @@ class TableStatsMixin(Base):
                     sums["ever"], sums["recent"] = marks.counts()
                 marks.values.clamp_(max=EARLIER)
         totals: dict[str, Counter[str]] = {name: Counter() for name in tables}
-        for theirs in runtime.channel.all_gather_object(WHAT, own):
+        for theirs in runtime.channel.all_gather_object(PURPOSE, own):
             for name, sums in theirs.items():
                 totals[name].update(sums)
         return totals
@@ -244,23 +292,29 @@ class TableStatsMixin(Base):
                 }
             values |= {f"{quantity}/{name}": float(value) for quantity, value in own.items()}
         log_values(trainer, values)
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.save()
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.save()
 
     def _warn(self, trainer: Trainer, totals: dict[str, Counter[str]]) -> None:
         found = [(name, kind) for kind in _NON_FINITE for name, sums in totals.items() if sums[kind]]
-        if found and trainer.is_global_zero and not self._has_warned:
-            self._has_warned, (name, kind), others = True, found[0], len({name for name, _ in found}) - 1
-            warnings.warn(
-                f"Table {name!r} has non-finite values in {_NON_FINITE[kind]} at step {trainer.global_step}."
-                + (f" So {'does 1 other table' if others == 1 else f'do {others} other tables'}." if others else "")
-                + (" `TableStats(every_n_steps=1)` finds where they begin." if self.every_n_steps > 1 else ""),
-                stacklevel=2,
-            )
+        if not found or self._has_warned or not trainer.is_global_zero:
+            return
+        self._has_warned = True
+        first, kind = found[0]
+        message = f"Table {first!r} has non-finite values in {_NON_FINITE[kind]} at step {trainer.global_step}."
+        others = len({name for name, _ in found}) - 1
+        if others == 1:
+            message += " So does 1 other table."
+        elif others:
+            message += f" So do {others} other tables."
+        if self.every_n_steps > 1:
+            message += " `TableStats(every_n_steps=1)` finds where they begin."
+        warnings.warn(message, stacklevel=2)
 
     @override
-    def state_dict(self) -> dict[str, Any]:
-        self._by_store.share_out(self._marks)
+    def state_dict(self) -> dict[str, object]:
+        self._by_store.flush_into(self._marks)
         return {"marks": {name: marks.saved() for name, marks in sorted(self._marks.items())}}
 
     @override
@@ -271,12 +325,21 @@ class TableStatsMixin(Base):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._is_evaluating:  # `test(ckpt_path=...)` leaves the fit's step as it is, and so its counts too
-            self._marks, self._by_store, self._saved = {}, StoreMarks(), state_dict["marks"]
+            self._marks = {}
+            self._by_store = StoreMarks()
+            self._saved = state_dict["marks"]
 
 
 def _scale(trainer: Trainer) -> float | None:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return None if scaler is None else scaler.get_scale()
+
+
+def _remaining_scale(optimizer: Optimizer, scale: float | None) -> float:
+    """Lightning has unscaled the gradients before the step, unless the optimizer does that itself."""
+    if scale and getattr(optimizer, "_step_supports_amp_scaling", False):
+        return scale
+    return 1.0
 
 
 class TableStats(TableStatsMixin, Callback):

@@ -53,7 +53,7 @@ class _CheckingComposer(Composer):
     _depth = 0
     _last_scalar: yaml.ScalarNode | None = None
 
-    def compose_node(self: Any, parent: yaml.Node | None, index: int) -> yaml.Node:
+    def compose_node(self: Any, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         event = self.peek_event()
         line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
@@ -66,6 +66,7 @@ class _CheckingComposer(Composer):
         if isinstance(event, yaml.ScalarEvent):
             self._count(len(event.value), self._depth, line)
             scalar = super().compose_node(parent, index)
+            assert isinstance(scalar, yaml.ScalarNode)
             _refuse_split_number(self._last_scalar, scalar, parent)
             self._last_scalar = scalar
             return scalar

@@ -103,7 +103,15 @@ def follows_random_plans(seeds, folder):
         check(trainer, expected(Masked(optimizer), 6, every, accumulate=accumulate))
 
 
-@pytest.mark.parametrize(("size", "seeds"), [(1, [0]), (2, range(1, 5)), (4, [7, 8])])
+@pytest.mark.parametrize(
+    ("size", "seeds"),
+    [
+        (2, [1, 2]),
+        pytest.param(2, [3, 4], marks=pytest.mark.slow),
+        pytest.param(1, [0], marks=pytest.mark.slow),
+        pytest.param(4, [7, 8], marks=pytest.mark.slow),
+    ],
+)
 def test_the_values_are_the_whole_tables_under_any_plan_storage_accumulation_and_reshard(ranks, tmp_path, size, seeds):
     ranks(size).run(follows_random_plans, seeds, tmp_path)
 
@@ -165,22 +173,22 @@ def test_testing_a_checkpoint_keeps_the_counts(ranks, tmp_path):
     ranks(2).run(saves_after_a_test, tmp_path / "best.ckpt")
 
 
-def watches_keyed(folder):
+def watches_keyed(folder, optimizer):
     with crowded():
-        for optimizer in ("adagrad", "adamw"):
-            moves = [Reshard({2: {"user": {"sharding": "table_wise"}}})]
-            batches, options = loader(8, keyed_batch), {"callbacks": moves, "accumulate_grad_batches": 2}
-            trainer = watch(Keyed(optimizer, 256), everywhere("row_wise"), batches, 2, **options)
-            check(trainer, expected(Keyed(optimizer, 256), 4, 2, keyed_batch, accumulate=2))
+        moves = [Reshard({2: {"user": {"sharding": "table_wise"}}})]
+        batches, options = loader(8, keyed_batch), {"callbacks": moves, "accumulate_grad_batches": 2}
+        trainer = watch(Keyed(optimizer, 256), everywhere("row_wise"), batches, 2, **options)
+        check(trainer, expected(Keyed(optimizer, 256), 4, 2, keyed_batch, accumulate=2))
         trainer.save_checkpoint(folder / "keyed.ckpt")
-        grown, batches = Keyed("adamw", 512), loader(1, keyed_batch, first=8)
+        grown, batches = Keyed(optimizer, 512), loader(1, keyed_batch, first=8)
         trainer = watch(grown, everywhere("row_wise"), batches, 1, ckpt_path=folder / "keyed.ckpt", max_epochs=2)
     held = int(trainer.strategy.full_state_dict()["user.last_used"].count_nonzero())
     assert float(trainer.callback_metrics["sharding/rows_never_touched/user"]) == 1 - held / 512
 
 
-def test_a_keyed_tables_rows_are_its_slots_also_after_it_has_grown(ranks, tmp_path):
-    ranks(2).run(watches_keyed, tmp_path)
+@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("adagrad", marks=pytest.mark.slow)])
+def test_a_keyed_tables_rows_are_its_slots_also_after_it_has_grown(ranks, tmp_path, optimizer):
+    ranks(2).run(watches_keyed, tmp_path, optimizer)
 
 
 class Overflows(Zoo):

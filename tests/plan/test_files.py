@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from lightning_shard.plan import plan_file
+from lightning_shard.plan import limits, plan_file
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard
 from lightning_shard.plan.plan import ShardingPlan
@@ -149,6 +149,31 @@ def test_a_huge_file_that_is_no_plan_is_refused_before_it_is_parsed(tmp_path, va
     (tmp_path / "plan.json").write_text(f'{{"tables": [{values}0]}}')
     with mock.patch.object(json, "loads", side_effect=AssertionError), pytest.raises(ValueError, match="more values"):
         ShardingPlan.read(tmp_path / "plan.json")
+
+
+@pytest.mark.parametrize(
+    ("start", "item", "count", "end", "message"),
+    [
+        ('{"tables": {', '"a": {"rows": 9, "cols": 4, "ranks": [0]}', 100_001, "}}", "100,001 tables, and the limit"),
+        ('{"tables": {"a": {"shards": [', '{"rank": 0}', 70_000, "]}}}", "70,000 shards, and the limit is 65,536"),
+        ('{"tables": {"a": {"ranks": [', "0", 110_000, "]}}}", "more values"),
+        ('{"tables": [', '"rank", []', 1_100_000, "]}", "more values"),
+        ('{"tables": [', "[]", 10, "," + "[" * 31 + "]" * 31 + "]}", "limit of 32 levels"),
+    ],
+    ids=["tables", "shards", "ranks", "no tables", "nesting"],
+)
+def test_a_plan_past_a_limit_is_refused_before_it_is_parsed(tmp_path, start, item, count, end, message):
+    (tmp_path / "plan.json").write_text(start + ",".join([item] * count) + end)
+    with mock.patch.object(json, "loads", side_effect=AssertionError), pytest.raises(ValueError, match=message):
+        ShardingPlan.read(tmp_path / "plan.json")
+
+
+def test_names_that_look_like_json_do_not_count_towards_a_limit(tmp_path):
+    names = ["[" * 40, '"' + "{" * 40, "\\", '\\"' + "[" * 40, '"ranks": [', "rank", "shards"]
+    plan = ShardingPlan.from_dict({"tables": {name: {"rows": 9, "cols": 4, "ranks": [0]} for name in names}})
+    plan.save(tmp_path / "plan.json")
+    with mock.patch.object(limits, "MOST_TABLES", len(names)):
+        assert ShardingPlan.read(tmp_path / "plan.json") == plan
 
 
 def test_shards_do_not_count_towards_that_limit(tmp_path):

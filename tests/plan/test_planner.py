@@ -220,8 +220,11 @@ def test_the_same_inputs_give_the_same_plan_and_it_pickles():
     assert plan == make_plan(*random_model(3, 30, 16)) == pickle.loads(pickle.dumps(plan))
 
 
-def test_plans_are_near_the_lower_bound_and_never_worse_than_greedy_ones():
-    sizes = [(20, 2), (20, 8), (20, 32), (20, 128), (50, 4), (50, 64), (100, 8), (100, 32), (300, 16), (1000, 2)]
+SIZES = [(20, 2), (20, 8), (20, 32), (20, 128), (50, 4), (50, 64), (100, 8), (100, 32), (300, 16), (1000, 2)]
+
+
+@pytest.mark.parametrize("sizes", [SIZES[:3], pytest.param(SIZES, marks=pytest.mark.slow)], ids=["small", "all"])
+def test_plans_are_near_the_lower_bound_and_never_worse_than_greedy_ones(sizes):
     ratios = []
     for seed, (tables, ranks) in enumerate(sizes):
         plan = make_plan(*random_model(seed, tables, ranks, device=("cpu", "cuda")[seed % 3 == 2]))
@@ -253,6 +256,28 @@ def test_an_adopted_plan_keeps_its_placements_and_takes_the_new_optimizer():
 def test_an_adopted_data_parallel_table_is_on_every_present_rank():
     saved = plan_one(table(), cluster(2), sharding="data_parallel")
     assert ranks_of(adopt_plan(saved, [table()], cluster(3), {})) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "sharding", "ranks", "storage"),
+    [
+        ({}, "data_parallel", [0, 1], "device"),
+        ({"ids_per_sample": 5, "storage": "device"}, "data_parallel", [0, 1], "device"),
+        ({"sharding": "column_wise"}, "column_wise", [0, 1], "device"),
+        ({"ranks": [1]}, "table_wise", [1], "device"),
+        ({"storage": "disk"}, "row_wise", [0, 1], "disk"),
+    ],
+)
+def test_a_table_that_a_plan_lists_as_unsharded_follows_its_options(options, sharding, ranks, storage):
+    saved = make_plan([], cluster(), {}, unsharded={"user": "it is tied"})
+    plan = adopt_plan(saved, [table()], cluster(), {"user": TableOptions(**options)})
+    assert (plan.tables["user"].sharding, ranks_of(plan), plan.tables["user"].storage) == (sharding, ranks, storage)
+    assert plan.ids_per_sample.get("user") == options.get("ids_per_sample")
+
+
+def test_a_table_that_a_plan_both_places_and_lists_as_unsharded_is_placed():
+    saved = replace(plan_one(table(), cluster(), sharding="column_wise"), unsharded={"user": "it is tied"})
+    assert adopt_plan(saved, [table()], cluster(), {}).tables == saved.tables
 
 
 @pytest.mark.parametrize(

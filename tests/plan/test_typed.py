@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import astuple
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,7 +18,7 @@ from lightning_shard.plan.picture import render_html, render_svg
 from lightning_shard.plan.planner import make_plan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.plan.specs import Cluster, TableSpec, UpdateSpec
-from lightning_shard.plan.table_list import read_tables
+from lightning_shard.plan.table_list import parse_options, read_tables
 from lightning_shard.plan.typed_values import whole_number
 
 HERE = Path(__file__).parent
@@ -56,6 +57,13 @@ def test_names_stay_as_typed(tables):
     specs, options = tables("".join(f"- name: {name}\n  rows: 40,000\n  cols: 4\n  pooled: Yes\n" for name in names))
     assert [(spec.name, spec.rows, spec.poolable) for spec in specs] == [(name, 40_000, True) for name in names]
     assert list(options) == names and {type(name) for name in options} == {str}
+
+
+def test_every_table_option_can_be_typed():
+    text = "sharding: row_wise, ranks: [1, 0], storage: host, cache_load_factor: .5, max_l1_cache_size: 1e3, "
+    text += "ids_per_sample: 2, sparse_updates: no, init: zeros, queries_per_sample: 3, dtype: bfloat16"
+    options = parse_options(f"{{a: {{{text}}}}}")["a"]
+    assert astuple(options) == ("row_wise", [1, 0], "host", 0.5, 1000, 2, False, "zeros", 3, "bf16")
 
 
 def test_anchors_share_settings(tables):
@@ -158,11 +166,12 @@ def slots_in(value):
         yield from slots_in(item) if isinstance(item, dict | list) else ()
 
 
-def test_any_one_odd_value_gives_a_plan_that_can_be_shown_or_a_value_error(tables):
+@pytest.mark.parametrize("rounds", [150, pytest.param(600, marks=pytest.mark.slow)])
+def test_any_one_odd_value_gives_a_plan_that_can_be_shown_or_a_value_error(tables, rounds):
     draw, outcomes = random.Random(0), set()
     listed = {"name": "a", "rows": 64, "cols": 4, "dtype": "bf16", "pooled": True, "ranks": [1, 0], "storage": "disk"}
     listed |= {"ids_per_sample": 2, "queries_per_sample": 1, "max_l1_cache_size": 1, "cache_load_factor": 0.5}
-    for round_ in range(600):
+    for round_ in range(rounds):
         data = json.loads((HERE / "plan_format_1.json").read_text() if round_ % 2 else json.dumps([listed]))
         owner, key = draw.choice(list(slots_in(data)))
         owner[key] = draw.choice(ODD)

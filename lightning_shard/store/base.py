@@ -20,9 +20,9 @@ from torch import Tensor
 from lightning_shard.comm.forks import refuse_if_withheld
 from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.kernels.half import HalfKernel, Noise
+from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.store.layout import KeyLayout
+from lightning_shard.store.layout import KeyLayout, StoredTable
 from lightning_shard.store.memory import allocate, track
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.grouping import SortedKeys
@@ -39,7 +39,7 @@ class StoreKind(NamedTuple):
     kernel: str
     storage: str
     replicated: bool
-    stepping: Hashable = None  # of offloaded tables: see Note [Sharing a cache]
+    stepping: Hashable = None  # how an offloaded table's optimizer steps it: see Note [Sharing a cache]
     index_kind: Hashable = None  # see `Table.index_kind`
     codec: RowCodec = EXACT
 
@@ -54,7 +54,7 @@ class StateBlock:
 
     span: slice
     arrays: dict[str, Tensor]
-    layout: KeyLayout | None = None  # which names the store, without keeping its memory
+    layout: KeyLayout | None = None  # identifies the store, without keeping its memory alive
 
     def __post_init__(self) -> None:
         if self.layout is None:  # the optimizer made these arrays, and not a store
@@ -75,7 +75,7 @@ class SlotIndex(Protocol):
     The requester sends a key to the owner of its *bucket*, a run of slots. `firsts` has each bucket's first slot.
     """
 
-    def first_rows(self, keys: Tensor, tables: Sequence[Hashable], per_key: Callable[[list[int]], Tensor]) -> Tensor:
+    def first_rows(self, keys: Tensor, tables: Sequence[StoredTable], per_key: Callable[[list[int]], Tensor]) -> Tensor:
         """The row at which each key's bucket begins in its table. `per_key` spreads a value a table over the keys."""
 
     def group(self, firsts: Tensor, keys: Tensor, limit: int) -> tuple[SortedKeys, Tensor]:
@@ -94,11 +94,16 @@ class RowStore:
     """This rank's rows of one kind. Slots are int64 and in range; those of an update are distinct."""
 
     def __init__(self, kind: StoreKind, layout: KeyLayout, rank: int, device: torch.device, directory: Path) -> None:
-        self.kind, self.layout, self.device, self._directory = kind, layout, device, directory
-        is_simulated = kind.kernel == "numba" and not takes_cpu_path(device)
-        self.kernel = kind.codec.new_kernel("torch" if is_simulated else kind.kernel)
+        self.kind = kind
+        self.layout = layout
+        self.device = device  # where the kernel runs
+        self._directory = directory  # for the files of `storage="disk"`
+        kernel_name = kind.kernel
+        if kernel_name == "numba" and not takes_cpu_path(device):  # see Note [Simulating an accelerator]
+            kernel_name = "torch"
+        self.kernel = kind.codec.new_kernel(kernel_name)
         self._weights = self.allocate((layout.sizes[rank], kind.width), kind.stored_dtype)
-        self.memory_device = self._weights.device  # where blocks, and so gradients, are
+        self.memory_device = self._weights.device  # where the shards and their gradients are
         self.index: SlotIndex | None = None
         self.is_in_worker = False  # this process is a DataLoader's forked worker
         _stores[id(self)] = self
@@ -109,7 +114,7 @@ class RowStore:
         return [table for table in members if getattr(table, "store", None) is self]
 
     def check_usable(self) -> None:
-        """See Note [Loader workers get no tables]."""
+        """Raise in a DataLoader's worker that cannot read the rows. See Note [Loader workers get no tables]."""
         if not self.is_in_worker:
             return
         if self.kind.storage == "disk":  # the worker's stale cache would be written back into the rank's own file
@@ -140,38 +145,59 @@ class RowStore:
     ) -> None:
         """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`.
 
-        Half-size rows need `noise`, with a row for each slot.
+        A codec that rounds needs `noise`, with a row for each slot.
         """
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
-        self._update(rule, arrays, slots, gradients, squares, noise)
+        self.kind.codec.update(self.kernel, rule, arrays, slots, gradients, squares, noise)
 
     def stage(self, slots: Sequence[Tensor]) -> Reading[None]:
-        """Make ready, on an accelerator, for all that a round will read. See Note [Waiting for the device]."""
+        """On an accelerator, prefetch all the rows that a round will read. See Note [Waiting for the device]."""
         yield from ()
 
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
         """Whether `sum_and_update` can now take a gradient for these slots."""
-        # Replicas must stay equal to the bit, also if one rank alone has had its gradient built.
-        return (self.kernel.sums_like_torch or not self.kind.replicated) and not self.kind.codec.rounds
+        if self.kind.codec.rounds:
+            return False
+        # Replicas must stay equal to the bit, also if one rank alone has had its gradient summed by torch.
+        return self.kernel.sums_like_torch or not self.kind.replicated
 
     def sum_and_update(
         self, rule: UpdateRule, state: StateBlock, gradients: RowGradients, scale: float, spared: Tensor | None
     ) -> None:
-        """`update_rows`, from a gradient that has not been summed. Slots, `spared` too, are the store's."""
+        """Like `update_rows`, from a gradient that has not been summed.
+
+        The `spared` slots, such as padding rows, are left as they are. All slots count from the start of the store.
+        """
+        if not gradients.slots.numel():
+            return
+        origin = state.span.start
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
-        if gradients.slots.numel():
-            rows = None if spared is None else spared - state.span.start
-            self._sum_and_update(rule, arrays, state.span.start, gradients, scale, rows)
+        if spared is None:
+            self._sum_and_update(rule, arrays, origin, gradients, scale, None)
+        else:
+            self._sum_and_update(rule, arrays, origin, gradients, scale, spared - origin)
 
     def _sum_and_update(
-        self, rule: UpdateRule, arrays: list[Tensor], origin: int, gradients: RowGradients, scale: float, spared: Any
+        self,
+        rule: UpdateRule,
+        arrays: list[Tensor],
+        origin: int,
+        gradients: RowGradients,
+        scale: float,
+        spared_rows: Tensor | None,
     ) -> None:
-        kept = [] if spared is None else [(array, array.index_select(0, spared)) for array in arrays]
+        """Row 0 of `arrays` is slot `origin`, and `spared_rows` count from there."""
+        if spared_rows is None:
+            self.kernel.sum_and_update(rule, arrays, origin, gradients, scale)
+            return
+        # Putting these rows back is cheaper than finding them in the gradient.
+        kept = [array.index_select(0, spared_rows) for array in arrays]
         self.kernel.sum_and_update(rule, arrays, origin, gradients, scale)
-        for array, values in kept:  # which is cheaper than finding these slots in the gradient
-            array.index_copy_(0, spared, values)
+        for array, values in zip(arrays, kept, strict=True):
+            array.index_copy_(0, spared_rows, values)
 
     def no_gradients(self) -> RowGradients:
+        """An empty gradient of this store's width, dtype and device."""
         slots = torch.empty(0, dtype=torch.int64, device=self.device)
         return RowGradients(slots, self.read_rows(slots))
 
@@ -195,36 +221,22 @@ class RowStore:
         return StateBlock(span, arrays, self.layout)
 
     def zeros(self, rows: int) -> Tensor:
-        """For a dense gradient."""
+        """Memory for a dense gradient."""
         return self._weights.new_zeros(rows, self.kind.width, dtype=self.kind.dtype)
 
-    def take_cache_counts(self) -> dict[Any, tuple[int, int]]:
+    def take_cache_counts(self) -> dict[StoredTable, tuple[int, int]]:
         """Each table's hits and reads in a cache since the last call."""
         return {}
 
     def _read(self, slots: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def _update(
-        self,
-        rule: UpdateRule,
-        arrays: list[Tensor],
-        slots: Tensor,
-        gradients: Tensor,
-        squares: Tensor | None,
-        noise: Noise | None,
-    ) -> None:
-        """Step `arrays`, which are on the compute device."""
-        if isinstance(self.kernel, HalfKernel):
-            assert noise is not None
-            self.kernel.update_and_round(rule, arrays, slots, gradients, squares, noise)
-        else:
-            self.kernel.update(rule, arrays, slots, gradients, squares)
-
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An unfilled tensor in the same kind of memory as the weights."""
         array = allocate(shape, dtype, self.kind.storage, self.device, self._directory)
-        return array if self.kind.storage == "disk" else track(array)
+        if self.kind.storage == "disk":  # a mapped file is shared with forked workers, and never copied
+            return array
+        return track(array)
 
     def allocate_resident(self, length: int, dtype: torch.dtype) -> Tensor:
         """An unfilled array on the compute device."""
@@ -235,12 +247,14 @@ _stores: WeakValueDictionary[int, RowStore] = WeakValueDictionary()
 
 
 def live_stores() -> list[RowStore]:
-    """Of all models in this process."""
+    """The stores of all models in this process."""
     stores = (reference() for reference in _stores.valuerefs())
     return [store for store in stores if store is not None]
 
 
 class ResidentStore(RowStore):
+    """Keeps all its rows on the compute device."""
+
     def rows_for_read(self, span: slice) -> Tensor:
         self.check_usable()
         return self._weights[span]

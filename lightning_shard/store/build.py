@@ -47,16 +47,15 @@ def build_stores(
 def _build_store(
     kind: StoreKind, shards: dict[Table, list[Shard]], plans: Mapping[Table, TablePlan], mesh: Mesh, directory: Path
 ) -> RowStore:
-    layout = KeyLayout(dict(shards.items()), mesh.size, kind.replicated, mesh.device)
-    shares = {}  # of the cache: see `CachedStore`
+    layout = KeyLayout(shards, mesh.size, kind.replicated, mesh.device)
+    shares = {}
     for table, own in shards.items():
         for shard in own:
             if kind.storage != "device" and shard.rank == mesh.rank:
-                rows = cache_rows(plans[table], shard, kind.stored_dtype.itemsize)
-                shares[table] = layout.starts[table, mesh.rank], rows
+                shares[table] = cache_rows(plans[table], shard, kind.stored_dtype.itemsize)
     store: RowStore
     if shares:
-        store = CachedStore(kind, layout, mesh.rank, mesh.device, directory, shares=shares)
+        store = CachedStore(kind, layout, mesh.rank, mesh.device, directory, shares)
     else:
         store = ResidentStore(kind, layout, mesh.rank, mesh.device, directory)
     tables = list(shards)

@@ -16,41 +16,53 @@ from lightning_shard.tensors.waits import Reading, start_download
 class RowCache:
     """Mirrors the same rows of several backing arrays (weights, optimizer state) in the same slots.
 
-    Eviction takes the least recently used slots from a window that sweeps the cache, so that its cost follows the
-    step and not the cache's size.
+    A *row* is an index into the backing arrays, and a *slot* is one into the cache. Eviction takes the least recently
+    used slots from a window that sweeps the cache, so that its cost follows the step and not the cache's size.
     """
 
     def __init__(self, rows: int, capacity: int, device: torch.device, starts: Sequence[int] = (0,)) -> None:
         """Hits are counted for each of the shards that begin at `starts`."""
-        self.device, self._rows = device, range(rows)
+        self.device = device
+        self._rows = range(rows)
         self._edges = torch.tensor([*starts, rows], device=device)
-        self._reads, self._misses = torch.zeros_like(self._edges), torch.zeros_like(self._edges)  # before each edge
-        # Its last entry takes the writes for slots that were empty.
+        # For each edge, the reads and the misses of all rows before it.
+        self._reads = torch.zeros_like(self._edges)
+        self._misses = torch.zeros_like(self._edges)
+        # Each row's slot, or -1. An empty slot holds row -1, so a spare last entry takes the writes for that row.
         self._slot_of = track(torch.full((rows + 1,), -1, dtype=torch.int32, device=device))
-        self._clock, self.is_empty = 0, True
+        self._clock = 0  # rises whenever rows may come or go
+        self.is_empty = True
         self.resize(capacity)
 
     def resize(self, capacity: int) -> None:
         """Begin again, empty and with no mirrors."""
         self.clear()
+        self.capacity = capacity
         self._mirrors: list[Mirror] = []
+        # For each slot: its row or -1, the clock at its last use, and whether it must be written back.
         self._row_in = track(torch.full((capacity,), -1, dtype=torch.int64, device=self.device))
         self._used_at = track(torch.zeros(capacity, dtype=torch.int64, device=self.device))
         self._dirty = track(torch.zeros(capacity, dtype=torch.bool, device=self.device))
-        self.capacity, self._hand = capacity, 0
+        self._window_start = 0
 
     def resident(self, backing: Tensor, start: int = 0) -> Tensor:
         """The slots that mirror `backing`, which has the rows from `start` on. They are filled on first use."""
         span = range(start, start + len(backing))
-        for known in self._mirrors:
-            if span in known.backings and known.backings[span].data_ptr() == backing.data_ptr():
-                return known.resident
-        mirror = next((mirror for mirror in self._mirrors if mirror.has_room_for(backing, span)), None)
-        if mirror is None:
-            self._mirrors.append(mirror := Mirror(backing, self.capacity, len(self._rows), self.device))
+        for mirror in self._mirrors:
+            if span in mirror.backings and mirror.backings[span].data_ptr() == backing.data_ptr():
+                return mirror.resident
+        mirror = self._mirror_with_room(backing, span)
         slots = self._slots_in(span)
         mirror.add(backing, span, self._row_in[slots], slots)
         return mirror.resident
+
+    def _mirror_with_room(self, backing: Tensor, span: range) -> Mirror:
+        for mirror in self._mirrors:
+            if mirror.has_room_for(backing, span):
+                return mirror
+        mirror = Mirror(backing, self.capacity, len(self._rows), self.device)
+        self._mirrors.append(mirror)
+        return mirror
 
     def keep_only(self, backing: Tensor, span: range) -> None:
         """Stop mirroring every other array that has rows in `span`."""
@@ -81,25 +93,28 @@ class RowCache:
             yield stretch, slots
 
     def stage(self, rows: Tensor) -> Reading[bool]:
-        """Bring `rows` in, which may repeat, if all fit. It waits twice for an accelerator."""
+        """Bring `rows` in, which may repeat, and return whether all fit. It waits twice for an accelerator."""
         self._clock += 1
         rows = rows.sort().values
-        slots, is_first = self._slot_of.index_select(0, rows).long(), rows.diff(prepend=rows[:1] - 1).bool()
-        absent = is_first & (slots < 0)
-        distinct, count = yield torch.stack([is_first.sum(), absent.sum()])
+        slots = self._slot_of.index_select(0, rows).long()
+        is_first = rows.diff(prepend=rows[:1] - 1).bool()  # of a run of equal rows
+        is_miss = is_first & (slots < 0)
+        distinct, misses = yield torch.stack([is_first.sum(), is_miss.sum()])
         if distinct > self.capacity:
             return False
-        self._used_at.index_fill_(0, slots[where_true(is_first & ~absent, distinct - count)], self._clock)
-        missing = rows[where_true(absent, count)]
+        hit_slots = slots[where_true(is_first & ~is_miss, distinct - misses)]
+        self._used_at.index_fill_(0, hit_slots, self._clock)
+        missing = rows[where_true(is_miss, misses)]
         self._count(rows[where_true(is_first, distinct)], missing)
-        if not count:
+        if not misses:
             return True
-        victims = self._victims(distinct, count)
-        evicted = self._row_in[victims]
-        ids = start_download(torch.stack([missing, evicted.masked_fill(~self._dirty[victims], -1)]))
+
+        victims = self._victims(distinct, misses)
+        dirty_rows = self._row_in[victims].masked_fill(~self._dirty[victims], -1)
+        rows_on_host = start_download(torch.stack([missing, dirty_rows]))
         leaving = [start_download(mirror.resident.index_select(0, victims)) for mirror in self._mirrors]
-        yield victims[:1]
-        wanted, changed = ids.numpy()
+        yield victims[:1]  # once this value has been read, the downloads before it are complete
+        wanted, changed = rows_on_host.numpy()
         for mirror, values in zip(self._mirrors, leaving, strict=True):
             mirror.exchange(changed, values, wanted, victims)
         self._dirty.index_fill_(0, victims, False)
@@ -107,7 +122,7 @@ class RowCache:
         return True
 
     def slots_of(self, rows: Tensor, *, write: bool) -> Tensor:
-        """Of rows that `stage` has brought in, while `version` is still what it was then. Others get -1."""
+        """The slots of rows that `stage` has brought in, while `version` is unchanged. Other rows get -1."""
         slots = self._slot_of.index_select(0, rows).long()
         if write:
             self._dirty.index_fill_(0, slots, True)
@@ -119,22 +134,29 @@ class RowCache:
 
     def write_back(self, span: range | None = None) -> None:
         """Make the backing arrays current: in `span`, or everywhere."""
-        if not self.is_empty:
-            self._save(where_true(self._dirty) if span is None or span == self._rows else self._slots_in(span))
+        if self.is_empty:
+            return
+        if span is None or span == self._rows:
+            self._save(where_true(self._dirty))
+        else:
+            self._save(self._slots_in(span))
 
     def clear(self, span: range | None = None) -> None:
         """Write back and evict the rows in `span`, or all, before the backing arrays are changed directly."""
-        if not self.is_empty:
-            self._evict(self._slots_in(self._rows if span is None else span))
-            self.is_empty = span in (None, self._rows)
+        if self.is_empty:
+            return
+        if span is None:
+            span = self._rows
+        self._evict(self._slots_in(span))
+        self.is_empty = span == self._rows
 
     def drop(self, rows: Tensor) -> None:
-        """`clear`, for some distinct rows."""
+        """Write back and evict some distinct rows."""
         slots = self._slot_of[rows].long()
         self._evict(slots[slots >= 0])
 
     def _slots_in(self, span: range) -> Tensor:
-        """Those that hold a row of `span`, from whichever index is shorter to search."""
+        """The slots that hold a row of `span`, from whichever index is shorter to search."""
         if len(span) > self.capacity:
             return where_true((self._row_in >= span.start) & (self._row_in < span.stop))
         slots = self._slot_of[span.start : span.stop]
@@ -143,7 +165,9 @@ class RowCache:
     def _evict(self, slots: Tensor) -> None:
         self._clock += 1
         self._save(slots)
-        self._slot_of[self._row_in[slots]], self._row_in[slots], self._used_at[slots] = -1, -1, 0
+        self._slot_of[self._row_in[slots]] = -1
+        self._row_in[slots] = -1
+        self._used_at[slots] = 0
 
     def _count(self, rows: Tensor, missing: Tensor) -> None:
         self._reads += torch.searchsorted(rows, self._edges)
@@ -170,19 +194,21 @@ class RowCache:
     def _victims(self, needed: int, missing: int) -> Tensor:
         # At most `needed - missing` slots of the window are in use by this call, so enough others remain.
         size = min(self.capacity, needed + 4 * missing)
-        window = torch.arange(self._hand, self._hand + size, device=self.device) % self.capacity
-        self._hand = (self._hand + size) % self.capacity
-        return window[self._used_at[window].topk(missing, largest=False, sorted=False).indices]
+        window = torch.arange(self._window_start, self._window_start + size, device=self.device) % self.capacity
+        self._window_start = (self._window_start + size) % self.capacity
+        least_recent = self._used_at[window].topk(missing, largest=False, sorted=False).indices
+        return window[least_recent]
 
     def _replace(self, victims: Tensor, rows: Tensor) -> None:
         self.is_empty = False
-        self._slot_of.index_fill_(0, self._row_in[victims] % len(self._slot_of), -1)
+        evicted = self._row_in[victims] % len(self._slot_of)  # -1 becomes the spare last entry
+        self._slot_of.index_fill_(0, evicted, -1)
         self._slot_of.index_copy_(0, rows, victims.int())
         self._row_in.index_copy_(0, victims, rows)
         self._used_at.index_fill_(0, victims, self._clock)
 
     def _save(self, slots: Tensor) -> None:
-        """Write back those that are dirty."""
+        """Write back the dirty ones among these slots."""
         slots = slots[self._dirty[slots]]
         rows = self._row_in[slots]
         for mirror in self._mirrors:

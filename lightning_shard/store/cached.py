@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from lightning_shard.store.base import RowStore, StateBlock, StateLayout
+from lightning_shard.store.base import RowStore, StateBlock, StateLayout, StoreKind
 from lightning_shard.store.cache import RowCache
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.store.layout import KeyLayout, StoredTable
 from lightning_shard.store.memory import release_after
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import join, sum_bags
@@ -21,42 +22,64 @@ from lightning_shard.tensors.waits import Reading
 
 
 class CachedStore(RowStore):
-    def __init__(self, *args: Any, shares: Mapping[Table, tuple[int, int]]) -> None:
-        """`shares` has, in slot order, each shard's first slot and the rows that it adds to the cache."""
-        super().__init__(*args)
-        starts, rows = zip(*shares.values(), strict=True)
-        self._tables, self._shares = list(shares), dict(zip(shares, rows, strict=True))
-        self._cache = RowCache(len(self._weights), sum(rows), self.device, starts)
+    def __init__(
+        self,
+        kind: StoreKind,
+        layout: KeyLayout,
+        rank: int,
+        device: torch.device,
+        directory: Path,
+        shares: Mapping[Table, int],
+    ) -> None:
+        """`shares` has, in slot order, the count of rows that each table's shard adds to the cache."""
+        super().__init__(kind, layout, rank, device, directory)
+        self._tables = list(shares)  # also those that move out later
+        self._shares = dict(shares)
+        starts = [layout.starts[table, rank] for table in shares]
+        self._cache = RowCache(len(self._weights), sum(shares.values()), device, starts)
         self._cache.resident(self._weights)
-        self._staged: tuple[Sequence[Tensor], int] = (), 0  # slots that are in the cache while it has this version
+        # The slots of the last `stage`. They are all in the cache for as long as it has that version.
+        self._staged: Sequence[Tensor] = ()
+        self._staged_version = 0
 
     def stage(self, slots: Sequence[Tensor]) -> Reading[None]:
         self.check_usable()
-        if (yield from self._cache.stage(join(slots))):
-            self._staged = slots, self._cache.version
+        all_fit = yield from self._cache.stage(join(slots))
+        if all_fit:
+            self._staged = slots
+            self._staged_version = self._cache.version
 
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
         return not self.kind.codec.rounds and self._is_staged(slots)
 
     def _is_staged(self, slots: Sequence[Tensor]) -> bool:
-        staged, version = self._staged
-        return version == self._cache.version and {*map(id, slots)} <= {*map(id, staged)}
+        """Compares the tensors by identity, since comparing values would wait for the device."""
+        if self._staged_version != self._cache.version:
+            return False
+        return set(map(id, slots)) <= set(map(id, self._staged))
 
     def _sum_and_update(
-        self, rule: UpdateRule, arrays: list[Tensor], origin: int, gradients: RowGradients, scale: float, spared: Any
+        self,
+        rule: UpdateRule,
+        arrays: list[Tensor],
+        origin: int,
+        gradients: RowGradients,
+        scale: float,
+        spared_rows: Tensor | None,
     ) -> None:
         arrays = self._resident(arrays[1:], origin)
         gradients = gradients._replace(slots=self._cache.slots_of(gradients.slots, write=True), order=None)
-        if spared is None:
+        if spared_rows is None:
             self.kernel.sum_and_update(rule, arrays, 0, gradients, scale)
             return
-        place = self._cache.slots_of(spared + origin, write=False)
+        spared = self._cache.slots_of(spared_rows + origin, write=False)
         # Leaving out the rows that are not cached would wait for the device. They repeat one that is, or all are -1.
-        place = torch.where(place >= 0, place, place.max())
-        kept = [array[place] for array in arrays]
+        spared = torch.where(spared >= 0, spared, spared.max())
+        kept = [array[spared] for array in arrays]
         self.kernel.sum_and_update(rule, arrays, 0, gradients, scale)
+        any_is_cached = spared[0] >= 0
         for array, values in zip(arrays, kept, strict=True):
-            array[place] = torch.where(place[0] >= 0, values, array[place])
+            array[spared] = torch.where(any_is_cached, values, array[spared])
 
     def rows_for_read(self, span: slice) -> Tensor:
         self.check_usable()
@@ -65,10 +88,13 @@ class CachedStore(RowStore):
 
     def rows_for_write(self, span: slice) -> Tensor:
         self.check_usable()
-        if not self._cache.is_empty:
-            # If optimizers step every table whole, the others' turns follow, and one pass serves them all.
-            is_dense = all(table.rule.needs_dense_gradient for table in self._shares)
-            self._cache.clear(None if is_dense else range(span.start, span.stop))
+        if self._cache.is_empty:
+            return self._weights[span]
+        if all(table.rule.needs_dense_gradient for table in self._shares):
+            # Optimizers step every table here whole, one after another, so one pass over the cache serves them all.
+            self._cache.clear()
+        else:
+            self._cache.clear(range(span.start, span.stop))
         return self._weights[span]
 
     def slots_for_write(self, slots: Tensor) -> Tensor:
@@ -80,7 +106,7 @@ class CachedStore(RowStore):
         self._cache.keep_only(self._weights, range(span.start, span.stop))  # the state that this replaces can go
         return super().allocate_state(span, layout)
 
-    def take_cache_counts(self) -> dict[Any, tuple[int, int]]:
+    def take_cache_counts(self) -> dict[StoredTable, tuple[int, int]]:
         return dict(zip(self._tables, self._cache.take_counts(), strict=True))
 
     def vacate(self, views: Mapping[Table, Tensor]) -> None:
@@ -96,7 +122,8 @@ class CachedStore(RowStore):
         if self._is_staged([slots]):
             cached = self._cache.slots_of(slots, write=False)
             return self.kernel.read(self._cache.resident(self._weights), cached, offsets, per_sample_weights)
-        distinct, resident = SortedKeys(slots, self.layout.stride), self._cache.resident(self._weights)
+        distinct = SortedKeys(slots, self.layout.stride)
+        resident = self._cache.resident(self._weights)
         visits = self._cache.visit(distinct.keys, write=False)
         rows = torch.cat([self.kernel.read(resident, cached) for _, cached in visits])
         if offsets is None:
@@ -115,7 +142,8 @@ class CachedStore(RowStore):
         arrays = self._resident([state.arrays[name] for name in rule.state_layout], state.span.start)
         for part, cached in self._cache.visit(slots + state.span.start, write=True):
             own_squares = None if squares is None else squares[part]
-            self._update(rule, arrays, cached, gradients[part], own_squares, noise and noise.part(part))
+            own_noise = None if noise is None else noise.part(part)
+            self.kind.codec.update(self.kernel, rule, arrays, cached, gradients[part], own_squares, own_noise)
 
     def _resident(self, state: Sequence[Tensor], start: int) -> list[Tensor]:
         """The cache's arrays for the weights, and for state that begins at slot `start`."""

@@ -5,11 +5,14 @@ Only a store's rows are encoded. Lookups, gradients and optimizer state always h
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels import KERNELS
-from lightning_shard.store.kernels.half import HalfKernel, Noise, round_into
+from lightning_shard.store.kernels.half import HalfKernel, Noise, round_into, update_and_round
+from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import TorchKernel
 
 
@@ -25,16 +28,29 @@ class RowCodec:
         return stored_dtype
 
     def new_kernel(self, name: str) -> TorchKernel:
-        """One that reads and updates such rows. `name` is the plan's choice."""
+        """A kernel that can read such rows. `name` is the plan's choice."""
         return KERNELS[name]()
 
     def round_to_nearest(self, values: Tensor) -> Tensor:
-        """For initial and loaded values."""
+        """Encode initial and loaded values."""
         return values
 
     def encode_into(self, target: Tensor, values: Tensor, noise: Noise) -> None:
-        """For updated and written values, which it may overwrite."""
+        """Encode updated and written values. It may overwrite `values`."""
         target.copy_(values)
+
+    def update(
+        self,
+        kernel: TorchKernel,
+        rule: UpdateRule,
+        arrays: Sequence[Tensor],
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None,
+        noise: Noise | None,
+    ) -> None:
+        """Step encoded rows, as in `TorchKernel.update`. A codec that rounds needs a row of `noise` for each slot."""
+        kernel.update(rule, arrays, slots, gradients, squares)
 
 
 class _Bfloat16Codec(RowCodec):
@@ -56,6 +72,19 @@ class _Bfloat16Codec(RowCodec):
 
     def encode_into(self, target: Tensor, values: Tensor, noise: Noise) -> None:
         round_into(target, values, noise)
+
+    def update(
+        self,
+        kernel: TorchKernel,
+        rule: UpdateRule,
+        arrays: Sequence[Tensor],
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None,
+        noise: Noise | None,
+    ) -> None:
+        assert noise is not None
+        update_and_round(rule, arrays, slots, gradients, squares, noise)
 
 
 EXACT = RowCodec()

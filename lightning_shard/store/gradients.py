@@ -10,16 +10,13 @@ every rank, even an empty one, or step counters would diverge. A store's gradien
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_shard import compat
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients, merge
+from lightning_shard.store.replicas import read_replica as read_replica
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import as_one, cast, counts_between, join, repeat, repeat_again, where_true
 from lightning_shard.tensors.devices import takes_cpu_path
@@ -54,10 +51,19 @@ def collect(tables: Sequence[Table], origin: int, device: torch.device) -> RowGr
 
     A dense gradient touches every row.
     """
-    gradients = [table.gradient.value for table in tables if table.gradient.value is not None]
-    heights = [gradient.shape[0] for gradient in gradients if not gradient.is_sparse]
-    every = torch.arange(max(heights), device=gradients[0].device) if heights else gradients[0]
-    indices, values = zip(*(touched_rows(x) if x.is_sparse else (every[: len(x)], x) for x in gradients), strict=True)
+    gradients = [gradient for table in tables if (gradient := table.gradient.value) is not None]
+    tallest = max([gradient.shape[0] for gradient in gradients if not gradient.is_sparse], default=0)
+    every_row = torch.arange(tallest, device=gradients[0].device)
+    indices = []
+    values = []
+    for gradient in gradients:
+        if gradient.is_sparse:
+            own_indices, own_values = touched_rows(gradient)
+        else:
+            own_indices = every_row[: len(gradient)]
+            own_values = gradient
+        indices.append(own_indices)
+        values.append(own_values)
     starts = repeat([table.start - origin for table in tables], [rows.numel() for rows in indices], device)
     return RowGradients(cast(join(indices), device) + starts, cast(join(values), device))
 
@@ -66,7 +72,8 @@ def sum_rows(store: RowStore, parts: list[RowGradients], scale: float = 1) -> tu
     """Distinct, ascending slots and the sum of what each gains. The functions below take such slots."""
     gradients = merge(parts or [store.no_gradients()])
     groups = store.kernel.group(_sorted(store, gradients))
-    return groups.keys, store.kernel.sum(groups, *gradients[1:4], scale)
+    sums = store.kernel.sum(groups, gradients.rows, gradients.sources, gradients.per_sample_weights, scale)
+    return groups.keys, sums
 
 
 def _sorted(store: RowStore, gradients: RowGradients) -> KeyOrder:
@@ -74,111 +81,144 @@ def _sorted(store: RowStore, gradients: RowGradients) -> KeyOrder:
 
 
 def padding_slots(store: RowStore, tables: Sequence[Table]) -> Tensor | None:
-    """Ascending, if the tables are in slot order."""
-    slots = tuple(
-        table.start + row - table.shard.rows.start
-        for table in tables
-        if (row := table.padding_idx) is not None and table.shard and row in table.shard.rows
-    )
-    return repeat_again(slots, (1,) * len(slots), store.device) if slots else None
+    """The slots of the tables' padding rows on this rank. They ascend if the tables are in slot order."""
+    slots = []
+    for table in tables:
+        row = table.padding_idx
+        if row is not None and table.shard and row in table.shard.rows:
+            slots.append(table.start + row - table.shard.rows.start)
+    if not slots:
+        return None
+    return _on_device(slots, store.device)
+
+
+def _on_device(values: Sequence[int], device: torch.device) -> Tensor:
+    """A read-only tensor of values that are the same in every step. It is uploaded once."""
+    return repeat_again(tuple(values), (1,) * len(values), device)
 
 
 def add_arrived(
     store: RowStore, tables: Sequence[Table], gradients: RowGradients, scale: float, padding: Tensor | None
 ) -> None:
-    """`add_rows`, for a gradient that has not been summed. It leaves out the `padding` slots."""
-    is_dense = all(
-        x.rule.needs_dense_gradient if x.gradient.value is None else not x.gradient.value.is_sparse for x in tables
-    )
-    if is_dense and not takes_cpu_path(store.device):  # see Note [Waiting for the device]
-        order = _sorted(store, gradients)
-        slots, values = order.ordered, order.sum_for_each(*gradients[1:4], scale)
-        is_void = slots.diff(prepend=slots[:1] - 1) == 0
-        values.masked_fill_((is_void if padding is None else is_void | _is_in(slots, padding))[:, None], 0)
+    """Like `add_rows`, for a gradient that has not been summed. It leaves out the `padding` slots."""
+    if not takes_cpu_path(store.device) and all(map(_gets_dense_gradient, tables)):
+        slots, values = _sum_without_waiting(store, gradients, scale, padding)
     else:
         slots, values = sum_rows(store, [gradients], scale)
-        if padding is not None and len(kept := where_true(~_is_in(slots, padding))) < len(slots):
-            slots, values = slots.index_select(0, kept), values.index_select(0, kept)
+        if padding is not None:
+            kept = where_true(~_is_in(slots, padding))
+            if len(kept) < len(slots):
+                slots = slots.index_select(0, kept)
+                values = values.index_select(0, kept)
     add_rows(store, tables, slots, values)
 
 
+def _gets_dense_gradient(table: Table) -> bool:
+    present = table.gradient.value
+    if present is None:
+        return table.rule.needs_dense_gradient
+    return not present.is_sparse
+
+
+def _sum_without_waiting(
+    store: RowStore, gradients: RowGradients, scale: float, padding: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Like `sum_rows`, but repeated and padding slots stay, with zeros. See Note [Waiting for the device]."""
+    order = _sorted(store, gradients)
+    slots = order.ordered
+    values = order.sum_for_each(gradients.rows, gradients.sources, gradients.per_sample_weights, scale)
+    is_void = slots.diff(prepend=slots[:1] - 1) == 0
+    if padding is not None:
+        is_void |= _is_in(slots, padding)
+    return slots, values.masked_fill_(is_void[:, None], 0)
+
+
 def _is_in(values: Tensor, ascending: Tensor) -> Tensor:
-    return ascending.index_select(0, torch.searchsorted(ascending, values).clamp_(max=len(ascending) - 1)) == values
+    nearest = torch.searchsorted(ascending, values).clamp_(max=len(ascending) - 1)
+    return ascending.index_select(0, nearest) == values
 
 
 def count_by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> list[int]:
     """How many of the slots each table has. The tables are in slot order, and have them all."""
-    edges = (*(table.start for table in tables), store.layout.stride)
-    return counts_between(slots, repeat_again(edges, (1,) * len(edges), store.device))
+    edges = [table.start for table in tables] + [store.layout.stride]
+    return counts_between(slots, _on_device(edges, store.device))
 
 
 def places_end_to_end(tables: Sequence[Table], slots: Tensor) -> Tensor:
     """Where the slots would be if the store held only these tables."""
-    firsts, ones = accumulate((table.local_shape[0] for table in tables), initial=0), (1,) * len(tables)
-    shifts = repeat_again(tuple(first - x.start for x, first in zip(tables, firsts, strict=False)), ones, slots.device)
-    starts = repeat_again(tuple(table.start for table in tables), ones, slots.device)
-    return slots + shifts.index_select(0, torch.bucketize(slots, starts[1:], right=True))
+    shifts = []
+    place = 0
+    for table in tables:
+        shifts.append(place - table.start)
+        place += table.local_shape[0]
+    starts = _on_device([table.start for table in tables], slots.device)
+    table_numbers = torch.bucketize(slots, starts[1:], right=True)
+    return slots + _on_device(shifts, slots.device).index_select(0, table_numbers)
 
 
 def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:
     """Add to the gradients of `tables`, which are in slot order. Each gets one, even if none of the slots is its."""
-    waiting = [table for table in tables if table.gradient.value is not None and table.gradient.value.is_sparse]
-    if waiting:
-        slots, values = sum_rows(store, [collect(waiting, 0, store.device), RowGradients(slots, values)])
-        for table in waiting:
+    # Earlier sparse gradients are summed with the new rows, and then built anew.
+    sparse = [table for table in tables if table.gradient.value is not None and table.gradient.value.is_sparse]
+    if sparse:
+        earlier = collect(sparse, 0, store.device)
+        slots, values = sum_rows(store, [earlier, RowGradients(slots, values)])
+        for table in sparse:
             table.gradient.value = None
-    device = store.memory_device
-    if fresh := [table for table in tables if table.gradient.value is None and table.rule.needs_dense_gradient]:
-        add_block(fresh, store.zeros(sum(table.local_shape[0] for table in fresh)))
+    needing_zeros = [table for table in tables if table.gradient.value is None and table.rule.needs_dense_gradient]
+    if needing_zeros:
+        add_block(needing_zeros, store.zeros(sum(table.local_shape[0] for table in needing_zeros)))
 
+    device = store.memory_device
     dense = [table.gradient.value for table in tables if table.gradient.value is not None]
-    if len(dense) == len(tables) and (block := as_one(dense)) is not None:
+    block = as_one(dense) if len(dense) == len(tables) else None
+    if block is not None:
         block.index_add_(0, cast(places_end_to_end(tables, slots), device), cast(values, device))
         return
     counts = count_by_table(store, tables, slots)
     rows = slots - repeat([table.start for table in tables], counts, store.device)
-    pieces = (cast(tensor, device).split_with_sizes(counts) for tensor in (rows, values))
-    for table, indices, gradient in zip(tables, *pieces, strict=True):
+    rows_by_table = cast(rows, device).split_with_sizes(counts)
+    values_by_table = cast(values, device).split_with_sizes(counts)
+    for table, own_rows, own_values in zip(tables, rows_by_table, values_by_table, strict=True):
         if table.gradient.value is None:
-            table.gradient.value = sparse_rows(indices, gradient, table.local_shape)
+            table.gradient.value = sparse_rows(own_rows, own_values, table.local_shape)
         else:
-            table.gradient.value.index_add_(0, indices, gradient)
+            table.gradient.value.index_add_(0, own_rows, own_values)
 
 
 def add_block(tables: Sequence[Table], block: Tensor) -> None:
-    """Add dense gradients that lie end to end. The tables' gradients become views of `block`."""
-    dense, earlier = [], []
-    for table, part in zip(tables, block.split_with_sizes([x.local_shape[0] for x in tables]), strict=True):
-        gradient, table.gradient.value = (
-            table.gradient.value,
-            part.data,
-        )  # which, unlike a view, can be detached in place
-        if gradient is not None and gradient.is_sparse:
-            part.add_(gradient)
-        elif gradient is not None:
-            dense.append(part)
-            earlier.append(gradient)
-    if dense:
-        compat.add_each(dense, earlier)
+    """Add dense gradients that lie end to end. The tables' gradients then share the memory of `block`."""
+    parts = block.split_with_sizes([table.local_shape[0] for table in tables])
+    for table, part in zip(tables, parts, strict=True):
+        earlier = table.gradient.value
+        table.gradient.value = part.data  # `zero_grad` detaches a gradient in place, which a view does not allow
+        if earlier is not None:
+            part.add_(earlier)
 
 
 def add_nothing(table: Table) -> None:
     """Give a gradient to a table of which this rank holds no row."""
     local = table.local
-    if local.grad is None:
-        nothing = local.new_empty(table.local_shape, dtype=table.held_dtype)
-        rows = local.new_empty(0, dtype=torch.int64)
-        local.grad = nothing if table.rule.needs_dense_gradient else sparse_rows(rows, nothing, table.local_shape)
+    if local.grad is not None:
+        return
+    no_values = local.new_empty(table.local_shape, dtype=table.held_dtype)
+    if table.rule.needs_dense_gradient:
+        local.grad = no_values
+    else:
+        local.grad = sparse_rows(local.new_empty(0, dtype=torch.int64), no_values, table.local_shape)
 
 
 def add_gradients(earlier: Tensor | None, new: Tensor | None) -> Tensor | None:
     """Their sum, in the memory of one of them. It is sparse only if both are."""
-    if earlier is None or new is None:
-        return new if earlier is None else earlier
-    if earlier.is_sparse:
-        total = new.add_(earlier)
-        return total.coalesce() if total.is_sparse else total
-    return earlier.add_(new)
+    if earlier is None:
+        return new
+    if new is None:
+        return earlier
+    if not earlier.is_sparse:
+        return earlier.add_(new)
+    if not new.is_sparse:
+        return new.add_(earlier)
+    return new.add_(earlier).coalesce()
 
 
 def take_direct_gradient(table: Table) -> Tensor | None:
@@ -187,31 +227,3 @@ def take_direct_gradient(table: Table) -> Tensor | None:
     if gradient is not None:
         table.weight.grad = None
     return gradient
-
-
-def read_replica(table: Table, rows: range | Tensor) -> Tensor:
-    """A span of a data-parallel table, tied to its parameter. For ids, all rows, of which those are filled."""
-    with compat.outside_function_transforms():
-        return _ReadReplica.apply(table.weight, [table.shard_for_read()], table.dtype, rows)
-
-
-class _ReadReplica(torch.autograd.Function):
-    apply = compat.direct_apply
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, blocks: list[Tensor], dtype: torch.dtype, rows: range | Tensor) -> Tensor:
-        (block,) = blocks  # in a list, where autograd does not take it for an input
-        ctx.margins = (0, 0)
-        if isinstance(rows, range):
-            ctx.margins = rows.start, len(block) - rows.stop
-            return block[rows.start : rows.stop].to(dtype).detach()
-        if block.dtype == dtype:
-            return block
-        ids = rows.long()
-        return torch.empty_like(block, dtype=dtype).index_copy_(0, ids, block.index_select(0, ids).to(dtype))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        if any(ctx.margins):
-            gradient = F.pad(gradient.to_dense(), (0, 0, *ctx.margins))
-        return gradient, None, None, None

@@ -27,10 +27,12 @@ _tracked: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDi
 def allocate(shape: Sequence[int], dtype: torch.dtype, storage: str, device: torch.device, directory: Path) -> Tensor:
     """An uninitialised tensor."""
     nbytes = math.prod(shape) * dtype.itemsize
-    device = device if storage == "device" else torch.device("cpu")
+    if storage != "device":
+        device = torch.device("cpu")
     if storage == "disk" and nbytes:
         return _map_file(nbytes, directory).view(dtype).view(shape)
-    if (storage == "host" or takes_cpu_path(device)) and nbytes >= 8 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    is_in_host_memory = storage == "host" or takes_cpu_path(device)
+    if is_in_host_memory and nbytes >= 8 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         # Rows are read at random, so with small pages nearly every one misses the TLB.
         memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
         with suppress(OSError):
@@ -40,7 +42,10 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, storage: str, device: tor
 
 
 def track(array: Tensor) -> Tensor:
-    """For an array that steps write to, and that only a store reaches. See Note [Loader workers get no tables]."""
+    """Register an array that steps write to and that only a store reaches, and return it.
+
+    See Note [Loader workers get no tables].
+    """
     if array.is_cpu and array.layout == torch.strided:
         storage = array.untyped_storage()
         _tracked[id(storage)] = storage
@@ -56,7 +61,8 @@ def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -
     """On CPU they take no memory until they are written, so a table that will be sharded costs nothing."""
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, dtype=np.uint8)).view(dtype).view(shape)
+    untouched = np.zeros(math.prod(shape) * dtype.itemsize, dtype=np.uint8)
+    return torch.from_numpy(untouched).view(dtype).view(shape)
 
 
 def release_after(view: Tensor, whole: Tensor, storage: str) -> None:
@@ -64,14 +70,19 @@ def release_after(view: Tensor, whole: Tensor, storage: str) -> None:
 
     The part must never be used again through `whole`. Where the system cannot do this, it goes when `whole` does.
     """
-    if hasattr(mmap, "MADV_REMOVE"):
-        advice = mmap.MADV_REMOVE if storage == "disk" else mmap.MADV_DONTNEED
-        arguments = whole, view.data_ptr(), view.nbytes, advice, os.getpid()
-        weakref.finalize(view.untyped_storage(), _release, *arguments).atexit = False
+    if not hasattr(mmap, "MADV_REMOVE"):
+        return
+    advice = mmap.MADV_REMOVE if storage == "disk" else mmap.MADV_DONTNEED
+    finalizer = weakref.finalize(
+        view.untyped_storage(), _release, whole, view.data_ptr(), view.nbytes, advice, os.getpid()
+    )
+    finalizer.atexit = False
 
 
 def _release(keeps_mapped: Tensor, address: int, nbytes: int, advice: int, process: int) -> None:
-    start, stop = address + -address % mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    """Release the pages that lie wholly inside the range."""
+    start = address + -address % mmap.PAGESIZE
+    stop = (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < stop and os.getpid() == process:  # a forked loader shares the files, and its parent may still read them
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), advice)
 
@@ -90,10 +101,9 @@ def _map_file(nbytes: int, directory: Path) -> Tensor:
             if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a SIGBUS in some later step
                 os.posix_fallocate(descriptor, 0, nbytes)
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = " Free some space, or point the strategy's `storage_dir` at a larger disk." if is_full else ""
-        raise OSError(
-            error.errno,
-            f"Cannot reserve {nbytes:,} bytes under {directory} for storage='disk': {error.strerror}.{advice}",
-        ) from error
-    return own_storage(memory)  # which torch does not take for shared memory that other processes can open by name
+        message = f"Cannot reserve {nbytes:,} bytes under {directory} for storage='disk': {error.strerror}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += " Free some space, or point the strategy's `storage_dir` at a larger disk."
+        raise OSError(error.errno, message) from error
+    # Under a storage of its own, torch does not take it for shared memory that other processes can open by name.
+    return own_storage(memory)

@@ -55,13 +55,16 @@ class Mirror:
         """
         arriving = pinned_like(self.resident, len(wanted), self.resident.device)
         for span, backing in self.backings.items():
-            places = np.flatnonzero((evicted >= span.start) & (evicted < span.stop))
-            backing.index_copy_(0, torch.from_numpy(evicted[places] - span.start), values[torch.from_numpy(places)])
-            part = slice(*np.searchsorted(wanted, [span.start, span.stop]))
-            torch.index_select(backing, 0, torch.from_numpy(wanted[part] - span.start), out=arriving[part])
+            inside = np.flatnonzero((evicted >= span.start) & (evicted < span.stop))
+            saved_rows = torch.from_numpy(evicted[inside] - span.start)
+            backing.index_copy_(0, saved_rows, values[torch.from_numpy(inside)])
+            first, stop = np.searchsorted(wanted, [span.start, span.stop])
+            loaded_rows = torch.from_numpy(wanted[first:stop] - span.start)
+            torch.index_select(backing, 0, loaded_rows, out=arriving[first:stop])
         self.resident.index_copy_(0, slots, arriving.to(self.resident.device, non_blocking=True))
 
     def _by_backing(self, rows: Tensor, slots: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each backing array, with the rows that it covers, counted from its start, and their slots."""
         for span, backing in self.backings.items():
             if len(span) == self._store_rows:
                 yield backing, rows, slots
@@ -71,7 +74,10 @@ class Mirror:
 
 
 def _copy(source: Tensor, source_rows: Tensor, target: Tensor, target_rows: Tensor) -> None:
-    source_rows, target_rows = source_rows.to(source.device), target_rows.to(target.device)
+    """`target[target_rows] = source[source_rows]`, across devices."""
+    source_rows = source_rows.to(source.device)
+    target_rows = target_rows.to(target.device)
     for start in range(0, len(source_rows), _COPY_ROWS):
         block = slice(start, start + _COPY_ROWS)
-        write_rows(target, target_rows[block], source.index_select(0, source_rows[block]).to(target.device))
+        values = source.index_select(0, source_rows[block]).to(target.device)
+        write_rows(target, target_rows[block], values)

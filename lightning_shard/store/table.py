@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,29 +18,14 @@ from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.base import RowStore, SlotIndex
 from lightning_shard.store.codec import EXACT, RowCodec
-from lightning_shard.store.kernels.half import NoiseSeeds
+from lightning_shard.store.kernels.half import Noise, NoiseSeeds
 from lightning_shard.store.kernels.rule import UpdateRule
+from lightning_shard.store.source import Source, read_shard
 from lightning_shard.store.table_gradient import TableGradient
-from lightning_shard.tensors.arrays import cut, own_storage
+from lightning_shard.tensors.arrays import own_storage
 
 TableModule = nn.Embedding | nn.EmbeddingBag
 _MARK = "_sharded_table"
-
-
-class Source(Protocol):
-    """Values for a whole table that can be read a rectangle at a time."""
-
-    def read_into(self, target: Tensor, rows: range, cols: range) -> None: ...
-
-
-def read_shard(source: Tensor | Source, target: Tensor, shard: Shard | None) -> None:
-    """Fill `target` with a shard's part of a table, or of state with one value a row."""
-    if shard is None:
-        return
-    if not isinstance(source, Tensor):
-        source.read_into(target, shard.rows, shard.cols)
-    else:
-        target.copy_(cut(source.detach().to_dense(), shard.rows, shard.cols))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +57,7 @@ class Table:
         self.options = TableOptions()
         self.codec = EXACT  # of its present shards
         self.wanted_codec = EXACT  # from its options, which take effect at the next set-up
-        self.seeds = NoiseSeeds(self.name, lambda: 0)  # for a codec that rounds: of updates
-        self.write_seeds = NoiseSeeds(f"writes to {self.name}", lambda: 0)  # and of what users write
+        self.restart_noise(lambda: 0)
         self.rule = UpdateRule  # the rule's class; the base class means that no optimizer trains this table
         self.gradient = TableGradient(self)
         self.source: Tensor | Source | None = None  # loaded values that wait for the table to be placed
@@ -95,7 +79,8 @@ class Table:
 
     @modules.setter
     def modules(self, modules: dict[str, TableModule]) -> None:
-        self._modules, (self.first, *self.others) = modules, modules.values()
+        self._modules = modules
+        self.first, *self.others = modules.values()
 
     @property
     def name(self) -> str:
@@ -110,7 +95,9 @@ class Table:
     def padding_idx(self) -> int | None:
         """The first module's, which a hook may change. Lookups give that row no gradient."""
         padding_idx = self.first.padding_idx
-        return None if padding_idx is None else padding_idx % self.rows
+        if padding_idx is None:
+            return None
+        return padding_idx % self.rows
 
     @property
     def is_sparse(self) -> bool:
@@ -122,7 +109,9 @@ class Table:
 
     def keys_of(self, array: str) -> list[str]:
         """An array's names in the model's state dict."""
-        return self.keys if array == "weight" else [f"{name}.{array}" for name in self.modules]
+        if array == "weight":
+            return self.keys
+        return [f"{name}.{array}" for name in self.modules]
 
     @property
     def is_resident(self) -> bool:
@@ -130,7 +119,9 @@ class Table:
 
     @property
     def local_shape(self) -> tuple[int, int]:
-        return (len(self.shard.rows), len(self.shard.cols)) if self.shard else (0, self.cols)
+        if self.shard is None:
+            return 0, self.cols
+        return len(self.shard.rows), len(self.shard.cols)
 
     @property
     def stop(self) -> int:
@@ -138,16 +129,19 @@ class Table:
 
     def bind(self, plan: TablePlan, stores: Sequence[RowStore], mesh: Mesh) -> None:
         """Point the table and its parameter at their place in `stores`."""
-        rank, device = mesh.rank, mesh.device
-        self.plan, self.shard, self.device, self.replicated = plan, plan.shard_on(rank), device, plan.replicated
+        self.plan = plan
+        self.shard = plan.shard_on(mesh.rank)
+        self.device = mesh.device
+        self.replicated = plan.replicated
         bands = (ColumnBand(store, *band) for store in stores for band in store.layout.bands.get(self, ()))
         self.bands = sorted(bands, key=lambda band: band.cols.start)
-        self.store = next((band.store for band in self.bands if (self, rank) in band.store.layout.starts), None)
-        self.start = 0 if self.store is None else self.store.layout.starts[self, rank]
+        self.store = next((band.store for band in self.bands if (self, mesh.rank) in band.store.layout.starts), None)
         kind = self.bands[0].store.kind
         if self.store is None:
-            self._view = torch.empty(0, self.cols, dtype=kind.stored_dtype, device=device)
+            self.start = 0
+            self._view = torch.empty(0, self.cols, dtype=kind.stored_dtype, device=mesh.device)
         else:
+            self.start = self.store.layout.starts[self, mesh.rank]
             self._view = own_storage(self.store.rows_for_read(slice(self.start, self.stop)))
         self.gradient.forget()
         self.local.data = self._view
@@ -155,12 +149,14 @@ class Table:
         if kind.codec.rounds:
             self.local.grad_dtype = kind.dtype
         elif self.codec.rounds:
-            self.local.grad_dtype = None  # which takes any dtype
+            self.local.grad_dtype = None  # a gradient may then have any dtype
         self.codec = kind.codec
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         """Give the parameter its whole values, and let go of the stores."""
-        self.bands, self.store, self._view = [], None, wholes["weight"]
+        self.bands = []
+        self.store = None
+        self._view = wholes["weight"]
         self.gradient.latest = None
         with compat.plain_torch_functions():
             self.replace_contents(nn.Parameter(wholes["weight"], self.weight.requires_grad))
@@ -176,7 +172,8 @@ class Table:
     def hold(self, copy: Tensor | None) -> None:
         """Let `local` hold a copy of the shard or, with None, the shard again."""
         data = self._view if copy is None else copy
-        self.local.data, self.address = data, data.data_ptr()
+        self.local.data = data
+        self.address = data.data_ptr()
 
     @property
     def shows_shard(self) -> bool:
@@ -205,20 +202,34 @@ class Table:
 
     @property
     def held_dtype(self) -> torch.dtype:
-        """Of the shard, as it is read. After a conversion of the module, `dtype` is another until the next set-up."""
+        """The shard's dtype once it is decoded. After a cast of the module, `dtype` differs until the next set-up."""
         return self.codec.decoded_dtype(self._view.dtype)
 
     @property
     def next_codec(self) -> RowCodec:
-        """Of the stores that are built for it. Only a float32 table's rows can be stored in a smaller type."""
-        return self.wanted_codec if self.dtype == torch.float32 else EXACT
+        """The codec of the next stores that are built for it."""
+        if self.dtype != torch.float32:  # only a float32 table's rows can be stored in a smaller type
+            return EXACT
+        return self.wanted_codec
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """Of the rows in those stores."""
+        """The dtype of the rows in the next stores that are built for it."""
         return self.next_codec.stored_dtype(self.dtype)
 
+    def restart_noise(self, read_step: Callable[[], int]) -> None:
+        """Begin new sequences of seeds, for a codec that rounds. See Note [Half-size rows]."""
+        self.seeds = NoiseSeeds(self.name, read_step)  # for the optimizer's updates
+        self.write_seeds = NoiseSeeds(f"writes to {self.name}", read_step)
+
+    def noise_at(self, seed: int, slots: Tensor) -> Noise:
+        """The noise that rounds these slots of its store."""
+        assert self.shard is not None
+        rows = slots + (self.shard.rows.start - self.start)
+        return Noise.of(seed, rows, self.shard.cols)
+
     def load(self, source: Tensor | Source) -> None:
+        """Fill the shard from whole values, now or once the table has a place."""
         if self.plan is None:
             self.source = source
         else:
@@ -233,7 +244,8 @@ class Table:
         """Copy a tensor that was assigned to `weight.data` inside `local_shards()` into the store."""
         if self.local.data_ptr() == self.address:
             return
-        assigned, is_held = self.local.data, compat.is_shared(self._view)
+        assigned = self.local.data
+        is_held = compat.is_shared(self._view)
         self.local.data = self._view
         if assigned.shape not in (self.local_shape, (self.rows, self.cols)):
             raise ValueError(
@@ -251,6 +263,7 @@ class Table:
             self.load(assigned)
 
     def mark(self) -> None:
+        """Let `table_of` find the table from its parameter."""
         setattr(self.weight, _MARK, self)
 
     def unmark(self) -> None:
@@ -276,6 +289,9 @@ class Table:
 
     has_fixed_rows = True  # a row stands for the same id for as long as the table exists
 
+    scalar_entries: tuple[str, ...] = ()  # the module's state-dict entries that are not sharded
+    optional_arrays: tuple[str, ...] = ()  # bookkeeping that a saved table may have, even if this one does not
+
     @property
     def bookkeeping_layout(self) -> Mapping[str, torch.dtype]:
         """Further arrays with one value a row, by their names in the module. They are sharded with the rows."""
@@ -286,7 +302,7 @@ class Table:
         return {}
 
     def fill_bookkeeping(self) -> None:
-        """From the values that were loaded before the table had a place."""
+        """Fill those arrays from the values that were loaded before the table had a place."""
 
     def take_initial_bookkeeping(self, channel: Channel) -> Mapping[str, Tensor]:
         """A collective, if nothing was loaded. The whole arrays, of which rank 0's are to be spread over the shards."""
@@ -298,7 +314,7 @@ class Table:
         return None
 
     def new_index(self, store: RowStore, tables: Sequence[Table], rank: int) -> SlotIndex | None:
-        """For a new store of `tables`, of which this is the first."""
+        """The index for a new store of `tables`, of which this is the first."""
         return None
 
     @property
@@ -335,11 +351,18 @@ def table_of(parameter: Tensor) -> Table | None:
 def local_of(parameter: Tensor) -> Tensor:
     """The tensor that holds this rank's values and gradient for a parameter, be it a table's or not."""
     table = table_of(parameter)
-    return parameter if table is None else table.local
+    if table is None:
+        return parameter
+    return table.local
+
+
+def tables_in(store: RowStore) -> list[Table]:
+    """The tables whose shard on this rank is in the store now."""
+    return [table for table in store.layout.bands if isinstance(table, Table) and table.store is store]
 
 
 def stores_of(tables: Iterable[Table]) -> list[RowStore]:
-    """In an order that is the same on every rank."""
+    """The tables' stores, in an order that is the same on every rank."""
     return list(dict.fromkeys(band.store for table in tables for band in table.bands))
 
 

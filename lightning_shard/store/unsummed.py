@@ -22,11 +22,13 @@ from lightning_shard.store.table import Table
 
 
 class Arrived(NamedTuple):
+    """One backward pass's gradient for the tables of one store."""
+
     tables: Sequence[Table]  # in slot order
     gradients: RowGradients
     scale: float
     padding: Tensor | None  # slots to leave out: the padding rows when it arrived, since a hook may change them
-    parts: Sequence[Tensor]  # the slots, as they came
+    parts: Sequence[Tensor]  # the tensors of slots that `gradients` joins, by which a cache knows that it has the rows
 
 
 class UnsummedGradients:
@@ -43,18 +45,17 @@ class UnsummedGradients:
         if store in self.stores:
             self.build()
         padding = padding_slots(store, tables) if has_padding else None
-        arrived = Arrived(tables, merge(parts or [store.no_gradients()]), scale, padding, [x.slots for x in parts])
-        if store.takes_unsummed(arrived.parts) and not [
-            x for x in tables if x.rule.needs_dense_gradient or x.gradient.value is not None
-        ]:
-            self.stores[store] = arrived
+        gradients = merge(parts or [store.no_gradients()])
+        slots = [part.slots for part in parts]
+        if store.takes_unsummed(slots) and len(_able_to_wait(tables)) == len(tables):
+            self.stores[store] = Arrived(tables, gradients, scale, padding, slots)
             self._defer(tables)
         else:
-            add_arrived(store, *arrived[:4])
+            add_arrived(store, tables, gradients, scale, padding)
 
     def add_nothing(self, tables: Sequence[Table]) -> None:
-        """For tables of which this rank holds no row."""
-        self._defer([x for x in tables if not x.rule.needs_dense_gradient and x.gradient.value is None])
+        """Give empty gradients to tables of which this rank holds no row."""
+        self._defer(_able_to_wait(tables))
         for table in tables:
             if not table.gradient.is_unsummed:
                 add_nothing(table)
@@ -66,24 +67,30 @@ class UnsummedGradients:
 
     def suits(self, tables: Sequence[Table]) -> bool:
         """Whether one kernel call can step these neighbours without `build`."""
-        if (store := tables[0].store) not in self.stores or store is None:
+        store = tables[0].store
+        if store is None or store not in self.stores:
             return True
         arrived = self.stores[store]
         return (
             arrived.tables == tables
-            and all([x.gradient.is_unsummed for x in tables])
+            and all([table.gradient.is_unsummed for table in tables])
             and store.takes_unsummed(arrived.parts)
         )
 
     def begin_backward(self) -> None:
         if any(table.gradient.is_unsummed for table in self._tables):
             self.build()
-        self.stores, self._tables = {}, []
+        self.stores = {}
+        self._tables = []
 
     def build(self) -> None:
+        """Sum all that has arrived into `.grad`."""
         if not self._tables:
             return
-        stores, tables, self.stores, self._tables = self.stores, dict.fromkeys(self._tables), {}, []
+        stores = self.stores
+        tables = dict.fromkeys(self._tables)
+        self.stores = {}
+        self._tables = []
         dropped = [table for table in tables if not table.gradient.is_unsummed]
         with compat.plainly():
             for table in tables:
@@ -91,6 +98,11 @@ class UnsummedGradients:
                 if table.store is None:
                     add_nothing(table)
             for store, arrived in stores.items():
-                add_arrived(store, *arrived[:4])
+                add_arrived(store, arrived.tables, arrived.gradients, arrived.scale, arrived.padding)
             for table in dropped:
                 table.gradient.drop()
+
+
+def _able_to_wait(tables: Sequence[Table]) -> list[Table]:
+    """The tables whose gradient may stay unsummed: their rule takes rows, and there is no `.grad` to add to."""
+    return [table for table in tables if not table.rule.needs_dense_gradient and table.gradient.value is None]

@@ -177,7 +177,7 @@ def test_cached_code_for_other_types_is_not_run(start, tmp_path):
 
 @pytest.mark.numba
 def test_cached_code_of_other_sources_is_not_run(start):
-    with mock.patch("lightning_shard.store.kernels.caching._version", lambda: "earlier"):
+    with mock.patch("lightning_shard.store.kernels.caching._version", lambda folder: "earlier"):
         assert not is_cached(start)
     assert [is_cached(start), is_cached(start)] == [False, True]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
 from itertools import pairwise
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -21,14 +21,16 @@ from lightning_shard.tensors.grouping import KeyOrder, SortedKeys
 from lightning_shard.tensors.scratch import scratch
 
 _VALUES_A_THREAD = 1 << 17  # below which another thread costs more than it gains
-_FEWEST_FOR_RADIX = 1024
+_FEWEST_FOR_RADIX = 1024  # keys
+_DIGITS, _DIGIT_BITS = 3, 11  # the most that the radix sort takes
 _FEWEST_FOR_TORCH = 8192  # ids in long bags, from which torch's tighter loop repays its dearer call
 _TILE = 1 << 18  # values whose squares are summed in their own dtype
 _NO_INDICES = np.empty(0, dtype=np.int64)
 
 
 @cache
-def loops() -> Any:
+def loops() -> ModuleType:
+    """Imported on first use, since numba is optional and slow to import."""
     return import_module("lightning_shard.store.kernels.loops")
 
 
@@ -50,11 +52,15 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "lightning_shard")
 
 
-def run(loop: Callable[..., None], count: int, values: int, *arguments: Any) -> None:
-    """Share `range(count)` among this rank's threads."""
+def run(loop: Callable[..., None], count: int, values: int, *arguments: object) -> None:
+    """Share `range(count)` among this rank's threads, each of which calls `loop(first, stop, *arguments)`.
+
+    `values` is the count of numbers that the whole loop touches.
+    """
     threads = min(torch.get_num_threads(), values // _VALUES_A_THREAD)
     if threads < 2:
-        return loop(0, count, *arguments)
+        loop(0, count, *arguments)
+        return
     own, *others = pairwise(count * part // threads for part in range(threads + 1))
     pool = _pool(os.getpid(), torch.get_num_threads() - 1)
     futures = [pool.submit(loop, *span, *arguments) for span in others]
@@ -66,11 +72,22 @@ def run(loop: Callable[..., None], count: int, values: int, *arguments: Any) -> 
 
 
 def _indices(tensor: Tensor | None) -> np.ndarray:
-    return _NO_INDICES if tensor is None else np.ascontiguousarray(tensor.numpy(), np.int64)
+    if tensor is None:
+        return _NO_INDICES
+    return np.ascontiguousarray(tensor.numpy(), np.int64)
 
 
 def _values(tensor: Tensor | None, dtype: np.dtype) -> np.ndarray:
-    return np.empty(0, dtype) if tensor is None else np.ascontiguousarray(tensor.numpy(), dtype)
+    if tensor is None:
+        return np.empty(0, dtype)
+    return np.ascontiguousarray(tensor.numpy(), dtype)
+
+
+def _matrix(array: Tensor) -> np.ndarray:
+    """A view of weights or state, which has one column if there is one value a row."""
+    if array.ndim == 1:
+        return array.numpy().reshape(-1, 1)
+    return array.numpy()
 
 
 def _sum_bags(
@@ -82,22 +99,35 @@ def _sum_bags(
     weights: Tensor | None,
     scale: float,
 ) -> Tensor:
-    matrix, (bags,) = np.ascontiguousarray(rows.numpy()), offsets.shape
-    out, kind = scratch(purpose, (bags, matrix.shape[1]), rows.dtype, rows.device), matrix.dtype
-    arguments = _indices(order), _indices(sources), _indices(offsets), _values(weights, kind), kind.type(scale)
-    values = (len(arguments[0]) or len(arguments[1])) * matrix.shape[1]
-    run(loops().sum_bags, bags, values, out.numpy(), matrix, *arguments)
+    matrix = np.ascontiguousarray(rows.numpy())
+    bags = offsets.shape[0]
+    width = matrix.shape[1]
+    out = scratch(purpose, (bags, width), rows.dtype, rows.device)
+    order_array = _indices(order)
+    source_array = _indices(sources)
+    terms = len(order_array) or len(source_array)
+    run(
+        loops().sum_bags,
+        bags,
+        terms * width,
+        out.numpy(),
+        matrix,
+        order_array,
+        source_array,
+        _indices(offsets),
+        _values(weights, matrix.dtype),
+        matrix.dtype.type(scale),
+    )
     return out
 
 
 class _CompiledOrder(KeyOrder):
     def _pack(self, keys: np.ndarray, bits: int) -> np.ndarray:
-        if len(keys) < _FEWEST_FOR_RADIX or bits > 33:
+        if len(keys) < _FEWEST_FOR_RADIX or bits > _DIGITS * _DIGIT_BITS:
             return super()._pack(keys, bits)
         packed, spare = np.empty((2, len(keys)), dtype=np.int64)
-        loops().sort(
-            np.ascontiguousarray(keys), self.shift, bits, packed, spare, np.empty((3, 1 << 11), dtype=np.uint32)
-        )
+        counts = np.empty((_DIGITS, 1 << _DIGIT_BITS), dtype=np.uint32)
+        loops().sort(np.ascontiguousarray(keys), self.shift, bits, packed, spare, counts)
         return packed
 
 
@@ -105,12 +135,15 @@ class _CompiledKeys(SortedKeys):
     def _unpack(self, packed: np.ndarray, shift: int) -> None:
         order, offsets, keys, inverse = np.empty((4, len(packed) + 1), dtype=np.int64)
         count = loops().unpack(packed, shift, order, offsets, keys, inverse)
-        arrays = order[:-1], offsets[:count], keys[:count], inverse[:-1]
-        self.order, self.offsets, self.keys, self.inverse = map(torch.from_numpy, arrays)
+        self.order = torch.from_numpy(order[:-1])
+        self.offsets = torch.from_numpy(offsets[:count])
+        self.keys = torch.from_numpy(keys[:count])
+        self.inverse = torch.from_numpy(inverse[:-1])
 
 
 class NumbaKernel(TorchKernel):
-    sort, group = _CompiledOrder, _CompiledKeys
+    sort = _CompiledOrder
+    group = _CompiledKeys
 
     def shift_ids(self, ids: Tensor, spans: Spans) -> Tensor | None:
         keys = np.empty(ids.shape, dtype=np.int64)
@@ -118,7 +151,8 @@ class NumbaKernel(TorchKernel):
         return torch.from_numpy(keys) if is_valid else None
 
     def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
-        matrix, places = np.ascontiguousarray(rows.numpy()), _indices(indices)
+        matrix = np.ascontiguousarray(rows.numpy())
+        places = _indices(indices)
         out = scratch(purpose, (len(places), matrix.shape[1]), rows.dtype, rows.device)
         run(loops().gather, len(places), out.numel(), out.numpy(), matrix, places, _indices(sources))
         return out
@@ -143,7 +177,8 @@ class NumbaKernel(TorchKernel):
         if not count or values.itemsize < 4:
             return super().sum_squares(values)
         whole, rest = values.flatten().tensor_split([count * _TILE])
-        run(loops().sum_squares, count, whole.numel(), sums := np.empty(count), whole.numpy().reshape(count, 4, -1))
+        sums = np.empty(count)
+        run(loops().sum_squares, count, whole.numel(), sums, whole.numpy().reshape(count, 4, -1))
         return float(sums.sum()) + super().sum_squares(rest)
 
     def update(
@@ -166,22 +201,36 @@ class NumbaKernel(TorchKernel):
             return super().sum_and_update(rule, arrays, origin, gradients, scale)
         order = gradients.order or self.sort(gradients.slots, origin + arrays[0].shape[0])
         assert order.packed is not None  # no table that fits in memory has too many rows for that
-        table, *state = (x if x.ndim == 2 else x.reshape(-1, 1) for x in map(Tensor.numpy, arrays))
-        kind, module, offsets = table.dtype, loops(), np.empty(len(order.packed) + 1, dtype=np.int64)
+        weights, *state = map(_matrix, arrays)
+        state += [weights[:0]] * (3 - len(state))  # the loop takes three arrays of state
+        dtype = weights.dtype
+        offsets = np.empty(len(order.packed) + 1, dtype=np.int64)
+        groups = loops().find_groups(order.packed, order.shift, offsets)
+        if rule.maximize:
+            scale = -scale
 
-        def loop(*arguments: Any) -> None:
-            module.sum_and_update(*arguments, np.empty((1, table.shape[1]), kind))
+        def loop(*arguments: object) -> None:
+            own_row = np.empty((1, weights.shape[1]), dtype)  # each thread sums into a row of its own
+            loops().sum_and_update(*arguments, own_row)
 
         run(
             loop,
-            module.find_groups(order.packed, order.shift, offsets),
-            len(order.packed) * table.shape[1],
-            *(order.packed, order.shift, offsets, origin, _values(gradients.rows, kind), _indices(gradients.sources)),
-            *(_values(gradients.per_sample_weights, kind), kind.type(-scale if rule.maximize else scale)),
-            *(getattr(module, rule.name.upper()), np.array(rule.loop_settings, kind), table),
-            *(*state, *[table[:0]] * (3 - len(state))),
+            groups,
+            len(order.packed) * weights.shape[1],
+            order.packed,
+            order.shift,
+            offsets,
+            origin,
+            _values(gradients.rows, dtype),
+            _indices(gradients.sources),
+            _values(gradients.per_sample_weights, dtype),
+            dtype.type(scale),
+            loops().RULES[rule.name],
+            np.array(rule.loop_settings, dtype),
+            weights,
+            *state,
         )
 
     @staticmethod
     def _takes(rule: UpdateRule, arrays: Sequence[Tensor]) -> bool:
-        return hasattr(loops(), rule.name.upper()) and len({array.dtype for array in arrays}) == 1
+        return rule.name in loops().RULES and len({array.dtype for array in arrays}) == 1

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import TorchKernel
 from lightning_shard.tensors.devices import takes_cpu_path
+
+if TYPE_CHECKING:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen as Tbe
 
 _SUM = 0  # as a pooling mode
 _MINOR_GAP = 5  # fbgemm 1.8 is built for torch 2.13, 1.9 for 2.14, and so on
@@ -50,7 +53,8 @@ def _installed_version() -> str | None:
 
 def _check_against_torch(device: torch.device, rule: UpdateRule) -> None:
     """The kernel lends fbgemm its tensors by attribute name, so see that this build really steps them."""
-    slots, results = torch.tensor([1, 6], device=device), []
+    slots = torch.tensor([1, 6], device=device)
+    results = []
     for kernel in (TorchKernel(), FbgemmKernel()):
         weights = torch.arange(32, dtype=torch.float32, device=device).view(8, 4)
         arrays = [weights, *(weights.new_ones(weights.shape[:dims]) for dims in rule.state_layout.values())]
@@ -73,7 +77,7 @@ class FbgemmKernel(TorchKernel):
     sums_like_torch = False
 
     def __init__(self) -> None:
-        self._modules: dict[tuple[str | None, float, torch.Size], Any] = {}
+        self._modules: dict[tuple[str | None, float, torch.Size], Tbe] = {}
 
     def read(
         self, weights: Tensor, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -101,22 +105,29 @@ class FbgemmKernel(TorchKernel):
     ) -> None:
         """fbgemm's fused backward takes the ids and the bags' gradients, and sorts and sums for itself."""
         slots, rows, sources, per_sample_weights, _ = gradients
-        if rule.fbgemm_optimizer is None or not len(slots):
-            return super().sum_and_update(rule, arrays, origin, gradients, scale) if len(slots) else None
-        edges = torch.arange(len(rows) + 1, device=rows.device)
-        ids, offsets = slots - origin, edges if sources is None else torch.searchsorted(sources, edges)
+        if not len(slots):
+            return
+        if rule.fbgemm_optimizer is None:
+            super().sum_and_update(rule, arrays, origin, gradients, scale)
+            return
+        ids = slots - origin
+        offsets = torch.arange(len(rows) + 1, device=rows.device)  # each row of the gradient is a bag's
+        if sources is not None:
+            offsets = torch.searchsorted(sources, offsets)
         factor = -scale if rule.maximize else scale
         rows = rows.contiguous() if factor == 1 else rows * factor
         with self._lend(rule, arrays) as module:
             if takes_cpu_path(rows):
-                return _backward_on_cpu(module, rule, rows, ids, offsets, per_sample_weights)
+                _backward_on_cpu(module, rule, rows, ids, offsets, per_sample_weights)
+                return
             # On CUDA only autograd is a stable way in, and it steps with the rate that its forward saw.
             with torch.enable_grad():
                 module.set_learning_rate(rule.lr)
                 module(ids, offsets, per_sample_weights).backward(rows)
 
     @contextmanager
-    def _lend(self, rule: UpdateRule, arrays: Sequence[Tensor]) -> Iterator[Any]:
+    def _lend(self, rule: UpdateRule, arrays: Sequence[Tensor]) -> Iterator[Tbe]:
+        """A module whose weights and state are `arrays`."""
         weights = arrays[0]
         with torch.inference_mode(False):
             key = (rule.fbgemm_optimizer, rule.eps, weights.shape)
@@ -124,49 +135,56 @@ class FbgemmKernel(TorchKernel):
                 self._modules[key] = _build(rule, weights)
             module = self._modules[key]
             place = "host" if weights.device.type == "cpu" else "dev"
-            slots = [getattr(module, f"{name}_{place}") for name in ("weights", "momentum1")[: len(arrays)]]
-            for slot, array in zip(slots, arrays, strict=True):
-                slot.data = array.view(-1)
+            buffers = [getattr(module, f"{name}_{place}") for name in ("weights", "momentum1")[: len(arrays)]]
+            for buffer, array in zip(buffers, arrays, strict=True):
+                buffer.data = array.view(-1)
             try:
                 yield module
             finally:
-                for slot in slots:
-                    slot.data = slot.new_empty(0)
+                for buffer in buffers:
+                    buffer.data = buffer.new_empty(0)
 
 
 def _backward_on_cpu(
-    module: Any, rule: UpdateRule, rows: Tensor, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None
+    module: Tbe, rule: UpdateRule, rows: Tensor, ids: Tensor, offsets: Tensor, per_sample_weights: Tensor | None
 ) -> None:
     name = str(rule.fbgemm_optimizer).removeprefix("EXACT_").lower()
     table = (module.weights_host, module.weights_placements, module.weights_offsets, module.D_offsets, module.max_D)
     bags = (module.hash_size_cumsum, module.total_hash_size_bits, ids, offsets, _SUM, per_sample_weights, False)
-    state = (module.momentum1_host, module.momentum1_placements, module.momentum1_offsets) if rule.state_layout else ()
-    settings = (torch.tensor(rule.lr, dtype=torch.float32, device="cpu"), *([rule.eps] if state else []))
+    lr = torch.tensor(rule.lr, dtype=torch.float32, device="cpu")
+    operator = getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{name}_cpu")
     with torch.no_grad():
-        getattr(torch.ops.fbgemm, f"split_embedding_backward_codegen_{name}_cpu")(
-            rows, *table, *bags, *state, *settings
-        )
+        if rule.state_layout:
+            state = (module.momentum1_host, module.momentum1_placements, module.momentum1_offsets)
+            operator(rows, *table, *bags, *state, lr, rule.eps)
+        else:
+            operator(rows, *table, *bags, lr)
 
 
 def _bags(slots: Tensor, offsets: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Ids and offsets as fbgemm takes them, with the last bag's end. Without `offsets`, each id is a bag."""
     if offsets is None:
         return slots.contiguous(), torch.arange(len(slots) + 1, device=slots.device)
     return slots.contiguous(), torch.cat([offsets, offsets.new_full((1,), len(slots))])
 
 
-def _build(rule: UpdateRule, weights: Tensor) -> Any:
+def _build(rule: UpdateRule, weights: Tensor) -> Tbe:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
         from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
     rows, width = weights.shape
-    on_cpu = weights.device.type == "cpu"
-    location = ops.EmbeddingLocation.HOST if on_cpu else ops.EmbeddingLocation.DEVICE
+    if weights.device.type == "cpu":
+        table = (1, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
+        gpus = []
+    else:
+        table = (1, width, ops.EmbeddingLocation.DEVICE, ops.ComputeDevice.CUDA)
+        gpus = [weights.device]
     # The constructor draws initial values, which must not move the user's random stream.
-    with torch.random.fork_rng(devices=[] if on_cpu else [weights.device]):
+    with torch.random.fork_rng(devices=gpus):
         module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            [(1, width, location, ops.ComputeDevice.CPU if on_cpu else ops.ComputeDevice.CUDA)],
+            [table],
             optimizer=EmbOptimType[rule.fbgemm_optimizer],
             eps=rule.eps,
             stochastic_rounding=False,

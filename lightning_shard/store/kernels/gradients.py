@@ -17,24 +17,32 @@ class RowGradients(NamedTuple):
 
     slots: Tensor
     rows: Tensor
-    sources: Tensor | None = None  # it never falls
+    sources: Tensor | None = None  # in ascending order
     per_sample_weights: Tensor | None = None
     order: KeyOrder | None = None  # of `slots`, if they have been sorted already
 
 
 def merge(parts: Sequence[RowGradients]) -> RowGradients:
+    """One gradient that has the terms of all the parts."""
     if len(parts) == 1:
         return parts[0]
-    sources, first_row = [], 0
+    sources = []
+    first_row = 0
     for part in parts:
-        own = torch.arange(len(part.slots), device=part.slots.device) if part.sources is None else part.sources
+        own = part.sources
+        if own is None:
+            own = torch.arange(len(part.slots), device=part.slots.device)
         sources.append(own + first_row)
         first_row += len(part.rows)
     per_sample_weights = None
     if any(part.per_sample_weights is not None for part in parts):
-        per_sample_weights = torch.cat(
-            [x.rows.new_ones(len(x.slots)) if x.per_sample_weights is None else x.per_sample_weights for x in parts]
-        )
-    return RowGradients(
-        join([x.slots for x in parts]), join([x.rows for x in parts]), torch.cat(sources), per_sample_weights
-    )
+        per_sample_weights = torch.cat([_weights_or_ones(part) for part in parts])
+    slots = join([part.slots for part in parts])
+    rows = join([part.rows for part in parts])
+    return RowGradients(slots, rows, torch.cat(sources), per_sample_weights)
+
+
+def _weights_or_ones(gradients: RowGradients) -> Tensor:
+    if gradients.per_sample_weights is None:
+        return gradients.rows.new_ones(len(gradients.slots))
+    return gradients.per_sample_weights

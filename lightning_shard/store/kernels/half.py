@@ -3,9 +3,13 @@
 Note [Half-size rows]
 Only the store's rows are bf16. Lookups, gradients, optimizer state and the update itself are float32, and the updated
 row is rounded up or down at random, with chances that make the mean exact. Rounding to nearest would lose every update
-below 1/512 of its weight. The noise is a hash of the table's name, the step, and the value's row and column in the
-whole table, so that neither the plan nor a resume changes it. A value that bf16 holds exactly is never changed, so it
-does not matter which rows without a gradient are rounded too. What users write is rounded in the same way.
+below 1/512 of its weight. What users write is rounded in the same way. A value that bf16 holds exactly is never
+changed, so it does not matter which rows without a gradient are rounded too.
+
+The noise is a hash of the value's row and column in the whole table, so the plan does not change it, and of a seed. The
+seed is a hash of the table's name, the step, and the count of earlier roundings in that step. Without that count, a
+small write that was rounded away would be rounded away again each time. Nothing in the table shows the count, since
+such a write leaves no trace, so checkpoints hold it: see `store/saved_noise.py`.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ import xxhash
 from torch import Tensor
 
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.store.kernels.stock import TorchKernel, _blocks
+from lightning_shard.store.kernels.stock import TorchKernel, updating_in_blocks
 from lightning_shard.tensors.arrays import sum_bags
 from lightning_shard.tensors.scratch import gather_rows, scratch
 
@@ -26,15 +30,16 @@ _FACTORS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)  # Sp
 
 
 def _hash(numbers: Tensor, seed: int) -> Tensor:
-    """From int64 to int32."""
+    """Hash int64 values to int32."""
     bits = (numbers * _FACTORS[0]).add_(seed)
     for factor in _FACTORS[1:]:
-        bits.bitwise_xor_((bits >> 32).bitwise_and_(0xFFFFFFFF)).mul_(factor)
+        high_half = (bits >> 32).bitwise_and_(0xFFFFFFFF)
+        bits.bitwise_xor_(high_half).mul_(factor)
     return bits.bitwise_right_shift_(32).int()
 
 
 class Noise(NamedTuple):
-    """For a rectangle of values. The top 16 bits of a row's hash times a column's odd factor are uniform."""
+    """The noise for a rectangle of values. The top 16 bits of a row's hash times a column's odd factor are uniform."""
 
     rows: Tensor  # int32
     cols: Tensor  # int32
@@ -50,17 +55,22 @@ class Noise(NamedTuple):
 
 
 class NoiseSeeds:
-    """One table's seeds, a new one for each update."""
+    """One table's seeds, a new one each time that it is rounded."""
 
     def __init__(self, name: str, read_step: Callable[[], int]) -> None:
-        self._name, self._read_step = name, read_step
-        self._step, self._repeats = -1, 0
+        self._name = name
+        self._read_step = read_step
+        self.position = (-1, 0)  # the latest seed's step, and the count of seeds before it in that step
 
     def next(self) -> int:
-        """Updates that the step does not count, as in backward, must not share noise: its errors would add up."""
         step = self._read_step()
-        self._step, self._repeats = step, self._repeats + 1 if step == self._step else 0
-        return xxhash.xxh3_64_intdigest(ascii((self._name, step, self._repeats)).encode()) >> 1
+        last_step, repeats = self.position
+        if step == last_step:
+            repeats += 1
+        else:
+            repeats = 0
+        self.position = (step, repeats)
+        return xxhash.xxh3_64_intdigest(ascii((self._name, step, repeats)).encode()) >> 1
 
 
 def round_into(target: Tensor, values: Tensor, noise: Noise) -> None:
@@ -68,10 +78,25 @@ def round_into(target: Tensor, values: Tensor, noise: Noise) -> None:
     values.nan_to_num_(torch.nan, torch.inf, -torch.inf)  # adding to another NaN's bits could turn it into a number
     bits = torch.outer(noise.rows, noise.cols).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
     # A bf16 is the top half of a float32, and the noise carries into it with a chance equal to the dropped fraction.
-    target.view(torch.int16).copy_(bits.add_(values.view(torch.int32)).bitwise_right_shift_(16))
+    bits.add_(values.view(torch.int32))
+    target.view(torch.int16).copy_(bits.bitwise_right_shift_(16))
+
+
+def update_and_round(
+    rule: UpdateRule, arrays: Sequence[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None, noise: Noise
+) -> None:
+    """Like `TorchKernel.update`, for bf16 weights, with a row of `noise` for each slot."""
+    gradients = -gradients if rule.maximize else gradients.contiguous()
+    for part, (stored, *state) in updating_in_blocks(arrays, slots):
+        weight = stored.float()
+        own_squares = None if squares is None else squares[part]
+        rule.apply(weight, gradients[part], *state, squares=own_squares)
+        round_into(stored, weight, noise.part(part))
 
 
 class HalfKernel(TorchKernel):
+    """Reads bf16 rows as float32."""
+
     def read(
         self, weights: Tensor, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
@@ -81,19 +106,3 @@ class HalfKernel(TorchKernel):
             return rows
         every = torch.arange(len(rows), dtype=offsets.dtype, device=rows.device)
         return sum_bags(rows, every, offsets, per_sample_weights)
-
-    def update_and_round(
-        self,
-        rule: UpdateRule,
-        arrays: Sequence[Tensor],
-        slots: Tensor,
-        gradients: Tensor,
-        squares: Tensor | None,
-        noise: Noise,
-    ) -> None:
-        """`update`, with a row of `noise` for each slot."""
-        gradients = -gradients if rule.maximize else gradients.contiguous()
-        for part, (stored, *state) in _blocks(arrays, slots):
-            weight = stored.float()
-            rule.apply(weight, gradients[part], *state, squares=None if squares is None else squares[part])
-            round_into(stored, weight, noise.part(part))

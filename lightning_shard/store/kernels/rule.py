@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class UpdateRule:
 
     @property
     def loop_settings(self) -> tuple[float, ...]:
-        """For the numba kernel's loop of this rule's name, if it has one."""
+        """The settings for the numba kernel's loop of this rule's name, if it has one."""
         return self.lr, self.eps
 
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
@@ -37,3 +38,12 @@ class UpdateRule:
         `squares` is each row's mean squared gradient, for a rule that needs it when this shard has part of the row.
         """
         raise NotImplementedError
+
+
+def initial_state_value(name: str, group: Mapping[str, Any]) -> float:
+    """What an optimizer's array of this name holds for a row that was never stepped. `group` is the row's."""
+    if name == "sum":  # Adagrad
+        return group.get("initial_accumulator_value", 0)
+    if name == "step_size":  # Rprop
+        return group.get("lr") or 0
+    return 0

@@ -27,9 +27,12 @@ Spans = tuple[tuple[int, ...], ...]  # for runs of ids: their counts, their tabl
 
 def _records(rows: Tensor) -> np.ndarray:
     """A contiguous CPU tensor as one opaque value a row. NumPy moves those about twice as fast as torch moves rows."""
-    values = (rows.view(torch.int16) if rows.dtype == torch.bfloat16 else rows).numpy()
+    if rows.dtype == torch.bfloat16:  # which NumPy lacks
+        rows = rows.view(torch.int16)
+    values = rows.numpy()
     assert values.flags.c_contiguous  # or `reshape` would copy, and writes would be lost
-    return values.reshape(-1).view(f"V{math.prod(values.shape[1:]) * values.itemsize}")
+    row_bytes = math.prod(values.shape[1:]) * values.itemsize
+    return values.reshape(-1).view(f"V{row_bytes}")
 
 
 def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
@@ -43,7 +46,8 @@ def write_rows(target: Tensor, slots: Tensor, rows: Tensor) -> None:
 def fill_rows(target: Tensor, slots: Tensor, value: float) -> None:
     """`target[slots] = value`."""
     if takes_cpu_path(target) and target.is_contiguous() and target.numel():
-        _records(target)[slots.numpy()] = _records(target.new_full((1, *target.shape[1:]), value))
+        one_row = target.new_full((1, *target.shape[1:]), value)
+        _records(target)[slots.numpy()] = _records(one_row)
     else:
         target.index_fill_(0, slots, value)
 
@@ -53,7 +57,7 @@ def tiles_of(values: Tensor) -> Sequence[Tensor]:
     return values.flatten().split(_CPU_TILE if values.is_cpu else _DEVICE_TILE)
 
 
-def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
+def updating_in_blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     """Copies of the arrays' rows, a stretch of `slots` at a time. Each is written back when the next is asked for."""
     if not takes_cpu_path(slots):
         rows = [array.index_select(0, slots) for array in arrays]
@@ -61,7 +65,8 @@ def _blocks(arrays: Sequence[Tensor], slots: Tensor) -> Iterator[tuple[slice, li
         for array, updated in zip(arrays, rows, strict=True):
             array.index_copy_(0, slots, updated)
         return
-    height, indices = max(1, _BLOCK_VALUES // arrays[0].shape[1]), slots.numpy()
+    height = max(1, _BLOCK_VALUES // arrays[0].shape[1])
+    indices = slots.numpy()
     records = [_records(array) for array in arrays]
     for start in range(0, len(indices), height):
         where = indices[start : start + height]
@@ -81,7 +86,8 @@ def _prefetched_rows(array: Tensor, slots: Tensor) -> Tensor:
 class TorchKernel:
     """Works on tensors that the caller owns. Indices are int64 and in range. A `purpose` names a scratch buffer."""
 
-    sort, group = KeyOrder, SortedKeys
+    sort = KeyOrder
+    group = SortedKeys
     sums_like_torch = True  # `sum_and_update` gives exactly what `sum` and then `update` would
 
     def read(
@@ -96,44 +102,51 @@ class TorchKernel:
         """On CPU, the keys of contiguous ids, or None if one of them is not in its table."""
         counts, limits, firsts = spans
         # As unsigned numbers, negative ids are too large.
-        if (ids.numpy().view("u8") >= repeat_again(limits, counts, ids.device).numpy().view("u8")).any():
+        unsigned_limits = repeat_again(limits, counts, ids.device).numpy().view("u8")
+        if (ids.numpy().view("u8") >= unsigned_limits).any():
             return None
         return ids + repeat_again(firsts, counts, ids.device)
 
     def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
         """`rows[sources[indices]]`."""
-        return gather_rows(purpose, rows, indices if sources is None else sources.index_select(0, indices))
+        if sources is not None:
+            indices = sources.index_select(0, indices)
+        return gather_rows(purpose, rows, indices)
 
     def pool(self, purpose: str, rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
+        """Each bag's sum of `rows[indices] * weights`."""
         return sum_bags(rows, indices, offsets, weights)
 
     def sum(
         self, groups: SortedKeys, rows: Tensor, sources: Tensor | None, weights: Tensor | None, scale: float = 1
     ) -> Tensor:
+        """One sum for each group of equal keys. See `SortedKeys.sum`."""
         return groups.sum(rows, sources, weights, scale)
 
     def mark(self, marks: Tensor, gradients: RowGradients, value: int) -> None:
         """`marks[gradients.slots] = value`."""
         if takes_cpu_path(marks):
-            marks.numpy()[gradients.slots.numpy()] = value  # twice as fast as torch
+            marks.numpy()[gradients.slots.numpy()] = value  # faster than `index_fill_`
         else:
             marks.index_fill_(0, gradients.slots, value)
 
     def sum_squares(self, values: Tensor) -> float:
-        """Summed in at least float32, which may overflow."""
+        """The sum of the values' squares. It is taken in at least float32, and may overflow."""
         wide = (tile.to(torch.promote_types(tile.dtype, torch.float32)) for tile in tiles_of(values))
         return float(torch.stack([tile.dot(tile) for tile in wide]).sum(dtype=torch.float64))
 
     def sum_and_update(
         self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
     ) -> None:
-        """`update`, from a gradient that has not been summed. Row 0 of `arrays` is its slot `origin`."""
-        order, terms = gradients.order or self.sort(gradients.slots, origin + len(arrays[0])), (*gradients[1:4], scale)
-        if not takes_cpu_path(gradients.slots):  # see Note [Waiting for the device]
-            self.update(rule, arrays, order.ordered - origin, order.sum_for_each(*terms))
-        else:
+        """Like `update`, from a gradient that has not been summed. Row 0 of `arrays` is its slot `origin`."""
+        slots, rows, sources, weights, order = gradients
+        if order is None:
+            order = self.sort(slots, origin + len(arrays[0]))
+        if takes_cpu_path(slots):
             groups = self.group(order)
-            self.update(rule, arrays, groups.keys - origin, self.sum(groups, *terms))
+            self.update(rule, arrays, groups.keys - origin, self.sum(groups, rows, sources, weights, scale))
+        else:  # see Note [Waiting for the device]
+            self.update(rule, arrays, order.ordered - origin, order.sum_for_each(rows, sources, weights, scale))
 
     def update(
         self,
@@ -148,5 +161,6 @@ class TorchKernel:
         Off the CPU's path a slot may be repeated, each time with its whole gradient.
         """
         gradients = -gradients if rule.maximize else gradients.contiguous()
-        for part, (weight, *state) in _blocks(arrays, slots):
-            rule.apply(weight, gradients[part], *state, squares=None if squares is None else squares[part])
+        for part, (weight, *state) in updating_in_blocks(arrays, slots):
+            own_squares = None if squares is None else squares[part]
+            rule.apply(weight, gradients[part], *state, squares=own_squares)

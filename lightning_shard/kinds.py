@@ -22,6 +22,14 @@ def is_table(module: nn.Module) -> bool:
     return kind_of(type(module), KINDS) is not None
 
 
+def table_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module, TableKind]]:
+    """The tables in a plain model, under each of their names, with their kinds."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        kind = kind_of(type(module), KINDS)
+        if kind is not None:
+            yield name, module, kind
+
+
 def by_kind(tables: Iterable[Table]) -> dict[TableKind, list[Table]]:
     groups: dict[TableKind, list[Table]] = {}
     for table in tables:

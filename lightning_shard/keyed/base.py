@@ -5,26 +5,36 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
-from lightning_shard.deferred import initializer
-from lightning_shard.keyed.hashing import SEGMENTS
+from lightning_shard.keyed import torch_hooks
+from lightning_shard.keyed.entries import (
+    NAMES,
+    REQUIRED,
+    SETTINGS,
+    Entries,
+    history_entries,
+    read_history,
+    read_settings,
+)
 from lightning_shard.keyed.index import KeyIndex, Member
-from lightning_shard.keyed.policy import MOST_COUNT, History, Policy
-from lightning_shard.keyed.resizing import CANDIDATES, REQUIRED, SETTINGS, Restored, history_entries, read_rows
+from lightning_shard.keyed.initial_rows import Init, draw_pool
+from lightning_shard.keyed.policy import MOST_COUNT, KeyHistory, Policy
+from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.settings import Settings, describe_init
 from lightning_shard.keyed.training import Training
 from lightning_shard.plan.options import choice
 from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.memory import lazy_zeros
+from lightning_shard.store.source import SavedArray, as_tensor
 
 _MOST_SLOTS = 1 << 32
-_INT64 = -(1 << 63), (1 << 63) - 1
+_INT64_MIN = -(1 << 63)
+_INT64_MAX = (1 << 63) - 1
+_AS_DRAWN = (torch.device("cpu"), torch.float64)  # the device and dtype of the pool that the others are copies of
 
 
 class KeyedModule(nn.Module):
@@ -41,33 +51,43 @@ class KeyedModule(nn.Module):
         eviction: str = "lru",
         max_idle_steps: int | None = None,
         padding_key: int | None = None,
-        init: str | Callable[[Tensor], Any] | None = None,
+        init: Init | None = None,
         seed: int = 0,
         sparse: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.capacity = -(-_whole("capacity", capacity, 1, _MOST_SLOTS) // BUCKET) * BUCKET
-        self.embedding_dim = _whole("embedding_dim", embedding_dim, 1, _INT64[1])
-        self.policy = Policy(
-            _whole("min_count", min_count, 1, MOST_COUNT),
-            choice("eviction", eviction, ("lru", "lfu")),
-            None if max_idle_steps is None else _whole("max_idle_steps", max_idle_steps, 1, _INT64[1]),
-        )
-        self.padding_key = None if padding_key is None else _as_key(padding_key)
-        self.seed, self.sparse = _whole("seed", seed, *_INT64), sparse
-        self.history = History((self.capacity // BUCKET,))
-        # The values that initial rows are made of. It is not a buffer: it is no state, and follows no cast.
-        draw = _draw_named_pool if isinstance(init, str | None) else _draw_pool
-        self._pools = {(torch.device("cpu"), torch.float64): draw(init or "normal", self.embedding_dim)}
+        buckets = -(-_whole_number("capacity", capacity, 1, _MOST_SLOTS) // BUCKET)
+        self.capacity = buckets * BUCKET
+        self.embedding_dim = _whole_number("embedding_dim", embedding_dim, 1)
+        min_count = _whole_number("min_count", min_count, 1, MOST_COUNT)
+        eviction = choice("eviction", eviction, ("lru", "lfu"))
+        if max_idle_steps is not None:
+            max_idle_steps = _whole_number("max_idle_steps", max_idle_steps, 1)
+        self.policy = Policy(min_count, eviction, max_idle_steps)
+        self.padding_key = None if padding_key is None else _signed_padding_key(padding_key)
+        self.seed = _whole_number("seed", seed, _INT64_MIN)
+        self.sparse = sparse
+        self.history = KeyHistory((buckets,))
+        # The values that initial rows are made of. They are not a buffer: they are no state, and follow no cast.
+        self._pools = {_AS_DRAWN: draw_pool(init or "normal", self.embedding_dim)}
         device = torch.get_default_device() if device is None else torch.device(device)
         self._allocate(device, dtype or torch.get_default_dtype())
         self._training = Training(self)
+        torch_hooks.watch(self)
 
-    min_count = property(lambda self: self.policy.min_count)
-    eviction = property(lambda self: self.policy.eviction)
-    max_idle_steps = property(lambda self: self.policy.max_idle_steps)
+    @property
+    def min_count(self) -> int:
+        return self.policy.min_count
+
+    @property
+    def eviction(self) -> str:
+        return self.policy.eviction
+
+    @property
+    def max_idle_steps(self) -> int | None:
+        return self.policy.max_idle_steps
 
     def _allocate(self, device: torch.device, dtype: torch.dtype) -> None:
         self.weight = nn.Parameter(lazy_zeros((self.capacity, self.embedding_dim), dtype, device))
@@ -79,7 +99,8 @@ class KeyedModule(nn.Module):
         """Forget every key."""
         for tensor in (self.weight, *self.buffers(recurse=False)):
             tensor.zero_()
-        self.history.clock, self._training = 0, Training(self)
+        self.history.clock = 0
+        self._training = Training(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         bookkeeping = {id(self._buffers[name]) for name in self.policy.layout}
@@ -90,19 +111,26 @@ class KeyedModule(nn.Module):
                 return result
             if tensor.is_meta:  # or `to_empty` would fill the table with whatever keys that memory held
                 return torch.zeros_like(result, dtype=tensor.dtype)
-            return result if result.dtype == tensor.dtype else tensor.to(result.device)  # `type` casts integers too
+            if result.dtype != tensor.dtype:  # `Module.type` casts integers too
+                return tensor.to(result.device)
+            return result
 
         return super()._apply(convert, recurse)
 
+    @property
+    def drawn_pool(self) -> Tensor:
+        """The values that initial rows are made of, in float64 on CPU. See `initial_rows`."""
+        return self._pools[_AS_DRAWN]
+
     def pool(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """See `initial_rows`."""
+        """A cached copy of `drawn_pool`."""
         if (device, dtype) not in self._pools:
-            self._pools[device, dtype] = self._pools[torch.device("cpu"), torch.float64].to(device, dtype)
+            self._pools[device, dtype] = self.drawn_pool.to(device, dtype)
         return self._pools[device, dtype]
 
     def saved_settings(self) -> Settings:
-        """Those that its state dict records."""
-        return Settings(self.seed, self.max_idle_steps, describe_init(self.pool(torch.device("cpu"), torch.float64)))
+        """The settings that its state dict records."""
+        return Settings(self.seed, self.max_idle_steps, describe_init(self.drawn_pool), self.padding_key)
 
     def index(self) -> KeyIndex:
         arrays = {name: getattr(self, name) for name in self.policy.layout}
@@ -111,7 +139,7 @@ class KeyedModule(nn.Module):
 
     @torch.no_grad()
     def items(self) -> tuple[Tensor, Tensor]:
-        """The keys that the table holds and a copy of their rows, on CPU. Once it is sharded, a collective."""
+        """The keys that the table holds and a copy of their rows, on CPU. One rank may call it alone."""
         is_held = self.last_used >= self.policy.oldest(self.history.clock)
         return self.slot_keys[is_held].cpu(), self.weight[is_held].cpu()
 
@@ -121,130 +149,148 @@ class KeyedModule(nn.Module):
         if self.padding_key is None:
             return places, self._training.look_up(distinct, counts), None
         is_kept = distinct != self.padding_key
-        rows = nn.functional.pad(self._training.look_up(distinct[is_kept], counts[is_kept]), (0, 0, 0, 1))
-        return torch.where(is_kept, is_kept.cumsum(0) - 1, len(rows) - 1)[places], rows, len(rows) - 1
+        rows = self._training.look_up(distinct[is_kept], counts[is_kept])
+        padding_place = len(rows)
+        rows = nn.functional.pad(rows, (0, 0, 0, 1))
+        place_of_distinct = torch.where(is_kept, is_kept.cumsum(0) - 1, padding_place)
+        return place_of_distinct[places], rows, padding_place
 
     def extra_repr(self) -> str:
-        defaults = {"max_idle_steps": None, "padding_key": None, "seed": 0, "sparse": False}
-        others = "".join(f", {name}={getattr(self, name)}" for name, x in defaults.items() if getattr(self, name) != x)
-        return f"{self.capacity}, {self.embedding_dim}, min_count={self.min_count}, eviction={self.eviction!r}{others}"
+        text = f"{self.capacity}, {self.embedding_dim}, min_count={self.min_count}, eviction={self.eviction!r}"
+        for name, default in {"max_idle_steps": None, "padding_key": None, "seed": 0, "sparse": False}.items():
+            if getattr(self, name) != default:
+                text += f", {name}={getattr(self, name)}"
+        return text
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_training": None, "_pools": dict([next(iter(self._pools.items()))])}
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_training": None, "_pools": {_AS_DRAWN: self.drawn_pool}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._training = Training(self)
+        torch_hooks.watch(self)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: value for name, value in history_entries(self.history).items()})
+        for name, value in history_entries(self.history).items():
+            destination[prefix + name] = value
         destination[prefix + SETTINGS] = self.saved_settings().to_entry()
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *args: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        *args: list[str],
     ) -> None:
-        own: dict[str, Any] = {}
+        """The table's own entries are loaded here, and hidden from torch, which loads what a subclass adds."""
+        parameters = {}
+        buffers = {}
 
-        def load_own(*_: Any) -> None:
-            """As the last pre-hook, so that the user's may rename entries. Torch then loads what a subclass adds."""
-            self._load_entries(state_dict, prefix, metadata, missing)
-            own.update({name: (self._parameters | self._buffers)[name] for name in ("weight", *self.policy.layout)})
+        def load_own(*_: object) -> None:
+            self._load_entries(state_dict, prefix, bool(metadata.get("assign_to_params_buffers")), missing)
+            parameters["weight"] = self._parameters["weight"]
+            buffers.update({name: self._buffers[name] for name in self.policy.layout})
             self._parameters["weight"] = None
-            self._buffers.update(dict.fromkeys(self.policy.layout))
+            self._buffers.update(dict.fromkeys(buffers))
 
         try:
+            # It is the last pre-hook, so that the user's may rename entries first.
             with self.register_load_state_dict_pre_hook(load_own):
                 nn.Module._load_from_state_dict(self, state_dict, prefix, metadata, strict, missing, *args)
         finally:
-            if own:
-                self._parameters["weight"] = own.pop("weight")
-                self._buffers.update(own)
+            self._parameters.update(parameters)
+            self._buffers.update(buffers)
 
-    def _load_entries(self, state_dict: dict[str, Any], prefix: str, metadata: Any, missing: list[str]) -> None:
-        names = [name for name in (*REQUIRED, *CANDIDATES, SETTINGS) if prefix + name in state_dict]
-        entries = {name: state_dict.pop(prefix + name) for name in names}
-        label = f"Table '{prefix[:-1]}'" if prefix else "The table"
+    def _load_entries(self, state_dict: dict[str, SavedArray], prefix: str, assign: bool, missing: list[str]) -> None:
+        entries = {name: state_dict.pop(prefix + name) for name in NAMES if prefix + name in state_dict}
         if not entries:
             missing += [prefix + name for name in REQUIRED]
-        elif lacking := [name for name in REQUIRED if name not in entries]:
-            raise ValueError(f"{label} is keyed, and the state dict has no '{prefix}{lacking[0]}' to go with its rows.")
-        elif cast := [name for name in names if name != "weight" and entries[name].dtype.is_floating_point]:
-            raise ValueError(
-                f"{label} needs '{prefix}{cast[0]}' as integers, and it was cast to {entries[cast[0]].dtype}, which "
-                "loses keys. Cast only the floating-point entries of a state dict."
-            )
-        else:
-            # Another width has other initial rows too, and `_restore` names that cause.
-            if SETTINGS in entries and entries["weight"].shape[1:] == (self.embedding_dim,):
-                saved = Settings.from_entry(entries[SETTINGS])
-                self.saved_settings().check_initial_rows(saved, label, prefix + SETTINGS)
-            self._restore(label, entries, metadata.get("assign_to_params_buffers"))
+            return
+        label = f"Table '{prefix[:-1]}'" if prefix else "The table"
+        _check_entries(label, entries, prefix)
+        # Another width has other initial rows too, and `_restored` names that cause.
+        if entries["weight"].shape[1:] == (self.embedding_dim,):
+            self.check_settings(label, entries, prefix)
+        self._restore(label, entries, assign)
 
-    def _restored(self, label: str, entries: dict[str, Any]) -> Restored:
-        shape = (int(entries["bucket_counts"][-1]) * BUCKET, self.embedding_dim)
+    def check_settings(self, label: str, entries: Entries, prefix: str) -> None:
+        """Raise if keys would read other rows than in the saved table."""
+        saved = read_settings(entries)
+        if saved is not None:
+            self.saved_settings().check_initial_rows(saved, label, prefix + SETTINGS)
+
+    def _restored(self, label: str, entries: Entries) -> Restored:
+        """Take over the saved history, and return the arrays to fill the table from."""
+        shape = (read_history(entries).capacity, self.embedding_dim)
         if tuple(entries["weight"].shape) != shape:
             raise ValueError(
                 f"{label} needs saved rows of shape {shape}, not {tuple(entries['weight'].shape)}. Its width must stay "
                 "the same, and the state dict must be the whole table's."
             )
         restored = Restored(label, entries, self.policy, self.capacity)
-        self.history.bucket_counts, self.history.clock = restored.history.bucket_counts, restored.history.clock
+        self.history.bucket_counts = restored.history.bucket_counts
+        self.history.clock = restored.history.clock
         return restored
 
     @torch.no_grad()
-    def _restore(self, label: str, entries: dict[str, Any], assign: bool) -> None:
+    def _restore(self, label: str, entries: Entries, assign: bool) -> None:
         if self.weight.is_meta and not (assign or getattr(entries["weight"], "is_meta", False)):
             warnings.warn(f"{label} is on the meta device, so it loads nothing. Pass `assign=True`.", stacklevel=2)
         restored = self._restored(label, entries)
         for name, source in restored.arrays.items():
-            values = source if isinstance(source, Tensor) else read_rows(source, range(self.capacity))
-            if assign:
-                values = values.contiguous()
-                setattr(self, name, nn.Parameter(values, self.weight.requires_grad) if name == "weight" else values)
-            else:
+            values = as_tensor(source)
+            if not assign:
                 getattr(self, name).copy_(values)
-        is_resized = restored.saved_capacity != self.capacity
-        if is_resized:  # until the next step, which may never come, `restored` needs the saved keys but not their rows
-            restored.arrays.clear()
-            del entries["weight"]
-            entries.update({name: x.clone() for name, x in entries.items() if isinstance(x, Tensor)})
-        self._training = Training(self, restored if is_resized else None)
+            elif name == "weight":
+                self.weight = nn.Parameter(values.contiguous(), self.weight.requires_grad)
+            else:
+                setattr(self, name, values.contiguous())
+        if restored.saved_capacity == self.capacity:
+            self._training = Training(self)
+        else:
+            restored.release_state_dict()  # since the step that it waits for may never come
+            self._training = Training(self, restored)
+
+
+def _check_entries(label: str, entries: Entries, prefix: str) -> None:
+    for name in REQUIRED:
+        if name not in entries:
+            raise ValueError(f"{label} is keyed, and the state dict has no '{prefix}{name}' to go with its rows.")
+    for name, entry in entries.items():
+        if name != "weight" and entry.dtype.is_floating_point:
+            raise ValueError(
+                f"{label} needs '{prefix}{name}' as integers, and it was cast to {entry.dtype}, which loses keys. "
+                "Cast only the floating-point entries of a state dict."
+            )
 
 
 def as_keys(keys: Tensor) -> Tensor:
+    """The keys as int64. An unsigned key is the signed one with the same bits."""
     if not isinstance(keys, Tensor) or keys.dtype not in (torch.int64, torch.int32, torch.uint64):
         found = keys.dtype if isinstance(keys, Tensor) else type(keys).__name__
         raise TypeError(f"A keyed table needs its keys as an int64, int32 or uint64 tensor, not {found}.")
-    return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys if keys.dtype == torch.int64 else keys.long()
+    if keys.dtype == torch.int64:
+        return keys
+    if keys.dtype == torch.uint64:
+        return keys.view(torch.int64)
+    return keys.long()
 
 
-def _as_key(padding_key: Any) -> int:
-    """An unsigned key is the signed one with the same bits."""
-    return (_whole("padding_key", padding_key, _INT64[0], (1 << 64) - 1) - _INT64[0]) % (1 << 64) + _INT64[0]
+def _signed_padding_key(padding_key: object) -> int:
+    key = _whole_number("padding_key", padding_key, _INT64_MIN, (1 << 64) - 1)
+    if key > _INT64_MAX:
+        return key - (1 << 64)
+    return key
 
 
-def _whole(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= operator.index(value) <= most:
-        limits = f"of at least {least}" if most == _INT64[1] and least > 0 else f"from {least:,} to {most:,}"
-        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
-    return operator.index(value)
-
-
-def _draw_pool(init: str | Callable[[Tensor], Any], width: int) -> Tensor:
-    """In a new thread, to escape the caller's modes: `init_module(empty_init=True)` would skip the initialiser."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_fill_pool, init, width).result()
-
-
-_draw_named_pool = lru_cache(maxsize=16)(_draw_pool)  # a function may be unhashable, or give other values next time
-
-
-def _fill_pool(init: str | Callable[[Tensor], Any], width: int) -> Tensor:
-    rows, columns = 1 << min(16, max(10, 18 - (width - 1).bit_length())), -(-width // SEGMENTS)
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        block = torch.zeros(rows, width, dtype=torch.float32, device="cpu")
-        result = initializer(init)(block)
-        block = result if isinstance(result, Tensor) and result.shape == block.shape else block
-        return nn.functional.pad(block.double(), (0, SEGMENTS * columns - width)).view(rows, SEGMENTS, columns)
+def _whole_number(name: str, value: object, least: int, most: int = _INT64_MAX) -> int:
+    if isinstance(value, SupportsIndex) and not isinstance(value, bool) and least <= operator.index(value) <= most:
+        return operator.index(value)
+    if most == _INT64_MAX and least > 0:
+        limits = f"of at least {least}"
+    else:
+        limits = f"from {least:,} to {most:,}"
+    raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")

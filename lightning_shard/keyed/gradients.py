@@ -1,4 +1,4 @@
-"""The owner's side of keyed tables' gradients and steps. See Note [Keys wait for the step]."""
+"""The owner's side of keyed tables' gradients and steps. See Note [Only the step admits keys]."""
 
 from __future__ import annotations
 
@@ -33,19 +33,22 @@ class KeyedGradients:
         for store, tables in by_store(self.tables).items():
             keys = keys_in(store)
             keys.arrived.clear()  # of a pass that failed
-            if not all(flags := _flags(store, _pending(tables))):
-                keys.pending.remove([not flag for flag in flags])
-            keys.pending.reopen(partial(_take, store, _pending(tables)))
+            pending_tables = _pending(tables)
+            is_pending = _flags(store, pending_tables)
+            if not all(is_pending):
+                keys.pending.remove([not flag for flag in is_pending])
+            keys.pending.reopen(partial(_take, store, pending_tables))
 
     def after_lookups(self, used_by_key: Sequence[Table], ranks: int) -> None:
         for table in keyed(used_by_key):
             table.has_pending_keys = True
         for store in by_store(_pending(self.tables)):
             keys = keys_in(store)
-            arrived, keys.arrived = keys.arrived, []
-            sightings = [seen for seen, _ in arrived]
+            arrived = keys.arrived
+            keys.arrived = []
+            seen_keys = [seen for seen, _ in arrived]
             gradients = [rows for _, rows in arrived]
-            self._waiting[store] = keys.pending.add(sightings, gradients, 1 / ranks)
+            self._waiting[store] = keys.pending.add(seen_keys, gradients, 1 / ranks)
 
     def before_direct_gradients(self) -> None:
         """As in the plain module, direct uses of `weight` come before new keys take slots."""
@@ -59,15 +62,22 @@ class KeyedGradients:
         for store, tables in by_store(_pending(self.tables)).items():
             if store in self._unsummed.stores:
                 self._unsummed.build()
-            new, carried = keys_in(store).pending.new_slots, keys_in(store).pending.take_carried()
+            pending = keys_in(store).pending
+            new = pending.new_slots
+            carried = pending.take_carried()
             if any(table.gradient.value is not None for table in tables):
                 _take(store, tables, new)  # what the keys that are to be evicted have got
+            # A table's hooks must not see the carried gradients again, so those join its earlier gradient.
             for table in tables:
-                if (gradient := earlier.get(table)) is not None:
-                    is_own = (new >= table.start) & (new < table.stop)
-                    own = None if carried is None else carried[is_own]
-                    earlier[table] = with_rows(gradient, new[is_own] - table.start, own)
-                    carried = None if carried is None else carried.masked_fill(is_own[:, None], 0)
+                gradient = earlier.get(table)
+                if gradient is None:
+                    continue
+                is_own = (new >= table.start) & (new < table.stop)
+                own = None
+                if carried is not None:
+                    own = carried[is_own]
+                    carried = carried.masked_fill(is_own[:, None], 0)
+                earlier[table] = with_rows(gradient, new[is_own] - table.start, own)
             parts = [RowGradients(*self._waiting.pop(store))]
             if carried is not None:
                 parts.append(RowGradients(new, carried))
@@ -79,6 +89,7 @@ def _pending(tables: Sequence[Table]) -> list[Table]:
 
 
 def _flags(store: RowStore, tables: Sequence[Table]) -> list[bool]:
+    """For each member of the store's index, whether it is one of `tables`."""
     chosen = set(tables)
     return [member in chosen for member in keys_in(store).members]
 
@@ -91,18 +102,23 @@ def _by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Iterat
 
 
 def _take(store: RowStore, tables: Sequence[Table], slots: Tensor) -> Tensor:
-    parts = [take_rows(x.local, rows) for x, rows in _by_table(store, tables, slots) if x.gradient.value is not None]
-    return torch.cat([store.read_rows(slots[:0]), *(part.to(store.device) for part in parts)])
+    """Remove the rows at these slots from the tables' gradients, and return them."""
+    parts = [store.no_gradients().rows]
+    for table, rows in _by_table(store, tables, slots):
+        if table.gradient.value is not None:
+            parts.append(take_rows(table.local, rows).to(store.device))
+    return torch.cat(parts)
 
 
 def admit(tables: Sequence[KeyedTable]) -> None:
-    """At an optimizer's step, on every rank."""
+    """Write the new keys and their initial rows. Every rank calls it, at an optimizer's step."""
     due = [table for table in tables if table.has_pending_keys and table.gradient.awaits_step]
     for store, members in by_store(due).items():
         pending = keys_in(store).pending
         new = pending.commit(_flags(store, members))
-        pending.index.write_initial_rows(store.slots_for_write(new.slots), new.slots, new.firsts, new.keys)
-        for member, rows in _by_table(store, members, new.slots):  # only those rows need leave a cache, and they have
+        weights = store.slots_for_write(new.slots)  # these rows' optimizer state may now be written too
+        pending.index.write_initial_rows(weights, new.slots, new.bucket_starts, new.keys)
+        for member, rows in _by_table(store, members, new.slots):
             assert isinstance(member, KeyedTable)
             member.resets.admitted(member.local, rows)
     for table in due:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,13 +12,17 @@ from typing_extensions import override
 from lightning_shard.compat import profiler_label
 from lightning_shard.deferred import Deferred, Recipe
 from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.keyed.entries import NAMES, REQUIRED, SETTINGS, history_entries
 from lightning_shard.keyed.gradients import KeyedGradients, admit
+from lightning_shard.keyed.optimizers import check_steps_rows_apart
+from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.sharded import ShardedKeyed
 from lightning_shard.keyed.table import KeyedTable, keyed
-from lightning_shard.nn.kind import StateHolder, TableKind
+from lightning_shard.nn.kind import ParameterGroup, StateHolder, TableKind
 from lightning_shard.nn.modules import Sharded
 from lightning_shard.nn.patching import replacing
 from lightning_shard.store.memory import lazy_zeros
+from lightning_shard.store.source import SavedArray, as_tensor
 from lightning_shard.store.table import Table
 from lightning_shard.store.unsummed import UnsummedGradients
 
@@ -53,12 +56,35 @@ class KeyedKind(TableKind):
         return KeyedGradients(keyed(tables), unsummed)
 
     @override
-    def before_step(self, groups: Mapping[Table, Mapping[str, Any]], state: StateHolder) -> None:
+    def before_step(self, groups: Mapping[Table, ParameterGroup], state: StateHolder) -> None:
         tables = keyed(groups)
         with profiler_label("admit_keys"):
             for table in tables:
+                if table.gradient.exists:
+                    check_steps_rows_apart(f"Keyed table '{table.name}'", groups[table])
                 table.resets.stepping(table.local, state, groups[table])
             admit(tables)
+
+    @override
+    def fit_saved_entries(self, module: nn.Module, name: str, state: dict[str, SavedArray]) -> None:
+        assert isinstance(module, KeyedModule)
+        prefix = f"{name}."
+        if any(prefix + key not in state for key in REQUIRED):
+            return  # the caller reports what is missing
+        entries = {key: state.pop(prefix + key) for key in NAMES if prefix + key in state}
+        restored = Restored(f"Table '{name}'", entries, module.policy, module.capacity)
+        fitted = {key: as_tensor(array) for key, array in restored.arrays.items()}
+        fitted |= history_entries(restored.history)
+        # What an older file does not record is taken to be as in the module.
+        own = module.saved_settings().to_entry()
+        saved = as_tensor(entries.get(SETTINGS, own))
+        fitted[SETTINGS] = torch.cat([saved, own[len(saved) :]])
+        state.update({prefix + key: value for key, value in fitted.items()})
+
+    @override
+    def check_saved_entries(self, module: nn.Module, name: str, state: Mapping[str, SavedArray]) -> None:
+        assert isinstance(module, KeyedModule)
+        module.check_settings(f"Table '{name}'", {SETTINGS: state[f"{name}.{SETTINGS}"]}, f"{name}.")
 
 
 def _with_deferred_weight(allocate: Callable[..., None]) -> Callable[..., None]:

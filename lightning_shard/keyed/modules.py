@@ -40,7 +40,8 @@ class KeyedEmbedding(KeyedModule):
         return self._embed(as_keys(input))
 
     def _embed(self, keys: Tensor) -> Tensor:
-        return F.embedding(*self._distinct_rows(keys))
+        places, rows, padding = self._distinct_rows(keys)
+        return F.embedding(places, rows, padding)
 
 
 class KeyedEmbeddingBag(KeyedModule):
@@ -67,29 +68,40 @@ class KeyedEmbeddingBag(KeyedModule):
     ) -> None:
         mode = choice("mode", mode, ("sum", "mean", "max"))
         super().__init__(capacity, embedding_dim, device=device, **options)
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = mode
+        self.include_last_offset = include_last_offset
 
     @torch.compiler.disable
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         has_end = self.include_last_offset
         if getattr(input, "is_nested", False):
-            (input, offsets), has_end = _unnest(input), True
-            per_sample_weights = None if per_sample_weights is None else _unnest(per_sample_weights)[0]
+            input, offsets = _unnest(input)
+            has_end = True
+            if per_sample_weights is not None:
+                per_sample_weights, _ = _unnest(per_sample_weights)
         keys = as_keys(input)
         _check_bags(keys, offsets, per_sample_weights)
         if offsets is not None and keys.dim() == 1 and (has_end or not len(offsets)):  # keys in no bag are not seen
             end = int(offsets[-1]) if len(offsets) else 0
-            keys, per_sample_weights = keys[:end], None if per_sample_weights is None else per_sample_weights[:end]
+            keys = keys[:end]
+            if per_sample_weights is not None:
+                per_sample_weights = per_sample_weights[:end]
         return self._pool(keys, offsets, per_sample_weights, has_end)
 
     def _pool(self, keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool) -> Tensor:
         places, rows, padding = self._distinct_rows(keys)
+        if not len(rows):  # `embedding_bag` needs a row, even for empty bags
+            rows = F.pad(rows, (0, 0, 0, 1))
+        if offsets is not None:
+            offsets = offsets.long()
+        if per_sample_weights is not None:
+            per_sample_weights = per_sample_weights.to(rows.dtype)
         return F.embedding_bag(
             places,
-            rows if len(rows) else F.pad(rows, (0, 0, 0, 1)),
-            None if offsets is None else offsets.long(),
+            rows,
+            offsets,
             mode=self.mode,
-            per_sample_weights=None if per_sample_weights is None else per_sample_weights.to(rows.dtype),
+            per_sample_weights=per_sample_weights,
             include_last_offset=has_end and offsets is not None,
             padding_idx=padding,
         )
@@ -102,7 +114,8 @@ def _unnest(nested: Any) -> tuple[Tensor, Tensor]:
     """Its values and offsets, without the gaps that `torch.nested.narrow` leaves."""
     if nested.layout != torch.jagged:
         raise TypeError(f"A keyed table needs nested arguments to have layout=torch.jagged, not {nested.layout}.")
-    nested = nested if nested.lengths() is None else nested.contiguous()
+    if nested.lengths() is not None:
+        nested = nested.contiguous()
     return nested.values(), nested.offsets()
 
 

@@ -1,18 +1,21 @@
-"""A keyed table's settings, and the part of its state that is the same on every rank."""
+"""A keyed table's rules for admission and eviction, and the part of its state that is the same on every rank."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_shard.plan.placement import BUCKET
 
-MOST_COUNT = 255  # at which counts stop
-SOON = 32  # steps: a key that is evicted after fewer idle ones shows that the table is too small
-_CROWDED = 0.1  # the share of new keys that push out such a key, or find no room, from which that is said
+MOST_COUNT = 255  # counts of uses and of sightings stop here
+RECENT_STEPS = 32  # evicting a key that was used within this many steps shows that the table is too small
+PROTECTED = 1 << 50  # a score above every key's, for slots that may not be evicted
+# A warning is due once this share of the new keys, and at least this many, evict a recent key or find no room.
+_CROWDED_SHARE = 0.1
+_CROWDED_COUNT = 8
 
 
 @dataclass(frozen=True)
@@ -26,41 +29,49 @@ class Policy:
     @property
     def layout(self) -> dict[str, torch.dtype]:
         """The bookkeeping: arrays with one value a slot, by their names in a state dict. They start at zero."""
-        held = {"slot_keys": torch.int64, "last_used": torch.int32, "uses": torch.uint8}
-        return held | ({"candidate_keys": torch.int64, "candidate_counts": torch.uint8} if self.min_count > 1 else {})
-
-    @property
-    def bytes_a_slot(self) -> int:
-        return sum(dtype.itemsize for dtype in self.layout.values())
+        layout = {"slot_keys": torch.int64, "last_used": torch.int32, "uses": torch.uint8}
+        if self.min_count > 1:
+            layout |= {"candidate_keys": torch.int64, "candidate_counts": torch.uint8}
+        return layout
 
     def oldest(self, clock: int) -> int:
-        """The least `last_used` of a slot that holds a key. Idle keys are forgotten by this test, with no sweep."""
-        return 1 if self.max_idle_steps is None else max(1, clock - self.max_idle_steps)
+        """The least `last_used` of a slot that holds a key."""
+        return oldest_held(clock, self.max_idle_steps)
 
-    def worth(self, last_used: Any, uses: Any) -> Any:
-        """Above 0 and below 2**39. The key of least worth is evicted first."""
-        return last_used.long() + (uses.long() << 31) if self.eviction == "lfu" else last_used.long()
+    def score(self, last_used: Tensor, uses: Tensor) -> Tensor:
+        """Above 0 and below 2**39. The key with the lowest score is evicted first."""
+        if self.eviction == "lfu":
+            return last_used.long() + (uses.long() << 31)
+        return last_used.long()
+
+
+def oldest_held(clock: int, max_idle_steps: int | None) -> int:
+    """The least `last_used` of a slot that holds a key. Idle keys are forgotten by this test, with no sweep."""
+    if max_idle_steps is None:
+        return 1
+    return max(1, clock - max_idle_steps)
 
 
 @dataclass
-class History:
+class KeyHistory:
     bucket_counts: tuple[int, ...]  # see Note [Buckets]
     clock: int = 0  # the optimizer steps that have trained the table
-    tally: Counter[str] = field(default_factory=Counter)  # on this rank, since it was last read
+    events: Counter[str] = field(default_factory=Counter)  # on this rank, since they were last read
     has_warned: bool = False
 
     @property
     def capacity(self) -> int:
         return self.bucket_counts[-1] * BUCKET
 
-    def crowding(self, name: str, tally: Counter[str]) -> str | None:
-        """The warning to give, once, if `tally` shows that the table is too small."""
-        lost, new = tally["early_evictions"] + tally["rejections"], tally["admissions"] + tally["rejections"]
-        if self.has_warned or lost < max(_CROWDED * new, 8):
+    def crowding_warning(self, name: str, events: Counter[str]) -> str | None:
+        """The warning to give, once, if `events` show that the table is too small."""
+        lost = events["early_evictions"] + events["rejections"]
+        new = events["admissions"] + events["rejections"]
+        if self.has_warned or lost < max(_CROWDED_SHARE * new, _CROWDED_COUNT):
             return None
         self.has_warned = True
         return (
-            f"{name} is too small for its keys. Of {new:,} new ones, {tally['early_evictions']:,} evicted a key that "
-            f"was admitted or used in the last {SOON} steps, and {tally['rejections']:,} found no room. Raise its "
-            f"`capacity` from {self.capacity:,}, or raise `min_count`."
+            f"{name} is too small for its keys. Of {new:,} new ones, {events['early_evictions']:,} evicted a key that "
+            f"was admitted or used in the last {RECENT_STEPS} steps, and {events['rejections']:,} found no room. "
+            f"Raise its `capacity` from {self.capacity:,}, or raise `min_count`."
         )

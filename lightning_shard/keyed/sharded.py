@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_shard.keyed.admission import StateResets
 from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.keyed.entries import Entries, last_used_to_load, read_history
 from lightning_shard.keyed.requests import ReadKeyed
+from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
 from lightning_shard.nn.modules import ComputingWithWeight, load_weight
 from lightning_shard.phase import Phase
+from lightning_shard.store.source import as_tensor
 from lightning_shard.weight.remote.nodes import Bookkeeping
 from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.tensors import ShardedTensor, on_cpu
@@ -27,7 +30,7 @@ class ShardedKeyed(ComputingWithWeight):
     sharded_table: KeyedTable
     mode: str
     padding_key: int | None
-    _restored: Any
+    _restored: Callable[[str, Entries], Restored]
 
     def _embed(self, keys: Tensor) -> Tensor:
         return self._look_up(embedding_lookup(self.sharded_table, keys))
@@ -37,7 +40,8 @@ class ShardedKeyed(ComputingWithWeight):
 
     def _look_up(self, lookup: Lookup) -> Tensor:
         refuse_tracing(lookup.table)
-        lookup.is_by_key, lookup.skip = True, self.padding_key
+        lookup.is_by_key = True
+        lookup.skip = self.padding_key
         return look_up(engine_of(lookup.table), lookup)
 
     @torch.compiler.disable
@@ -56,10 +60,13 @@ class ShardedKeyed(ComputingWithWeight):
         table = self.sharded_table
         if not isinstance(table.weight, ShardedTensor):
             return table.bookkeeping()
-        leaves = {name: Bookkeeping((table.rows,), x, table.name, name) for name, x in table.policy.layout.items()}
-        return {name: ShardedTensor.of(View.to(table, leaf)) for name, leaf in leaves.items()}
+        arrays: dict[str, Tensor] = {}
+        for name, dtype in table.policy.layout.items():
+            leaf = Bookkeeping((table.rows,), dtype, table.name, name)
+            arrays[name] = ShardedTensor.of(View.to(table, leaf))
+        return arrays
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         buffers = self._buffers
         self._buffers = buffers | self._bookkeeping()
         try:
@@ -67,7 +74,7 @@ class ShardedKeyed(ComputingWithWeight):
         finally:
             self._buffers = buffers
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         names = tuple(self.sharded_table.policy.layout)
         arrays = dict(zip(names, self._read(names, only_held=False), strict=True))
         return super().__getstate__() | {"_buffers": self._buffers | arrays}
@@ -76,24 +83,48 @@ class ShardedKeyed(ComputingWithWeight):
         raise RuntimeError(f"Table '{self.sharded_table.name}' is sharded. Call `strategy.unshard()` to reset it.")
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        KeyedModule._load_from_state_dict(self, *args, **kwargs)  # type: ignore[arg-type]
+        assert isinstance(self, KeyedModule)
+        KeyedModule._load_from_state_dict(self, *args, **kwargs)  # and not `Sharded`'s, which knows only `weight`
 
     @torch.no_grad()
-    def _restore(self, label: str, entries: dict[str, Any], assign: bool) -> None:
-        table, service = self.sharded_table, service_of(self.sharded_table)
+    def _restore(self, label: str, entries: Entries, assign: bool) -> None:
+        table = self.sharded_table
+        service = service_of(table)
         service.engine.flush()  # queued lookups must find the earlier keys, in the earlier buckets
-        is_same = tuple(entries["bucket_counts"].tolist()) == table.history.bucket_counts
-        if table.shows_shard and is_same and entries["weight"].shape == table.local_shape != (table.rows, table.cols):
-            load_weight(table, entries["weight"])
-            for name, own in table.bookkeeping().items():
-                own.copy_(entries.get(name, 0))  # one that was saved with `min_count=1` has no candidates
-            table.history.clock, table.has_pending_keys, table.resets = int(entries["clock"]), False, StateResets()
+        if _is_own_shard(table, entries):
+            _load_shard(table, entries)
             return
         # Values that are read from shards, maybe this table's own, are read before any is written.
+        entries = dict(entries)
         with service.quietly():
-            entries = {name: on_cpu(x).clone() if isinstance(x, ShardedTensor) else x for name, x in entries.items()}
-        with service.loading(table) if isinstance(table.weight, ShardedTensor) else nullcontext():
+            for name, entry in entries.items():
+                if isinstance(entry, ShardedTensor):
+                    entries[name] = on_cpu(entry).clone()
+        with ExitStack() as stack:
+            if isinstance(table.weight, ShardedTensor):
+                stack.enter_context(service.loading(table))
             restored = self._restored(label, entries)
-            table.restored = restored if service.engine.phases.state is Phase.RESTORING else None
+            is_resuming = service.engine.phases.state is Phase.RESTORING  # optimizer state may then follow
+            table.restored = restored if is_resuming else None
             table.load(restored.arrays["weight"])
             table.load_bookkeeping({name: restored.arrays[name] for name in table.policy.layout})
+
+
+def _is_own_shard(table: KeyedTable, entries: Entries) -> bool:
+    """Whether `entries` are this rank's part of the table, as inside `local_shards()`, and not all of it."""
+    if not table.shows_shard or table.local_shape == (table.rows, table.cols):
+        return False
+    has_same_buckets = read_history(entries).bucket_counts == table.history.bucket_counts
+    return has_same_buckets and entries["weight"].shape == table.local_shape
+
+
+def _load_shard(table: KeyedTable, entries: Entries) -> None:
+    load_weight(table, entries["weight"])
+    entries = {**entries, "last_used": last_used_to_load(entries, table.policy.max_idle_steps)}
+    for name, own in table.bookkeeping().items():
+        if name in entries:
+            own.copy_(as_tensor(entries[name]))
+        else:  # a table that was saved with `min_count=1` has no candidates
+            own.zero_()
+    table.history.clock = read_history(entries).clock
+    table.forget_pending_step()

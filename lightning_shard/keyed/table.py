@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -14,35 +14,44 @@ from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
-from lightning_shard.keyed.admission import StateResets
 from lightning_shard.keyed.base import KeyedModule
-from lightning_shard.keyed.policy import History, Policy
+from lightning_shard.keyed.entries import CANDIDATES, SCALARS
+from lightning_shard.keyed.optimizers import StateResets
+from lightning_shard.keyed.policy import KeyHistory, Policy
 from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.store_keys import StoreKeys, keys_in
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.store.base import RowStore
-from lightning_shard.store.table import Table, read_shard
+from lightning_shard.store.source import SavedArray, as_tensor, read_shard
+from lightning_shard.store.table import Table
+
+
+class _ModuleState(NamedTuple):
+    bookkeeping: dict[str, Tensor]
+    history: KeyHistory
 
 
 class KeyedTable(Table):
     has_fixed_rows = False
+    scalar_entries = SCALARS
+    optional_arrays = CANDIDATES
 
     def __init__(self, modules: dict[str, Any]) -> None:
         super().__init__(modules)
         self.module: KeyedModule = next(iter(modules.values()))
         self.policy: Policy = self.module.policy
-        # The whole bookkeeping, as tensors or `Source`s, until the table has a place.
-        self._unplaced: dict[str, Any] = {name: getattr(self.module, name) for name in self.policy.layout}
+        bookkeeping = {name: getattr(self.module, name) for name in self.policy.layout}
+        self._unplaced: dict[str, SavedArray] = dict(bookkeeping)  # the whole arrays, until the table has a place
         # What the module gets back if it never has one. Rows that were loaded meanwhile are dropped, so keys are too.
-        self._as_found: tuple[dict[str, Tensor], History] | None = dict(self._unplaced), replace(self.history)
-        self.history.tally.clear()  # or the ranks would each report the plain module's training
+        self._as_found: _ModuleState | None = _ModuleState(bookkeeping, replace(self.history))
+        self.history.events.clear()  # or the ranks would each report the plain module's training
         self.restored: Restored | None = None  # the latest load, while optimizer state may still follow it
         self.has_pending_keys = False  # a backward pass has looked it up since its last step, on some rank
         self.resets = StateResets()
 
     @property
-    def history(self) -> History:
+    def history(self) -> KeyHistory:
         return self.module.history
 
     @property
@@ -55,15 +64,14 @@ class KeyedTable(Table):
 
     @property
     def index_kind(self) -> tuple[Policy, int]:
-        pool = self.module.pool(torch.device("cpu"), torch.float64)
-        return self.policy, xxhash.xxh3_64_intdigest(pool.numpy().data)
+        return self.policy, xxhash.xxh3_64_intdigest(self.module.drawn_pool.numpy().data)
 
     def new_index(self, store: RowStore, tables: Sequence[Table], rank: int) -> StoreKeys:
         return StoreKeys(store, {table: table.module for table in keyed(tables)}, rank)
 
     @property
     def module_settings(self) -> Hashable:
-        return self.index_kind, self.module.seed
+        return self.index_kind, self.module.seed, self.module.padding_key
 
     def set_options(self, options: TableOptions) -> None:
         if options.init is not None:
@@ -78,12 +86,13 @@ class KeyedTable(Table):
     def unmark(self) -> None:
         super().unmark()
         if self._as_found is not None:
-            buffers, self.module.history = self._as_found
-            self.module._buffers.update(buffers)
+            self.module.history = self._as_found.history
+            self.module._buffers.update(self._as_found.bookkeeping)
 
     def bind(self, plan: TablePlan, stores: Sequence[RowStore], mesh: Mesh) -> None:
         super().bind(plan, stores, mesh)
-        self._as_found, self.resets = None, StateResets()  # its rows count from the start of the earlier shard
+        self._as_found = None
+        self.resets = StateResets()  # the old one's rows count from the start of the earlier shard
 
     def unbind(self, wholes: Mapping[str, Tensor]) -> None:
         super().unbind(wholes)
@@ -91,13 +100,19 @@ class KeyedTable(Table):
 
     def bookkeeping(self) -> dict[str, Tensor]:
         if self._as_found is not None:  # as `weight` is, until loaded values have a place
-            return self._as_found[0]
+            return self._as_found.bookkeeping
         if self.store is None:
             return {name: torch.empty(0, dtype=dtype, device=self.device) for name, dtype in self.policy.layout.items()}
         return {name: array[self.start : self.stop] for name, array in keys_in(self.store).index.arrays.items()}
 
-    def load_bookkeeping(self, arrays: Mapping[str, Any]) -> None:
-        self.has_pending_keys, self.resets = False, StateResets()
+    def forget_pending_step(self) -> None:
+        """Other keys are being loaded, so what is known of the present ones no longer holds."""
+        self.has_pending_keys = False
+        self.resets = StateResets()
+
+    def load_bookkeeping(self, arrays: Mapping[str, SavedArray]) -> None:
+        """Fill this rank's part from whole arrays, now or once the table has a place."""
+        self.forget_pending_step()
         if self.plan is None:
             self._unplaced = dict(arrays)
             return
@@ -112,18 +127,24 @@ class KeyedTable(Table):
         history = self.history
         own = history.bucket_counts, history.clock
         history.bucket_counts, history.clock = channel.broadcast_object(f"the keys of table '{self.name}'", own)
-        wholes, self._unplaced = self._unplaced, {}
-        return wholes if history.clock else {}  # a table that was never stepped has no keys
+        unplaced = self._unplaced
+        self._unplaced = {}
+        if not history.clock:  # a table that was never stepped has no keys
+            return {}
+        return {name: as_tensor(array) for name, array in unplaced.items()}
 
     def check_shape(self, saved: torch.Size) -> None:
         if tuple(saved[1:]) != (self.cols,):
             super().check_shape(saved)
 
     def fit_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        if self.restored is None:
-            return dict(state)
-        shapes = [(self.restored.saved_capacity,), (self.restored.saved_capacity, self.cols)]
-        return {name: self.restored.fit(x) if getattr(x, "shape", None) in shapes else x for name, x in state.items()}
+        fitted = dict(state)
+        if self.restored is not None:
+            slots = self.restored.saved_capacity
+            for name, value in state.items():
+                if getattr(value, "shape", None) in [(slots,), (slots, self.cols)]:
+                    fitted[name] = self.restored.fit(value)
+        return fitted
 
     def end_restore(self) -> None:
         self.restored = None
@@ -136,13 +157,13 @@ class KeyedTable(Table):
         return self.bookkeeping()["last_used"] >= self.policy.oldest(self.history.clock)
 
     def take_event_counts(self) -> Counter[str]:
-        counts = self.history.tally.copy()
+        counts = self.history.events.copy()
         counts["held"] = int(self.held_keys().count_nonzero())
-        self.history.tally.clear()
+        self.history.events.clear()
         return counts
 
     def summarize_events(self, total: Counter[str], warns: bool) -> dict[str, float]:
-        message = self.history.crowding(f"Keyed table '{self.name}'", total)
+        message = self.history.crowding_warning(f"Keyed table '{self.name}'", total)
         if message and warns:
             warnings.warn(message, stacklevel=2)
         values = {event: float(total[event]) for event in ("admissions", "evictions", "rejections")}

@@ -16,15 +16,18 @@ from torch import Tensor, nn
 from lightning_shard import deferred
 from lightning_shard.nn.modules import MIXINS, ComputingWithWeight, Sharded
 from lightning_shard.nn.patching import replacing
+from lightning_shard.store.source import SavedArray
 from lightning_shard.store.table import Table
 from lightning_shard.store.unsummed import UnsummedGradients
+
+ParameterGroup = Mapping[str, Any]  # one of an optimizer's `param_groups`, whose settings have any type
 
 
 class StateHolder(Protocol):
     """An optimizer or, for sharded tables, what holds this rank's part of its state."""
 
     @property
-    def state(self) -> Mapping[Tensor, Mapping[str, Any]]: ...
+    def state(self) -> Mapping[Tensor, Mapping[str, object]]: ...
 
 
 class BackwardHooks(Protocol):
@@ -67,8 +70,17 @@ class TableKind:
     def backward_hooks(self, tables: Sequence[Table], unsummed: UnsummedGradients) -> BackwardHooks | None:
         return None
 
-    def before_step(self, groups: Mapping[Table, Mapping[str, Any]], state: StateHolder) -> None:
+    def before_step(self, groups: Mapping[Table, ParameterGroup], state: StateHolder) -> None:
         """For tables without fixed rows, just before an optimizer steps them. `groups` has their parameter groups."""
+
+    def fit_saved_entries(self, module: nn.Module, name: str, state: dict[str, SavedArray]) -> None:
+        """Give the entries of a plain module in `state` the module's own count of rows, if its kind can change that.
+
+        The saved rows are only moved, so they may be of any width and dtype, such as quantized ones.
+        """
+
+    def check_saved_entries(self, module: nn.Module, name: str, state: Mapping[str, SavedArray]) -> None:
+        """Raise, without changing the module, what loading these entries of the right shapes would raise."""
 
 
 def kind_of(module_class: type[nn.Module], kinds: Sequence[TableKind]) -> TableKind | None:

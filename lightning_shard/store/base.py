@@ -72,20 +72,21 @@ class FoundSlots(NamedTuple):
 class SlotIndex(Protocol):
     """For a store whose tables are looked up by keys, which only their owner can turn into slots.
 
-    The requester sends a key to the owner of its *bucket*, a run of slots. `firsts` has each bucket's first slot.
+    The requester sends a key to the owner of its *bucket*, a run of slots. `bucket_starts` has the first slot of each
+    key's bucket.
     """
 
     def first_rows(self, keys: Tensor, tables: Sequence[StoredTable], per_key: Callable[[list[int]], Tensor]) -> Tensor:
         """The row at which each key's bucket begins in its table. `per_key` spreads a value a table over the keys."""
 
-    def group(self, firsts: Tensor, keys: Tensor, limit: int) -> tuple[SortedKeys, Tensor]:
-        """Equal keys in groups, by ascending bucket, and each group's key. `firsts` are below `limit`."""
+    def group(self, bucket_starts: Tensor, keys: Tensor, limit: int) -> tuple[SortedKeys, Tensor]:
+        """Equal keys in groups, by ascending bucket, and each group's key. `bucket_starts` are below `limit`."""
 
-    def read(self, store: RowStore, firsts: Tensor, keys: Tensor) -> tuple[Tensor, FoundSlots]:
+    def read(self, store: RowStore, bucket_starts: Tensor, keys: Tensor) -> tuple[Tensor, FoundSlots]:
         """On the owner: a row for each key, whether or not it has a slot."""
 
     def add_gradients(
-        self, firsts: Tensor, keys: Tensor, counts: Tensor, gradients: Tensor, found: FoundSlots | None
+        self, bucket_starts: Tensor, keys: Tensor, counts: Tensor, gradients: Tensor, found: FoundSlots | None
     ) -> None:
         """On the owner. `counts` says how often each key was looked up."""
 

@@ -1,6 +1,7 @@
 """Keyed modules in one process, against an `nn.Embedding` behind a dictionary and against the rules written out."""
 
 import copy
+import inspect
 import pickle
 import random
 import sys
@@ -31,6 +32,15 @@ OPTIMIZERS = {
     "row-wise": (partial(RowWiseAdagrad, lr=0.1), True),
     "rprop": (partial(torch.optim.Rprop, lr=0.1), False),
 }
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These tensors are tiny, and threads that wait for a busy core make each step many times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def step(table, optimizer, *batches):
@@ -139,7 +149,7 @@ def test_accumulating_equals_one_large_batch(sparse):
         step(tables[0], optimizers[0], *keys)
         step(tables[1], optimizers[1], keys)
     torch.testing.assert_close(tables[0].state_dict(), tables[1].state_dict())
-    assert tables[0].history.tally["evictions"] > 0
+    assert tables[0].history.events["evictions"] > 0
 
 
 def test_a_flood_of_rare_keys_admits_none():
@@ -218,6 +228,101 @@ def test_optimizer_state_and_candidates_follow_a_new_capacity():
         step(table, optimizer, list(range(60)))
     torch.testing.assert_close(as_dict(tables[1]), as_dict(tables[0]))
     assert set(as_dict(tables[1])) == set(range(50))
+
+
+def test_a_second_optimizer_follows_a_new_capacity_too():
+    tables = [KeyedEmbedding(capacity, 4, sparse=True) for capacity in (320, 640)]
+    optimizers = [[torch.optim.Adagrad(table.parameters(), lr=0.1) for _ in range(2)] for table in tables]
+    for optimizer in optimizers[0]:
+        step(tables[0], optimizer, range(50))
+    tables[1].load_state_dict(tables[0].state_dict())
+    for saved, optimizer in zip(*optimizers, strict=True):
+        optimizer.load_state_dict(copy.deepcopy(saved.state_dict()))
+    for table, own in zip(tables, optimizers, strict=True):
+        for optimizer in own:
+            step(table, optimizer, range(60))
+    torch.testing.assert_close(as_dict(tables[1]), as_dict(tables[0]))
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "sgd"])
+@pytest.mark.filterwarnings("ignore:.*has a capacity of")
+def test_an_optimizer_that_was_saved_before_it_followed_a_new_capacity_is_refused(name):
+    make, sparse = OPTIMIZERS[name]
+    table = KeyedEmbedding(640, 4, sparse=sparse)
+    optimizer = make(table.parameters())
+    step(table, optimizer, range(20))
+    for _ in range(2):  # the first resume takes no step before it saves
+        saved = table.state_dict(), optimizer.state_dict()
+        table = KeyedEmbedding(320, 4, sparse=sparse)
+        optimizer = make(table.parameters())
+        table.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+    with pytest.raises(ValueError, match="capacity of 320, and its optimizer has state for 640 slots"):
+        step(table, optimizer, range(20))
+
+
+@pytest.mark.parametrize("capacity", [32, 64])
+@pytest.mark.parametrize("limit", [3, None])
+def test_a_longer_idle_limit_brings_no_forgotten_key_back(capacity, limit):
+    saved = trained([1], [2], [3], [3], max_idle_steps=2)
+    assert set(as_dict(saved)) == {2, 3}
+    table = KeyedEmbedding(capacity, 4, max_idle_steps=limit)
+    table.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(as_dict(table), as_dict(saved), rtol=0, atol=0)
+    step(table, torch.optim.SGD(table.parameters()), [3])
+    assert set(as_dict(table)) == {2, 3}  # the earlier limit would have forgotten 2 by now
+
+
+REFUSED_ON_LOADING = {"embedding_dim": 5, "padding_key": 2, "init": "normal(std=2)", "seed": 1}
+FREE_ON_LOADING = {
+    "capacity": 64,
+    "min_count": 2,
+    "eviction": "lfu",
+    "max_idle_steps": 50,
+    "sparse": True,
+    "device": "cpu",
+    "dtype": torch.float64,
+}
+
+
+@pytest.mark.parametrize("argument", inspect.signature(KeyedEmbedding).parameters)
+def test_loading_under_another_argument_is_refused_or_reads_the_same_rows(argument):
+    saved, keys = trained([1], [2], [3], [3], max_idle_steps=2), torch.arange(5)
+    value = (REFUSED_ON_LOADING | FREE_ON_LOADING)[argument]
+    table = KeyedEmbedding(**{"capacity": 32, "embedding_dim": 4, "max_idle_steps": 2, argument: value})
+    if argument in REFUSED_ON_LOADING:
+        with pytest.raises(ValueError, match=f"{argument}|width"):
+            table.load_state_dict(saved.state_dict())
+        assert not as_dict(table)
+    else:
+        table.load_state_dict(saved.state_dict())
+        torch.testing.assert_close(table(keys).float(), saved(keys))
+
+
+@pytest.mark.parametrize(("saved", "own"), [(0, None), (None, 0), (-1, 7)])
+def test_another_padding_key_is_refused_if_the_file_records_one(saved, own):
+    state, table = trained([1], padding_key=saved).state_dict(), trained(padding_key=own)
+    with pytest.raises(ValueError, match=f"has padding_key={own} and was saved with padding_key={saved}"):
+        table.load_state_dict(state)
+    table.load_state_dict(state | {"settings": state["settings"][:18]})
+    assert set(as_dict(table)) == {1}
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_an_optimizer_that_mixes_rows_is_refused_unless_the_table_is_frozen(name):
+    table = trained()
+    optimizer = getattr(torch.optim, name)(table.parameters())
+    with pytest.raises(ValueError, match=f"cannot be trained by {name}, which mixes rows"):
+        step(table, optimizer, [1])
+    assert not as_dict(table)
+    table.requires_grad_(False).zero_grad()
+    optimizer.step()
+
+
+def test_weight_averaging_is_refused():
+    with pytest.raises(ValueError, match="Keyed table 'item' cannot be averaged over time"):
+        torch.optim.swa_utils.AveragedModel(nn.ModuleDict({"item": trained()}))
+    torch.optim.swa_utils.AveragedModel(nn.Embedding(2, 2))
 
 
 def test_copies_train_on_their_own():

@@ -51,7 +51,15 @@ def compare(tables, steps=6, accumulate=1, before_step=None, callbacks=(), train
     return trainer, reference
 
 
-@pytest.mark.parametrize(("size", "plans"), [(1, ["auto"]), (2, PLANS), (3, ["row_wise"])])
+@pytest.mark.parametrize(
+    ("size", "plans"),
+    [
+        (1, ["auto"]),
+        (2, ["host"]),
+        pytest.param(2, PLANS, marks=pytest.mark.slow),
+        pytest.param(3, ["row_wise"], marks=pytest.mark.slow),
+    ],
+)
 def test_every_plan_equals_one_process(ranks, size, plans):
     ranks(size).run(run_plans, list(plans))
 
@@ -61,7 +69,7 @@ def run_plans(plans):
         for index, (name, model) in enumerate(MODELS.items()):
             with named((plan, name)):
                 _, reference = compare(PLANS[plan], accumulate=1 + (number + index) % 2, **model)
-            assert name != "lru" or world() == 1 or reference.item.history.tally["evictions"]
+            assert name != "lru" or world() == 1 or reference.item.history.events["evictions"]
 
 
 def test_clipping_penalties_hooks_and_learned_weights(ranks):
@@ -89,11 +97,20 @@ def run_gradients():
         assert_same(fit(models[1], ROW_WISE, 6, keyed_batch, accumulate_grad_batches=3), reference)
 
 
-def test_hooks_see_each_part_of_a_new_keys_gradient_once(ranks):
-    ranks(2).run(run_hooks)
+@pytest.mark.parametrize(
+    ("factor", "accumulate", "options"),
+    [
+        pytest.param(0.0, 1, {}, marks=pytest.mark.slow),
+        (0.0, 3, {"min_count": 2, "sparse": True}),
+        (0.25, 3, {"min_count": 2}),
+        pytest.param(0.25, 2, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_hooks_see_each_part_of_a_new_keys_gradient_once(ranks, factor, accumulate, options):
+    ranks(2).run(run_hooks, factor, accumulate, options)
 
 
-def run_hooks():
+def run_hooks(factor, accumulate, options):
     """Under SGD, a hook that scales the gradients equals a smaller learning rate."""
 
     def build(hook_factor, rate_factor, **options):
@@ -107,14 +124,12 @@ def run_hooks():
                 weight.register_hook(lambda gradient: gradient * hook_factor)
         return model
 
-    cases = [(0.0, 1, {}), (0.0, 3, {"min_count": 2, "sparse": True}), (0.25, 3, {"min_count": 2}), (0.25, 2, {})]
-    for factor, accumulate, options in cases:
-        with named((factor, accumulate, options)), crowded():
-            expected = train_plainly(build(None, factor, **options), 6, keyed_batch, accumulate=accumulate)
-            plain = train_plainly(build(factor, 1, **options), 6, keyed_batch, accumulate=accumulate)
-            torch.testing.assert_close(plain.state_dict(), expected.state_dict())
-            trainer = fit(build(factor, 1, **options), ROW_WISE, 6, keyed_batch, accumulate_grad_batches=accumulate)
-            assert_same(trainer, expected)
+    with crowded():
+        expected = train_plainly(build(None, factor, **options), 6, keyed_batch, accumulate=accumulate)
+        plain = train_plainly(build(factor, 1, **options), 6, keyed_batch, accumulate=accumulate)
+        torch.testing.assert_close(plain.state_dict(), expected.state_dict())
+        trainer = fit(build(factor, 1, **options), ROW_WISE, 6, keyed_batch, accumulate_grad_batches=accumulate)
+        assert_same(trainer, expected)
 
 
 def test_a_hook_after_accumulation_sees_new_keys_too(ranks):
@@ -249,16 +264,22 @@ def run_deferred():
         reference = train_plainly(Keyed(capacity=32), 6, keyed_batch)
     assert_same(trainer, reference)
     assert sum("Keyed table 'item' is too small" in str(x.message) for x in said) == (rank() == 0)
-    tally = reference.item.history.tally
-    expected = {name: tally[name] for name in ("admissions", "evictions", "rejections")}
-    expected |= {"occupancy": 1, "hit_rate": tally["hits"] / tally["lookups"]}
+    events = reference.item.history.events
+    expected = {name: events[name] for name in ("admissions", "evictions", "rejections")}
+    expected |= {"occupancy": 1, "hit_rate": events["hits"] / events["lookups"]}
     assert {name: trainer.callback_metrics[f"sharding/{name}/item"].item() for name in expected} == pytest.approx(
         expected
     )
-    assert tally["rejections"] and tally["evictions"]
+    assert events["rejections"] and events["evictions"]
 
 
 def test_a_checkpoint_resumes_on_any_plan_and_capacity(ranks, tmp_path):
+    ranks(2).run(save, tmp_path / "a.ckpt")
+    ranks(2).run(resume, tmp_path / "a.ckpt")
+
+
+@pytest.mark.slow
+def test_it_does_so_on_more_ranks_and_from_one_file(ranks, tmp_path):
     ranks(2).run(save, tmp_path / "a.ckpt")
     ranks(3).run(resume, tmp_path / "a.ckpt")
     consolidate(tmp_path / "a.ckpt", tmp_path / "whole.ckpt")
@@ -290,6 +311,32 @@ def resume(path):
             trainer.fit(model, loader(8, keyed_batch, first=8), ckpt_path=path)
             assert_same(trainer, reference, 5e-5)
         assert any("'item'" in str(x.message) and "drops 32" in str(x.message) for x in said) == (capacity == 32)
+
+
+def test_a_resume_with_a_longer_idle_limit_brings_no_key_back(ranks, tmp_path):
+    ranks(2).run(run_longer_limit, tmp_path / "a.ckpt")
+
+
+def run_longer_limit(path):
+    saved = fit(Keyed(capacity=640, max_idle_steps=1), ROW_WISE, 5, keyed_batch)
+    saved.save_checkpoint(path)
+    expected = as_dict(saved.lightning_module.item)
+    for capacity in (640, 1280):
+        model = Keyed(capacity=capacity)
+        make_trainer(ROW_WISE).fit(model, loader(5, keyed_batch), ckpt_path=path)  # which has no step left to take
+        torch.testing.assert_close(as_dict(model.item), expected, atol=0, rtol=0)
+
+    with saved.strategy.local_shards():
+        shards = {name: x.clone() for name, x in saved.lightning_module.state_dict().items()}
+    trainer = fit(Keyed(capacity=640), ROW_WISE, 1, keyed_batch)
+    with trainer.strategy.local_shards():
+        trainer.lightning_module.load_state_dict(shards)
+    torch.testing.assert_close(as_dict(trainer.lightning_module.item), expected, atol=0, rtol=0)
+
+    model = Keyed(capacity=640)
+    model.item = KeyedEmbedding(640, 6, seed=1)
+    with pytest.raises(ValueError, match="'item' has padding_key=None and was saved with padding_key=-1"):
+        make_trainer(ROW_WISE).fit(model, loader(5, keyed_batch), ckpt_path=path)
 
 
 def test_a_later_run_starts_from_the_keys_alone(ranks, tmp_path):
@@ -327,9 +374,9 @@ def run_again(path):
 
     with crowded(), named("plain training is not in the logged values"):
         reference = copy.deepcopy(model)
-        reference.item.history.tally.clear()
+        reference.item.history.events.clear()
         trainer = fit(model, everywhere("table_wise", ranks=[0]), 2, keyed_batch)
-        admissions = train_plainly(reference, 2, keyed_batch).item.history.tally["admissions"]
+        admissions = train_plainly(reference, 2, keyed_batch).item.history.events["admissions"]
         assert trainer.callback_metrics["sharding/admissions/item"] == admissions
 
     with crowded(), named("frozen, in another dtype and under another plan"):
@@ -376,6 +423,8 @@ def run_refusals():
     assert model(keyed_batch(0, 0)).shape == (12,)
     with pytest.raises(ValueError, match="give `init` to its module"):
         fit(Keyed(), {"user": {"init": "zeros"}}, 1, keyed_batch)
+    with pytest.raises(ValueError, match="'user' cannot be trained by Adafactor"):
+        fit(Keyed(torch.optim.Adafactor), ROW_WISE, 1, keyed_batch)
     with pytest.raises(RuntimeError, match="cannot train under DDP"):
         nn.parallel.DistributedDataParallel(Keyed())(keyed_batch(0, 0))
 

@@ -12,8 +12,8 @@ import torch
 
 from lightning_shard.keyed.compiled import CompiledIndex
 from lightning_shard.keyed.hashing import SortedPairs, first_slots
-from lightning_shard.keyed.index import KeyIndex, Member, Sightings
-from lightning_shard.keyed.policy import History, Policy
+from lightning_shard.keyed.index import KeyIndex, Member, SeenKeys
+from lightning_shard.keyed.policy import KeyHistory, Policy
 from lightning_shard.optim.rules import AdagradRule, AdamRule, RowWiseAdagradRule, SgdRule
 from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.kernels import KERNELS, compiled
@@ -78,14 +78,14 @@ def steps_of_an_index(kind, seed):
     torch.manual_seed(seed)
     policy = Policy(draw.choice([1, 3]), draw.choice(["lru", "lfu"]), draw.choice([None, 2]))
     arrays = {name: torch.zeros(4 * BUCKET, dtype=dtype) for name, dtype in policy.layout.items()}
-    members = [Member(0, 5, History((2,))), Member(2 * BUCKET, -7, History((2,), clock=9))]
+    members = [Member(0, 5, KeyHistory((2,))), Member(2 * BUCKET, -7, KeyHistory((2,), clock=9))]
     index, width = kind(arrays, policy, members, torch.randn(8, 4, 2)), draw.choice([1, 5, 8])
     for _ in range(10):
         count = draw.choice([0, 1, 60, 900])
         keys = torch.randint(-150, 150, (count,)) * draw.choice([1, 1, 1 << 55])
         pairs = SortedPairs(first_slots(keys, (2,)) + torch.randint(2, (count,)) * 2 * BUCKET, keys, 4 * BUCKET)
         firsts, keys = pairs.keys, pairs.raw
-        seen = Sightings(firsts, keys, torch.randint(1, 4, keys.shape), index.find(firsts, keys))
+        seen = SeenKeys(firsts, keys, torch.randint(1, 4, keys.shape), index.find(firsts, keys))
         targets, rows = index.assign(seen), torch.zeros(len(keys), width)
         index.write_initial_rows(rows, torch.randperm(len(keys)), firsts, keys)
         index.record(seen, targets)

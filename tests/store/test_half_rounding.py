@@ -2,8 +2,12 @@
 
 import pytest
 import torch
+from torch import nn
 
+from lightning_shard.store.codec import BFLOAT16
 from lightning_shard.store.kernels.half import Noise, NoiseSeeds, round_into
+from lightning_shard.store.saved_noise import NOISE, noise_entry, resume_noise
+from lightning_shard.store.table import Table
 from tests.half import stochastically
 
 
@@ -25,6 +29,16 @@ def test_rows_columns_and_steps_are_rounded_independently():
     pairs = [(first, second), (second, repeated), (first, other), (first[1:], first[:-1])]
     assert all((one * two).mean().abs() < 0.01 for one, two in pairs)
     assert (first.T @ first / len(first)).fill_diagonal_(0).abs().max() < 0.1
+
+
+def test_seeds_go_on_within_a_step_from_where_they_were_saved():
+    saved, resumed = ({"item": Table({"item": nn.Embedding(2, 2)})} for _ in range(2))
+    assert noise_entry(saved) == {}
+    saved["item"].codec = BFLOAT16
+    used = [saved["item"].seeds.next(), saved["item"].write_seeds.next(), saved["item"].write_seeds.next()]
+    resume_noise(resumed, noise_entry(saved)[NOISE])
+    expected, actual = ([x["item"].seeds.next(), x["item"].write_seeds.next()] for x in (saved, resumed))
+    assert actual == expected and not set(actual) & set(used)
 
 
 def test_what_bf16_holds_exactly_is_kept_and_so_is_every_nan():

@@ -48,9 +48,15 @@ def plans_agree(optimizers, layouts):
 
 
 def test_every_plan_trains_as_one_process_that_rounds(ranks):
-    ranks(2).run(plans_agree, ["adagrad", "row_wise", "adamw"], list(LAYOUTS))
-    ranks(2).run(plans_agree, ["sgd", "momentum"], ["column_wise"])
+    ranks(2).run(plans_agree, ["adagrad"], list(LAYOUTS))
+    ranks(2).run(plans_agree, ["row_wise", "adamw"], ["column_wise"])
     ranks(1).run(plans_agree, ["row_wise"], ["table_wise"])
+
+
+@pytest.mark.slow
+def test_every_plan_does_so_under_other_optimizers(ranks):
+    ranks(2).run(plans_agree, ["row_wise", "adamw"], list(LAYOUTS))
+    ranks(2).run(plans_agree, ["sgd", "momentum"], ["column_wise"])
 
 
 def test_the_accelerators_code_path_does_too(ranks):
@@ -186,16 +192,16 @@ SMALL_WRITES = {
 }
 
 
-def small_writes():
+def small_writes(names):
     for layout in ("row_wise", "data_parallel"):
         trainer = make_trainer(half(layout))
         trainer.fit(model := Drifting(0), Batches([]))
-        for name, write in SMALL_WRITES.items():
+        for name in names:
             with named((layout, name)), torch.no_grad():
                 model.load_state_dict({"table.weight": torch.full((32, 32), 1.501)})
                 assert model.table.weight.eq(1.5).all()  # a load is rounded to nearest
                 for _ in range(30):
-                    write(model.table.weight)
+                    SMALL_WRITES[name](model.table.weight)
                 assert model.table.weight.mean().item() == pytest.approx(1.5 * 0.999**30, abs=0.002)
         if layout == "data_parallel":
             with trainer.strategy.local_shards():
@@ -203,8 +209,11 @@ def small_writes():
             assert torch.equal(*trainer.strategy.all_gather(own))
 
 
-def test_writes_too_small_for_bf16_add_up(ranks):
-    ranks(2).run(small_writes)
+@pytest.mark.parametrize(
+    "names", [["in place", "by ids"], pytest.param(["assigned", "from a copy", "added"], marks=pytest.mark.slow)]
+)
+def test_writes_too_small_for_bf16_add_up(ranks, names):
+    ranks(2).run(small_writes, names)
 
 
 def uses(model, batch):

@@ -30,7 +30,11 @@ def cached(directory, sharding, optimizer, kernel="auto", **options):
     return trainer.strategy.plan
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "row_wise"])
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("optimizer", [slow("sgd"), "adagrad", "row_wise"])
 @pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
 @pytest.mark.parametrize(("storage", "factor"), [("host", 0.5), ("disk", 0.03)])
 def test_offloaded_tables_match_also_when_a_step_outgrows_the_cache(
@@ -103,14 +107,14 @@ def held_over_estimate(directory, sharding, optimizer, storage):
 @pytest.mark.parametrize(
     ("sharding", "optimizer", "storage"),
     [
-        ("table_wise", "sgd", "device"),
+        slow("table_wise", "sgd", "device"),
         ("row_wise", "adagrad", "device"),
         ("column_wise", "row_wise", "device"),
-        ("table_row_wise", "momentum", "device"),
-        ("grid", "adamw", "device"),
+        slow("table_row_wise", "momentum", "device"),
+        slow("grid", "adamw", "device"),
         ("data_parallel", "adagrad", "device"),
-        ("data_parallel", "adamw", "device"),
-        ("table_wise", "adamw", "host"),
+        slow("data_parallel", "adamw", "device"),
+        slow("table_wise", "adamw", "host"),
         ("column_wise", "adagrad", "host"),
         ("row_wise", "adagrad", "disk"),
     ],
@@ -129,8 +133,10 @@ def under_a_cap(directory):
     resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     with pytest.raises(RuntimeError, match="allocate"):
         torch.empty(cap, dtype=torch.uint8)
+    resumes_on_disk(directory, rows=math.ceil(4 * cap / (2 * 64 * 4)))
 
-    rows = math.ceil(4 * cap / (2 * 64 * 4))
+
+def resumes_on_disk(directory, rows):
     tables = everywhere("row_wise", storage="disk", max_l1_cache_size=8, init="constant(0.5)")
     probe = torch.cat([ids_below(rows)(other, step) for other in range(world()) for step in range(4)])
 
@@ -152,6 +158,11 @@ def under_a_cap(directory):
     assert not torch.equal(resumed, halfway)
 
 
+def test_a_table_on_disk_trains_saves_and_resumes(ranks, tmp_path):
+    ranks(2).run(resumes_on_disk, tmp_path, rows=10_000)
+
+
+@pytest.mark.slow
 def test_a_table_four_times_the_memory_cap_trains_saves_and_resumes(tmp_path):
     try:
         with Ranks(2) as capped:

@@ -158,7 +158,8 @@ class NumbaKernel(TorchKernel):
         return out
 
     def pool(self, purpose: str, rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
-        if rows.dtype == torch.float32 and len(indices) >= max(_FEWEST_FOR_TORCH, 4 * len(offsets)):
+        has_long_bags = len(indices) >= max(_FEWEST_FOR_TORCH, 4 * len(offsets))
+        if has_long_bags and rows.dtype == torch.float32:
             return super().pool(purpose, rows, indices, offsets, weights)
         return _sum_bags(purpose, rows, None, indices, offsets, weights, 1)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import BaseTuple, UniTuple
 from numba.extending import intrinsic
 
 LINE = 64  # bytes
@@ -58,7 +59,7 @@ def prefetch_line(_: object, address: types.Integer) -> _Intrinsic:
 
 
 @intrinsic
-def sum_rows(_: object, addresses: types.BaseTuple, numbers: types.BaseTuple, scale: types.Float) -> _Intrinsic:
+def sum_rows(_: object, addresses: BaseTuple, numbers: BaseTuple, scale: types.Float) -> _Intrinsic:
     """`target = sum(rows[sources[i]] * weights[i] * scale for i in order[start:stop] & mask)`.
 
     `addresses` are those of target, rows, order, sources and weights, of which the last three may be 0. `numbers` are
@@ -112,7 +113,7 @@ def _along_rows(formula: Callable[..., list[ir.Value]]) -> Callable[..., None]:
     `formula` gets the builder, a square root, each row's values and each number. It returns the first rows' new values.
     """
 
-    def typed(_: object, rows: types.UniTuple, numbers: types.UniTuple, size: types.Integer) -> _Intrinsic:
+    def typed(_: object, rows: UniTuple, numbers: UniTuple, size: types.Integer) -> _Intrinsic:
         itemsize = numbers.dtype.bitwidth // 8
 
         def emit(context: object, builder: ir.IRBuilder, signature: object, arguments: Sequence[ir.Value]) -> None:

@@ -22,7 +22,7 @@ from lightning_shard.keyed.entries import (
 )
 from lightning_shard.keyed.index import KeyIndex, Member
 from lightning_shard.keyed.initial_rows import Init, draw_pool
-from lightning_shard.keyed.policy import MOST_COUNT, KeyHistory, Policy
+from lightning_shard.keyed.policy import MOST_COUNT, History, Policy
 from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.settings import Settings, describe_init
 from lightning_shard.keyed.training import Training
@@ -69,7 +69,7 @@ class KeyedModule(nn.Module):
         self.padding_key = None if padding_key is None else _signed_padding_key(padding_key)
         self.seed = _whole_number("seed", seed, _INT64_MIN)
         self.sparse = sparse
-        self.history = KeyHistory((buckets,))
+        self.history = History((buckets,))
         # The values that initial rows are made of. They are not a buffer: they are no state, and follow no cast.
         self._pools = {_AS_DRAWN: draw_pool(init or "normal", self.embedding_dim)}
         device = torch.get_default_device() if device is None else torch.device(device)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_shard.keyed.policy import KeyHistory, oldest_held
+from lightning_shard.keyed.policy import History, oldest_held
 from lightning_shard.keyed.settings import Settings
 from lightning_shard.store.source import SavedArray, ShapedSource
 
@@ -22,13 +22,13 @@ NAMES = (*REQUIRED, *CANDIDATES, SETTINGS)
 Entries = Mapping[str, SavedArray]  # by those names, without the module's prefix
 
 
-def history_entries(history: KeyHistory) -> dict[str, Tensor]:
+def history_entries(history: History) -> dict[str, Tensor]:
     return {name: torch.tensor(getattr(history, name), device="cpu") for name in HISTORY}
 
 
-def read_history(entries: Entries) -> KeyHistory:
+def read_history(entries: Entries) -> History:
     bucket_counts = tuple(_scalar_entry(entries, "bucket_counts").tolist())
-    return KeyHistory(bucket_counts, int(_scalar_entry(entries, "clock")))
+    return History(bucket_counts, int(_scalar_entry(entries, "clock")))
 
 
 def read_settings(entries: Entries) -> Settings | None:

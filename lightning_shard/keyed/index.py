@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.keyed.hashing import initial_rows, ranks_in_buckets
-from lightning_shard.keyed.policy import MOST_COUNT, PROTECTED, RECENT_STEPS, KeyHistory, Policy
+from lightning_shard.keyed.policy import MOST_COUNT, PROTECTED, RECENT_STEPS, History, Policy
 from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.kernels.stock import write_rows
 from lightning_shard.tensors.arrays import where_true
@@ -23,7 +23,7 @@ class Member(NamedTuple):
 
     start: int  # its first slot
     seed: int
-    history: KeyHistory
+    history: History
 
 
 class SeenKeys(NamedTuple):
@@ -224,4 +224,4 @@ class KeyIndex:
         by_member = torch.stack(totals, dim=1).tolist()
         for member, counts in zip(self.members, by_member, strict=True):
             for name, count in zip(events, counts, strict=True):
-                member.history.events[name] += count
+                member.history.tally[name] += count

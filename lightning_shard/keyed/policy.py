@@ -53,10 +53,12 @@ def oldest_held(clock: int, max_idle_steps: int | None) -> int:
 
 
 @dataclass
-class KeyHistory:
+class History:
+    """What has happened to a table. Pickled modules hold this class and `Policy`, so their names must stay."""
+
     bucket_counts: tuple[int, ...]  # see Note [Buckets]
     clock: int = 0  # the optimizer steps that have trained the table
-    events: Counter[str] = field(default_factory=Counter)  # on this rank, since they were last read
+    tally: Counter[str] = field(default_factory=Counter)  # events on this rank, since it was last read
     has_warned: bool = False
 
     @property

@@ -17,7 +17,7 @@ from lightning_shard.keyed.entries import SCALARS as SCALARS
 from lightning_shard.keyed.entries import SETTINGS as SETTINGS
 from lightning_shard.keyed.entries import history_entries as history_entries
 from lightning_shard.keyed.hashing import POINTS, bucket_at, first_slots
-from lightning_shard.keyed.policy import KeyHistory, Policy
+from lightning_shard.keyed.policy import History, Policy
 from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.source import SavedArray, read_rows
 from lightning_shard.tensors.arrays import constant, offsets_of, where_true
@@ -43,7 +43,7 @@ class Restored:
         self._saved_history = read_history(entries)
         self.saved_capacity = self._saved_history.capacity
         bucket_counts = _resized(self._saved_history.bucket_counts, capacity // BUCKET)
-        self.history = KeyHistory(bucket_counts, self._saved_history.clock)
+        self.history = History(bucket_counts, self._saved_history.clock)
         self.arrays = {"weight": self.fit(entries["weight"])}
         for key, dtype in policy.layout.items():
             if key in entries:

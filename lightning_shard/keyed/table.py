@@ -15,9 +15,8 @@ from torch import Tensor
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.keyed.base import KeyedModule
-from lightning_shard.keyed.entries import CANDIDATES, SCALARS
 from lightning_shard.keyed.optimizers import StateResets
-from lightning_shard.keyed.policy import KeyHistory, Policy
+from lightning_shard.keyed.policy import History, Policy
 from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.store_keys import StoreKeys, keys_in
 from lightning_shard.plan.options import TableOptions
@@ -29,13 +28,11 @@ from lightning_shard.store.table import Table
 
 class _ModuleState(NamedTuple):
     bookkeeping: dict[str, Tensor]
-    history: KeyHistory
+    history: History
 
 
 class KeyedTable(Table):
     has_fixed_rows = False
-    scalar_entries = SCALARS
-    optional_arrays = CANDIDATES
 
     def __init__(self, modules: dict[str, Any]) -> None:
         super().__init__(modules)
@@ -45,13 +42,13 @@ class KeyedTable(Table):
         self._unplaced: dict[str, SavedArray] = dict(bookkeeping)  # the whole arrays, until the table has a place
         # What the module gets back if it never has one. Rows that were loaded meanwhile are dropped, so keys are too.
         self._as_found: _ModuleState | None = _ModuleState(bookkeeping, replace(self.history))
-        self.history.events.clear()  # or the ranks would each report the plain module's training
+        self.history.tally.clear()  # or the ranks would each report the plain module's training
         self.restored: Restored | None = None  # the latest load, while optimizer state may still follow it
         self.has_pending_keys = False  # a backward pass has looked it up since its last step, on some rank
         self.resets = StateResets()
 
     @property
-    def history(self) -> KeyHistory:
+    def history(self) -> History:
         return self.module.history
 
     @property
@@ -157,9 +154,9 @@ class KeyedTable(Table):
         return self.bookkeeping()["last_used"] >= self.policy.oldest(self.history.clock)
 
     def take_event_counts(self) -> Counter[str]:
-        counts = self.history.events.copy()
+        counts = self.history.tally.copy()
         counts["held"] = int(self.held_keys().count_nonzero())
-        self.history.events.clear()
+        self.history.tally.clear()
         return counts
 
     def summarize_events(self, total: Counter[str], warns: bool) -> dict[str, float]:

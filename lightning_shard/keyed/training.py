@@ -24,7 +24,7 @@ from lightning_shard.keyed.admission import PendingStep, take_rows, with_rows
 from lightning_shard.keyed.hashing import first_slots
 from lightning_shard.keyed.index import KeyIndex, SeenKeys
 from lightning_shard.keyed.optimizers import StateResets, check_state_fits
-from lightning_shard.keyed.policy import KeyHistory
+from lightning_shard.keyed.policy import History
 from lightning_shard.keyed.resizing import Restored
 from lightning_shard.nn.kind import ParameterGroup
 from lightning_shard.store.gradients import sparse_rows
@@ -38,7 +38,7 @@ class PlainModule(Protocol):
 
     weight: nn.Parameter
     slot_keys: Tensor
-    history: KeyHistory
+    history: History
     sparse: bool
     _parameters: dict[str, nn.Parameter | None]
     _training: Training
@@ -213,7 +213,7 @@ class Training:
         weight.data[new.slots] = pending.index.initial_rows(new.bucket_starts, new.keys, weight.shape[1])
         history.clock += 1
         self._resets.admitted(weight, new.slots)
-        if message := history.crowding_warning("A keyed table", history.events):
+        if message := history.crowding_warning("A keyed table", history.tally):
             warnings.warn(message, stacklevel=2)
 
 

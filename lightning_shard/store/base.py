@@ -225,7 +225,7 @@ class RowStore:
         """Memory for a dense gradient."""
         return self._weights.new_zeros(rows, self.kind.width, dtype=self.kind.dtype)
 
-    def take_cache_counts(self) -> dict[StoredTable, tuple[int, int]]:
+    def take_cache_counts(self) -> dict[Any, tuple[int, int]]:
         """Each table's hits and reads in a cache since the last call."""
         return {}
 

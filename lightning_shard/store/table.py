@@ -289,9 +289,6 @@ class Table:
 
     has_fixed_rows = True  # a row stands for the same id for as long as the table exists
 
-    scalar_entries: tuple[str, ...] = ()  # the module's state-dict entries that are not sharded
-    optional_arrays: tuple[str, ...] = ()  # bookkeeping that a saved table may have, even if this one does not
-
     @property
     def bookkeeping_layout(self) -> Mapping[str, torch.dtype]:
         """Further arrays with one value a row, by their names in the module. They are sharded with the rows."""

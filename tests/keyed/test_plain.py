@@ -149,7 +149,7 @@ def test_accumulating_equals_one_large_batch(sparse):
         step(tables[0], optimizers[0], *keys)
         step(tables[1], optimizers[1], keys)
     torch.testing.assert_close(tables[0].state_dict(), tables[1].state_dict())
-    assert tables[0].history.events["evictions"] > 0
+    assert tables[0].history.tally["evictions"] > 0
 
 
 def test_a_flood_of_rare_keys_admits_none():

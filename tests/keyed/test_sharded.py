@@ -69,7 +69,7 @@ def run_plans(plans):
         for index, (name, model) in enumerate(MODELS.items()):
             with named((plan, name)):
                 _, reference = compare(PLANS[plan], accumulate=1 + (number + index) % 2, **model)
-            assert name != "lru" or world() == 1 or reference.item.history.events["evictions"]
+            assert name != "lru" or world() == 1 or reference.item.history.tally["evictions"]
 
 
 def test_clipping_penalties_hooks_and_learned_weights(ranks):
@@ -264,13 +264,13 @@ def run_deferred():
         reference = train_plainly(Keyed(capacity=32), 6, keyed_batch)
     assert_same(trainer, reference)
     assert sum("Keyed table 'item' is too small" in str(x.message) for x in said) == (rank() == 0)
-    events = reference.item.history.events
-    expected = {name: events[name] for name in ("admissions", "evictions", "rejections")}
-    expected |= {"occupancy": 1, "hit_rate": events["hits"] / events["lookups"]}
+    tally = reference.item.history.tally
+    expected = {name: tally[name] for name in ("admissions", "evictions", "rejections")}
+    expected |= {"occupancy": 1, "hit_rate": tally["hits"] / tally["lookups"]}
     assert {name: trainer.callback_metrics[f"sharding/{name}/item"].item() for name in expected} == pytest.approx(
         expected
     )
-    assert events["rejections"] and events["evictions"]
+    assert tally["rejections"] and tally["evictions"]
 
 
 def test_a_checkpoint_resumes_on_any_plan_and_capacity(ranks, tmp_path):
@@ -374,9 +374,9 @@ def run_again(path):
 
     with crowded(), named("plain training is not in the logged values"):
         reference = copy.deepcopy(model)
-        reference.item.history.events.clear()
+        reference.item.history.tally.clear()
         trainer = fit(model, everywhere("table_wise", ranks=[0]), 2, keyed_batch)
-        admissions = train_plainly(reference, 2, keyed_batch).item.history.events["admissions"]
+        admissions = train_plainly(reference, 2, keyed_batch).item.history.tally["admissions"]
         assert trainer.callback_metrics["sharding/admissions/item"] == admissions
 
     with crowded(), named("frozen, in another dtype and under another plan"):

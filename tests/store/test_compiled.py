@@ -13,7 +13,7 @@ import torch
 from lightning_shard.keyed.compiled import CompiledIndex
 from lightning_shard.keyed.hashing import SortedPairs, first_slots
 from lightning_shard.keyed.index import KeyIndex, Member, SeenKeys
-from lightning_shard.keyed.policy import KeyHistory, Policy
+from lightning_shard.keyed.policy import History, Policy
 from lightning_shard.optim.rules import AdagradRule, AdamRule, RowWiseAdagradRule, SgdRule
 from lightning_shard.plan.placement import BUCKET
 from lightning_shard.store.kernels import KERNELS, compiled
@@ -78,7 +78,7 @@ def steps_of_an_index(kind, seed):
     torch.manual_seed(seed)
     policy = Policy(draw.choice([1, 3]), draw.choice(["lru", "lfu"]), draw.choice([None, 2]))
     arrays = {name: torch.zeros(4 * BUCKET, dtype=dtype) for name, dtype in policy.layout.items()}
-    members = [Member(0, 5, KeyHistory((2,))), Member(2 * BUCKET, -7, KeyHistory((2,), clock=9))]
+    members = [Member(0, 5, History((2,))), Member(2 * BUCKET, -7, History((2,), clock=9))]
     index, width = kind(arrays, policy, members, torch.randn(8, 4, 2)), draw.choice([1, 5, 8])
     for _ in range(10):
         count = draw.choice([0, 1, 60, 900])

@@ -237,8 +237,13 @@ def whole_tables(cases):
 
 
 def test_the_weight_acts_as_the_float32_table(ranks):
-    ranks(2).run(whole_tables, [*((layout, "adagrad") for layout in LAYOUTS), ("table_wise", "adamw")])
+    ranks(2).run(whole_tables, [("column_wise", "adagrad"), ("data_parallel", "adagrad"), ("table_wise", "adamw")])
     ranks(1).run(whole_tables, [("table_wise", "sgd")])
+
+
+@pytest.mark.slow
+def test_it_does_so_under_every_plan(ranks):
+    ranks(2).run(whole_tables, [(layout, "adagrad") for layout in LAYOUTS])
 
 
 def gradients_on_request():

@@ -35,7 +35,7 @@ def slow(*values):
 
 
 @pytest.mark.parametrize("optimizer", [slow("sgd"), "adagrad", "row_wise"])
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise"])
+@pytest.mark.parametrize("sharding", [slow("table_wise"), "row_wise", "column_wise"])
 @pytest.mark.parametrize(("storage", "factor"), [("host", 0.5), ("disk", 0.03)])
 def test_offloaded_tables_match_also_when_a_step_outgrows_the_cache(
     ranks, tmp_path, storage, factor, sharding, optimizer
@@ -109,7 +109,7 @@ def held_over_estimate(directory, sharding, optimizer, storage):
     [
         slow("table_wise", "sgd", "device"),
         ("row_wise", "adagrad", "device"),
-        ("column_wise", "row_wise", "device"),
+        slow("column_wise", "row_wise", "device"),
         slow("table_row_wise", "momentum", "device"),
         slow("grid", "adamw", "device"),
         ("data_parallel", "adagrad", "device"),

@@ -12,7 +12,7 @@ import torch
 
 from lightning_shard.keyed.compiled import CompiledIndex
 from lightning_shard.keyed.hashing import SortedPairs, first_slots
-from lightning_shard.keyed.index import KeyIndex, Member, Sightings
+from lightning_shard.keyed.index import KeyIndex, Member, SeenKeys
 from lightning_shard.keyed.policy import History, Policy
 from lightning_shard.optim.rules import AdagradRule, AdamRule, RowWiseAdagradRule, SgdRule
 from lightning_shard.plan.placement import BUCKET
@@ -85,7 +85,7 @@ def steps_of_an_index(kind, seed):
         keys = torch.randint(-150, 150, (count,)) * draw.choice([1, 1, 1 << 55])
         pairs = SortedPairs(first_slots(keys, (2,)) + torch.randint(2, (count,)) * 2 * BUCKET, keys, 4 * BUCKET)
         firsts, keys = pairs.keys, pairs.raw
-        seen = Sightings(firsts, keys, torch.randint(1, 4, keys.shape), index.find(firsts, keys))
+        seen = SeenKeys(firsts, keys, torch.randint(1, 4, keys.shape), index.find(firsts, keys))
         targets, rows = index.assign(seen), torch.zeros(len(keys), width)
         index.write_initial_rows(rows, torch.randperm(len(keys)), firsts, keys)
         index.record(seen, targets)
@@ -177,7 +177,7 @@ def test_cached_code_for_other_types_is_not_run(start, tmp_path):
 
 @pytest.mark.numba
 def test_cached_code_of_other_sources_is_not_run(start):
-    with mock.patch("lightning_shard.store.kernels.caching._version", lambda: "earlier"):
+    with mock.patch("lightning_shard.store.kernels.caching._version", lambda folder: "earlier"):
         assert not is_cached(start)
     assert [is_cached(start), is_cached(start)] == [False, True]
 

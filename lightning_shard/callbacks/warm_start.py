@@ -43,13 +43,13 @@ class WarmStartMixin(Base):
     ) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ValueError(f"WarmStart needs a checkpoint's path or URL, not {path!r}.")
-        rename = {} if rename is None else rename
-        if not isinstance(rename, Mapping) or not all(
-            isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items()
-        ):
+        if rename is not None and not _is_renaming(rename):
             raise ValueError(f"WarmStart needs `rename={{old name: new name or None}}`, not {rename!r}.")
-        self.path, self.rename, self.optimizer_state = os.fspath(path), dict(rename), optimizer_state
-        self.weights_only, self.storage_options = weights_only, storage_options
+        self.path = os.fspath(path)
+        self.rename = dict(rename or {})
+        self.optimizer_state = optimizer_state
+        self.weights_only = weights_only
+        self.storage_options = storage_options
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -57,7 +57,7 @@ class WarmStartMixin(Base):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """See Note [Old values go over new ones]."""
+        """See Note [A warm start overwrites initial values]."""
         runtime = strategy_of(trainer, self).runtime
         if runtime.phases.state is Phase.RESTORING or trainer.global_step:  # resumed, or fitted once more
             if trainer.is_global_zero:
@@ -78,18 +78,27 @@ class WarmStartMixin(Base):
         runtime.end_restore()
         _update_averages(trainer, pl_module)
         if trainer.is_global_zero:
-            step = f" (step {saved.contents['global_step']:,})" if "global_step" in saved.contents else ""
-            print(f"Warm start from {self.path}{step}", *lines, sep="\n  ", flush=True)
+            heading = f"Warm start from {self.path}"
+            if "global_step" in saved.contents:
+                heading += f" (step {saved.contents['global_step']:,})"
+            print(heading, *lines, sep="\n  ", flush=True)
 
 
 class WarmStart(WarmStartMixin, Callback):  # see Note [Two Lightning packages]
     __doc__ = WarmStartMixin.__doc__
 
 
+def _is_renaming(rename: object) -> bool:
+    if not isinstance(rename, Mapping):
+        return False
+    return all(isinstance(old, str) and isinstance(new, str | None) for old, new in rename.items())
+
+
 @torch.no_grad()
 def _update_averages(trainer: Trainer, module: LightningModule) -> None:
     """Weight averaging has copied the initial weights, and validates with that copy until its first update."""
     for average in averaging.averages(trainer):
-        copies, own = (chain(model.parameters(), model.buffers()) for model in (average, module))
-        for copy, tensor in zip(copies, own, strict=True):
+        copies = chain(average.parameters(), average.buffers())
+        tensors = chain(module.parameters(), module.buffers())
+        for copy, tensor in zip(copies, tensors, strict=True):
             copy.copy_(tensor)

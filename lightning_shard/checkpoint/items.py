@@ -16,7 +16,7 @@ from lightning_shard.checkpoint.format import ROW_NUMBER, Piece
 from lightning_shard.tensors.arrays import own_storage
 
 _VALUES = b"archive/data/0"  # the member of a `torch.save` archive that holds one tensor's values
-_HEAD_BYTES = 4096  # of an archive, which reach past that member's header
+_HEAD_BYTES = 4096  # this much of an archive includes that member's header
 
 Item = dict[str, Any]  # where something lies in a data file, as the manifest says it
 
@@ -47,7 +47,8 @@ class Chunk:
     view: Tensor
 
     @property
-    def identity(self) -> tuple[Any, ...]:
+    def identity(self) -> tuple[str, tuple[int, ...], torch.Size, torch.dtype]:
+        """Equal for the same box of the same tensor in two saves."""
         return self.key, self.offset, self.view.shape, self.view.dtype
 
     def values(self) -> Tensor:
@@ -60,19 +61,23 @@ class Chunk:
 def row_bytes(values: Tensor) -> np.ndarray:
     """[rows, bytes a row]: the memory of a contiguous tensor on CPU. A scalar has one row."""
     flat = values.as_strided((values.numel(),), (1,))  # a dimension of size 1 may have any stride
-    return flat.view(torch.uint8).numpy().reshape(len(values) if values.dim() else 1, -1)
+    rows = len(values) if values.dim() else 1
+    return flat.view(torch.uint8).numpy().reshape(rows, -1)
 
 
 class _Sink(io.RawIOBase):
     """Hashes what `torch.save` writes, and keeps a write error, which torch would report without its cause."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self.hash, self.head, self.length = file, xxhash.xxh3_64(), bytearray(), 0
+        self._file = file
+        self._head = bytearray()
+        self.hash = xxhash.xxh3_64()
+        self.length = 0
         self.error: OSError | None = None
 
     def write(self, data: Any) -> int:
         self.hash.update(data)
-        self.head += data[: _HEAD_BYTES - len(self.head)]
+        self._head += data[: _HEAD_BYTES - len(self._head)]
         self.length += len(data)
         try:
             if self.error is None:
@@ -82,17 +87,22 @@ class _Sink(io.RawIOBase):
         return len(data)
 
     def start_of_values(self) -> int:
-        name = self.head.index(_VALUES)  # a zip header ends with: the padding's length, the name, the padding
-        return name + len(_VALUES) + int.from_bytes(self.head[name - 2 : name], "little")
+        """Where the tensor's values begin in the archive."""
+        # A zip member's header ends with the length of its padding, its name, and that padding.
+        name_start = self._head.index(_VALUES)
+        padding = int.from_bytes(self._head[name_start - 2 : name_start], "little")
+        return name_start + len(_VALUES) + padding
 
 
 class DataFile:
     """Lays items end to end in a stream, and says where each went."""
 
     def __init__(self, name: str, stream: BinaryIO) -> None:
-        self._name, self._stream, self.size = name, stream, 0
+        self._name = name
+        self._stream = stream
+        self.size = 0
 
-    def add_object(self, value: Any) -> Item:
+    def add_object(self, value: object) -> Item:
         sink = _Sink(self._stream)
         if isinstance(value, Serialized):
             sink.write(value.data)
@@ -107,7 +117,7 @@ class DataFile:
         return self._close(sink) | box | {"values": sink.start_of_values()}
 
     def add_patch(self, chunk: Chunk, rows: np.ndarray) -> Item:
-        """The numbers of some of a chunk's rows, and then their values."""
+        """Write the numbers of some of a chunk's rows, and then their values."""
         sink = _Sink(self._stream)
         sink.write(rows.astype(ROW_NUMBER).tobytes())
         sink.write(row_bytes(chunk.values())[rows].tobytes())
@@ -116,5 +126,6 @@ class DataFile:
     def _close(self, sink: _Sink) -> Item:
         if sink.error is not None:
             raise sink.error
-        start, self.size = self.size, self.size + sink.length
+        start = self.size
+        self.size += sink.length
         return {"file": self._name, "start": start, "length": sink.length, "checksum": sink.hash.hexdigest()}

@@ -21,7 +21,7 @@ _MOST_NAMES = 8
 
 @contextmanager
 def advising_on_weights() -> Iterator[None]:
-    """Torch names the parameters that are missing, unexpected or of another shape. Only their modules can tell."""
+    """Add the advice to torch's error for parameters that are missing, unexpected or of another shape."""
     try:
         yield
     except RuntimeError as error:
@@ -37,35 +37,62 @@ def check_parameter_list(
     names: Sequence[str],
     in_model: Collection[str],
 ) -> None:
-    """`saved_names` is empty for an ordinary checkpoint. A hook may have renamed what the model lacks."""
-    ours, theirs = (
-        [len(group["params"]) for group in x] for x in (adapter.optimizer.param_groups, saved["param_groups"])
-    )
-    is_named = len(saved_names) == sum(theirs)  # unless a hook has changed the saved groups
-    added, dropped = (sorted({*x} - {*y}) if is_named else [] for x, y in [(names, saved_names), (saved_names, names)])
-    if ours == theirs and not any(name in in_model for name in dropped):
+    """Raise unless the optimizer has the parameters that it was saved with.
+
+    `saved_names` is empty for an ordinary checkpoint. A saved name that is not `in_model` is no error by itself, since
+    a hook may have renamed it.
+    """
+    sizes = [len(group["params"]) for group in adapter.optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    added: list[str] = []
+    dropped: list[str] = []
+    if len(saved_names) == sum(saved_sizes):  # otherwise there are no names, or a hook has changed the saved groups
+        added = sorted(set(names) - set(saved_names))
+        dropped = sorted(set(saved_names) - set(names))
+    if sizes == saved_sizes and not any(name in in_model for name in dropped):
         return
-    facts = [f"The saved optimizer has groups of {theirs} parameters, and this one of {ours}."]
-    facts += [f"Only this one has {_listed(added)}."] * bool(added)
-    facts += [f"Only the saved one has {_listed(dropped)}."] * bool(dropped)
+    facts = [f"The saved optimizer has groups of {saved_sizes} parameters, and this one of {sizes}."]
+    if added:
+        facts.append(f"Only this one has {listed(added)}.")
+    if dropped:
+        facts.append(f"Only the saved one has {listed(dropped)}.")
     if not added and not dropped:
-        facts.append(f"This one has {_listed(names)}.")
+        facts.append(f"This one has {listed(names)}.")
     raise ValueError(" ".join([*facts, ADVICE]))
 
 
-def check_state(adapter: OptimizerAdapter, parameter: Tensor, state: Mapping[str, Any], name: str | None) -> None:
-    """`state` is what the saved optimizer has in the parameter's place. An unknown one may keep arrays of any shape."""
-    table, shape = table_of(parameter), tuple(parameter.shape)
+def check_state(adapter: OptimizerAdapter, parameter: Tensor, state: Mapping[str, object], name: str | None) -> None:
+    """Raise if `state`, which the saved optimizer has in the parameter's place, is shaped for another parameter.
+
+    Only a known optimizer's arrays are checked. Any other optimizer may keep arrays of any shape.
+    """
+    shape = tuple(parameter.shape)
     expected = shape[:1] if known.dimensions(adapter.optimizer) == 1 else shape
-    shapes = [tuple(getattr(state.get(key), "shape", ())) for key in known.array_names(adapter.optimizer)]
-    if odd := [own for own in shapes if own not in ((), expected)]:
-        what = f"table '{table.name}'" if table else f"parameter '{name}'" if name else "a parameter"
-        raise ValueError(
-            f"The saved optimizer has state of shape {odd[0]} in the place of {what}, which has "
-            f"shape {shape}. Either that shape or the optimizer's list of parameters has changed. {ADVICE}"
-        )
+    for array_name in known.array_names(adapter.optimizer):
+        saved_shape = shape_of(state.get(array_name))
+        if saved_shape not in ((), expected):
+            raise ValueError(
+                f"The saved optimizer has state of shape {saved_shape} in the place of {_label(parameter, name)}, "
+                f"which has shape {shape}. Either that shape or the optimizer's list of parameters has changed. "
+                f"{ADVICE}"
+            )
 
 
-def _listed(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_NAMES
-    return ", ".join(map(repr, names[:_MOST_NAMES])) + (f" and {rest} more" if rest > 0 else "")
+def _label(parameter: Tensor, name: str | None) -> str:
+    if table := table_of(parameter):
+        return f"table '{table.name}'"
+    if name:
+        return f"parameter '{name}'"
+    return "a parameter"
+
+
+def shape_of(value: object) -> tuple[int, ...]:
+    """The shape of a tensor, in memory or on disk. Anything else, such as a step count, has that of a scalar."""
+    return tuple(getattr(value, "shape", ()))
+
+
+def listed(names: Sequence[str]) -> str:
+    text = ", ".join(map(repr, names[:_MOST_NAMES]))
+    if len(names) > _MOST_NAMES:
+        text += f" and {len(names) - _MOST_NAMES} more"
+    return text

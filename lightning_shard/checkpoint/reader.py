@@ -10,7 +10,7 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -20,6 +20,7 @@ import xxhash
 from torch import Tensor
 
 from lightning_shard.checkpoint.destinations import Destination, destination_for
+from lightning_shard.checkpoint.folders import refuse_folder_of_checkpoints
 from lightning_shard.checkpoint.format import FORMAT, METADATA, ROW_NUMBER, CheckpointError, Piece, with_patches
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
@@ -34,8 +35,10 @@ class Replaced(CheckpointError):
 
 
 def files_to_check(files: Sequence[str], rank: int, ranks: int) -> Sequence[str]:
-    """All of a few files. Many are shared out among the ranks, so that each is looked up once."""
-    return files if len(files) <= _MOST_HELD else files[rank::ranks]
+    """The files whose sizes this rank checks. Many are shared out among the ranks, so that each is looked up once."""
+    if len(files) <= _MOST_HELD:
+        return files
+    return files[rank::ranks]
 
 
 class Reader:
@@ -45,7 +48,7 @@ class Reader:
         self,
         directory: str | os.PathLike[str],
         channel: Channel | None = None,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
     ) -> None:
         """With a `channel` it is a collective, in which rank 0 alone reads `.metadata`.
 
@@ -56,30 +59,41 @@ class Reader:
         self._held: dict[str, BinaryIO] = {}
         weakref.finalize(self, _close_all, self._held)
         for _ in range(_ATTEMPTS):
-            is_current = self._open(destination_for(directory, storage_options), channel)
+            is_current = self._open(directory, storage_options, channel)
             if all(channel.all_gather_int("the checkpoint's files", is_current)):
                 return
         raise Replaced(f"{directory} was replaced {_ATTEMPTS} times while it was opened. Another job is saving there.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A hook may copy the checkpoint, whose `StoredTensor`s refer to this."""
         return vars(self) | {"_held": {}, "_buffer": bytearray()}
 
-    def _open(self, directory: Destination, channel: Channel) -> bool:
+    def _open(
+        self, path: str | os.PathLike[str], storage_options: Mapping[str, object] | None, channel: Channel
+    ) -> bool:
         """Returns False if the checkpoint was replaced meanwhile."""
         self.close()
+        directory = destination_for(path, storage_options)
+        compressed = b""
         with channel.raising_on_all("the checkpoint's index"):
             directory = directory.resolved()  # a link may move on while this reads
-            packed = zlib.compress(directory.manifest_text(), 1) if channel.mesh.rank == 0 else b""
-        found, packed = channel.broadcast_object("the checkpoint's index", (directory.with_options(None), packed))
+            if channel.mesh.rank == 0:
+                try:
+                    compressed = zlib.compress(directory.manifest_text(), 1)
+                except CheckpointError:
+                    refuse_folder_of_checkpoints(path, storage_options)
+                    raise
+        message = (directory.with_options(None), compressed)
+        found, compressed = channel.broadcast_object("the checkpoint's index", message)
         self.directory: Destination = found.with_options(directory.options)  # each rank keeps its own credentials
-        self.manifest = json.loads(zlib.decompress(packed))
+        self.manifest = json.loads(zlib.decompress(compressed))
         if self.manifest["format"] > FORMAT:
             raise CheckpointError(
                 f"{self.directory}/{METADATA} has format version {self.manifest['format']}, and this lightning-shard "
                 f"reads up to {FORMAT}. Upgrade it."
             )
-        sizes, is_current = self.manifest["files"], True
+        sizes = self.manifest["files"]
+        is_current = True
         with channel.raising_on_all("the other ranks to open the checkpoint"):
             try:
                 for name in files_to_check(list(sizes), channel.mesh.rank, channel.mesh.size):
@@ -91,7 +105,8 @@ class Reader:
     def _check_file(self, name: str, expected: int, hold: bool) -> None:
         with self._explaining(name) as file, ExitStack() as stack:
             stream = stack.enter_context(self.directory.open(name))
-            if (size := stream.seek(0, os.SEEK_END)) != expected:
+            size = stream.seek(0, os.SEEK_END)
+            if size != expected:
                 raise CheckpointError(f"The checkpoint file {file} has {size} bytes instead of {expected}.")
             if hold:
                 self._held[name] = stream
@@ -99,7 +114,7 @@ class Reader:
 
     @contextmanager
     def _explaining(self, name: str) -> Iterator[str]:
-        """Around any use of a data file. Gives its full name."""
+        """Turn the errors from using a data file into ones that name it. Gives the file's full name."""
         file = f"{self.directory}/{name}"
         try:
             yield file
@@ -122,10 +137,12 @@ class Reader:
 
     def _read_into(self, data: memoryview, key: str, item: Mapping[str, Any]) -> memoryview:
         name = item["file"]
-        with self._explaining(name) as file:
-            with nullcontext(self._held[name]) if name in self._held else self.directory.open(name) as stream:
-                stream.seek(item["start"])
-                count = stream.readinto(data)  # type: ignore[attr-defined]
+        with self._explaining(name) as file, ExitStack() as stack:
+            stream = self._held.get(name)
+            if stream is None:
+                stream = stack.enter_context(self.directory.open(name))
+            stream.seek(item["start"])
+            count = stream.readinto(data)  # type: ignore[attr-defined]
             if count != len(data) or xxhash.xxh3_64_hexdigest(data) != item["checksum"]:
                 raise CheckpointError(f"The checkpoint file {file} is damaged: the checksum of '{key}' is wrong.")
         return data
@@ -135,14 +152,15 @@ class Reader:
         size = math.prod(chunk["shape"]) * dtype.itemsize
         data = self.read(key, chunk)[chunk["values"] :][:size]
         for patch in chunk.get("patches", ()):
-            row = np.dtype((np.void, size // chunk["shape"][0]))
-            changed = self._read_into(memoryview(bytearray(patch["length"])), key, patch)
-            numbers = np.frombuffer(changed, ROW_NUMBER, patch["rows"])
-            np.frombuffer(data, row)[numbers] = np.frombuffer(changed, row, offset=numbers.nbytes)
+            one_row = np.dtype((np.void, size // chunk["shape"][0]))
+            # A patch has the numbers of the rows that changed, and then their values.
+            patch_data = self._read_into(memoryview(bytearray(patch["length"])), key, patch)
+            row_numbers = np.frombuffer(patch_data, ROW_NUMBER, patch["rows"])
+            np.frombuffer(data, one_row)[row_numbers] = np.frombuffer(patch_data, one_row, offset=row_numbers.nbytes)
         return torch.frombuffer(data, dtype=dtype).view(chunk["shape"])
 
     def load_object(self, key: str, weights_only: bool | None) -> Any:
-        """None is torch's default: True, unless the environment says otherwise."""
+        """For `weights_only`, None is torch's default: True, unless the environment says otherwise."""
         data = io.BytesIO(self.read(key, self.manifest["objects"][key]))
         try:
             return torch.load(data, map_location="cpu", weights_only=weights_only)
@@ -160,15 +178,18 @@ class Reader:
         return StoredTensor(self, key, torch.Size(entry["shape"]), dtype)
 
     def _items(self) -> list[tuple[str, Mapping[str, Any]]]:
-        chunks = [(key, chunk) for key, entry in self.manifest["tensors"].items() for chunk in entry["chunks"]]
-        return [*self.manifest["objects"].items(), *((key, x) for key, chunk in chunks for x in with_patches(chunk))]
+        items = list(self.manifest["objects"].items())
+        for key, entry in self.manifest["tensors"].items():
+            for chunk in entry["chunks"]:
+                items += [(key, item) for item in with_patches(chunk)]
+        return items
 
     @property
     def item_bytes(self) -> int:
         """What `verify` reads. An incremental checkpoint's files also hold bytes that only earlier ones use."""
         return sum(item["length"] for _, item in self._items())
 
-    def verify(self, on_item: Callable[[int], Any] | None = None) -> int:
+    def verify(self, on_item: Callable[[int], object] | None = None) -> int:
         """Read every item, and return their count. `on_item` gets each one's bytes, which add up to `item_bytes`."""
         items = self._items()
         for key, item in items:
@@ -192,11 +213,21 @@ class StoredTensor:
     shape: torch.Size
     dtype: torch.dtype
 
-    def load(self, out: Tensor | None = None) -> Tensor:
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    def load(self, out: Tensor | None = None, on_bytes: Callable[[int], object] | None = None) -> Tensor:
+        """Read all of it, into `out` if that is given and the saved tensor had the usual order in memory.
+
+        `on_bytes` is told of the bytes of each chunk, for a progress bar.
+        """
         order = self.reader.manifest["tensors"][self.key].get("dim_order")
-        if out is None or order is not None:
-            out = torch.empty_permuted(self.shape, order or [*range(len(self.shape))], dtype=self.dtype, device="cpu")
-        self._fill((0,) * len(self.shape), out)
+        if order is not None:
+            out = torch.empty_permuted(self.shape, order, dtype=self.dtype, device="cpu")
+        elif out is None:
+            out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self._fill((0,) * len(self.shape), out, on_bytes)
         return out
 
     def load_flat(self, part: range) -> Tensor:
@@ -209,14 +240,20 @@ class StoredTensor:
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         self._fill((rows.start, cols.start)[: target.dim()], target)
 
-    def _fill(self, offset: tuple[int, ...], target: Tensor) -> None:
-        wanted, filled = _spans(offset, target.shape), 0
+    def _fill(self, offset: tuple[int, ...], target: Tensor, on_bytes: Callable[[int], object] | None = None) -> None:
+        """Read the box that starts at `offset` and has the shape of `target`. Every load comes down to this."""
+        wanted = _spans(offset, target.shape)
+        filled = 0
         for chunk in self.reader.manifest["tensors"][self.key]["chunks"]:
-            held = _spans(chunk["offset"], chunk["shape"])
-            common = [overlap(*spans) for spans in zip(held, wanted, strict=True)]
-            if all(common):
-                values = self.reader.read_chunk(self.key, chunk, self.dtype)
-                filled += target[_within(wanted, common)].copy_(values[_within(held, common)]).numel()
+            stored = _spans(chunk["offset"], chunk["shape"])
+            common = [overlap(*spans) for spans in zip(stored, wanted, strict=True)]
+            if not all(common):
+                continue
+            values = self.reader.read_chunk(self.key, chunk, self.dtype)[_within(stored, common)]
+            target[_within(wanted, common)].copy_(values)
+            filled += values.numel()
+            if on_bytes is not None:
+                on_bytes(values.nbytes)
         if filled != target.numel():
             raise CheckpointError(f"{self.reader.directory} holds only part of '{self.key}'.")
 
@@ -229,14 +266,15 @@ def boxes(shape: Sequence[int], start: int, flat: Tensor) -> Iterator[Piece]:
     width = math.prod(shape[1:])
     while len(flat):
         row, within = divmod(start, width)
-        if within == 0 and len(flat) >= width:
+        if within == 0 and len(flat) >= width:  # whole rows
             count = len(flat) - len(flat) % width
             yield (row, *[0] * len(shape[1:])), flat[:count].view(-1, *shape[1:])
-        else:
+        else:  # a part of one row
             count = min(len(flat), width - within)
             for offset, box in boxes(shape[1:], within, flat[:count]):
                 yield (row, *offset), box.unsqueeze(0)
-        start, flat = start + count, flat[count:]
+        start += count
+        flat = flat[count:]
 
 
 def _spans(offset: Sequence[int], shape: Sequence[int]) -> list[range]:
@@ -244,6 +282,7 @@ def _spans(offset: Sequence[int], shape: Sequence[int]) -> list[range]:
 
 
 def _within(outer: list[range], inner: list[range]) -> tuple[slice, ...]:
+    """The index of the box `inner` in a tensor that holds the box `outer`."""
     return tuple(
         slice(part.start - span.start, part.stop - span.start) for span, part in zip(outer, inner, strict=True)
     )

@@ -1,158 +1,183 @@
 """Finding each parameter's optimizer state in the checkpoint of a model that has since changed.
 
-Note [State without names]
-A directory names the parameters of each optimizer. An ordinary checkpoint, and most wrappers, only number them. Their
-names are then worked out from the state's shapes, on the one assumption that torch's own loading makes: that the old
-run listed its parameters in the order that this one does. A parameter that could have more than one number gets none.
+Note [Optimizer state is never guessed]
+The strategy saves the names of every optimizer's parameters. Another strategy's checkpoint only numbers them, and
+nothing says in which order the old run listed them. Such state goes to a parameter only if its shapes fit no other
+tensor of the checkpoint. Otherwise the parameter starts with fresh state, and the report says so.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint.contents import IN_BACKWARD
 from lightning_shard.checkpoint.files import Saved, identity
-from lightning_shard.nn.model import ShardedModel
-from lightning_shard.optim import wrappers
-from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.checkpoint.mismatches import shape_of
+from lightning_shard.checkpoint.optimizers import WRAPPED_GROUPS, named_parameters_of
 
-State = Mapping[str, Any]  # one optimizer's, for one parameter
-
-
-class Candidate(NamedTuple):
-    """A tensor of the checkpoint that a group may have held."""
-
-    key: str
-    shape: tuple[int, ...]
-    is_certain: bool
+State = Mapping[str, Any]  # what one optimizer keeps for one parameter
+Shape = tuple[int, ...]
 
 
-def saved_states(
-    saved: Saved,
-    sharded: ShardedModel,
-    optimizers: Sequence[Optimizer],
-    adapters: Sequence[OptimizerAdapter],
-    old_keys: Mapping[Tensor, str],
-    buffers: Collection[str],
-) -> dict[Tensor, list[State] | None]:
-    """Each loaded parameter's state in every saved optimizer that has some. None if it cannot be identified.
+class SavedStates:
+    """All the optimizer state of a checkpoint, by the keys of its parameters in that checkpoint's state dict."""
 
-    `old_keys` has those parameters' keys in the checkpoint, and `buffers` the keys that are known to be no parameter's.
-    """
-    firsts: dict[Any, str] = {}
-    first_key = {key: firsts.setdefault(identity(value), key) for key, value in saved.state.items()}  # of tied ones
-    old_keys = {parameter: first_key[key] for parameter, key in old_keys.items()}
-    named, unnamed = _split_by_naming(saved, optimizers, old_keys)
-    unsure: set[str] = set()
-    if unnamed:
-        taken = {first_key.get(key) for key, _ in named}.union(buffers)
-        shapes = {k: tuple(x.shape) for k in firsts.values() if k not in taken and _is_trainable(x := saved.state[k])}
-        order = {parameter: index for index, parameter in enumerate(sharded.model.parameters())}
-        leaves = [leaf for optimizer in optimizers for leaf in wrappers.leaves_of(optimizer)]
-        groups = [[p for p in group["params"] if old_keys.get(p) in shapes] for x in leaves for group in x.param_groups]
-        trained = {old_keys.get(p) for adapter in adapters for p in wrappers.parameters_of(adapter.optimizer)}
-        for index, states in enumerate(unnamed):
-            pairing = None
-            if len(groups) == len(unnamed):  # so this group probably is the one that it was
-                places = [order[parameter] for parameter in groups[index]]
-                certain = list(dict.fromkeys(old_keys[parameter] for parameter in groups[index]))
-                others = [key for key in shapes if key not in trained]
-                pairing = pair_up(states, _candidates(shapes, certain, others, places == sorted(places)))
-            if pairing is None:
-                pairing = pair_up(states, _candidates(shapes, [], list(shapes), True))
-            named += [(key, states[place]) for key, place in (pairing or {}).items() if place is not None]
-            unsure.update(shapes if pairing is None else [key for key, place in pairing.items() if place is None])
-    by_key: dict[str | None, list[State]] = {}
-    for key, state in named:
-        by_key.setdefault(first_key.get(key), []).extend([state] if state else [])
-    return {p: by_key.get(key, None if key in unsure else []) for p, key in old_keys.items()}
+    def __init__(
+        self, saved: Saved, optimizers: Sequence[Optimizer], old_keys: Mapping[Tensor, str], buffers: Collection[str]
+    ) -> None:
+        """`old_keys` has the new parameters' keys in the checkpoint. `buffers` are keys that are no parameter's."""
+        self._saved = saved
+        self._first_key = _first_keys(saved.state)
+        self._aliases = _aliases(optimizers, old_keys)
+        self._shapes: dict[str, Shape] = {}  # of the tensors that an optimizer may have held
+        for key in self._first_key.values():
+            if key not in buffers and _is_trainable(saved.state[key]):
+                self._shapes[key] = shape_of(saved.state[key])
+        self._states: dict[str, list[State]] = {}
+        self._ambiguous: set[str] = set()
 
+        for index, optimizer_state in enumerate(saved.contents.get("optimizer_states", ())):
+            self._add_optimizer(index, optimizer_state)
+        for table_name, state_dicts in saved.contents.get(IN_BACKWARD, {}).items():
+            for state_dict in state_dicts:
+                for state in state_dict["state"].values():
+                    self._add(f"{table_name}.weight", state)
 
-def _is_trainable(value: Any) -> bool:
-    return hasattr(value, "shape") and (value.dtype.is_floating_point or value.dtype.is_complex)
+    def of(self, key: str) -> list[State] | None:
+        """A parameter's state in every saved optimizer that has some. None if it cannot be identified."""
+        key = self._first_key[key]
+        if key in self._states:
+            return self._states[key]
+        return None if key in self._ambiguous else []
 
+    def _add(self, key: str, state: State) -> None:
+        if key in self._first_key and state:
+            self._states.setdefault(self._first_key[key], []).append(state)
 
-def _split_by_naming(
-    saved: Saved, optimizers: Sequence[Optimizer], old_keys: Mapping[Tensor, str]
-) -> tuple[list[tuple[str, State]], list[list[State]]]:
-    """The states whose parameters have a name, with it; and for each group of the others, its states in order."""
-    named: list[tuple[str, State]] = []
-    unnamed: list[list[State]] = []
-    # A wrapper like TorchRec's has names of its own, which need not be the model's.
-    own_names = [names for x in optimizers if isinstance(names := getattr(x, "params", None), Mapping)]
-    aliases = {name: old_keys[p] for names in own_names for name, p in names.items() if p in old_keys}
-    for index, whole in enumerate(saved.contents.get("optimizer_states", ())):
-        for leaf in _state_dicts(whole):
-            states, groups = leaf["state"], leaf.get("param_groups", ())
-            if any(isinstance(key, str) for key in states):
-                named += [(key if key in saved.state else aliases.get(key, key), x) for key, x in states.items()]
+    def _add_optimizer(self, index: int, optimizer_state: object) -> None:
+        unnamed: list[State] = []
+        for state_dict in _state_dicts_in(optimizer_state):
+            states = state_dict["state"]
+            if any(isinstance(key, str) for key in states):  # saved by name, as TorchRec's optimizers do
+                for name, state in states.items():
+                    self._add(name if name in self._saved.state else self._aliases.get(name, name), state)
                 continue
-            numbers = [number for group in groups for number in group["params"]]
-            names = saved.parameters[index] if leaf is whole and index < len(saved.parameters) else []
-            names = names or [name for group in groups for name in group.get("param_names", ())]
-            if len(names) == len(numbers) and any(name in saved.state for name in names):
-                named += [(name, states.get(number, {})) for name, number in zip(names, numbers, strict=True)]
+            for group in state_dict.get("param_groups", ()):
+                group_states = [states.get(number, {}) for number in group["params"]]
+                names = None
+                if state_dict is optimizer_state:
+                    names = self._names_in_manifest(index, group["params"], state_dict)
+                names = names or self._names_in_group(group) or self._names_in_wrapper(index, group_states)
+                if names:
+                    for name, state in zip(names, group_states, strict=True):
+                        self._add(name, state)
+                else:
+                    unnamed += filter(None, group_states)
+        for key, matched in match_by_shape(unnamed, self._shapes).items():
+            if matched is None:
+                self._ambiguous.add(key)
             else:
-                unnamed += [[states.get(number, {}) for number in group["params"]] for group in groups]
-    for table, leaves in saved.contents.get(IN_BACKWARD, {}).items():
-        named += [(f"{table}.weight", state) for leaf in leaves for state in leaf["state"].values()]
-    return named, unnamed
+                self._add(key, matched)
 
+    def _names_in_manifest(self, index: int, numbers: Sequence[int], state_dict: Mapping[str, Any]) -> list[str] | None:
+        """The names that the strategy saved for these parameters of an optimizer whose state has torch's form."""
+        if index >= len(self._saved.parameters):
+            return None
+        names = self._saved.parameters[index]
+        all_numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        if len(names) != len(all_numbers) or not self._are_keys(names):  # a hook has changed one or the other
+            return None
+        name_of = dict(zip(all_numbers, names, strict=True))
+        return [name_of[number] for number in numbers]
 
-def _state_dicts(value: Any) -> Iterator[Mapping[str, Any]]:
-    """Those of the optimizers that a wrapper's state dict is made of, or an ordinary optimizer's own."""
-    if isinstance(value, Mapping) and isinstance(value.get("state"), Mapping):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for inner in value.values() if isinstance(value, Mapping) else value:
-            yield from _state_dicts(inner)
-
-
-def _candidates(
-    shapes: Mapping[str, tuple[int, ...]], certain: list[str], others: list[str], in_model_order: bool
-) -> list[Candidate]:
-    """In the order that the group would have had them. In an order of the user's, `others` may have been anywhere."""
-    known, possible = set(certain), {*certain, *others}
-    if in_model_order:
-        keys = [key for key in shapes if key in possible]
-    else:
-        keys = [*others, *(key for next_certain in certain for key in (next_certain, *others))]
-    return [Candidate(key, shapes[key], key in known) for key in keys]
-
-
-def pair_up(states: Sequence[State], candidates: Sequence[Candidate]) -> dict[str, int | None] | None:
-    """Give every state a candidate of its shape, keeping their order, and leaving out none that is certain.
-
-    Returns the state's index for each candidate that can get one, or None for a candidate on which the ways to do so
-    disagree. Returns None if there is no way.
-    """
-    shapes = [{tuple(x.shape) for x in state.values() if getattr(x, "shape", ())} for state in states]
-
-    def reach(candidates: Sequence[Candidate], shapes: Sequence[set[tuple[int, ...]]]) -> list[set[int]]:
-        """For each count of candidates, how many states they can have taken."""
-        counts = [{0}]
-        for _, shape, is_certain in candidates:
-            taken = {count + 1 for count in counts[-1] if count < len(shapes) and _fits(shapes[count], shape)}
-            counts.append(taken if is_certain else taken | counts[-1])
-        return counts
-
-    before, after = reach(candidates, shapes), reach(candidates[::-1], shapes[::-1])[::-1]
-    if len(states) not in before[-1]:
+    def _names_in_group(self, group: Mapping[str, Any]) -> list[str] | None:
+        """The names that torch saves for an optimizer that was built from `named_parameters()`."""
+        names = group.get("param_names", [])
+        if len(names) == len(group["params"]) and all(name in self._saved.state for name in names):
+            return names
         return None
-    pairing: dict[str, int | None] = {}
-    for index, (key, shape, is_certain) in enumerate(candidates):
-        rest = {len(states) - count for count in after[index + 1]}  # where the later candidates can begin
-        places = [count for count in before[index] if count + 1 in rest and _fits(shapes[count], shape)]
-        if places:
-            may_be_left_out = not is_certain and not before[index].isdisjoint(rest)
-            pairing[key] = None if len(places) > 1 or may_be_left_out or key in pairing else places[0]
-    return pairing
+
+    def _names_in_wrapper(self, index: int, states: Sequence[State]) -> list[str] | None:
+        """The names that the strategy saved for a group inside a wrapper, which may save its groups in any order."""
+        groups = self._saved.contents.get(WRAPPED_GROUPS, {}).get(index, ())
+        candidates = [names for names in groups if len(names) == len(states) and self._are_keys(names)]
+        if len(candidates) > 1:
+            candidates = [names for names in candidates if all(map(self._may_have, names, states))]
+        return candidates[0] if len(candidates) == 1 else None
+
+    def _may_have(self, key: str, state: State) -> bool:
+        return not state or key not in self._saved.state or _fits(state, shape_of(self._saved.state[key]))
+
+    def _are_keys(self, names: Sequence[str]) -> bool:
+        return any(name in self._saved.state for name in names)
 
 
-def _fits(arrays: set[tuple[int, ...]], shape: tuple[int, ...]) -> bool:
-    """State has a value for each element or for each row, or is factored, as Adafactor's is."""
-    return arrays <= {shape, shape[:1]} or arrays == {(*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}
+def match_by_shape(states: Sequence[State], shapes: Mapping[str, Shape]) -> dict[str, State | None]:
+    """For each tensor in `shapes` that may own one of an optimizer's `states`: that state, or None if it is unsure."""
+    keys_by_shape = defaultdict(set)
+    for key, shape in shapes.items():
+        keys_by_shape[shape].add(key)
+    owners: list[set[str]] = []  # the tensors that each state fits
+    for state in states:
+        owners.append({key for shape, keys in keys_by_shape.items() if _fits(state, shape) for key in keys})
+
+    # A bias's state also fits a matrix with as many rows, as row-wise state. That matrix may have its own already.
+    taken = {key for keys in owners if len(keys) == 1 for key in keys}
+    matches: dict[str, State | None] = {}
+    for state, keys in zip(states, owners, strict=True):
+        if len(keys) > 1:
+            keys = (keys - taken) or keys
+        for key in keys:
+            is_certain = len(keys) == 1 and key not in matches
+            matches[key] = state if is_certain else None
+    if not all(owners):  # some state has shapes that tell nothing, and may be that of any other tensor
+        return dict.fromkeys(shapes) | matches
+    return matches
+
+
+def _fits(state: State, shape: Shape) -> bool:
+    """Whether the state has a value for each element or for each row, or is factored, as Adafactor's is."""
+    arrays = {shape_of(value) for value in state.values()} - {()}
+    if not arrays:
+        return shape == ()
+    factors = {(*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}
+    return arrays <= {shape, shape[:1]} or arrays == factors
+
+
+def _first_keys(state: Mapping[str, object]) -> dict[str, str]:
+    """For each key, the first one under which the same tensor is saved. A tied tensor has several."""
+    first_by_identity: dict[object, str] = {}
+    return {key: first_by_identity.setdefault(identity(value), key) for key, value in state.items()}
+
+
+def _aliases(optimizers: Sequence[Optimizer], old_keys: Mapping[Tensor, str]) -> dict[str, str]:
+    """A wrapper like TorchRec's has names of its own for its parameters. Gives their keys in the checkpoint."""
+    aliases = {}
+    for optimizer in optimizers:
+        for name, parameter in (named_parameters_of(optimizer) or {}).items():
+            if parameter in old_keys:
+                aliases[name] = old_keys[parameter]
+    return aliases
+
+
+def _is_trainable(value: object) -> bool:
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
+
+
+def _state_dicts_in(value: object) -> Iterator[Mapping[str, Any]]:
+    """The state dicts that a wrapper's is made of. An ordinary optimizer's gives itself."""
+    if isinstance(value, Mapping):
+        if isinstance(value.get("state"), Mapping):
+            yield value
+            return
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for inner in value:
+            yield from _state_dicts_in(inner)

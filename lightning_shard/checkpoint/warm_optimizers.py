@@ -7,31 +7,27 @@ import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.checkpoint.saved_states import State
+from lightning_shard.checkpoint.saved_states import Shape, State
 from lightning_shard.keyed.admission import reset_state
-from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.known import Group
 from lightning_shard.plan.placement import Shard, overlap
 from lightning_shard.store.table import Table, read_shard, table_of
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Grown:
     """A `Source` with more rows than `saved`. The new ones get `value` or, without one, stay as they are."""
 
-    saved: Any
+    saved: Tensor | StoredTensor
     shape: torch.Size
     value: float | None = None
 
@@ -40,131 +36,180 @@ class Grown:
         return self.saved.dtype
 
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
-        if old := overlap(rows, range(self.saved.shape[0])):
-            read_shard(self.saved, target[: len(old)], Shard(0, old, cols))
+        old_rows = overlap(rows, range(self.saved.shape[0]))
+        if old_rows:
+            read_shard(self.saved, target[: len(old_rows)], Shard(0, old_rows, cols))
         if self.value is not None:
-            target[len(old) :] = self.value
+            target[len(old_rows) :] = self.value
+
+
+@dataclass
+class OldParameter:
+    """What the checkpoint has of a parameter."""
+
+    shape: Shape
+    states: list[State] | None  # in each optimizer that had some. None if they cannot be identified
 
 
 @torch.no_grad()
-def load_states(
-    adapters: Sequence[OptimizerAdapter],
-    states: Mapping[Tensor, list[State] | None],
-    old_shapes: Mapping[Tensor, Shape],
-) -> dict[Tensor, str]:
-    """Returns what became of the state of each parameter that should have some."""
+def load_states(adapters: Sequence[OptimizerAdapter], old: Mapping[Tensor, OldParameter]) -> dict[Tensor, str]:
+    """Returns, for the report, what became of the state of each parameter that should have some."""
     notes = {}
-    unused = {parameter: list(found or ()) for parameter, found in states.items()}  # two optimizers may share one
+    # Two optimizers may share a parameter, and each saved state goes to only one of them.
+    unused = {parameter: list(found.states or ()) for parameter, found in old.items()}
     for adapter in adapters:
-        arrays: dict[Table, dict[str, Any]] = {}
+        table_arrays: dict[Table, Mapping[str, object]] = {}
         for group in adapter.optimizer.param_groups:
-            sample_for = cache(lambda dimensions, a=adapter, g=group: _sample_state(a, g, dimensions))
-            for parameter in filter(states.__contains__, group["params"]):
-                table, shape = table_of(parameter), old_shapes[parameter]
-                if (sample := sample_for(len(shape))) == {}:  # as with plain SGD
+            loader = _GroupLoader(adapter, group)
+            for parameter in filter(old.__contains__, group["params"]):
+                old_shape = old[parameter].shape
+                if loader.sample(len(old_shape)) == {}:  # the optimizer keeps no state, as with plain SGD
                     continue
-                new_shape = (table.rows, table.cols) if table else tuple(parameter.shape)
-                fitting = [i for i, x in enumerate(unused[parameter]) if _is_like(x, sample, shape, shape != new_shape)]
-                if sample is None or not fitting:
-                    notes[parameter] = f"optimizer state starts fresh ({_why_not(states[parameter])})"
-                    continue
-                notes[parameter], saved = "optimizer state kept", unused[parameter].pop(fitting[0])
-                state = {name: saved[name] for name in sample}
-                if table is not None:
-                    arrays[table] = _table_arrays(table, state, shape, group)
-                for name, value in state.items():
-                    if table is None or name not in arrays[table]:
-                        adapter.optimizer.state[parameter][name] = _own(adapter, group, parameter, name, value, sample)
-        adapter.state.load({table: own for table, own in arrays.items() if own})
+                if loader.load_first_that_fits(parameter, old_shape, unused[parameter]):
+                    notes[parameter] = "optimizer state kept"
+                else:
+                    notes[parameter] = f"optimizer state starts fresh ({_why_not(old[parameter].states)})"
+            table_arrays.update(loader.table_arrays)
+        adapter.state.load(table_arrays)
     return notes
 
 
-def _why_not(found: list[State] | None) -> str:
-    if found is None:
+def _why_not(states: list[State] | None) -> str:
+    if states is None:
         return "the checkpoint does not name its parameters, and this one cannot be told from others"
-    return "the saved state does not fit this optimizer" if found else "none was saved"
+    if states:
+        return "the saved state does not fit this optimizer"
+    return "none was saved"
+
+
+class _GroupLoader:
+    """Loads the state of one parameter group.
+
+    A checkpoint does not say which optimizer it had. So a copy of the new optimizer steps a small tensor, and the state
+    that it makes is the *sample*: saved state must have its entries and shapes, and is given its types and devices.
+    """
+
+    def __init__(self, adapter: OptimizerAdapter, group: Group) -> None:
+        self._adapter = adapter
+        self._group = group
+        self._samples: dict[int, State | None] = {}
+        self.table_arrays: dict[Table, Mapping[str, object]] = {}  # `Source`s, which the caller reads into the shards
+
+    def sample(self, dimensions: int) -> State | None:
+        """For a parameter with that many dimensions. None if the optimizer cannot be tried out."""
+        if dimensions not in self._samples:
+            self._samples[dimensions] = _sample_state(self._adapter.optimizer, self._group, dimensions)
+        return self._samples[dimensions]
+
+    def load_first_that_fits(self, parameter: Tensor, old_shape: Shape, states: list[State]) -> bool:
+        """That state is removed from `states`. Returns False if none fits."""
+        sample = self.sample(len(old_shape))
+        if sample is None:
+            return False
+        is_resized = old_shape != tuple(parameter.shape)
+        for index, state in enumerate(states):
+            if _is_like(state, sample, old_shape, is_resized):
+                self._load(parameter, old_shape, states.pop(index), sample)
+                return True
+        return False
+
+    def _load(self, parameter: Tensor, old_shape: Shape, saved: State, sample: State) -> None:
+        arrays = {}
+        table = table_of(parameter)
+        if table is not None:
+            arrays = {name: saved[name] for name in sample if shape_of(saved[name]) in (old_shape, old_shape[:1])}
+            if arrays:
+                self.table_arrays[table] = self._with_rows_of(table, arrays)
+        for name, like in sample.items():
+            if name not in arrays:
+                self._adapter.optimizer.state[parameter][name] = self._entry(parameter, name, saved[name], like)
+
+    def _with_rows_of(self, table: Table, arrays: Mapping[str, Tensor | StoredTensor]) -> Mapping[str, object]:
+        if not table.has_fixed_rows:  # the table knows where its rows have gone
+            return table.fit_state(arrays)
+        grown = {}
+        for name, array in arrays.items():
+            grown[name] = Grown(array, torch.Size((table.rows, *array.shape[1:])), self._initial_value(name))
+        return grown
+
+    def _entry(self, parameter: Tensor, name: str, saved: object, like: object) -> object:
+        """An entry that is not sharded with a table, as this rank's optimizer keeps it. `like` is the sample's."""
+        partition = self._adapter.partition
+        is_split = name in partition.whole_arrays({parameter: {name: saved}}).get(parameter, ())
+        if is_split and isinstance(saved, StoredTensor):
+            return saved.load_flat(partition.parts[parameter]).to(parameter)
+        value = contents.load_tensors(saved)
+        if isinstance(like, int | float):
+            return type(like)(value)
+        if not isinstance(like, Tensor):
+            return value
+        if not like.dim() and (name == "step" or parameter.dim()):  # a count, which stays float32, and mostly on CPU
+            return torch.as_tensor(value).to(like, copy=True)
+
+        dtype = parameter.dtype if like.is_floating_point() else like.dtype
+        array = value.to_dense().to(parameter.device, dtype, copy=True)
+        has_rows = like.shape[:1] == _sample_shape(1)
+        if has_rows and table_of(parameter) is None and len(array) < len(parameter):
+            new_rows = array.new_full((len(parameter) - len(array), *array.shape[1:]), self._initial_value(name))
+            array = torch.cat([array, new_rows])
+        if array.shape != parameter.shape:
+            return array
+        if is_split or (parameter in partition.parts and parameter.dim()):
+            return partition.cut(parameter, array)
+        # A fused optimizer needs its state to have the parameter's order in memory.
+        return torch.empty_like(parameter, dtype=array.dtype).copy_(array)
+
+    def _initial_value(self, name: str) -> float:
+        """What an array of state holds for a row that was never stepped."""
+        array = torch.zeros(1, dtype=torch.float64, device="cpu")
+        reset_state({name: array}, self._group, 1, torch.zeros(1, dtype=torch.int64, device="cpu"))
+        return array.item()
 
 
 def _sample_shape(dimensions: int) -> Shape:
-    return tuple(range(2, 2 + dimensions))  # all differ, so that an array's shape shows which of them it follows
+    """Its sizes all differ, so that the shape of an array of state shows which dimensions the array follows."""
+    return tuple(range(2, 2 + dimensions))
 
 
-def _sample_state(adapter: OptimizerAdapter, group: Group, dimensions: int) -> dict[str, Any] | None:
-    """The state that the optimizer makes for a small tensor, or None if it cannot be tried out.
-
-    A checkpoint does not say which optimizer it had, so this is what saved state must look like.
-    """
-    device = next((p.device for p in group["params"] if table_of(p) is None), group["params"][0].device)
+def _sample_state(optimizer: Optimizer, group: Group, dimensions: int) -> State | None:
+    dense = [parameter for parameter in group["params"] if table_of(parameter) is None]
+    device = (dense or group["params"])[0].device
     ones = torch.ones(_sample_shape(dimensions), dtype=torch.float32, device=device)
-    if isinstance(adapter.optimizer, torch.optim.SparseAdam):  # which takes no dense gradient
+    if isinstance(optimizer, torch.optim.SparseAdam):  # which takes no dense gradient
         return {"step": 0, "exp_avg": ones, "exp_avg_sq": ones}
+    parameter = torch.nn.Parameter(ones)
+    parameter.grad = ones.clone()
     try:
         with torch.random.fork_rng(devices=[]):
-            return _first_state(adapter.optimizer, group, ones)
+            twin = _twin_of(optimizer, group, parameter)
+            twin.step()
+            return dict(twin.state[parameter])
     except Exception:  # an optimizer of the user's can raise anything
         return None
 
 
-def _first_state(optimizer: Optimizer, group: Group, values: Tensor) -> dict[str, Any]:
-    """What a new optimizer of the same class and settings keeps after one step."""
-    parameter = torch.nn.Parameter(values.clone())
-    parameter.grad = values.clone()
-    twin_group = {key: value for key, value in group.items() if key != "param_names"} | {"params": [parameter]}
+def _twin_of(optimizer: Optimizer, group: Group, parameter: Tensor) -> Optimizer:
+    """An optimizer of the same class, with the group's settings, for this parameter alone."""
+    twin_group = group | {"params": [parameter]}
+    twin_group.pop("param_names", None)
     try:
         accepted = inspect.signature(type(optimizer)).parameters
-        twin = type(optimizer)([twin_group], **{k: v for k, v in optimizer.defaults.items() if k in accepted})
+        arguments = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+        return type(optimizer)([twin_group], **arguments)
     except TypeError:  # its constructor needs more than its defaults
         twin = copy.copy(optimizer)
-        shared = {key: value for key, value in vars(optimizer).items() if key != "step"}  # a scheduler's is bound
-        vars(twin).update(shared, param_groups=[twin_group], state=defaultdict(dict))
-    twin.step()
-    return dict(twin.state[parameter])
+        vars(twin).update(vars(optimizer), param_groups=[twin_group], state=defaultdict(dict))
+        vars(twin).pop("step", None)  # a scheduler's wrapper, which would step the original
+        return twin
 
 
-def _is_like(saved: State, sample: State | None, shape: Shape, is_resized: bool) -> bool:
-    if sample is None or not sample.keys() <= saved.keys():
-        return False
-    sizes = dict(zip(_sample_shape(len(shape)), shape, strict=True))
+def _is_like(saved: State, sample: State, old_shape: Shape, is_resized: bool) -> bool:
+    """Whether the saved state has all the entries of the sample, in the shapes that they have for such a parameter."""
+    old_sizes = dict(zip(_sample_shape(len(old_shape)), old_shape, strict=True))
     for name, value in sample.items():
-        expected = tuple(sizes.get(size, size) for size in getattr(value, "shape", ()))
-        can_grow = expected in ((), shape, shape[:1])
-        if tuple(getattr(saved[name], "shape", ())) != expected or (is_resized and not can_grow):
+        expected = tuple(old_sizes.get(size, size) for size in shape_of(value))
+        if name not in saved or shape_of(saved[name]) != expected:
+            return False
+        if is_resized and expected not in ((), old_shape, old_shape[:1]):  # factored state cannot be given more rows
             return False
     return True
-
-
-def _first_value(name: str, group: Group) -> float:
-    """Of an array of state, for a row that was never stepped."""
-    array = torch.zeros(1, dtype=torch.float64, device="cpu")
-    reset_state({name: array}, group, 1, torch.zeros(1, dtype=torch.int64, device="cpu"))
-    return array.item()
-
-
-def _table_arrays(table: Table, state: State, old_shape: Shape, group: Group) -> dict[str, Any]:
-    """The part of a table's state that is sharded with it, as `Source`s in its new shape."""
-    arrays = {name: x for name, x in state.items() if getattr(x, "shape", None) in (old_shape, old_shape[:1])}
-    if isinstance(table, KeyedTable):
-        return table.fit_state(arrays)
-    return {x: Grown(v, torch.Size((table.rows, *v.shape[1:])), _first_value(x, group)) for x, v in arrays.items()}
-
-
-def _own(adapter: OptimizerAdapter, group: Group, parameter: Tensor, name: str, saved: Any, sample: State) -> Any:
-    """Any other entry, as this rank's optimizer keeps it."""
-    like, partition = sample[name], adapter.partition
-    is_split = name in partition.whole_arrays({parameter: {name: saved}}).get(parameter, ())
-    if is_split and isinstance(saved, StoredTensor):
-        return saved.load_flat(partition.parts[parameter]).to(parameter)
-    value = contents.load_tensors(saved)
-    if not isinstance(like, Tensor):
-        return type(like)(value) if isinstance(like, int | float) else value
-    if not like.dim() and (name == "step" or parameter.dim()):  # a count, which stays float32, and mostly on CPU
-        return torch.as_tensor(value).to(like, copy=True)
-    dtype = parameter.dtype if like.is_floating_point() else like.dtype
-    value = value.to_dense().to(parameter.device, dtype, copy=True)
-    has_rows = like.dim() and like.shape[:1] == _sample_shape(1) and table_of(parameter) is None
-    if has_rows and (added := len(parameter) - len(value)):
-        value = torch.cat([value, value.new_full((added, *value.shape[1:]), _first_value(name, group))])
-    if is_split or (parameter in partition.parts and parameter.dim() and value.shape == parameter.shape):
-        return partition.cut(parameter, value)
-    # A fused optimizer needs its state to have the parameter's order in memory.
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value) if value.shape == parameter.shape else value

@@ -1,6 +1,6 @@
 """Starting a new run from an old checkpoint's weights, by name.
 
-Note [Old values go over new ones]
+Note [A warm start overwrites initial values]
 A warm start runs once the tables have their places and their usual initial values, and the optimizers their first
 state. It then overwrites, shard by shard, whatever the checkpoint has. So new rows, tables and layers are exactly those
 of a run without it, and it allocates nothing that training would not.
@@ -8,39 +8,37 @@ of a run without it, and it allocates nothing that training would not.
 
 from __future__ import annotations
 
-import difflib
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.files import Saved, blocks, identity
+from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.checkpoint.saved_states import saved_states
-from lightning_shard.checkpoint.warm_optimizers import Grown, load_states
-from lightning_shard.keyed.resizing import CANDIDATES, SCALARS, read_rows
-from lightning_shard.keyed.table import KeyedTable
+from lightning_shard.checkpoint.renaming import Renames, first_few, old_keys_for
+from lightning_shard.checkpoint.saved_states import SavedStates
+from lightning_shard.checkpoint.saved_table import BOOKKEEPING, SavedTable, is_bookkeeping
+from lightning_shard.checkpoint.warm_optimizers import Grown, OldParameter, load_states
+from lightning_shard.checkpoint.warm_report import Outcome, report
+from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
-from lightning_shard.store.table import table_of
-
-Renames = Mapping[str, str | None]  # old name -> new name, of a module or a tensor. None leaves it out
-_BOOKKEEPING = ("slot_keys", "last_used", "uses", *CANDIDATES, *SCALARS)
+from lightning_shard.store.table import Table
 
 
 @dataclass
 class _Entry:
-    """One tensor of the new model, under all its names."""
+    """One entry of the new model's state dict, under all its keys. A tied tensor has several."""
 
-    keys: list[str]
-    present: Any  # in the model's state dict: a table's is its parameter
-    shape: tuple[int, ...] | None  # the whole one. None for extra state
-    source: str | None = None  # its key in the checkpoint
+    tensor: Tensor | None  # None for a module's extra state
+    table: Table | None
+    keys: list[str] = field(default_factory=list)
+    old_keys: list[str] = field(default_factory=list)  # in the checkpoint. The first is the one that is loaded
 
 
 def warm_start(
@@ -50,125 +48,95 @@ def warm_start(
     optimizers: Sequence[Optimizer],
     adapters: Sequence[OptimizerAdapter],
 ) -> list[str]:
-    """Every rank calls it. Returns the report's lines. The state of `adapters` is loaded too."""
-    own = sharded.model.state_dict(keep_vars=True)
-    keyed = [table for table in sharded.tables.values() if isinstance(table, KeyedTable)]
-    bookkeeping = {key for table in keyed for name in _BOOKKEEPING for key in table.keys_of(name)}
-    entries, sources = _entries(sharded, own, bookkeeping), _sources(saved.state, {*own, *bookkeeping}, rename)
-    state, used = OrderedDict[str, Any](), set()
+    """Every rank calls it. Loads the weights, and the state of `adapters`. Returns the report's lines."""
+    model_state = sharded.model.state_dict(keep_vars=True)
+    bookkeeping = _bookkeeping_keys(sharded)
+    old_keys = old_keys_for(saved.state, {*model_state, *bookkeeping}, rename)
+    entries = _entries(sharded, model_state, bookkeeping)
     for entry in entries:
-        if not (found := [sources[key] for key in entry.keys if key in sources]):
-            continue
-        entry.source, table = found[0], table_of(entry.present) if isinstance(entry.present, Tensor) else None
-        _check(entry, found, saved.state, isinstance(table, KeyedTable))
-        used.update(found)
-        value = saved.state[entry.source]
-        if isinstance(table, KeyedTable):  # which fits the saved keys to its capacity itself
-            for name in ("weight", *_BOOKKEEPING):
-                old = entry.source.removesuffix("weight") + name
-                if rename.get(old, old) is not None and (array := saved.state.get(old)) is not None:
-                    state[table.keys_of(name)[0]] = contents.load_tensors(array) if name in SCALARS else array
-        elif table is not None:
-            state[entry.keys[0]] = Grown(value, torch.Size((table.rows, table.cols)))
-        else:
-            state[entry.keys[0]] = _fitted(entry, value)
-    if not used:
+        entry.old_keys = [old_keys[key] for key in entry.keys if key in old_keys]
+    matched = [entry for entry in entries if entry.old_keys]
+    if not matched:
         raise ValueError(
-            f"No name in the checkpoint is in the model: it has {_some(saved.state)}, and the model {_some(own)}. "
-            "Map the old names to the new ones with `rename`."
+            f"No name in the checkpoint is in the model: it has {first_few(saved.state)}, and the model "
+            f"{first_few(model_state)}. Map the old names to the new ones with `rename`."
         )
-    state._metadata = getattr(own, "_metadata", None)  # type: ignore[attr-defined]
-    sharded.model.load_state_dict(state, strict=False)
+
+    values: OrderedDict[str, object] = OrderedDict()
+    # Without their versions, modules would take their entries for those of an older torch.
+    values._metadata = getattr(model_state, "_metadata", None)  # type: ignore[attr-defined]
+    for entry in matched:
+        _check(entry, saved)
+        values.update(_values_for(entry, saved, rename))
+    sharded.model.load_state_dict(values, strict=False)
     sharded.forget_updates()
 
-    old_keys: dict[Tensor, str] = {
-        x.present: x.source for x in entries if x.source and isinstance(x.present, torch.nn.Parameter)
-    }
     notes: dict[Tensor, str] = {}
     if adapters:
-        buffers = {old for key, old in sources.items() if not isinstance(own.get(key), torch.nn.Parameter)}
-        states = saved_states(saved, sharded, optimizers, adapters, old_keys, buffers)
-        notes = load_states(adapters, states, {p: tuple(saved.state[key].shape) for p, key in old_keys.items()})
-    skipped = [key for key in saved.state if key not in used and not _is_bookkeeping(key, saved.state)]
-    return _report(entries, saved.state, notes, skipped)
+        buffers = {old for key, old in old_keys.items() if not isinstance(model_state.get(key), nn.Parameter)}
+        notes = load_states(adapters, _old_parameters(matched, saved, optimizers, buffers))
+
+    used = {key for entry in matched for key in entry.old_keys}
+    skipped = [key for key in saved.state if key not in used and not is_bookkeeping(key, saved.state)]
+    return report({entry.keys[0]: _outcome(entry, saved, notes) for entry in entries}, skipped)
 
 
-def _entries(sharded: ShardedModel, own: Mapping[str, Any], bookkeeping: set[str]) -> list[_Entry]:
+def _bookkeeping_keys(sharded: ShardedModel) -> set[str]:
+    """The keys that are loaded along with a table's rows, and are never matched by themselves."""
+    tables = [table for table in sharded.tables.values() if not table.has_fixed_rows]
+    return {key for table in tables for name in BOOKKEEPING for key in table.keys_of(name)}
+
+
+def _entries(sharded: ShardedModel, model_state: Mapping[str, object], bookkeeping: Collection[str]) -> list[_Entry]:
     tables = {key: table for table in sharded.tables.values() for key in table.keys}
-    entries: dict[int, _Entry] = {}
-    for key, value in own.items():
+    entries: dict[int | str, _Entry] = {}  # a tensor's by its id, so that tied keys meet
+    for key, value in model_state.items():
         if key in bookkeeping:
             continue
-        shape = tuple(value.shape) if isinstance(value, Tensor) and not key.endswith("_extra_state") else None
-        if table := tables.get(key):
-            value, shape = table.weight, (table.rows, table.cols)
-        entries.setdefault(id(key if shape is None else value), _Entry([], value, shape)).keys.append(key)
+        table = tables.get(key)
+        if table is not None:
+            value = table.weight
+        if isinstance(value, Tensor) and not key.endswith("_extra_state"):
+            entry = entries.setdefault(id(value), _Entry(value, table))
+        else:
+            entry = entries.setdefault(key, _Entry(None, None))
+        entry.keys.append(key)
     return list(entries.values())
 
 
-def _is_inside(key: str, name: str) -> bool:
-    return name in ("", key) or key.startswith(f"{name}.")
-
-
-def _sources(saved: Iterable[str], own: set[str], rename: Renames) -> dict[str, str]:
-    """For keys of the new model, their keys in the checkpoint. The longest name in `rename` that fits a key counts."""
-    for old, new in rename.items():
-        for name, keys, place in ((old, saved, "checkpoint"), (new, own, "model")):
-            if name is not None and not any(_is_inside(key, name) for key in keys):
-                modules = sorted({key.rpartition(".")[0] or key for key in keys})
-                raise ValueError(
-                    f"`rename` maps old names to new ones, and the {place} has no {name!r}. The nearest names there "
-                    f"are {_some(difflib.get_close_matches(name, modules, cutoff=0))}."
-                )
-    kept: dict[str, str] = {}
-    renamed: dict[str, str] = {}
-    targets: dict[str, list[str]] = {}  # by the old name in `rename`
-    for key in saved:
-        if not (names := [old for old in rename if _is_inside(key, old)]):
-            kept[key] = key
-        elif (new := rename[old := max(names, key=len)]) is not None:
-            target = ".".join(filter(None, [new, key.removeprefix(old).removeprefix(".")]))
-            if renamed.setdefault(target, key) != key:
-                raise ValueError(f"`rename` gives both '{renamed[target]}' and '{key}' the name '{target}'.")
-            targets.setdefault(old, []).append(target)
-    for old, made in targets.items():
-        if own.isdisjoint(made):
-            raise ValueError(
-                f"`rename` turns {old!r} into {_some(made)}, which the model lacks. Map a module to a module with "
-                "the same tensors, or a tensor to a tensor."
-            )
-    return {key: old for key, old in (kept | renamed).items() if key in own}
-
-
-def _is_bookkeeping(key: str, state: Mapping[str, Any]) -> bool:
-    module, _, name = key.rpartition(".")
-    return name in _BOOKKEEPING and f"{module}.slot_keys" in state
-
-
-def _check(entry: _Entry, found: list[str], state: Mapping[str, Any], is_keyed: bool) -> None:
-    key, old = entry.keys[0], found[0]
-    advice = f"To start it fresh, pass rename={{{old.removesuffix('.weight')!r}: None}} to WarmStart."
-    if entry.shape is None:
+def _check(entry: _Entry, saved: Saved) -> None:
+    """Raise if the checkpoint's tensor cannot become the entry's."""
+    if entry.tensor is None:
         return
-    if not isinstance(value := state[old], Tensor | StoredTensor):
+    key, old_key = entry.keys[0], entry.old_keys[0]
+    old = saved.state[old_key]
+    advice = f"To start it fresh, pass rename={{{old_key.removesuffix('.weight')!r}: None}} to WarmStart."
+    if not isinstance(old, Tensor | StoredTensor):
         raise ValueError(f"'{key}' is a tensor in the model and not in the checkpoint. {advice}")
-    if is_keyed != (old.endswith(".weight") and f"{old.removesuffix('weight')}slot_keys" in state):
-        places = ("model", "checkpoint") if is_keyed else ("checkpoint", "model")
-        raise ValueError(f"'{key}' is a keyed table's in the {places[0]} and not in the {places[1]}. {advice}")
-    shapes = f"'{key}' has shape {entry.shape} in the model and {tuple(value.shape)} in the checkpoint"
-    if len(value.shape) != len(entry.shape) or value.shape[1:] != entry.shape[1:]:
+
+    is_keyed = entry.table is not None and not entry.table.has_fixed_rows
+    was_keyed = SavedTable(saved.state, old_key).is_keyed
+    if is_keyed and not was_keyed:
+        raise ValueError(f"'{key}' is a keyed table's in the model and not in the checkpoint. {advice}")
+    if was_keyed and not is_keyed:
+        raise ValueError(f"'{key}' is a keyed table's in the checkpoint and not in the model. {advice}")
+
+    shape, old_shape = shape_of(entry.tensor), shape_of(old)
+    shapes = f"'{key}' has shape {shape} in the model and {old_shape} in the checkpoint"
+    if len(old_shape) != len(shape) or old_shape[1:] != shape[1:]:
         raise ValueError(f"{shapes}. A warm start can add rows, but cannot change their width. {advice}")
-    if value.shape[:1] > entry.shape[:1] and not is_keyed:
+    if old_shape[:1] > shape[:1] and not is_keyed:
         raise ValueError(f"{shapes}. A warm start can add rows, but cannot tell which to drop. {advice}")
-    for other in found[1:]:
-        if not _are_equal(value, state[other]):
+
+    for other_key in entry.old_keys[1:]:
+        if not _are_equal(old, saved.state[other_key]):
             raise ValueError(
-                f"'{old}' and '{other}' differ in the checkpoint, and are one tied tensor in the model. Leave one "
-                f"out: pass rename={{{other!r}: None}} to WarmStart."
+                f"'{old_key}' and '{other_key}' differ in the checkpoint, and are one tied tensor in the model. Leave "
+                f"one out: pass rename={{{other_key!r}: None}} to WarmStart."
             )
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: Tensor | StoredTensor, second: Tensor | StoredTensor) -> bool:
     if identity(first) == identity(second):
         return True
     if first.shape != second.shape:
@@ -178,48 +146,53 @@ def _are_equal(first: Any, second: Any) -> bool:
     return all(torch.equal(read_rows(first, rows), read_rows(second, rows)) for rows in blocks(first))
 
 
-def _fitted(entry: _Entry, saved: Any) -> Any:
-    """The value to load into what is not a sharded table. An output layer or its bias may grow with a vocabulary."""
-    value = contents.load_tensors(saved)
-    if entry.shape is None or value.shape == entry.shape:
-        return value
-    return torch.cat([value.to(entry.present), entry.present.detach()[len(value) :]])
+def _values_for(entry: _Entry, saved: Saved, rename: Renames) -> dict[str, object]:
+    """What `load_state_dict` gets for the entry. A table's rows stay on disk until it reads its shard."""
+    key, old_key, table = entry.keys[0], entry.old_keys[0], entry.table
+    if table is None:
+        value = contents.load_tensors(saved.state[old_key])
+        if entry.tensor is not None and value.shape != entry.tensor.shape:  # an output layer grows with a vocabulary
+            value = torch.cat([value.to(entry.tensor), entry.tensor.detach()[len(value) :]])
+        return {key: value}
+
+    old = SavedTable(saved.state, old_key)
+    if table.has_fixed_rows:
+        return {key: Grown(old.weight, torch.Size((table.rows, table.cols)))}
+    values: dict[str, object] = {table.keys[0]: old.weight}  # the table itself fits them to its capacity
+    for name, value in old.bookkeeping().items():
+        is_left_out = rename.get(old.prefix + name, "") is None
+        if not is_left_out:
+            values[table.keys_of(name)[0]] = value
+    return values
 
 
-def _some(keys: Iterable[str]) -> str:
-    names = list(keys)
-    return ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
+def _old_parameters(
+    matched: Sequence[_Entry], saved: Saved, optimizers: Sequence[Optimizer], buffers: Collection[str]
+) -> dict[Tensor, OldParameter]:
+    old_keys: dict[Tensor, str] = {}
+    for entry in matched:
+        if isinstance(entry.tensor, nn.Parameter):
+            old_keys[entry.tensor] = entry.old_keys[0]
+    states = SavedStates(saved, optimizers, old_keys, buffers)
+    return {parameter: OldParameter(shape_of(saved.state[key]), states.of(key)) for parameter, key in old_keys.items()}
 
 
-def _report(
-    entries: list[_Entry], state: Mapping[str, Any], notes: Mapping[Tensor, str], skipped: list[str]
-) -> list[str]:
-    """A line for each module, or for each of its tensors if they fared differently."""
-    outcomes: dict[str, tuple[str, str | None]] = {}  # what happened to the tensor, and to its optimizer state
-    for entry in entries:
-        key, text = entry.keys[0], "new, starts fresh"
-        if entry.source is not None:
-            module, _, name = entry.source.rpartition(".")
-            old_name = module if module and key.endswith(f".{name}") else entry.source
-            text = "loaded" if entry.source in entry.keys else f"loaded from {old_name}"
-            if entry.shape and (rows := state[entry.source].shape[0]) != entry.shape[0]:
-                unit = "slots" if f"{module}.slot_keys" in state else "rows"
-                text += f", {'grown' if rows < entry.shape[0] else 'shrunk'} from {rows:,} to {entry.shape[0]:,} {unit}"
-        outcomes[key] = text, notes.get(entry.present) if entry.source and isinstance(entry.present, Tensor) else None
-    lines = [*_by_module(outcomes), *_by_module(dict.fromkeys(skipped, ("only in the checkpoint, skipped", None)))]
-    width = max(len(name) for name, _ in lines)
-    return [f"{name:<{width}}  {text}" for name, text in lines]
+def _outcome(entry: _Entry, saved: Saved, notes: Mapping[Tensor, str]) -> Outcome:
+    if not entry.old_keys:
+        return Outcome("new, starts fresh")
+    old_key = entry.old_keys[0]
+    text = "loaded"
+    if old_key not in entry.keys:
+        old_module, _, old_name = old_key.rpartition(".")
+        is_module_renamed = old_module and entry.keys[0].endswith(f".{old_name}")
+        text += f" from {old_module if is_module_renamed else old_key}"
+    if entry.tensor is None:
+        return Outcome(text)
 
-
-def _by_module(outcomes: Mapping[str, tuple[str, str | None]]) -> list[tuple[str, str]]:
-    modules: dict[str, list[str]] = {}
-    for key in outcomes:
-        modules.setdefault(key.rpartition(".")[0] or key, []).append(key)
-    lines = []
-    for module, keys in modules.items():
-        texts, notes = ({outcomes[key][part] for key in keys} - {None} for part in (0, 1))  # a buffer has no note
-        if len(texts) == 1 and len(notes) <= 1:
-            lines.append((module, "; ".join(filter(None, [*texts, *notes]))))
-        else:
-            lines += [(key, "; ".join(filter(None, outcomes[key]))) for key in keys]
-    return lines
+    old_shape = shape_of(saved.state[old_key])
+    if old_shape != shape_of(entry.tensor):
+        old_rows, rows = old_shape[0], entry.tensor.shape[0]
+        change = "grown" if old_rows < rows else "shrunk"
+        unit = "slots" if SavedTable(saved.state, old_key).is_keyed else "rows"
+        text += f", {change} from {old_rows:,} to {rows:,} {unit}"
+    return Outcome(text, notes.get(entry.tensor))

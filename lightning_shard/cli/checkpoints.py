@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
 
-from lightning_shard.serving import export, tables
+from lightning_shard.serving import export, summary, tables
 from lightning_shard.serving.packed_rows import BITS
 
 _SOURCE = "a checkpoint directory or file, at a path or an fsspec URL"
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: argparse._SubParsersAction) -> None:
     inspect = commands.add_parser("inspect", help="show a checkpoint's tables, plan, step and size")
     inspect.add_argument("directory", help="a path or an fsspec URL")
     inspect.add_argument("--verify", action="store_true", help="read all the data and check its checksums")
-    inspect.set_defaults(run=lambda args: print(export.describe(args.directory, args.verify, args.storage_options)))
+    inspect.set_defaults(run=_inspect)
 
     consolidate = commands.add_parser("consolidate", help="write a checkpoint as one ordinary or quantized file")
     consolidate.add_argument("directory", help=_SOURCE)
@@ -32,15 +31,21 @@ def add_commands(commands: Any) -> None:
     one_table.add_argument("--max-idle-steps", type=int, metavar="N", help="replaces a keyed table's saved one")
     one_table.set_defaults(run=_export)
 
-    as_json: dict[str, Any] = {"type": _options, "metavar": "JSON"}
     for command in (inspect, consolidate, one_table):
-        command.add_argument("--storage-options", **as_json, help='for fsspec, such as \'{"profile": "training"}\'')
+        command.add_argument(
+            "--storage-options",
+            type=_json_object,
+            metavar="JSON",
+            help='for fsspec, such as \'{"profile": "training"}\'',
+        )
     for command in (consolidate, one_table):
-        command.add_argument("--target-options", **as_json, help="the same for the file, if it needs others")
+        command.add_argument(
+            "--target-options", type=_json_object, metavar="JSON", help="the same for the file, if it needs others"
+        )
         command.add_argument("--trust", action="store_true", help="allow objects whose loading can run code")
 
 
-def _options(text: str) -> dict[str, Any]:
+def _json_object(text: str) -> dict[str, object]:
     try:
         options = json.loads(text)
     except ValueError:
@@ -50,20 +55,32 @@ def _options(text: str) -> dict[str, Any]:
     return options
 
 
-def _access(args: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "weights_only": not args.trust,
-        "storage_options": args.storage_options,
-        "target_options": args.target_options,
-    }
+def _inspect(args: argparse.Namespace) -> None:
+    print(summary.describe(args.directory, args.verify, args.storage_options))
 
 
 def _consolidate(args: argparse.Namespace) -> None:
-    export.consolidate(args.directory, args.file, args.quantize, tables=args.table, **_access(args))
+    export.consolidate(
+        args.directory,
+        args.file,
+        args.quantize,
+        tables=args.table,
+        weights_only=not args.trust,
+        storage_options=args.storage_options,
+        target_options=args.target_options,
+    )
     print(f"Wrote {args.file}")
 
 
 def _export(args: argparse.Namespace) -> None:
-    idle = args.max_idle_steps
-    for file in tables.export_table(args.checkpoint, args.table, args.file, max_idle_steps=idle, **_access(args)):
+    written = tables.export_table(
+        args.checkpoint,
+        args.table,
+        args.file,
+        max_idle_steps=args.max_idle_steps,
+        weights_only=not args.trust,
+        storage_options=args.storage_options,
+        target_options=args.target_options,
+    )
+    for file in written:
         print(f"Wrote {file}")

@@ -1,10 +1,10 @@
-"""Checkpoints for other readers: an ordinary file, a quantized one, or a summary for people."""
+"""Writing a checkpoint as one file for other readers: an ordinary one, or a quantized one."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,20 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lightning_shard.checkpoint import contents as checkpoint
-from lightning_shard.checkpoint import files
+from lightning_shard.checkpoint import contents, files
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.files import Location, Saved, StorageOptions, identity
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.generators import GENERATORS
-from lightning_shard.checkpoint.reader import Reader, StoredTensor
+from lightning_shard.checkpoint.rank_states import RankStates
+from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.plan.options import choice
-from lightning_shard.plan.sizes import format_size
-from lightning_shard.serving import quantized_file as quantizing
+from lightning_shard.serving import quantized_file
 from lightning_shard.serving.packed_rows import BITS
-from lightning_shard.serving.tables import fill, size_of, weight_key
+from lightning_shard.serving.tables import weight_key
 from lightning_shard.store.memory import allocate
 
-_LEAST_MAPPED = 1 << 20  # elements
+_LEAST_MAPPED = 1 << 20  # elements. Smaller tensors stay in memory even if the checkpoint does not fit there
 
 
 def consolidate(
@@ -53,44 +52,68 @@ def consolidate(
         storage_options: For the URLs' file system.
         target_options: For that of `file`, if it needs others.
     """
-    bits = None if quantize is None else BITS[choice("quantize", quantize, list(BITS))]
+    bits = None
+    if quantize is not None:
+        bits = BITS[choice("quantize", quantize, list(BITS))]
     if tables is not None and (bits is None or isinstance(tables, str)):
         raise ValueError(f"`tables` is a list of the tables to quantize, and needs `quantize` too. It is {tables!r}.")
-    target_options = storage_options if target_options is None else target_options
+    if target_options is None:
+        target_options = storage_options
+    _check_target(directory, file, target_options)
+    is_safetensors = os.fspath(file).endswith(".safetensors")
+
+    with files.opened(directory, weights_only, storage_options) as saved:
+        bits_by_table = {}
+        if bits is not None:
+            bits_by_table = dict.fromkeys(_tables_to_quantize(saved, tables, directory), bits)
+        if is_safetensors:
+            _check_only_tensors(saved.state)
+        if bits is not None or is_safetensors:
+            checkpoint = {"state_dict": saved.state}
+        else:
+            checkpoint = _whole_checkpoint(saved, weights_only)
+
+        with files.publishing(file, target_options) as staged, files.progress(0, "Reading") as bar:
+            result = _read_tensors(checkpoint, bits_by_table, staged.parent, bar)
+            if bits is not None:
+                result = quantized_file.file_contents(result["state_dict"])
+            bar.set_description("Writing", refresh=False)
+            bar.update(0)
+            try:
+                if is_safetensors:
+                    _save_safetensors(result["state_dict"], result.get(files.QUANTIZED), staged)
+                else:
+                    torch.save(result, staged)
+            except (RuntimeError, safetensors.SafetensorError) as error:  # how both libraries report a full disk
+                raise CheckpointError(f"Cannot write {file}; check the free space. {error}") from error
+
+
+def _check_target(source: Location, file: Location, target_options: StorageOptions) -> None:
     files.check_target(file, target_options, "model.ckpt")
     if os.fspath(file).endswith(("/", os.sep)):
         raise IsADirectoryError(f"{file} names a directory. Name a file to write, such as {file}model.ckpt.")
     if os.fspath(file).endswith(".npy"):
         raise ValueError(f"{file} would hold a whole checkpoint. For one table, use `lightning-shard export`.")
-    if _resolved(directory) == _resolved(file):
+    if _resolved(source) == _resolved(file):
         raise ValueError(f"{file} is the checkpoint itself. Name another file to write.")
-    is_safetensors = os.fspath(file).endswith(".safetensors")
-    with files.opened(directory, weights_only, storage_options) as saved:
-        to_pack = set() if bits is None else _to_quantize(saved, tables, directory)
-        contents = {"state_dict": saved.state} if bits or is_safetensors else _all_contents(saved, weights_only)
-        if is_safetensors and (
-            others := [k for k, x in saved.state.items() if not isinstance(x, Tensor | StoredTensor)]
-        ):
-            raise ValueError(f"Safetensors holds only tensors, and {others[0]} is none. Write a .ckpt instead.")
-        with files.publishing(file, target_options) as staged, files.progress(0, "Reading") as bar:
-            contents = _read(contents, saved, to_pack, bits, staged.parent, bar)
-            if bits is not None:
-                contents = quantizing.file_contents(contents["state_dict"])
-            bar.set_description("Writing", refresh=False)
-            bar.update(0)
-            try:
-                _save_safetensors(contents, staged) if is_safetensors else torch.save(contents, staged)
-            except (RuntimeError, safetensors.SafetensorError) as error:  # how both libraries report a full disk
-                raise CheckpointError(f"Cannot write {file}; check the free space. {error}") from error
 
 
 def _resolved(path: Location) -> Path | str:
-    return os.fspath(path) if (local := local_path(path)) is None else local.resolve()
+    local = local_path(path)
+    return os.fspath(path) if local is None else local.resolve()
 
 
-def _to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> set[Any]:
-    """The `identity` of each, so that all the names of a tied table go together."""
-    keys = saved.tables if names is None else [weight_key(name, saved.state, saved.tables, path) for name in names]
+def _check_only_tensors(state: Mapping[str, object]) -> None:
+    for key, value in state.items():
+        if not isinstance(value, Tensor | StoredTensor):
+            raise ValueError(f"Safetensors holds only tensors, and {key} is none. Write a .ckpt instead.")
+
+
+def _tables_to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> Collection[object]:
+    """The `identity` of each, so that all the keys of a tied table go together."""
+    keys = saved.tables
+    if names is not None:
+        keys = [weight_key(saved, name, path) for name in names]
     if not keys:
         raise ValueError(
             f"{path} lists no tables, and a table's weight looks like any other matrix. To name the tables to "
@@ -99,77 +122,63 @@ def _to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> s
     return {identity(saved.state[key]) for key in keys}
 
 
-def _all_contents(saved: Saved, weights_only: bool) -> dict[str, Any]:
-    if saved.reader is not None:
-        checkpoint.add_loaders(saved.contents, saved.reader, 0, 1, weights_only)
-        manifest = saved.reader.manifest
-        names = [f"generators.{rank}" for rank in range(manifest["world_size"])]
-        if all(name in manifest["objects"] for name in names):
-            saved.contents[GENERATORS] = [saved.reader.load_object(name, weights_only) for name in names]
-    return saved.contents | {files.NAMES: {"tables": saved.tables, "parameters": saved.parameters}}
+def _whole_checkpoint(saved: Saved, weights_only: bool) -> dict[str, Any]:
+    """Lightning's checkpoint dict, with what the strategy needs for a resume under keys that Lightning ignores."""
+    loaders = RankStates(saved, files.LOADERS_BY_RANK, weights_only).of_all_ranks()
+    generators = RankStates(saved, GENERATORS, weights_only).of_all_ranks()
+    checkpoint = saved.contents | {files.NAMES: {"tables": saved.tables, "parameters": saved.parameters}}
+    if loaders:
+        checkpoint[files.LOADERS_BY_RANK] = loaders
+    if len(loaders) == 1:  # where a Trainer with another strategy looks for them
+        contents.fit_loop_state(checkpoint)[contents.LOADERS] = loaders[0]
+    if generators and all(generators):
+        checkpoint[GENERATORS] = generators
+    return checkpoint
 
 
-def _read(contents: Any, saved: Saved, to_pack: set[Any], bits: int | None, folder: Path, bar: files.Bar) -> Any:
-    """`contents` with its tensors read or packed. Tied tables stay one tensor."""
-    wanted: dict[Any, tuple[str, Any]] = {}
+def _read_tensors(
+    checkpoint: Mapping[str, object], bits_by_table: Mapping[object, int], folder: Path, bar: files.Bar
+) -> dict[str, Any]:
+    """`checkpoint` with its tensors read or packed. If they would crowd the memory, they go to files in `folder`."""
+    sources: dict[object, tuple[str, Tensor | StoredTensor]] = {}  # by identity, so that tied tables stay one tensor
 
-    def note(path: checkpoint.KeyPath, value: Any) -> Any:
-        if isinstance(value, StoredTensor) or identity(value) in to_pack:
-            wanted.setdefault(identity(value), (path[-1], value))
+    def collect(path: contents.KeyPath, value: Any) -> object:
+        if isinstance(value, StoredTensor) or identity(value) in bits_by_table:
+            sources.setdefault(identity(value), (path[-1], value))
         return value
 
-    checkpoint.rebuild(contents, note)
-    bar.total = sum(size_of(value) for _, value in wanted.values())
-    fits = bar.total < psutil.virtual_memory().available // 2
-    table_shapes = {saved.state[key].shape for key in saved.tables or ()}
+    contents.rebuild(checkpoint, collect)
+    bar.total = sum(source.nbytes for _, source in sources.values())
+    fits_in_memory = bar.total < psutil.virtual_memory().available // 2
 
     def empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        if fits or shape.numel() < _LEAST_MAPPED:
+        if fits_in_memory or shape.numel() < _LEAST_MAPPED:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return allocate(shape, dtype, "disk", torch.device("cpu"), folder)
 
-    done: dict[Any, Any] = {}
-    for key, (name, value) in wanted.items():
-        if bits is not None and key in to_pack:
-            done[key] = quantizing.pack_table(name, value, bits, empty, bar)
-        elif value.shape in table_shapes:  # in blocks, so that the bar moves
-            done[key] = fill(empty(value.shape, value.dtype), value, bar)
-        else:
-            done[key] = value.load(empty(value.shape, value.dtype))
-            bar.update(size_of(value))
-    return checkpoint.rebuild(contents, lambda _, value: done.get(identity(value), value))
+    results: dict[object, object] = {}
+    for own_identity, (key, source) in sources.items():
+        if own_identity in bits_by_table:
+            results[own_identity] = quantized_file.pack_table(key, source, bits_by_table[own_identity], empty, bar)
+        elif isinstance(source, StoredTensor):
+            results[own_identity] = source.load(empty(source.shape, source.dtype), bar.update)
+    return contents.rebuild(checkpoint, lambda _, value: results.get(identity(value), value))
 
 
-def _save_safetensors(contents: dict[str, Any], file: Path) -> None:
-    tensors, storages = {}, set()
-    for key, value in contents["state_dict"].items():  # the format has no ties, so each name gets a copy
-        is_shared = (storage := value.untyped_storage().data_ptr()) in storages
-        tensors[key] = value.clone(memory_format=torch.contiguous_format) if is_shared else value.contiguous()
-        storages.add(storage)
-    index = {key: text for key, text in contents.items() if key == files.QUANTIZED}
+def _save_safetensors(state: Mapping[str, Tensor], quantized_index: str | None, file: Path) -> None:
+    tensors = {}
+    addresses = set()
+    for key, value in state.items():
+        address = value.untyped_storage().data_ptr()
+        if address in addresses:  # the format has no ties, so each name gets a copy
+            value = value.clone(memory_format=torch.contiguous_format)
+        tensors[key] = value.contiguous()
+        addresses.add(address)
+    metadata = {files.QUANTIZED: quantized_index} if quantized_index else None
+
+    # Safetensors makes a file that only its owner can read. An empty file first shows what the umask allows.
     file.touch()
-    mode = file.stat().st_mode  # the umask's. Safetensors puts a file in its place that only the owner can read
-    safetensors.torch.save_file(tensors, file, index or None)
+    mode = file.stat().st_mode
+    safetensors.torch.save_file(tensors, file, metadata)
     with suppress(OSError):  # a mounted bucket may have no modes
         file.chmod(mode)
-
-
-def describe(directory: Location, verify: bool = False, storage_options: StorageOptions = None) -> str:
-    with closing(Reader(directory, storage_options=storage_options)) as reader:
-        manifest, plan = reader.manifest, checkpoint.saved_plan(reader)
-        # By the names that `export --table` takes.
-        tables = {x.removeprefix("state_dict.").removesuffix(".weight"): reader.tensor(x) for x in manifest["tables"]}
-        width = max(map(len, tables), default=0)
-        lines = [
-            f"Checkpoint {reader.directory}, format {manifest['format']}",
-            f"Step {manifest['global_step']}, epoch {manifest['epoch']}, world size {manifest['world_size']}",
-            f"Size {format_size(sum(manifest['files'].values()))}",
-            "",
-            *(f"{name:<{width}}  {x.shape[0]:,} × {x.shape[1]:,}  {x.dtype}" for name, x in tables.items()),
-            "",
-            "This release cannot read the saved plan. A resumed run makes a new one." if plan is None else str(plan),
-        ]
-        if verify:
-            with files.progress(reader.item_bytes, "Verifying") as bar:
-                lines += ["", f"Verified: all {reader.verify(bar.update)} items match their checksums."]
-    return "\n".join(lines)

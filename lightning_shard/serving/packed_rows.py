@@ -5,6 +5,8 @@ With 8 bits, the scale and the offset are float32. With 4 they are float16, and 
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ _FACTORS = {8: torch.float32, 4: torch.float16}
 
 def packed_width(width: int, bits: int) -> int:
     """The bytes of a row."""
-    return -(-width * bits // 8) + 2 * _FACTORS[bits].itemsize
+    return math.ceil(width * bits / 8) + 2 * _FACTORS[bits].itemsize
 
 
 def pack(rows: Tensor, bits: int) -> Tensor:
@@ -49,6 +51,7 @@ def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
 def sum_bags(packed: Tensor, bits: int, width: int, ids: Tensor, edges: Tensor, weights: Tensor | None) -> Tensor:
     """On CPU, without unpacking the rows. `edges` has each bag's start, and the last one's end."""
     operator = getattr(torch.ops.quantized, f"{_OPERATORS[bits]}_rowwise_offsets")
-    weights = None if weights is None else weights.float().contiguous()
+    if weights is not None:
+        weights = weights.float().contiguous()
     sums = operator(packed, ids.contiguous(), edges.contiguous(), per_sample_weights=weights, include_last_offset=True)
     return sums[:, :width].contiguous()

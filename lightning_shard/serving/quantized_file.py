@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -17,6 +17,7 @@ from torch import Tensor
 from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.files import blocks
 from lightning_shard.checkpoint.format import CheckpointError
+from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.serving.packed_rows import factors, pack, packed_width
 
@@ -24,43 +25,63 @@ _FORMAT = 1
 
 
 class Packed(NamedTuple):
-    rows: Tensor
+    rows: Tensor  # [rows, bytes a row]
     bits: int
     width: int
 
+    @property
+    def shape(self) -> torch.Size:
+        """The float table's."""
+        return torch.Size((len(self.rows), self.width))
+
 
 def pack_table(
-    key: str, table: Any, bits: int, allocate: Callable[[torch.Size, torch.dtype], Tensor], bar: files.Bar
+    key: str,
+    table: Tensor | StoredTensor,
+    bits: int,
+    allocate: Callable[[torch.Size, torch.dtype], Tensor],
+    bar: files.Bar,
 ) -> Packed:
-    packed = allocate(torch.Size((table.shape[0], packed_width(table.shape[1], bits))), torch.uint8)
+    row_count, width = table.shape
+    packed = allocate(torch.Size((row_count, packed_width(width, bits))), torch.uint8)
     for span in blocks(table, bar):
         rows = read_rows(table, span)
-        packed[span.start : span.stop] = block = pack(rows, bits)
+        block = pack(rows, bits)
         # The operator passes over a NaN, and lets a scale overflow.
-        is_finite = torch.cat([rows.amax(1, keepdim=True).float(), factors(block, bits)], dim=1).isfinite().all(1)
+        is_finite = rows.amax(1).float().isfinite() & factors(block, bits).isfinite().all(1)
         if not is_finite.all():
+            row = span.start + int((~is_finite).nonzero()[0])
+            limit = " for a float16 scale" if bits == 4 else ""
             raise ValueError(
-                f"Row {span.start + int((~is_finite).nonzero()[0])} of '{key}' cannot be quantized to int{bits}: it "
-                f"has a value that is NaN, infinite or too large{' for a float16 scale' if bits == 4 else ''}."
+                f"Row {row} of '{key}' cannot be quantized to int{bits}: it has a value that is NaN, infinite or too "
+                f"large{limit}."
             )
-    return Packed(packed, bits, table.shape[1])
+        packed[span.start : span.stop] = block
+    return Packed(packed, bits, width)
 
 
-def file_contents(state: Mapping[str, Any]) -> dict[str, Any]:
+def file_contents(state: Mapping[str, object]) -> dict[str, object]:
     """What to write for a state dict in which the tables are `Packed`."""
-    tables = {key: {"bits": x.bits, "width": x.width} for key, x in state.items() if isinstance(x, Packed)}
-    stored = dict((f"{key}_int{x.bits}", x.rows) if key in tables else (key, x) for key, x in state.items())
+    tables = {}
+    stored: dict[str, object] = {}
+    for key, value in state.items():
+        if isinstance(value, Packed):
+            tables[key] = {"bits": value.bits, "width": value.width}
+            stored[f"{key}_int{value.bits}"] = value.rows
+        else:
+            stored[key] = value
     index = {"format": _FORMAT, "tables": tables, "checksum": _checksum(stored, tables)}
     return {"state_dict": stored, files.QUANTIZED: json.dumps(index)}
 
 
-def read_file(file: files.Location, weights_only: bool, storage_options: files.StorageOptions) -> dict[str, Any]:
+def read_file(file: files.Location, weights_only: bool, storage_options: files.StorageOptions) -> dict[str, object]:
     """The state dict that `file_contents` was given, checked against its checksum."""
     loaded = {} if files.is_directory(file, storage_options) else files.load_file(file, weights_only, storage_options)
     if files.QUANTIZED not in loaded:
         raise ValueError(f'{file} is not quantized. Make a file that is with `consolidate(..., quantize="int8")`.')
     with files.naming_errors(f"read the index of {file}"):
-        index, state = json.loads(loaded[files.QUANTIZED]), dict(loaded["state_dict"])
+        index = json.loads(loaded[files.QUANTIZED])
+        state = dict(loaded["state_dict"])
         if index["format"] > _FORMAT:
             raise CheckpointError(
                 f"{file} has format version {index['format']}, and this lightning-shard reads up to {_FORMAT}. "
@@ -73,11 +94,14 @@ def read_file(file: files.Location, weights_only: bool, storage_options: files.S
     return state
 
 
-def _checksum(state: Mapping[str, Any], tables: Mapping[str, Any]) -> str:
+def _checksum(state: Mapping[str, object], tables: Mapping[str, object]) -> str:
     digest = xxhash.xxh3_64(json.dumps(tables).encode())
     for key in sorted(state):
-        if isinstance(value := state[key], Tensor) and value.layout == torch.strided and not value.is_quantized:
-            digest.update(f"{key} {value.dtype} {tuple(value.shape)}".encode())
-            if value.numel():
-                digest.update(value.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
+        value = state[key]
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:
+            continue
+        digest.update(f"{key} {value.dtype} {tuple(value.shape)}".encode())
+        if value.numel():
+            flat = value.detach().resolve_conj().contiguous().view(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -14,7 +14,8 @@ from torch import nn
 
 from lightning_shard import CheckpointError, KeyedEmbedding, RankError, WarmStart, consolidate
 from lightning_shard import pytorch_lightning as standalone
-from lightning_shard.checkpoint.saved_states import Candidate, pair_up
+from lightning_shard.checkpoint.optimizers import WRAPPED_GROUPS
+from lightning_shard.checkpoint.saved_states import match_by_shape
 from tests.callbacks.days import (
     MAKERS,
     MONDAY,
@@ -56,19 +57,24 @@ def saved(ranks, tmp_path_factory):
     return path
 
 
-def grows_under_every_optimizer(folder):
+def slow_except(quick, cases):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
+def grows_under(optimizer, folder):
     layouts = [*LAYOUTS, {"sharding": "table_wise"}, {"sharding": "data_parallel"}] * 2
-    for index, optimizer in enumerate(MAKERS):
-        save_monday(Shop(MONDAY, optimizer), folder / "sharded", {"*": layouts[index]}, strategy=PARTITIONED)
-        save_plainly(old := monday(optimizer), folder / "ordinary")
-        for kind, strategy in zip(("sharded", "ordinary"), [PARTITIONED, {}][:: (-1) ** index], strict=True):
-            tables = {"*": layouts[index + 1]}
-            trainer, _ = warm_fit(tuesday(optimizer), [WarmStart(folder / kind)], tables, strategy=strategy)
-            assert_trains_like(trainer, by_hand(tuesday(optimizer), old, first_sum=0.25 * (optimizer == "adagrad")))
+    index = list(MAKERS).index(optimizer)
+    save_monday(Shop(MONDAY, optimizer), folder / "sharded", {"*": layouts[index]}, strategy=PARTITIONED)
+    save_plainly(old := monday(optimizer), folder / "ordinary")
+    for kind, strategy in zip(("sharded", "ordinary"), [PARTITIONED, {}][:: (-1) ** index], strict=True):
+        tables = {"*": layouts[index + 1]}
+        trainer, _ = warm_fit(tuesday(optimizer), [WarmStart(folder / kind)], tables, strategy=strategy)
+        assert_trains_like(trainer, by_hand(tuesday(optimizer), old, first_sum=0.25 * (optimizer == "adagrad")))
 
 
-def test_tables_grow_come_and_go_under_every_optimizer_plan_and_kind_of_checkpoint(ranks, tmp_path):
-    ranks(2).run(grows_under_every_optimizer, tmp_path)
+@pytest.mark.parametrize("optimizer", slow_except(["sgd", "adamw", "row_wise", "fused"], MAKERS))
+def test_tables_grow_come_and_go_under_every_optimizer_plan_and_kind_of_checkpoint(ranks, tmp_path, optimizer):
+    ranks(2).run(grows_under, optimizer, tmp_path)
 
 
 def reports(path):
@@ -159,21 +165,50 @@ class Both:
         raise AssertionError("A warm start fills the leaves itself.")
 
 
+def without_wrapped_names(model):
+    """Its checkpoint is like one of release 0.2.0, or of another strategy."""
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update({WRAPPED_GROUPS: {}})
+    return model
+
+
 def through_wrappers(folder):
-    old_rows, rows = {"user": 20, "shop": 7, "item": 20}, {"item": 31, "user": 22, "city": 5}
-    save_monday(Split(old_rows, Both), folder / "a", ROWS)
+    old_rows, rows = {"user": 20, "shop": 7}, {"user": 22, "city": 5}
+    save_monday(without_wrapped_names(Split(old_rows, Both)), folder / "a", ROWS)
     old = train_plainly(Split(old_rows, Both), 3, shop_batch)
     trainer, _ = warm_fit(Split(rows, Both, seed=1), [WarmStart(folder / "a")], ROWS, strategy=PARTITIONED)
     assert_trains_like(trainer, by_hand(Split(rows, Both, seed=1), old, first_sum=0.25))
 
     # The dropped table has the shape of the others, and could have been anywhere in the list.
-    save_monday(Split(MONDAY, Both), folder / "b", ROWS)
+    save_monday(without_wrapped_names(Split(MONDAY, Both)), folder / "b", ROWS)
     _, lines = warm_fit(Split(rows, Both), [WarmStart(folder / "b")], ROWS)
     assert rank() or any(line.startswith("tables.user") and "cannot be told from others" in line for line in lines)
 
 
-def test_state_inside_a_wrapper_is_kept_unless_it_is_ambiguous(ranks, tmp_path):
+def test_unnamed_state_inside_a_wrapper_is_kept_unless_it_is_ambiguous(ranks, tmp_path):
     ranks(2).run(through_wrappers, tmp_path)
+
+
+class ListsItemFirst(Shop):
+    def configure_optimizers(self):
+        parameters = dict(self.named_parameters())
+        user, item = parameters["tables.user.weight"], parameters["tables.item.weight"]
+        swapped = {user: item, item: user}
+        return self.make_optimizer([swapped.get(parameter, parameter) for parameter in parameters.values()])
+
+
+def meets_another_order(path):
+    rows = {"user": 20, "item": 20, "tags": 13}
+    save_plainly(old := train_plainly(ListsItemFirst(rows), 3, shop_batch), path, named=False)
+    trainer, lines = warm_fit(tuesday(rows=rows), [WarmStart(path)], ROWS)
+    for parameter in (old.tables["user"].weight, old.tables["item"].weight, old.out.bias):
+        del old.trained_with[0].state[parameter]  # the bias's would fit a table too, as row-wise state
+    assert_trains_like(trainer, by_hand(tuesday(rows=rows), old, first_sum=0.25))
+    assert "tables.tags loaded; optimizer state kept" in lines
+    assert any(line.startswith("tables.user") and "cannot be told from others" in line for line in lines)
+
+
+def test_tables_of_one_shape_never_get_each_others_unnamed_state(ranks, tmp_path):
+    ranks(1).run(meets_another_order, tmp_path / "a.ckpt")
 
 
 class ByName(Both):
@@ -227,14 +262,14 @@ def test_an_optimizer_that_steps_in_backward_keeps_its_state(ranks, tmp_path):
 def test_unnamed_state_goes_to_its_own_parameter_or_to_none():
     draw, decided = random.Random(0), 0
     for _ in range(500):
-        shapes = [(draw.randint(1, 3), 4) for _ in range(draw.randint(1, 8))]
-        held = [index for index in range(len(shapes)) if draw.random() < 0.7]
-        candidates = [Candidate(str(i), shape, i in held and draw.random() < 0.6) for i, shape in enumerate(shapes)]
-        pairing = pair_up([{"sum": torch.empty(shapes[index])} for index in held], candidates)
-        assert pairing.keys() >= set(map(str, held))
-        assert all(place is None or held[place] == int(key) for key, place in pairing.items())
-        if len(held) == len(shapes) or len(set(shapes)) == len(shapes):
-            assert None not in pairing.values()
+        shapes = {str(i): (draw.randint(1, 5), 4)[: draw.randint(1, 2)] for i in range(draw.randint(1, 8))}
+        held = draw.sample(list(shapes), draw.choice([len(shapes), draw.randint(0, len(shapes))]))
+        states = {key: {"sum": torch.empty(shapes[key])} for key in held}
+        matches = match_by_shape(list(states.values()), shapes)
+        assert matches.keys() >= set(held)
+        assert all(state is None or state is states[key] for key, state in matches.items())
+        if len(held) == len(shapes) == len(set(shapes.values())):
+            assert None not in matches.values()
             decided += 1
     assert decided > 100
 
@@ -272,31 +307,39 @@ class Watching(L.Callback):
         self.held = as_dict(model.user)
 
 
-def grows_keyed_tables(folder):
+def grows_keyed_tables(folder, optimizer, capacity, min_count):
     def later(rank, step):
         return keyed_batch(rank, step + 3)
 
     with crowded():
-        for optimizer, capacity, min_count in (("adagrad", 224, 1), ("row_wise", 96, 2), ("adamw", 192, 2)):
-            fit(Keyed(optimizer, min_count=min_count), ROWS, 3, keyed_batch).save_checkpoint(folder / "sharded")
-            old = train_plainly(Keyed(optimizer, min_count=min_count), 3, keyed_batch)
-            save_plainly(old, folder / "ordinary")
-            new, expected = Keyed(optimizer, capacity, min_count=min_count), as_dict(old.user)
-            new.load_state_dict(old.state_dict())
-            (stepper := new.configure_optimizers()).load_state_dict(old.trained_with[0].state_dict())
-            new.configure_optimizers = lambda stepper=stepper: stepper
-            train_plainly(new, 3, later)
-            for kind in ("sharded", "ordinary"):
-                callbacks = [WarmStart(folder / kind), watching := Watching()]
-                trainer, lines = warm_fit(Keyed(optimizer, capacity, min_count=min_count), callbacks, ROWS, later)
-                torch.testing.assert_close(watching.held, expected)
-                assert_same(trainer, new)
-                assert not any("skipped" in line for line in lines)
-    assert rank() or "user loaded, grown from 96 to 192 slots; optimizer state kept" in lines
+        fit(Keyed(optimizer, min_count=min_count), ROWS, 3, keyed_batch).save_checkpoint(folder / "sharded")
+        old = train_plainly(Keyed(optimizer, min_count=min_count), 3, keyed_batch)
+        save_plainly(old, folder / "ordinary")
+        new, expected = Keyed(optimizer, capacity, min_count=min_count), as_dict(old.user)
+        new.load_state_dict(old.state_dict())
+        (stepper := new.configure_optimizers()).load_state_dict(old.trained_with[0].state_dict())
+        new.configure_optimizers = lambda: stepper
+        train_plainly(new, 3, later)
+        for kind in ("sharded", "ordinary"):
+            callbacks = [WarmStart(folder / kind), watching := Watching()]
+            trainer, lines = warm_fit(Keyed(optimizer, capacity, min_count=min_count), callbacks, ROWS, later)
+            torch.testing.assert_close(watching.held, expected)
+            assert_same(trainer, new)
+            assert not any("skipped" in line for line in lines)
+    growth = "" if capacity == 96 else f", grown from 96 to {capacity} slots"
+    assert rank() or f"user loaded{growth}; optimizer state kept" in lines
 
 
-def test_a_keyed_table_keeps_its_keys_and_their_state_when_it_grows(ranks, tmp_path):
-    ranks(2).run(grows_keyed_tables, tmp_path)
+@pytest.mark.parametrize(
+    ("optimizer", "capacity", "min_count"),
+    [
+        pytest.param("adagrad", 224, 1, marks=pytest.mark.slow),
+        pytest.param("row_wise", 96, 2, marks=pytest.mark.slow),
+        ("adamw", 192, 2),
+    ],
+)
+def test_a_keyed_table_keeps_its_keys_and_their_state_when_it_grows(ranks, tmp_path, optimizer, capacity, min_count):
+    ranks(2).run(grows_keyed_tables, tmp_path, optimizer, capacity, min_count)
 
 
 def stays_out_of_a_begun_run(path, folder):

@@ -25,6 +25,10 @@ from tests.ranks import world
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
 
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def under_each_sharding(saved_as, folder):
     leg(Zoo("adamw"), everywhere(saved_as), save=folder / "first")
     for sharding in SHARDINGS:
@@ -32,7 +36,7 @@ def under_each_sharding(saved_as, folder):
         assert {table.sharding for table in trainer.strategy.plan.tables.values()} == {sharding}
 
 
-@pytest.mark.parametrize("saved_as", SHARDINGS)
+@pytest.mark.parametrize("saved_as", [name if name == "grid" else slow(name) for name in SHARDINGS])
 def test_saved_under_one_sharding_and_resumed_under_each(ranks, tmp_path, saved_as):
     ranks(2).run(under_each_sharding, saved_as, tmp_path)
     reference = train_plainly(Zoo("adamw"), 6, sizes=[2] * 6)
@@ -47,7 +51,7 @@ class Scheduled(Zoo):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "momentum", "adagrad", "adamw", "row_wise"])
+@pytest.mark.parametrize("optimizer", [slow("sgd"), slow("momentum"), "adagrad", "adamw", slow("row_wise")])
 def test_two_then_three_then_one_rank_equal_one_process(ranks, tmp_path, optimizer):
     a, b, c = (tmp_path / name for name in "abc")
     model, other = partial(Scheduled, optimizer), partial(Scheduled, optimizer, seed=1)
@@ -98,8 +102,8 @@ CACHED = {"cache_load_factor": 0.3}
             "adagrad", everywhere("row_wise"), {"kernel": "fbgemm"}, {}, id="fbgemm", marks=pytest.mark.fbgemm
         ),
         pytest.param("adamw", everywhere("grid"), {"partition_optimizer": True}, {"precision": "bf16-true"}, id="bf16"),
-        pytest.param("row_wise", everywhere("column_wise"), {}, {"precision": "bf16-true"}, id="row-wise-bf16"),
-        pytest.param("adagrad", everywhere("row_wise", storage="host", **CACHED), {}, {}, id="host"),
+        slow("row_wise", everywhere("column_wise"), {}, {"precision": "bf16-true"}, id="row-wise-bf16"),
+        slow("adagrad", everywhere("row_wise", storage="host", **CACHED), {}, {}, id="host"),
         pytest.param(ADAM, everywhere("row_wise", storage="disk", sparse_updates=True, **CACHED), {}, {}, id="disk"),
     ],
 )
@@ -108,7 +112,7 @@ def test_a_run_resumed_at_step_3_continues_bit_for_bit(ranks, tmp_path, optimize
     assert_identical(tmp_path / "straight", tmp_path / "resumed")
 
 
-@pytest.mark.parametrize("storage", ["host", "disk"])
+@pytest.mark.parametrize("storage", ["host", slow("disk")])
 def test_offloaded_tables_save_their_cached_rows(ranks, tmp_path, storage):
     tables, strategy = everywhere("row_wise", storage=storage, **CACHED), {"storage_dir": tmp_path}
     ranks(2).run(run_leg, Zoo, tables, None, tmp_path / "a", strategy=strategy)
@@ -136,7 +140,7 @@ def save_ordinarily(path, optimizer):
     trainer.save_checkpoint(path)
 
 
-@pytest.mark.parametrize(("size", "optimizer"), [(1, "adamw"), (1, "row_wise"), (2, "adagrad")])
+@pytest.mark.parametrize(("size", "optimizer"), [(1, "adamw"), slow(1, "row_wise"), (2, "adagrad")])
 def test_an_ordinary_checkpoint_resumes_sharded(ranks, tmp_path, size, optimizer):
     ranks(size).run(save_ordinarily, tmp_path / "a.ckpt", optimizer)
     model, strategy = partial(Scheduled, optimizer, seed=1), {"partition_optimizer": True}

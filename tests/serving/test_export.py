@@ -28,9 +28,10 @@ from lightning_shard.checkpoint import writer
 from lightning_shard.checkpoint.contents import saved_plan
 from lightning_shard.checkpoint.format import seal
 from lightning_shard.checkpoint.reader import Reader, boxes
-from lightning_shard.serving import export
+from lightning_shard.serving import export, summary, tables
 from tests.legs import assert_holds, assert_identical, contents, leg
-from tests.models import Zoo, assert_same, everywhere, train_plainly, zoo_batch
+from tests.models import Batches, Zoo, assert_same, everywhere, make_trainer, train_plainly, zoo_batch
+from tests.ranks import rank
 
 TABLES = everywhere("row_wise") | {"item": {"sharding": "column_wise"}, "bias": {"sharding": "data_parallel"}}
 FIXTURE = Path(__file__).parents[1] / "checkpoint" / "format_1"
@@ -199,6 +200,14 @@ def test_a_refused_request_is_named_and_keeps_the_earlier_export(s3, saved):
         read_table(f"{target}.typo", "item", storage_options=s3.options)
 
 
+def test_a_keyed_tables_files_are_replaced_in_a_bucket(s3, run):
+    target, options = f"{s3.new_folder()}/user", {"target_options": s3.options}
+    tables.export_table(run[0], "user", f"{target}.npy", max_idle_steps=100, **options)
+    tables.export_table(run[0], "user", f"{target}.npy", **options)
+    for suffix, expected in zip((".keys.npy", ".npy"), read_table(run[0], "user"), strict=True):
+        assert np.array_equal(np.load(io.BytesIO(s3.store.cat_file(target + suffix))), expected)
+
+
 def test_a_store_that_can_rename_gets_only_whole_files(saved, tmp_path):
     target = f"dir://exports/model.ckpt::file://{tmp_path}"
     consolidate(saved, target)
@@ -206,6 +215,33 @@ def test_a_store_that_can_rename_gets_only_whole_files(saved, tmp_path):
         consolidate(saved, target, "int4")
     assert [file.name for file in (tmp_path / "exports").iterdir()] == ["model.ckpt"]
     assert torch.equal(read_table(target, "item"), read_table(saved, "item"))
+
+
+class Positioned(Batches):
+    """A loader that saves which rank it is on."""
+
+    loaded = None
+
+    def state_dict(self):
+        return {"rank": rank()}
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+def resumes_loaders(folder):
+    trainer = make_trainer(TABLES, callbacks=[L.pytorch.callbacks.ModelCheckpoint(folder, "run")])
+    trainer.fit(Zoo(), Positioned([zoo_batch(rank(), 0)]))
+    if trainer.is_global_zero:
+        consolidate(folder / "run.ckpt", folder / "a.ckpt")
+    trainer.strategy.barrier()
+    batches = Positioned([zoo_batch(rank(), 1)])
+    make_trainer(TABLES, max_epochs=2).fit(Zoo(), batches, ckpt_path=folder / "a.ckpt")
+    return batches.loaded
+
+
+def test_a_consolidated_checkpoint_keeps_each_ranks_loader_position(ranks, tmp_path):
+    assert ranks(2).run(resumes_loaders, tmp_path) == [{"rank": 0}, {"rank": 1}]
 
 
 # The committed checkpoint. Two ranks trained `Pair` for three steps, with `rows` row-wise, `columns` column-wise and
@@ -245,7 +281,7 @@ def test_format_1_gives_the_recorded_values():
     torch.testing.assert_close(dict(saved["state_dict"]), weights, atol=0, rtol=0)
     torch.testing.assert_close(saved["optimizer_states"][0]["state"], state, atol=0, rtol=0)
     assert (saved["global_step"], saved["hyper_parameters"]) == (3, {"width": 3})
-    assert "Verified" in export.describe(FIXTURE, verify=True)
+    assert "Verified" in summary.describe(FIXTURE, verify=True)
 
 
 class Recorded(Pair):
@@ -288,6 +324,12 @@ def save_a_pair(path):
     return trainer.strategy.full_state_dict()["columns.weight"].tolist()
 
 
+def test_a_consolidated_checkpoint_names_nothing_of_the_package(saved, tmp_path):
+    consolidate(saved, tmp_path / "a.ckpt")
+    assert not torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "a.ckpt")
+
+
+@pytest.mark.slow
 def test_a_consolidated_checkpoint_opens_with_the_package_uninstalled(ranks, tmp_path):
     expected = ranks(2).run(save_a_pair, tmp_path / "a")[0]
     consolidate(tmp_path / "a", tmp_path / "a.ckpt")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_shard import consolidate, load_quantized, read_table
-from lightning_shard.serving.export import describe
+from lightning_shard.serving.summary import describe
 from tests.models import Batches
 from tests.serving.catalog import TABLES, Catalog, catalog_batch
 

@@ -62,6 +62,9 @@ def test_the_same_init_is_accepted_however_it_is_spelled_or_rounded():
 def test_files_without_the_settings_still_open(trained, tmp_path):
     state = {key: value for key, value in trained.state_dict().items() if not key.endswith(".settings")}
     torch.save({"state_dict": state}, old := tmp_path / "old.ckpt")
+    with pytest.raises(ValueError, match=r"saved without its `max_idle_steps`.* pass 6, which keeps every key"):
+        read_table(old, "user")
+    torch.testing.assert_close(read_table(old, "words", max_idle_steps=6), trained.words.items())
     torch.testing.assert_close(read_table(old, "user", max_idle_steps=2), trained.user.items())
     cli.main(["export", str(old), "--table=user", "--max-idle-steps=2", str(tmp_path / "user.npy")])
     assert np.load(tmp_path / "user.keys.npy").tolist() == trained.user.items()[0].tolist()

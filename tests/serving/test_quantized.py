@@ -303,14 +303,17 @@ def test_a_state_dict_opens_with_weights_only(tied, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:`torch.jit.(trace|save)")
 @pytest.mark.parametrize("how", ["export", "trace"] if hasattr(torch.jit, "trace") else ["export"])
-def test_a_module_that_was_traced_or_exported_still_predicts_and_is_cast(tied, how):
+def test_a_module_that_was_traced_or_exported_still_predicts_and_is_cast(tied, how, tmp_path):
     example, ids = torch.arange(12).view(4, 3), torch.arange(12).view(4, 3) % 5
     expected, trainer = tied(ids), L.Trainer(accelerator="cpu", devices=1, barebones=True)
     if how == "trace":
         tied.trainer = trainer  # tracing reads every property
         graph = torch.jit.trace(tied, example)
+        for target in (io.BytesIO(), str(tmp_path / "graph.pt")):
+            with pytest.raises(RuntimeError, match=r"Table 'item' is quantized, and `torch\.jit\.save` cannot"):
+                torch.jit.save(graph, target)
     else:
         graph = torch.export.export(tied, (example,)).module()
     torch.testing.assert_close(trainer.predict(tied, Batches([ids])), [expected])

@@ -1,6 +1,8 @@
 """A module or one table comes out of a directory or a file, with no process group."""
 
+import os
 import shutil
+from functools import partial
 from unittest import mock
 
 import fsspec
@@ -60,6 +62,17 @@ def test_lightnings_own_method_opens_a_url_and_keeps_its_errors_for_other_paths(
         Catalog.load_from_checkpoint(tmp_path)
     with pytest.raises(FileNotFoundError):
         Catalog.load_from_checkpoint(tmp_path / "absent.ckpt")
+
+
+def test_a_folder_of_checkpoints_is_named_with_what_it_holds(saved, tmp_path):
+    shutil.copytree(saved, tmp_path / "monday")
+    (tmp_path / "best.ckpt").touch()
+    (tmp_path / "logs").mkdir()
+    fsspec.filesystem("memory").put(str(tmp_path), url := f"memory://{tmp_path.name}", recursive=True)
+    for folder in (tmp_path, url):
+        for attempt in (partial(load_from_checkpoint, Catalog), partial(read_table, name="item")):
+            with pytest.raises(CheckpointError, match=r"folder of checkpoints\. .*: 'best\.ckpt', 'monday'\.$"):
+                attempt(folder)
 
 
 class Films(L.LightningDataModule):
@@ -177,6 +190,22 @@ def test_bfloat16_rows_and_a_keyed_table_without_keys_are_exported(tmp_path):
         tables.export_table(tmp_path / "a.ckpt", name, tmp_path / f"{name}.npy")
     assert_equal(torch.from_numpy(np.load(tmp_path / "item.npy")), model.item.weight.float())
     assert (np.load(tmp_path / "user.npy").shape, np.load(tmp_path / "user.keys.npy").shape) == ((0, 7), (0,))
+
+
+@pytest.mark.parametrize("failing", ["user.npy", "user.keys.npy"])
+def test_a_failed_export_never_leaves_keys_beside_other_keys_rows(saved, tmp_path, failing):
+    def replace(source, target, **options):
+        if os.path.basename(target) == failing:
+            raise OSError("Input/output error")
+        stock(source, target, **options)
+
+    stock, file = os.replace, tmp_path / "user.npy"
+    tables.export_table(saved, "user", file, max_idle_steps=100)
+    with mock.patch("os.replace", replace), pytest.raises(CheckpointError, match="Input/output error"):
+        tables.export_table(saved, "user", file)
+    assert list(tmp_path.iterdir()) == [file]
+    tables.export_table(saved, "user", file)
+    assert len(np.load(file)) == len(np.load(tmp_path / "user.keys.npy"))
 
 
 def test_damage_stops_only_what_reads_it_and_keeps_the_earlier_export(saved, trained, tmp_path):

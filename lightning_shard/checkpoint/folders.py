@@ -1,0 +1,46 @@
+"""The error for a path that names a folder of checkpoints, and not one of them."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Mapping
+
+from fsspec.core import url_to_fs
+
+from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint.format import METADATA, CheckpointError
+from lightning_shard.checkpoint.mismatches import listed
+
+_SUFFIXES = (".ckpt", ".safetensors")
+
+
+def refuse_folder_of_checkpoints(path: str | os.PathLike[str], storage_options: Mapping[str, object] | None) -> None:
+    try:
+        names = _checkpoints_in(path, storage_options)
+    except Exception:  # a back end has classes of its own, and the caller has an error to report in any case
+        return
+    if names:
+        raise CheckpointError(
+            f"{path} is not a checkpoint directory, but a folder of checkpoints. Name one of them: {listed(names)}."
+        ) from None
+
+
+def _checkpoints_in(path: str | os.PathLike[str], storage_options: Mapping[str, object] | None) -> list[str]:
+    local = local_path(path)
+    if local is None:
+        store, folder = url_to_fs(os.fspath(path), **(storage_options or {}))
+    else:
+        store, folder = url_to_fs(str(local))
+    store.invalidate_cache()
+    if not store.isdir(folder):
+        return []
+    names = []
+    for entry in store.ls(folder, detail=True):
+        inner_path = entry["name"].rstrip("/")
+        name = posixpath.basename(inner_path)
+        if name.startswith("."):  # a save that is under way
+            continue
+        if name.endswith(_SUFFIXES) or (entry["type"] == "directory" and store.isfile(f"{inner_path}/{METADATA}")):
+            names.append(name)
+    return sorted(names)

@@ -97,7 +97,7 @@ class Restore:
         self._reader = None
 
 
-def _open_file(path: str, weights_only: bool | None, storage_options: StorageOptions) -> Saved:
+def _open_file(path: Location, weights_only: bool | None, storage_options: StorageOptions) -> Saved:
     if files.is_web_address(path):  # the strategy's options are for its bucket
         storage_options = None
     saved = files.from_file(path, weights_only, storage_options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lightning_shard.checkpoint.renaming import module_of
+from lightning_shard.checkpoint.warm_renaming import module_of
 
 
 class Outcome(NamedTuple):

@@ -20,10 +20,10 @@ from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.files import Saved, blocks, identity
 from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.checkpoint.renaming import Renames, first_few, old_keys_for
 from lightning_shard.checkpoint.saved_states import SavedStates
 from lightning_shard.checkpoint.saved_table import BOOKKEEPING, SavedTable, is_bookkeeping
 from lightning_shard.checkpoint.warm_optimizers import Grown, OldParameter, load_states
+from lightning_shard.checkpoint.warm_renaming import Renames, first_few, old_keys_for
 from lightning_shard.checkpoint.warm_report import Outcome, report
 from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.nn.model import ShardedModel

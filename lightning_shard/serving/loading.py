@@ -7,7 +7,7 @@ import io
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -151,11 +151,11 @@ def _read_weights(state: Mapping[str, object], targets: Mapping[str, Tensor]) ->
 
 def load_data_module(
     module_class: type,
-    build: Callable[[IO[bytes]], object],
+    build: Callable[[IO[bytes]], Any],
     path: Location,
     map_location: MAP_LOCATION,
     weights_only: bool | None,
-) -> object:
+) -> Any:
     """As `load_module`, for a LightningDataModule. Its state is stored as it is, so no weight is read."""
     with files.opened(path, weights_only, None) as saved:
         _check_instantiator(saved.contents.get("datamodule_hyper_parameters", {}), path, weights_only)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_shard.checkpoint.renaming import old_keys_for
+from lightning_shard.checkpoint.warm_renaming import old_keys_for
 
 OLD, NEW = ["film.weight", "head.weight", "head.bias"], {"item.weight", "out.weight"}
 

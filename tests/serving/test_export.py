@@ -230,13 +230,14 @@ class Positioned(Batches):
 
 
 def resumes_loaders(folder):
-    trainer = make_trainer(TABLES, callbacks=[L.pytorch.callbacks.ModelCheckpoint(folder, "run")])
-    trainer.fit(Zoo(), Positioned([zoo_batch(rank(), 0)]))
+    callback = L.pytorch.callbacks.ModelCheckpoint(folder, "run", every_n_train_steps=1)
+    trainer = make_trainer(TABLES, callbacks=[callback], max_steps=1)
+    trainer.fit(Zoo(), Positioned([zoo_batch(rank(), 0)] * 3))
     if trainer.is_global_zero:
         consolidate(folder / "run.ckpt", folder / "a.ckpt")
     trainer.strategy.barrier()
-    batches = Positioned([zoo_batch(rank(), 1)])
-    make_trainer(TABLES, max_epochs=2).fit(Zoo(), batches, ckpt_path=folder / "a.ckpt")
+    batches = Positioned([zoo_batch(rank(), 0)] * 3)
+    make_trainer(TABLES, max_steps=2).fit(Zoo(), batches, ckpt_path=folder / "a.ckpt")
     return batches.loaded
 
 

@@ -200,6 +200,7 @@ def test_a_refused_request_is_named_and_keeps_the_earlier_export(s3, saved):
         read_table(f"{target}.typo", "item", storage_options=s3.options)
 
 
+@pytest.mark.slow
 def test_a_keyed_tables_files_are_replaced_in_a_bucket(s3, run):
     target, options = f"{s3.new_folder()}/user", {"target_options": s3.options}
     tables.export_table(run[0], "user", f"{target}.npy", max_idle_steps=100, **options)

@@ -102,7 +102,7 @@ def in_backward_states(sharded: ShardedModel, adapters: Sequence[OptimizerAdapte
 
 
 def wrapped_groups(sharded: ShardedModel, optimizers: Sequence[Optimizer]) -> dict[str, object]:
-    """Checkpoint entries that name the parameters inside wrappers. See Note [Optimizer state is never guessed]."""
+    """Checkpoint entries that name the parameters inside wrappers. See Note [State without names]."""
     name_of = {parameter: name for name, parameter in sharded.model.named_parameters()}
     names: dict[int, list[list[str]]] = {}
     for index, optimizer in enumerate(optimizers):

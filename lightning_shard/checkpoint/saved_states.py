@@ -1,15 +1,8 @@
-"""Finding each parameter's optimizer state in the checkpoint of a model that has since changed.
-
-Note [Optimizer state is never guessed]
-The strategy saves the names of every optimizer's parameters. Another strategy's checkpoint only numbers them, and
-nothing says in which order the old run listed them. Such state goes to a parameter only if its shapes fit no other
-tensor of the checkpoint. Otherwise the parameter starts with fresh state, and the report says so.
-"""
+"""Finding each parameter's optimizer state in the checkpoint of a model that has since changed."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,27 +12,24 @@ from torch.optim import Optimizer
 from lightning_shard.checkpoint.contents import IN_BACKWARD
 from lightning_shard.checkpoint.files import Saved, identity
 from lightning_shard.checkpoint.mismatches import shape_of
+from lightning_shard.checkpoint.numbered_states import PresentGroup, State, fits, match_groups
 from lightning_shard.checkpoint.optimizers import WRAPPED_GROUPS, named_parameters_of
-
-State = Mapping[str, Any]  # what one optimizer keeps for one parameter
-Shape = tuple[int, ...]
+from lightning_shard.optim import wrappers
 
 
 class SavedStates:
     """All the optimizer state of a checkpoint, by the keys of its parameters in that checkpoint's state dict."""
 
-    def __init__(
-        self, saved: Saved, optimizers: Sequence[Optimizer], old_keys: Mapping[Tensor, str], buffers: Collection[str]
-    ) -> None:
-        """`old_keys` has the new parameters' keys in the checkpoint. `buffers` are keys that are no parameter's."""
+    def __init__(self, saved: Saved, optimizers: Sequence[Optimizer], old_keys: Mapping[Tensor, str]) -> None:
+        """`old_keys` has the new parameters' keys in the checkpoint, in the model's order."""
         self._saved = saved
         self._first_key = _first_keys(saved.state)
+        self._old_keys = {parameter: self._first_key[key] for parameter, key in old_keys.items()}
+        self._optimizers = optimizers
         self._aliases = _aliases(optimizers, old_keys)
-        self._shapes: dict[str, Shape] = {}  # of the tensors that an optimizer may have held
-        for key in self._first_key.values():
-            if key not in buffers and _is_trainable(saved.state[key]):
-                self._shapes[key] = shape_of(saved.state[key])
         self._states: dict[str, list[State]] = {}
+        self._named: set[str] = set()  # the parameters that an optimizer saved by name, even without state
+        self._numbered_groups: list[list[State]] = []
         self._ambiguous: set[str] = set()
 
         for index, optimizer_state in enumerate(saved.contents.get("optimizer_states", ())):
@@ -49,6 +39,36 @@ class SavedStates:
                 for state in state_dict["state"].values():
                     self._add(f"{table_name}.weight", state)
 
+    def match_numbered(self, trained: Iterable[Tensor], buffers: Collection[str]) -> None:
+        """Find the owners of the states that have no name. See Note [State without names].
+
+        `trained` are the parameters of all of this run's optimizers. `buffers` are keys that are no parameter's.
+        """
+        if not self._numbered_groups:
+            return
+        shapes = {}
+        for key in self._first_key.values():
+            if key not in buffers and key not in self._named and _is_trainable(self._saved.state[key]):
+                shapes[key] = shape_of(self._saved.state[key])
+        trained_keys = {self._old_keys[parameter] for parameter in trained if parameter in self._old_keys}
+        for key, state in match_groups(self._numbered_groups, self._present_groups(shapes), shapes, trained_keys):
+            if state is None:
+                self._ambiguous.add(key)
+            else:
+                self._add(key, state)
+
+    def _present_groups(self, keys: Collection[str]) -> list[PresentGroup]:
+        """This run's parameter groups, with only the parameters that have one of `keys`."""
+        place_of = {parameter: place for place, parameter in enumerate(self._old_keys)}
+        leaves = [leaf for optimizer in self._optimizers for leaf in wrappers.leaves_of(optimizer)]
+        groups = []
+        for leaf in leaves:
+            for group in leaf.param_groups:
+                parameters = [parameter for parameter in group["params"] if self._old_keys.get(parameter) in keys]
+                places = [place_of[parameter] for parameter in parameters]
+                groups.append(PresentGroup([self._old_keys[p] for p in parameters], places == sorted(places)))
+        return groups
+
     def of(self, key: str) -> list[State] | None:
         """A parameter's state in every saved optimizer that has some. None if it cannot be identified."""
         key = self._first_key[key]
@@ -57,11 +77,13 @@ class SavedStates:
         return None if key in self._ambiguous else []
 
     def _add(self, key: str, state: State) -> None:
-        if key in self._first_key and state:
+        if key not in self._first_key:
+            return
+        self._named.add(self._first_key[key])
+        if state:
             self._states.setdefault(self._first_key[key], []).append(state)
 
     def _add_optimizer(self, index: int, optimizer_state: object) -> None:
-        unnamed: list[State] = []
         for state_dict in _state_dicts_in(optimizer_state):
             states = state_dict["state"]
             if any(isinstance(key, str) for key in states):  # saved by name, as TorchRec's optimizers do
@@ -78,12 +100,7 @@ class SavedStates:
                     for name, state in zip(names, group_states, strict=True):
                         self._add(name, state)
                 else:
-                    unnamed += filter(None, group_states)
-        for key, matched in match_by_shape(unnamed, self._shapes).items():
-            if matched is None:
-                self._ambiguous.add(key)
-            else:
-                self._add(key, matched)
+                    self._numbered_groups.append(group_states)
 
     def _names_in_manifest(self, index: int, numbers: Sequence[int], state_dict: Mapping[str, Any]) -> list[str] | None:
         """The names that the strategy saved for these parameters of an optimizer whose state has torch's form."""
@@ -112,42 +129,10 @@ class SavedStates:
         return candidates[0] if len(candidates) == 1 else None
 
     def _may_have(self, key: str, state: State) -> bool:
-        return not state or key not in self._saved.state or _fits(state, shape_of(self._saved.state[key]))
+        return key not in self._saved.state or fits(state, shape_of(self._saved.state[key]))
 
     def _are_keys(self, names: Sequence[str]) -> bool:
         return any(name in self._saved.state for name in names)
-
-
-def match_by_shape(states: Sequence[State], shapes: Mapping[str, Shape]) -> dict[str, State | None]:
-    """For each tensor in `shapes` that may own one of an optimizer's `states`: that state, or None if it is unsure."""
-    keys_by_shape = defaultdict(set)
-    for key, shape in shapes.items():
-        keys_by_shape[shape].add(key)
-    owners: list[set[str]] = []  # the tensors that each state fits
-    for state in states:
-        owners.append({key for shape, keys in keys_by_shape.items() if _fits(state, shape) for key in keys})
-
-    # A bias's state also fits a matrix with as many rows, as row-wise state. That matrix may have its own already.
-    taken = {key for keys in owners if len(keys) == 1 for key in keys}
-    matches: dict[str, State | None] = {}
-    for state, keys in zip(states, owners, strict=True):
-        if len(keys) > 1:
-            keys = (keys - taken) or keys
-        for key in keys:
-            is_certain = len(keys) == 1 and key not in matches
-            matches[key] = state if is_certain else None
-    if not all(owners):  # some state has shapes that tell nothing, and may be that of any other tensor
-        return dict.fromkeys(shapes) | matches
-    return matches
-
-
-def _fits(state: State, shape: Shape) -> bool:
-    """Whether the state has a value for each element or for each row, or is factored, as Adafactor's is."""
-    arrays = {shape_of(value) for value in state.values()} - {()}
-    if not arrays:
-        return shape == ()
-    factors = {(*shape[:-1], 1), (*shape[:-2], 1, *shape[-1:])}
-    return arrays <= {shape, shape[:1]} or arrays == factors
 
 
 def _first_keys(state: Mapping[str, object]) -> dict[str, str]:

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.mismatches import shape_of
+from lightning_shard.checkpoint.numbered_states import Shape, State
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.checkpoint.saved_states import Shape, State
 from lightning_shard.keyed.admission import reset_state
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.known import Group

@@ -28,6 +28,7 @@ from lightning_shard.checkpoint.warm_report import Outcome, report
 from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.wrappers import parameters_of
 from lightning_shard.store.table import Table
 
 
@@ -74,7 +75,7 @@ def warm_start(
     notes: dict[Tensor, str] = {}
     if adapters:
         buffers = {old for key, old in old_keys.items() if not isinstance(model_state.get(key), nn.Parameter)}
-        notes = load_states(adapters, _old_parameters(matched, saved, optimizers, buffers))
+        notes = load_states(adapters, _old_parameters(matched, saved, optimizers, adapters, buffers))
 
     used = {key for entry in matched for key in entry.old_keys}
     skipped = [key for key in saved.state if key not in used and not is_bookkeeping(key, saved.state)]
@@ -167,13 +168,19 @@ def _values_for(entry: _Entry, saved: Saved, rename: Renames) -> dict[str, objec
 
 
 def _old_parameters(
-    matched: Sequence[_Entry], saved: Saved, optimizers: Sequence[Optimizer], buffers: Collection[str]
+    matched: Sequence[_Entry],
+    saved: Saved,
+    optimizers: Sequence[Optimizer],
+    adapters: Sequence[OptimizerAdapter],
+    buffers: Collection[str],
 ) -> dict[Tensor, OldParameter]:
     old_keys: dict[Tensor, str] = {}
     for entry in matched:
         if isinstance(entry.tensor, nn.Parameter):
             old_keys[entry.tensor] = entry.old_keys[0]
-    states = SavedStates(saved, optimizers, old_keys, buffers)
+    states = SavedStates(saved, optimizers, old_keys)
+    trained = [parameter for adapter in adapters for parameter in parameters_of(adapter.optimizer)]
+    states.match_numbered(trained, buffers)
     return {parameter: OldParameter(shape_of(saved.state[key]), states.of(key)) for parameter, key in old_keys.items()}
 
 

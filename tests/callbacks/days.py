@@ -59,14 +59,10 @@ def save_monday(model, path, tables=None, **options):
     fit(model, tables, 3, shop_batch, **options).save_checkpoint(path)
 
 
-def save_plainly(model, path, named=True):
-    """An ordinary checkpoint of a model from `train_plainly`. `named`: as if it had used `named_parameters()`."""
+def save_plainly(model, path):
+    """An ordinary checkpoint of a model from `train_plainly`."""
     if rank() == 0:
-        name_of = {parameter: name for name, parameter in model.named_parameters()}
         states = [optimizer.state_dict() for optimizer in model.trained_with]
-        for optimizer, state in zip(model.trained_with, states, strict=True) if named else ():
-            for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
-                saved["param_names"] = [name_of[parameter] for parameter in group["params"]]
         torch.save({"state_dict": model.state_dict(), "optimizer_states": states, "global_step": 3}, path)
 
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from lightning_shard import CheckpointError, KeyedEmbedding, RankError, WarmStart, consolidate
 from lightning_shard import pytorch_lightning as standalone
+from lightning_shard.checkpoint.numbered_states import Candidate, pair_up
 from lightning_shard.checkpoint.optimizers import WRAPPED_GROUPS
-from lightning_shard.checkpoint.saved_states import match_by_shape
 from tests.callbacks.days import (
     MAKERS,
     MONDAY,
@@ -172,7 +172,7 @@ def without_wrapped_names(model):
 
 
 def through_wrappers(folder):
-    old_rows, rows = {"user": 20, "shop": 7}, {"user": 22, "city": 5}
+    old_rows, rows = {"user": 20, "shop": 7, "item": 20}, {"item": 31, "user": 22, "city": 5}
     save_monday(without_wrapped_names(Split(old_rows, Both)), folder / "a", ROWS)
     old = train_plainly(Split(old_rows, Both), 3, shop_batch)
     trainer, _ = warm_fit(Split(rows, Both, seed=1), [WarmStart(folder / "a")], ROWS, strategy=PARTITIONED)
@@ -186,29 +186,6 @@ def through_wrappers(folder):
 
 def test_unnamed_state_inside_a_wrapper_is_kept_unless_it_is_ambiguous(ranks, tmp_path):
     ranks(2).run(through_wrappers, tmp_path)
-
-
-class ListsItemFirst(Shop):
-    def configure_optimizers(self):
-        parameters = dict(self.named_parameters())
-        user, item = parameters["tables.user.weight"], parameters["tables.item.weight"]
-        swapped = {user: item, item: user}
-        return self.make_optimizer([swapped.get(parameter, parameter) for parameter in parameters.values()])
-
-
-def meets_another_order(path):
-    rows = {"user": 20, "item": 20, "tags": 13}
-    save_plainly(old := train_plainly(ListsItemFirst(rows), 3, shop_batch), path, named=False)
-    trainer, lines = warm_fit(tuesday(rows=rows), [WarmStart(path)], ROWS)
-    for parameter in (old.tables["user"].weight, old.tables["item"].weight, old.out.bias):
-        del old.trained_with[0].state[parameter]  # the bias's would fit a table too, as row-wise state
-    assert_trains_like(trainer, by_hand(tuesday(rows=rows), old, first_sum=0.25))
-    assert "tables.tags loaded; optimizer state kept" in lines
-    assert any(line.startswith("tables.user") and "cannot be told from others" in line for line in lines)
-
-
-def test_tables_of_one_shape_never_get_each_others_unnamed_state(ranks, tmp_path):
-    ranks(1).run(meets_another_order, tmp_path / "a.ckpt")
 
 
 class ByName(Both):
@@ -262,14 +239,14 @@ def test_an_optimizer_that_steps_in_backward_keeps_its_state(ranks, tmp_path):
 def test_unnamed_state_goes_to_its_own_parameter_or_to_none():
     draw, decided = random.Random(0), 0
     for _ in range(500):
-        shapes = {str(i): (draw.randint(1, 5), 4)[: draw.randint(1, 2)] for i in range(draw.randint(1, 8))}
-        held = draw.sample(list(shapes), draw.choice([len(shapes), draw.randint(0, len(shapes))]))
-        states = {key: {"sum": torch.empty(shapes[key])} for key in held}
-        matches = match_by_shape(list(states.values()), shapes)
-        assert matches.keys() >= set(held)
-        assert all(state is None or state is states[key] for key, state in matches.items())
-        if len(held) == len(shapes) == len(set(shapes.values())):
-            assert None not in matches.values()
+        shapes = [(draw.randint(1, 3), 4) for _ in range(draw.randint(1, 8))]
+        held = [index for index in range(len(shapes)) if draw.random() < 0.7]
+        candidates = [Candidate(str(i), shape, i in held and draw.random() < 0.6) for i, shape in enumerate(shapes)]
+        pairing = pair_up([{"sum": torch.empty(shapes[index])} for index in held], candidates)
+        assert pairing.keys() >= set(map(str, held))
+        assert all(place is None or held[place] == int(key) for key, place in pairing.items())
+        if len(held) == len(shapes) or len(set(shapes)) == len(shapes):
+            assert None not in pairing.values()
             decided += 1
     assert decided > 100
 

@@ -1,201 +1,194 @@
-"""Torch's functions that consume scores. Each returns `NotImplemented` if it needs real values."""
+"""Torch's functions that take scores and give a few numbers a query. Each returns None if it needs real values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.lookup.pending import plain
-from lightning_shard.scoring import reductions
-from lightning_shard.scoring.product import Mask, Product
-from lightning_shard.scoring.state import State
-from lightning_shard.scoring.steps import stand_ins
-from lightning_shard.weight.dispatch import dispatch
+from lightning_shard.scoring import losses, reductions
+from lightning_shard.scoring.calls import arguments, call_on
+from lightning_shard.scoring.formula import Formula
+from lightning_shard.scoring.logsumexp import logsumexp_of
 from lightning_shard.weight.views import Call, View
 
-_LOSS = ("target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
-REDUCTIONS = ("none", "mean", "sum")
+_LOSS_PARAMETERS = ("target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
+_SMALL_TABLE = 1 << 12  # a table counts as having at least this many rows
 
 
-def _arguments(call: Call, *names: str) -> dict[str, Any] | None:
-    given = dict(zip(names, call.args[1:], strict=False)) | {k: v for k, v in call.kwargs.items() if v is not None}
-    return given if len(call.args) <= len(names) + 1 and given.keys() <= set(names) else None
+def loss(formula: Formula, call: Call) -> Tensor | None:
+    """`cross_entropy` or `nll_loss`, with ids as targets."""
+    given = arguments(call, *_LOSS_PARAMETERS) or {}
+    targets = given.get("target")
+    if not isinstance(targets, Tensor) or targets.dtype != torch.int64 or targets.shape != formula.query_shape:
+        return None
+    class_dim = min(1, len(formula.query_shape))
+    if formula.row_dim != class_dim or formula.after_log_softmax or "size_average" in given or "reduce" in given:
+        return None
+    reduction = given.get("reduction", "mean")
+    smoothing = given.get("label_smoothing", 0.0)
+    if reduction not in losses.REDUCTIONS or not 0 <= smoothing <= 1:
+        return None
+    weights = given.get("weight")
+    if weights is not None and (not isinstance(weights, Tensor) or weights.shape != (formula.product.num_rows,)):
+        return None
 
-
-def _dtype_of(state: State, function: Callable[[Tensor], Tensor]) -> torch.dtype:
-    """Of a function's result, which depends on autocast."""
-    return function(state.product.queries.new_zeros(1, 1, dtype=state.dtype)).dtype
-
-
-def loss(state: State, call: Call) -> Any:
-    given = _arguments(call, *_LOSS) or {}
-    targets, weights, smoothing = given.get("target"), given.get("weight"), given.get("label_smoothing", 0.0)
-    reduction, is_normalized = given.get("reduction", "mean"), call.name == "cross_entropy" or state.is_log_softmax
-    has_ids = isinstance(targets, Tensor) and targets.dtype == torch.int64 and targets.shape == state.leading
-    if not has_ids or state.axis != min(1, len(state.leading)) or {"size_average", "reduce"} & given.keys():
-        return NotImplemented
-    if reduction not in REDUCTIONS or not 0 <= smoothing <= 1 or state.after:
-        return NotImplemented
-    if weights is not None and (not isinstance(weights, Tensor) or weights.shape != (state.product.count,)):
-        return NotImplemented
-    assert targets is not None
-    dtype = _dtype_of(state, lambda scores: call.func(scores, targets.new_zeros(1)))
+    dtype = call.func(formula.sample(1, 1), targets.new_zeros(1)).dtype  # which depends on autocast
     with compat.without_autocast():
-        inputs = (state.product.flat(), plain(targets).reshape(-1), given.get("ignore_index", -100), smoothing)
-        if weights is not None and smoothing:
-            losses = _weighted_smooth_loss(*inputs, reduction, plain(weights))
-        else:
-            losses = reductions.cross_entropy(*inputs, reduction, weights, is_normalized)
-    return (losses.view(state.leading) if reduction == "none" else losses).to(dtype)
-
-
-def _weighted_smooth_loss(
-    product: Product, targets: Tensor, ignore_index: int, smoothing: float, reduction: str, weights: Tensor
-) -> Tensor:
-    """Each row's share of the smoothing has that row's class weight."""
-    weights, counted = weights.to(product.wide), (targets != ignore_index).nonzero().squeeze(1)
-    product, ids = product.each_query(lambda tensor: tensor[counted]), targets[counted]
-    negated = reductions.cross_entropy(product, ids, ignore_index, 0.0, "none", is_normalized=False)
-    totals = reductions.logsumexp(product)
-    spread = totals * weights.mean() - reductions.mean_score(_times_each_row(product, weights))
-    losses = (1 - smoothing) * weights[ids] * (totals + negated) + smoothing * spread
+        result = losses.cross_entropy(
+            formula.product.flat(),
+            plain(targets).reshape(-1),
+            ignore_index=given.get("ignore_index", -100),
+            label_smoothing=smoothing,
+            reduction=reduction,
+            class_weights=weights,
+            has_softmax=call.name == "cross_entropy" or formula.is_log_softmax,
+        )
     if reduction == "none":
-        return losses.new_zeros(len(targets)).index_copy(0, counted, losses)
-    if reduction == "mean" and not len(losses):  # NaN with a zero gradient, as in torch
-        return losses.sum() + torch.nan
-    return losses.sum() / weights[ids].sum() if reduction == "mean" else losses.sum()
+        result = result.view(formula.query_shape)
+    return result.to(dtype)
 
 
-def _times_each_row(product: Product, factors: Tensor) -> Product:
-    def times(rows: Tensor | View) -> Tensor | View:
-        return dispatch(Call(Tensor.mul, "mul", (rows, factors.view(-1, *[1] * (len(rows.shape) - 1))), {}))
-
-    bias = product.bias and product.bias._replace(values=times(product.bias.values), parameter=None)
-    masks = (product.columns, product.singles)
-    columns, singles = (mask and Mask(mask.ids, mask.values * factors[mask.ids]) for mask in masks)
-    return replace(product, rows=times(product.rows), bias=bias, columns=columns, singles=singles)
-
-
-def total(state: State, call: Call) -> Any:
-    """`sum` or `mean` along the rows, as in label smoothing that is written out."""
-    given = _arguments(call, "dim", "keepdim", "dtype") or {}
-    if not state.is_axis(given.get("dim")) or torch.exp in state.after:
-        return NotImplemented
-    dtype = _dtype_of(state, lambda scores: call.func(scores, 1, dtype=given.get("dtype")))
+def sum_or_mean(formula: Formula, call: Call) -> Tensor | None:
+    """Along the rows, as in label smoothing that is written out."""
+    given = arguments(call, "dim", "keepdim", "dtype") or {}
+    if not formula.is_row_dim(given.get("dim")) or torch.exp in formula.after_log_softmax:
+        return None
+    dtype = call.func(formula.sample(1, 1), 1, dtype=given.get("dtype")).dtype
     if not dtype.is_floating_point:
-        return NotImplemented
+        return None
     with compat.without_autocast():
-        means = _normalized(state, reductions.mean_score(state.product.flat())[:, None])
-        result = replace(state, dtype=dtype).finish(means * state.product.count if call.name == "sum" else means)
-    return result.view(state.shape_with(1) if given.get("keepdim") else state.leading)
+        means = reductions.mean_score(formula.product.flat())[:, None]  # [queries, 1]
+        result = _normalized(formula, means)
+        if call.name == "sum":
+            result = result * formula.product.num_rows
+        result = replace(formula, dtype=dtype).finish(result)
+    return result.view(formula.reduced_shape(given.get("keepdim", False)))
 
 
-def logsumexp(state: State, call: Call) -> Any:
-    given = _arguments(call, "dim", "keepdim") or {}
+def logsumexp(formula: Formula, call: Call) -> Tensor | None:
+    given = arguments(call, "dim", "keepdim") or {}
     dim = given.get("dim")
-    if state.is_log_softmax or not state.is_axis(dim[0] if isinstance(dim, tuple | list) and len(dim) == 1 else dim):
-        return NotImplemented
-    dtype = _dtype_of(state, lambda scores: scores.logsumexp(1))
+    if isinstance(dim, tuple | list) and len(dim) == 1:
+        (dim,) = dim
+    if formula.is_log_softmax or not formula.is_row_dim(dim):
+        return None
+    dtype = formula.sample(1, 1).logsumexp(1).dtype
     with compat.without_autocast():
-        totals = reductions.logsumexp(state.product.flat()).to(dtype)
-    return totals.view(state.shape_with(1) if given.get("keepdim") else state.leading)
+        totals = logsumexp_of(formula.product.flat()).to(dtype)
+    return totals.view(formula.reduced_shape(given.get("keepdim", False)))
 
 
-def _normalized(state: State, scores: Tensor, queries: Tensor | None = None) -> Tensor:
-    """`scores` is [queries, some], or has a row for each number in `queries`."""
-    if not state.is_log_softmax:
-        return scores
-    totals = reductions.logsumexp(state.product.flat())[:, None]
-    return scores - (totals if queries is None else totals[queries])
+def topk(formula: Formula, call: Call) -> tuple[Tensor, ...] | None:
+    given = arguments(call, "k", "dim", "largest", "sorted") or {}
+    if "k" not in given or not formula.is_row_dim(given.get("dim", -1)):
+        return None
+    return torch.return_types.topk(_top(formula, int(given["k"]), bool(given.get("largest", True))))
 
 
-def _handed_out(state: State, ids: Tensor, scores: Tensor, is_normalized: bool = False) -> Tensor:
-    """Some scores of each query, as the tensor has them."""
-    scores = scores if is_normalized else _normalized(state, scores)
-    values = state.hand_out(state.first_keys.reshape(-1, 1) + ids, state.finish(scores))
-    return state.unflatten(values).contiguous()
+def max_or_min(formula: Formula, call: Call) -> tuple[Tensor, ...] | None:
+    given = arguments(call, "dim", "keepdim") or {}
+    if not formula.is_row_dim(given.get("dim")):
+        return None
+    values, ids = _top(formula, 1, largest=call.name == "max")
+    shape = formula.reduced_shape(given.get("keepdim", False))
+    result_type = getattr(torch.return_types, call.name)
+    return result_type((values.view(shape), ids.view(shape)))
 
 
-def topk(state: State, call: Call) -> Any:
-    given = _arguments(call, "k", "dim", "largest", "sorted")
-    if not given or "k" not in given or not state.is_axis(given.get("dim", -1)):
-        return NotImplemented
-    return torch.return_types.topk(_best(state, int(given["k"]), 1 if given.get("largest", True) else -1))
+def argmax_or_argmin(formula: Formula, call: Call) -> Tensor | None:
+    given = arguments(call, "dim", "keepdim")
+    if given is None:
+        return None
+    if not formula.query_shape:  # the scores of a single query need no `dim`
+        given.setdefault("dim", 0)
+    if not formula.is_row_dim(given.get("dim")):
+        return None
+    # Leaving out the softmax keeps the order, and saves a pass over the rows.
+    unnormalized = replace(formula.detach().with_new_values(), is_log_softmax=False)
+    _, ids = _top(unnormalized, 1, largest=call.name == "argmax")
+    return ids.view(formula.reduced_shape(given.get("keepdim", False)))
 
 
-def _best(state: State, k: int, sign: int) -> tuple[Tensor, Tensor]:
-    sign *= (-1) ** state.after.count(torch.neg)
+def _top(formula: Formula, k: int, largest: bool) -> tuple[Tensor, Tensor]:
+    """The values and the ids, each shaped like the scores with `k` in place of the rows."""
+    is_negated = formula.after_log_softmax.count(torch.neg) % 2 == 1
+    wants_highest_scores = largest != is_negated
     with compat.without_autocast():
-        product = state.product.flat()
-        values, ids = reductions.best(product if sign > 0 else product.scaled(torch.neg, True) or product, k)
-        return _handed_out(state, ids, values * sign), state.unflatten(ids).contiguous()
+        product = formula.product.flat()
+        if wants_highest_scores:
+            scores, ids = reductions.top_scores(product, k)
+        else:
+            negated, ids = reductions.top_scores(product.scaled(torch.neg), k)
+            scores = -negated
+        return _as_result(formula, ids, _normalized(formula, scores)), formula.unflatten(ids).contiguous()
 
 
-def extreme(state: State, call: Call) -> Any:
-    """`argmax`, `max` along a dimension, and their opposites."""
-    given = _arguments(call, "dim", "keepdim")
-    if given is None or not state.is_axis(
-        given.get("dim", 0 if call.name[:3] == "arg" and not state.leading else None)
-    ):
-        return NotImplemented
-    if call.name.startswith("arg"):
-        state = state.detach().with_new_values(is_log_softmax=False)  # which keeps the order, and saves a pass
-    shape = state.shape_with(1) if given.get("keepdim") else state.leading
-    values, ids = (tensor.view(shape) for tensor in _best(state, 1, 1 if "max" in call.name else -1))
-    return ids if call.name.startswith("arg") else getattr(torch.return_types, call.name)((values, ids))
-
-
-def _is_few(state: State, count: int) -> bool:
-    """Whether the rows for this many scores take less memory than all the scores would."""
-    limit = max(state.product.count, 1 << 12) * state.first_keys.numel()
-    return count * state.product.queries.shape[-1] <= limit
-
-
-def gather(state: State, call: Call) -> Any:
-    given = _arguments(call, "dim", "index") or {}
+def gather(formula: Formula, call: Call) -> Tensor | None:
+    given = arguments(call, "dim", "index") or {}
     ids = given.get("index")
-    if not state.is_axis(given.get("dim")) or not isinstance(ids, Tensor) or ids.dim() != len(state.shape):
-        return NotImplemented
-    is_plain = ids.shape == state.shape_with(ids.shape[state.axis]) and ids.dtype == torch.int64
-    if not is_plain or not _is_few(state, ids.numel()) or ((ids < 0) | (ids >= state.product.count)).any():
-        return pick(state, call)
+    if not formula.is_row_dim(given.get("dim")) or not isinstance(ids, Tensor) or ids.dim() != len(formula.shape):
+        return None
+    has_ids_for_each_query = ids.shape == formula.shape_with(ids.shape[formula.row_dim]) and ids.dtype == torch.int64
+    if not has_ids_for_each_query or not _is_few(formula, ids.numel()):
+        return pick(formula, call)
+    if ((ids < 0) | (ids >= formula.product.num_rows)).any():
+        return pick(formula, call)  # which raises torch's error
     with compat.without_autocast():
-        ids = state.flatten(plain(ids))
-        product = state.product.flat()
+        ids = formula.flatten(plain(ids))  # [queries, some]
+        product = formula.product.flat()
         scores = product.pick(ids)
-        if state.is_log_softmax and ids.shape[1] == 1:  # as a loss, which keeps its gradient in low precision
-            losses, _ = reductions.normalized_losses(product, ids[:, 0], scores[:, 0])
-            return _handed_out(state, ids, -losses[:, None], is_normalized=True)
-        return _handed_out(state, ids, scores)
+        if formula.is_log_softmax and ids.shape[1] == 1:  # computed as a loss, to keep its gradient in low precision
+            costs, _ = losses.negative_log_probabilities(product, ids[:, 0], scores[:, 0])
+            return _as_result(formula, ids, -costs[:, None])
+        return _as_result(formula, ids, _normalized(formula, scores))
 
 
-def pick(state: State, call: Call) -> Any:
+def pick(formula: Formula, call: Call) -> Tensor | None:
     """Any function that copies out a few scores. The same call on stand-ins shows which, or raises torch's error."""
     given = compat.tree_leaves((call.args[1:], call.kwargs))
-    sizes = [int(x.count_nonzero()) if x.dtype == torch.bool else x.numel() for x in given if isinstance(x, Tensor)]
-    if "out" in call.kwargs or any(isinstance(x, View) for x in given) or not _is_few(state, max(sizes, default=0)):
-        return NotImplemented
-    queries, ids = (call.func(stand_in, *call.args[1:], **call.kwargs) for stand_in in stand_ins(state))
-    if not _is_few(state, ids.numel()):
-        return NotImplemented
+    if "out" in call.kwargs or any(isinstance(value, View) for value in given):
+        return None
+    if not all(_is_few(formula, _count_indexed(value)) for value in given if isinstance(value, Tensor)):
+        return None
+    queries = call_on(call, formula.query_of_each_score())
+    ids = call_on(call, formula.id_of_each_score())
+    if not _is_few(formula, ids.numel()):
+        return None
+    shape = ids.shape
     with compat.without_autocast():
-        shape, queries, ids = ids.shape, queries.reshape(-1), ids.reshape(-1, 1)
-        chosen = state.flat().each_query(lambda tensor: tensor[queries], 1)
-        values = state.finish(_normalized(state, chosen.product.pick(ids), queries))
-        return state.hand_out(chosen.first_keys + ids, values.view(shape))
+        queries = queries.reshape(-1)  # [picked]
+        ids = ids.reshape(-1, 1)  # [picked, 1]
+        chosen = formula.select_queries(queries, row_dim=1)  # with a query for each picked score
+        scores = chosen.product.pick(ids)
+        if formula.is_log_softmax:
+            scores = scores - logsumexp_of(formula.product.flat())[queries, None]
+        return formula.remember(chosen.first_keys + ids, formula.finish(scores).view(shape))
 
 
-CONSUMERS: dict[str, Callable[[State, Call], Any]] = {
-    **dict.fromkeys(("cross_entropy", "nll_loss"), loss),
-    **dict.fromkeys(("argmax", "argmin", "max", "min"), extreme),
-    **dict.fromkeys(("sum", "mean"), total),
-    **dict.fromkeys(("take_along_dim", "index_select"), pick),
-    "logsumexp": logsumexp,
-    "topk": topk,
-    "gather": gather,
-}
+def _count_indexed(index: Tensor) -> int:
+    return int(index.count_nonzero()) if index.dtype == torch.bool else index.numel()
+
+
+def _is_few(formula: Formula, count: int) -> bool:
+    """Whether the rows for this many scores take less memory than all the scores would."""
+    product = formula.product
+    all_scores = max(product.num_rows, _SMALL_TABLE) * product.query_shape.numel()
+    return count * product.queries.shape[-1] <= all_scores
+
+
+def _normalized(formula: Formula, scores: Tensor) -> Tensor:
+    """Apply the formula's log-softmax, if it has one, to scores of shape [queries, some]."""
+    if not formula.is_log_softmax:
+        return scores
+    return scores - logsumexp_of(formula.product.flat())[:, None]
+
+
+def _as_result(formula: Formula, ids: Tensor, normalized: Tensor) -> Tensor:
+    """What the tensor holds for these ids, in its order of dimensions. Both arguments are [queries, some]."""
+    keys = formula.first_keys.reshape(-1, 1) + ids
+    values = formula.remember(keys, formula.finish(normalized))
+    return formula.unflatten(values).contiguous()

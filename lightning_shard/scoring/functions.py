@@ -1,9 +1,9 @@
-"""The explicit functions, for tables that are sharded and for those that are not."""
+"""The public `cross_entropy` and `top_k`, for tables that are sharded and for those that are not."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_shard import compat
 from lightning_shard.keyed.base import KeyedModule
 from lightning_shard.lookup.pending import plain
-from lightning_shard.scoring import reductions
-from lightning_shard.scoring.consumers import REDUCTIONS
-from lightning_shard.scoring.product import Product
-from lightning_shard.scoring.starts import product_of
+from lightning_shard.scoring import losses, reductions
+from lightning_shard.scoring.handlers import may_be_recomputed, product_of
+from lightning_shard.scoring.product import Product, whole
 from lightning_shard.scoring.tensor import Scores
-from lightning_shard.weight.reads import read
 from lightning_shard.weight.tensors import unwrap
 from lightning_shard.weight.views import View
 
@@ -49,19 +47,22 @@ def cross_entropy(
     Returns:
         The loss, in float32 or wider.
     """
-    if reduction not in REDUCTIONS:
-        raise ValueError(f"reduction must be one of {', '.join(REDUCTIONS)}, not {reduction!r}.")
+    if reduction not in losses.REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(losses.REDUCTIONS)}, not {reduction!r}.")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
     with _product(queries, table, bias) as product:
-        if not isinstance(targets, Tensor) or targets.dtype not in _INTEGERS or targets.shape != queries.shape[:-1]:
-            found = f"{targets.dtype} of shape {tuple(targets.shape)}" if isinstance(targets, Tensor) else type(targets)
-            raise ValueError(
-                f"Table '{product.name}' needs one integer target a query, {tuple(queries.shape[:-1])}, not {found}."
-            )
-        flat = plain(targets).reshape(-1).to(queries.device)
-        losses = reductions.cross_entropy(product.flat(), flat, ignore_index, label_smoothing, reduction)
-    return losses.view(targets.shape) if reduction == "none" else losses
+        _check_targets(product, targets)
+        loss = losses.cross_entropy(
+            product.flat(),
+            plain(targets).reshape(-1).to(queries.device),
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+        )
+    if reduction == "none":
+        return loss.view(targets.shape)
+    return loss
 
 
 @torch.compiler.disable
@@ -87,49 +88,86 @@ def top_k(
         The scores and the ids, each [..., k], best first.
     """
     with _product(queries, table, bias) as product:
-        if isinstance(k, bool) or not isinstance(k, int) or not 0 <= k <= product.count:
+        if isinstance(k, bool) or not isinstance(k, int) or not 0 <= k <= product.num_rows:
             raise ValueError(
-                f"k must be a whole number from 0 to {product.count}, the rows of table '{product.name}', not {k!r}."
+                f"k must be a whole number from 0 to {product.num_rows}, the rows of table '{product.name}', not {k!r}."
             )
         if exclude is not None:
-            product = product.with_singles(_excluded(product, exclude), -torch.inf) or product
-        scores, ids = reductions.best(product.flat(), k)
-    return scores.view(*queries.shape[:-1], k), ids.view(*queries.shape[:-1], k)
+            product = product.mask_per_query(_excluded_ids(product, exclude), -torch.inf)
+        scores, ids = reductions.top_scores(product.flat(), k)
+    shape = (*product.query_shape, k)
+    return scores.view(shape), ids.view(shape)
 
 
-def _excluded(product: Product, exclude: Tensor | Sequence[Sequence[int] | Tensor]) -> Tensor:
-    leading, device = product.queries.shape[:-1], product.queries.device
-    if isinstance(exclude, Tensor) and exclude.dtype == torch.bool and exclude.shape == (*leading, product.count):
-        exclude = [row.nonzero().squeeze(1) for row in exclude.reshape(-1, product.count)]
-    elif isinstance(exclude, Tensor) and exclude.is_nested:
-        exclude = exclude.unbind()
-    if not isinstance(exclude, Tensor) and len(exclude) == leading.numel():
-        lists = [torch.as_tensor(ids if len(ids) else [-1], device=device) for ids in exclude]
-        exclude = (
-            pad_sequence(lists, batch_first=True, padding_value=-1)
-            if lists
-            else torch.zeros(0, 1, device=device).long()
-        )
-        exclude = exclude.view(*leading, exclude.shape[-1])
-    if (
-        not isinstance(exclude, Tensor)
-        or exclude.dtype not in _INTEGERS
-        or not exclude.dim()
-        or exclude.shape[:-1] != leading
-    ):
+def _check_targets(product: Product, targets: object) -> None:
+    if not isinstance(targets, Tensor):
+        found = str(type(targets))
+    elif targets.dtype not in _INTEGERS or targets.shape != product.query_shape:
+        found = f"{targets.dtype} of shape {tuple(targets.shape)}"
+    else:
+        return
+    raise ValueError(
+        f"Table '{product.name}' needs one integer target a query, {tuple(product.query_shape)}, not {found}."
+    )
+
+
+def _excluded_ids(product: Product, exclude: Tensor | Sequence[Sequence[int] | Tensor]) -> Tensor:
+    """Any form of `top_k`'s `exclude`, as ids of shape [..., any] that are padded with -1."""
+    query_shape = product.query_shape
+    device = product.queries.device
+    if isinstance(exclude, Tensor):
+        if exclude.dtype == torch.bool and exclude.shape == (*query_shape, product.num_rows):
+            exclude = [row.nonzero().squeeze(1) for row in exclude.reshape(-1, product.num_rows)]
+        elif exclude.is_nested:
+            exclude = exclude.unbind()
+    if not isinstance(exclude, Tensor) and len(exclude) == query_shape.numel():
+        padded = _padded(exclude, device)
+        exclude = padded.view(*query_shape, padded.shape[-1])
+
+    if not isinstance(exclude, Tensor) or not _has_ids_for_each_query(exclude, query_shape):
         raise ValueError(
-            f"exclude needs integer ids of table '{product.name}' for each of the {tuple(leading)} queries."
+            f"exclude needs integer ids of table '{product.name}' for each of the {tuple(query_shape)} queries."
         )
-    if len(bad := exclude[exclude >= product.count]):
+    bad = exclude[exclude >= product.num_rows]
+    if len(bad):
         raise IndexError(
-            f"exclude has id {int(bad[0])}, but the ids of table '{product.name}' are 0 to {product.count - 1}."
+            f"exclude has id {int(bad[0])}, but the ids of table '{product.name}' are 0 to {product.num_rows - 1}."
         )
     return plain(exclude).to(device, torch.int64).clamp(min=-1)
 
 
+def _padded(lists: Sequence[Sequence[int] | Tensor], device: torch.device) -> Tensor:
+    """[lists, longest], padded with -1."""
+    if not len(lists):
+        return torch.zeros(0, 1, dtype=torch.int64, device=device)
+    # An empty list would become a tensor of floats.
+    tensors = [torch.as_tensor(ids if len(ids) else [-1], device=device) for ids in lists]
+    return pad_sequence(tensors, batch_first=True, padding_value=-1)
+
+
+def _has_ids_for_each_query(ids: Tensor, query_shape: torch.Size) -> bool:
+    return ids.dtype in _INTEGERS and ids.dim() > 0 and ids.shape[:-1] == query_shape
+
+
 @contextmanager
 def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) -> Iterator[Product]:
-    """The rest runs inside it."""
+    """Check the arguments and give their product, in the modes that computing with a `Product` needs."""
+    given = [_resolved(tensor) for tensor in (queries, _weight_of(table, bias), bias)]
+    with compat.plain_torch_functions():
+        vectors, rows, column = map(unwrap, given)
+        name = rows.storage.table.name if isinstance(rows, View) else type(table).__name__
+        _check_shapes(name, vectors, rows, column)
+        if isinstance(rows, View) and (may_be_recomputed() or not rows.is_row_first):
+            rows = whole(rows)
+        product = product_of(vectors, rows, column, name)
+        if product is None:  # sharded rows cannot take this bias, and gathered rows take any
+            product = product_of(vectors, whole(rows), column, name)
+        assert product is not None
+        with compat.without_autocast():
+            yield product
+
+
+def _weight_of(table: nn.Module | Tensor, bias: Tensor | None) -> Tensor:
     if isinstance(table, KeyedModule):
         raise TypeError("A keyed table's rows are slots, some of them empty. Score the rows that `items()` gives.")
     weight = getattr(table, "weight", table)
@@ -137,23 +175,18 @@ def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) ->
         raise TypeError(f"table must be an nn.Embedding or a matrix, not {type(table).__name__}.")
     if bias is None and isinstance(table, nn.Linear) and table.bias is not None:
         raise ValueError("This Linear's bias would be left out. Pass it as `bias`, or pass the `weight` as the table.")
-    with ExitStack() as stack:
-        given = [x.resolve() if isinstance(x, Scores) else x for x in (queries, weight, bias)]
-        stack.enter_context(compat.plain_torch_functions())
-        vectors, rows, column = map(unwrap, given)
-        name = rows.storage.table.name if isinstance(rows, View) else type(table).__name__
-        if not vectors.shape or vectors.shape[-1] != rows.shape[1]:
-            raise ValueError(
-                f"Table '{name}' has rows of width {rows.shape[1]}, and the queries have shape {tuple(vectors.shape)}."
-            )
-        if column is not None and tuple(column.shape) not in ((rows.shape[0],), (rows.shape[0], 1)):
-            raise ValueError(f"Table '{name}' has {rows.shape[0]} rows, and the bias has shape {tuple(column.shape)}.")
-        is_repeated = compat.has_saved_tensor_hooks() or compat.in_backward()  # by activation checkpointing
-        if isinstance(rows, View) and (is_repeated or not rows.is_row_first):
-            rows = read(rows)
-        product = product_of(vectors, rows, column, name)
-        if product is None:  # only a sharded table cannot take any bias
-            product = product_of(vectors, read(rows), column, name)
-        assert product is not None
-        stack.enter_context(compat.without_autocast())
-        yield product
+    return weight
+
+
+def _resolved(tensor: Tensor | None) -> Tensor | None:
+    return tensor.resolve() if isinstance(tensor, Scores) else tensor
+
+
+def _check_shapes(name: str, queries: Tensor | View, rows: Tensor | View, bias: Tensor | View | None) -> None:
+    num_rows, width = rows.shape
+    if not queries.shape or queries.shape[-1] != width:
+        raise ValueError(
+            f"Table '{name}' has rows of width {width}, and the queries have shape {tuple(queries.shape)}."
+        )
+    if bias is not None and tuple(bias.shape) not in ((num_rows,), (num_rows, 1)):
+        raise ValueError(f"Table '{name}' has {num_rows} rows, and the bias has shape {tuple(bias.shape)}.")

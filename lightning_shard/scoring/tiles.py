@@ -1,8 +1,9 @@
-"""Queries times rows, a tile at a time, so that the scores never exist whole. Sums are in float32 at least."""
+"""Queries times rows, a tile at a time, so that the scores never exist whole."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -13,171 +14,213 @@ from lightning_shard.plan.memory import SCORE_TILES
 from lightning_shard.tensors.devices import takes_cpu_path
 
 _NO_ID = torch.iinfo(torch.int64).max
+_MOST_STRETCH = 8  # with few queries, a tile has up to this many times the usual rows
+
+_Index = tuple[Tensor | slice, Tensor]  # queries and rows of a tile
 
 
-class Masked(NamedTuple):
-    """Scores that are replaced by constants: whole columns, and after those, single scores."""
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Sums are in float32 at least."""
+    return torch.promote_types(dtype, torch.float32)
 
-    columns: Tensor  # ascending ids
-    column_values: Tensor
-    ids: Tensor  # ascending
-    queries: Tensor  # of each of `ids`
-    values: Tensor
+
+class TileMasks(NamedTuple):
+    """Scores that are replaced by constants, sorted by id so that each tile's are one slice."""
+
+    columns: Tensor  # [masked columns]: ids, for all queries
+    column_values: Tensor  # [masked columns]
+    ids: Tensor  # [masked scores]. These single scores override the columns
+    queries: Tensor  # [masked scores]
+    values: Tensor  # [masked scores]
 
     @staticmethod
-    def joined(parts: Sequence[Masked], counts: Sequence[int]) -> Masked:
-        """For several lists of queries end to end, with the same columns masked."""
-        firsts = [sum(counts[:index]) for index in range(len(counts))]
+    def joined(parts: Sequence[TileMasks], counts: Sequence[int]) -> TileMasks:
+        """For lists of `counts` queries end to end, which all mask the same columns."""
+        first_queries = accumulate(counts[:-1], initial=0)
         ids, order = torch.cat([part.ids for part in parts]).sort()
-        queries = torch.cat([part.queries + first for part, first in zip(parts, firsts, strict=True)])
-        return parts[0]._replace(ids=ids, queries=queries[order], values=torch.cat([x.values for x in parts])[order])
+        queries = torch.cat([part.queries + first for part, first in zip(parts, first_queries, strict=True)])
+        values = torch.cat([part.values for part in parts])
+        return parts[0]._replace(ids=ids, queries=queries[order], values=values[order])
 
-    def of_queries(self, start: int, stop: int) -> Masked:
-        kept = ((self.queries >= start) & (self.queries < stop)).nonzero().squeeze(1)
-        return self._replace(ids=self.ids[kept], queries=self.queries[kept] - start, values=self.values[kept])
+    def of_queries(self, queries: slice) -> TileMasks:
+        kept = ((self.queries >= queries.start) & (self.queries < queries.stop)).nonzero().squeeze(1)
+        return self._replace(ids=self.ids[kept], queries=self.queries[kept] - queries.start, values=self.values[kept])
+
+    def write(self, scores: Tensor, first_id: int, columns: slice, singles: slice) -> list[_Index]:
+        """Write these slices of the constants into a tile's scores, and return where they went."""
+        written: list[_Index] = []
+        if columns.start < columns.stop:
+            written.append((slice(None), self.columns[columns] - first_id))
+            scores[written[-1]] = self.column_values[columns].to(scores.dtype)
+        if singles.start < singles.stop:
+            written.append((self.queries[singles], self.ids[singles] - first_id))
+            scores[written[-1]] = self.values[singles].to(scores.dtype)
+        return written
 
 
 class _Tile(NamedTuple):
     queries: slice
-    rows: Tensor  # in the product's dtype
-    first: int  # the id of its first row
-    scores: Tensor  # [queries, rows]
-    constants: list[tuple[Tensor | slice, Tensor]]  # where scores were replaced
+    rows: Tensor  # [tile's rows, width], in the product's dtype
+    first_id: int
+    scores: Tensor  # [tile's queries, tile's rows]
+    masked: list[_Index]
 
-    def without_constants(self, weights: Tensor) -> Tensor:
-        for place in self.constants:
-            weights[place] = 0
+    def zero_masked(self, weights: Tensor) -> Tensor:
+        """`weights` is shaped like the scores. A masked score is a constant, so no gradient passes through it."""
+        for index in self.masked:
+            weights[index] = 0
         return weights.to(self.rows.dtype)
 
 
 class TiledScores:
-    """`queries` have the dtype that the product is computed in."""
+    """`queries` is [queries, width], in the dtype that the product is computed in."""
 
-    def __init__(self, queries: Tensor, masked: Masked) -> None:
-        self.queries, self._masked = queries, masked
-        self.dtype = torch.promote_types(queries.dtype, torch.float32)
-        self._tile = SCORE_TILES["cpu" if takes_cpu_path(queries) else "cuda"]
-        count = self._tile[0]  # the masks are split once, since selecting for each tile would wait for the device
-        self._groups = [masked.of_queries(top, top + count) for top in range(0, len(queries), count)]
+    def __init__(self, queries: Tensor, masks: TileMasks) -> None:
+        self.queries = queries
+        self.dtype = accumulation_dtype(queries.dtype)
+        tile_queries, tile_rows = SCORE_TILES["cpu" if takes_cpu_path(queries) else "cuda"]
+        stretch = tile_queries // max(len(queries), 1)
+        self._tile_rows = tile_rows * max(1, min(_MOST_STRETCH, stretch))
+        self._columns = masks.columns
+        self._groups = [slice(start, start + tile_queries) for start in range(0, len(queries), tile_queries)]
+        # The masks are split once, since selecting for each tile would wait for the device.
+        self._group_masks = [masks.of_queries(group) for group in self._groups]
 
-    def full(self, value: float, *width: int) -> Tensor:
-        return torch.full((len(self.queries), *width), value, dtype=self.dtype, device=self.queries.device)
+    def full(self, value: float, width: int) -> Tensor:
+        """[queries, width]"""
+        return torch.full((len(self.queries), width), value, dtype=self.dtype, device=self.queries.device)
 
-    def tiles(self, rows: Tensor, first: int, is_padded: bool = False) -> Iterator[_Tile]:
-        """`is_padded` gives every product the same shape, and so equal rows equal scores wherever they are."""
-        count, height = self._tile
-        height *= max(1, min(8, count // max(len(self.queries), 1)))
-        starts = range(first, first + len(rows), height)
-        limits = [*starts, starts.stop]
-        column_edges, edges = _edges(self._masked.columns, limits), [_edges(x.ids, limits) for x in self._groups]
+    def tiles(self, rows: Tensor, first_id: int, is_padded: bool = False) -> Iterator[_Tile]:
+        """`is_padded` gives every product the same shape, and so gives equal rows equal scores wherever they are."""
+        height = self._tile_rows
+        starts = range(first_id, first_id + len(rows), height)
+        bounds = [*starts, starts.stop]
+        column_slices = _slices_between(self._columns, bounds)
+        single_slices = [_slices_between(masks.ids, bounds) for masks in self._group_masks]
         for index, start in enumerate(starts):
-            some = rows[start - first : start - first + height].to(self.queries.dtype)
-            padded = F.pad(some, (0, 0, 0, height - len(some))) if is_padded and len(some) < height else some
-            columns = slice(*column_edges[index : index + 2])
-            for number, masked in enumerate(self._groups):
-                queries, singles = slice(number * count, (number + 1) * count), slice(*edges[number][index : index + 2])
-                scores = (self.queries[queries] @ padded.T)[:, : len(some)].to(self.dtype)
-                yield _Tile(queries, some, start, scores, _mask(scores, masked, start, columns, singles))
+            offset = start - first_id
+            block = rows[offset : offset + height].to(self.queries.dtype)
+            padded = block
+            if is_padded and len(block) < height:
+                padded = F.pad(block, (0, 0, 0, height - len(block)))
+            for group, masks, singles in zip(self._groups, self._group_masks, single_slices, strict=True):
+                scores = (self.queries[group] @ padded.T)[:, : len(block)].to(self.dtype)
+                masked = masks.write(scores, start, column_slices[index], singles[index])
+                yield _Tile(group, block, start, scores, masked)
 
-    def row_gradients(self, rows: Tensor, first: int, totals: Tensor, gradient: Tensor) -> Tensor:
-        """Of the rows, given each query's logsumexp over all rows, and its gradient."""
+    def row_gradients(self, rows: Tensor, first_id: int, totals: Tensor, gradient: Tensor) -> Tensor:
+        """Shaped like `rows`. `totals` is each query's logsumexp over all rows, and `gradient` the gradient of that."""
         result = torch.zeros(rows.shape, dtype=self.dtype, device=rows.device)
-        totals, gradient = _finite(totals)[:, None], gradient[:, None]
-        # Small probabilities are zero in float16, unless they are first multiplied by the scaled loss's gradient.
+        totals = _finite(totals)[:, None]  # [queries, 1]
+        gradient = gradient[:, None]
+        # It is cheapest to multiply the queries by the gradient, once. But small probabilities are zero in float16,
+        # unless they are the ones that are multiplied by the scaled loss's gradient.
         may_underflow = self.queries.dtype == torch.float16
-        weighted = self.queries if may_underflow else (self.queries * gradient).to(self.queries.dtype)
-        for tile in self.tiles(rows, first):
-            chances = tile.scores.sub_(totals[tile.queries]).exp_()
-            chances = tile.without_constants(chances.mul_(gradient[tile.queries]) if may_underflow else chances)
-            result[tile.first - first :][: len(tile.rows)] += chances.T @ weighted[tile.queries]
+        queries = self.queries
+        if not may_underflow:
+            queries = (queries * gradient).to(queries.dtype)
+        for tile in self.tiles(rows, first_id):
+            probabilities = tile.scores.sub_(totals[tile.queries]).exp_()
+            if may_underflow:
+                probabilities.mul_(gradient[tile.queries])
+            offset = tile.first_id - first_id
+            result[offset : offset + len(tile.rows)] += tile.zero_masked(probabilities).T @ queries[tile.queries]
         return result.to(rows.dtype)
 
 
-def _mask(scores: Tensor, masked: Masked, first: int, columns: slice, singles: slice) -> list:
-    """Writes these of the constants into a tile whose first row is `first`, and returns their places."""
-    places: list[tuple[Tensor | slice, Tensor]] = []
-    if columns.start < columns.stop:
-        places.append((slice(None), masked.columns[columns] - first))
-        scores[places[-1]] = masked.column_values[columns].to(scores.dtype)
-    if singles.start < singles.stop:
-        places.append((masked.queries[singles], masked.ids[singles] - first))
-        scores[places[-1]] = masked.values[singles].to(scores.dtype)
-    return places
-
-
-def _edges(ids: Tensor, starts: list[int]) -> list[int]:
-    return torch.searchsorted(ids, ids.new_tensor(starts)).tolist() if len(ids) else [0] * len(starts)
+def _slices_between(sorted_ids: Tensor, bounds: list[int]) -> list[slice]:
+    """For each pair of neighbouring bounds, the part of `sorted_ids` that lies between them."""
+    if not len(sorted_ids):
+        return [slice(0, 0)] * (len(bounds) - 1)
+    edges = torch.searchsorted(sorted_ids, sorted_ids.new_tensor(bounds)).tolist()
+    return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
 def _finite(largest: Tensor) -> Tensor:
-    """What to subtract before `exp`. It is infinite while every score so far is masked."""
+    """What to subtract before `exp`. The largest score itself is infinite while every score so far is masked."""
     return largest.nan_to_num(nan=torch.nan, posinf=0.0, neginf=0.0)
 
 
 class LogSumExp:
-    """A running logsumexp for each query and, if wanted, its gradient: the rows' mean under the softmax."""
+    """A running logsumexp for each query, as in an online softmax, and the sum that its gradient needs."""
 
     def __init__(self, scores: TiledScores, with_gradient: bool) -> None:
         self._scores = scores
-        self._largest, self._sums = scores.full(-torch.inf, 1), scores.full(0, 1)
-        self._weighted = scores.full(0, scores.queries.shape[1] * with_gradient)
+        self._largest = scores.full(-torch.inf, 1)  # the largest score so far
+        self._sums = scores.full(0, 1)  # of exp(score - largest)
+        width = scores.queries.shape[1] if with_gradient else 0
+        self._weighted_rows = scores.full(0, width)  # the sum of exp(score - largest) * row
 
-    def add(self, rows: Tensor, first: int) -> None:
-        for tile in self._scores.tiles(rows, first):
+    def add(self, rows: Tensor, first_id: int) -> None:
+        for tile in self._scores.tiles(rows, first_id):
             earlier = self._largest[tile.queries]
             largest = torch.maximum(earlier, tile.scores.amax(1, keepdim=True))
             shift = _finite(largest)
-            decay, weights = (earlier - shift).exp_(), tile.scores.sub_(shift).exp_()
+            decay = (earlier - shift).exp_()  # rescales the sums so far to the new largest score
+            weights = tile.scores.sub_(shift).exp_()
             earlier.copy_(largest)
             self._sums[tile.queries].mul_(decay).add_(weights.sum(1, keepdim=True))
-            if self._weighted.numel():
-                self._weighted[tile.queries].mul_(decay).add_(tile.without_constants(weights) @ tile.rows)
+            if self._weighted_rows.numel():
+                self._weighted_rows[tile.queries].mul_(decay).add_(tile.zero_masked(weights) @ tile.rows)
 
     def partial(self) -> list[Tensor]:
-        return [self._largest, self._sums, self._weighted]
+        return [self._largest, self._sums, self._weighted_rows]
 
     @staticmethod
     def merge(partials: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
-        largest, sums, weighted = (torch.stack(column) for column in zip(*partials, strict=True))
+        """The logsumexp, [queries], and its gradient for the query, [queries, width]: the softmax's mean row."""
+        largest, sums, weighted_rows = map(torch.stack, zip(*partials, strict=True))  # each [partials, queries, any]
         shift = _finite(largest.amax(0))
         decay = (largest - shift).exp_()
         total = (sums * decay).sum(0)
-        return (total.log() + shift).squeeze(1), (weighted * decay).sum(0) / total
+        mean_rows = (weighted_rows * decay).sum(0) / total
+        return (total.log() + shift).squeeze(1), mean_rows
 
 
-class Best:
+class TopK:
     """The `k` highest scores for each query so far, and their ids. Rows must be added in ascending order."""
 
     def __init__(self, scores: TiledScores, k: int) -> None:
-        self._scores, self._k = scores, k
+        self._scores = scores
+        self._k = k
         self._values = scores.full(-torch.inf, k)
         self._ids = torch.full_like(self._values, _NO_ID, dtype=torch.int64)
 
-    def add(self, rows: Tensor, first: int) -> None:
-        for tile in self._scores.tiles(rows, first, is_padded=True) if self._k else ():
-            values, ids = self._values[tile.queries], self._ids[tile.queries]
-            is_settled = (tile.scores.amax(1) <= values[:, -1]) & (ids[:, -1] != _NO_ID)
-            if len(open_ := (~is_settled).nonzero().squeeze(1)):
-                found, places = _highest(tile.scores[open_], self._k)
-                values[open_], ids[open_] = self.merge([(values[open_], ids[open_]), (found, places + tile.first)])
+    def add(self, rows: Tensor, first_id: int) -> None:
+        if not self._k:
+            return
+        for tile in self._scores.tiles(rows, first_id, is_padded=True):
+            values = self._values[tile.queries]
+            ids = self._ids[tile.queries]
+            has_k = ids[:, -1] != _NO_ID
+            is_unbeaten = has_k & (tile.scores.amax(1) <= values[:, -1])
+            beaten = (~is_unbeaten).nonzero().squeeze(1)  # the queries for which this tile may have a winner
+            if len(beaten):
+                found, places = _stable_topk(tile.scores[beaten], self._k)
+                candidates = [(values[beaten], ids[beaten]), (found, places + tile.first_id)]
+                values[beaten], ids[beaten] = self.merge(candidates)
 
     def partial(self) -> list[Tensor]:
         return [self._values, self._ids]
 
     @staticmethod
     def merge(partials: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
-        """As many as the first has. Ties go to the lower id."""
-        values, ids = (torch.cat(column, dim=1) for column in zip(*partials, strict=True))
-        ids, by_id = ids.sort(dim=1)
-        values, order = values.gather(1, by_id).sort(dim=1, descending=True, stable=True)
+        """Scores and ids, each [queries, k], where `k` is that of the first partial result. Ties go to the lower id."""
         k = partials[0][0].shape[1]
-        return values[:, :k], ids.gather(1, order[:, :k])
+        values = torch.cat([values for values, _ in partials], dim=1)
+        ids, by_id = torch.cat([ids for _, ids in partials], dim=1).sort(dim=1)
+        values, by_value = values.gather(1, by_id).sort(dim=1, descending=True, stable=True)
+        return values[:, :k], ids.gather(1, by_value[:, :k])
 
 
-def _highest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _stable_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`topk` picks any of equal scores, so queries with a tie at the cut are sorted instead."""
     values, places = scores.topk(min(k + 1, scores.shape[1]), dim=1)
-    if values.shape[1] > k and len(tied := (~(values[:, k - 1] > values[:, k])).nonzero().squeeze(1)):
-        ordered = scores[tied].sort(dim=1, descending=True, stable=True)
-        values[tied], places[tied] = ordered.values[:, : k + 1], ordered.indices[:, : k + 1]
+    if values.shape[1] > k:
+        has_clear_cut = values[:, k - 1] > values[:, k]  # false for NaN too
+        tied = (~has_clear_cut).nonzero().squeeze(1)
+        if len(tied):
+            ordered = scores[tied].sort(dim=1, descending=True, stable=True)
+            values[tied] = ordered.values[:, : k + 1]
+            places[tied] = ordered.indices[:, : k + 1]
     return values[:, :k], places[:, :k]

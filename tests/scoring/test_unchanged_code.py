@@ -296,12 +296,34 @@ BECOMES_REAL = {
 }
 
 
-def run_cases(layout):
-    for name, case in (STAYS_LAZY | BECOMES_REAL).items():
+CASES = STAYS_LAZY | BECOMES_REAL
+# Between them, these use each kind of request, bias and mask, which is all that a layout affects.
+ON_EVERY_LAYOUT = [
+    "weighted and smoothed",
+    "learned temperature and bias",
+    "a table of biases",
+    "normalised rows",
+    "no queries on one rank",
+    "ranked",
+    "second order",
+]
+OTHERS = [name for name in CASES if name not in ON_EVERY_LAYOUT]
+SETUPS = [*((2, layout) for layout in LAYOUTS), (1, "row_wise")]
+
+
+def run_cases(layout, names):
+    for name in names:
         with named(name), small_tiles():
-            check(layout, **{"gathers": name in BECOMES_REAL, "steps": 2, "tolerance": 5e-5} | case)
+            check(layout, **{"gathers": name in BECOMES_REAL, "steps": 2, "tolerance": 5e-5} | CASES[name])
 
 
-@pytest.mark.parametrize(("size", "layout"), [*((2, layout) for layout in LAYOUTS), (1, "row_wise")])
+@pytest.mark.parametrize(("size", "layout"), SETUPS)
 def test_products_with_a_table_equal_plain_torch(ranks, size, layout):
-    ranks(size).run(run_cases, layout)
+    ranks(size).run(run_cases, layout, ON_EVERY_LAYOUT)
+
+
+@pytest.mark.parametrize(
+    ("size", "layout"), [SETUPS[0], *(pytest.param(*setup, marks=pytest.mark.slow) for setup in SETUPS[1:])]
+)
+def test_other_ways_to_write_and_use_scores_equal_plain_torch(ranks, size, layout):
+    ranks(size).run(run_cases, layout, OTHERS)

@@ -1,22 +1,20 @@
 """Tables that are described but not built.
 
-A `Deferred` tensor is a view of a `UnbuiltStorage`, which holds a `Recipe` instead of values. Initialisers, views and
+A `Deferred` tensor is a view of an `UnbuiltStorage`, which holds a `Recipe` instead of values. Initialisers, views and
 copies are recorded. Any other operation builds the values, and the tensor becomes an ordinary one.
+
+A table on the meta device records nothing. It gets a deferred weight when a run takes the model over.
 """
 
+from torch import nn
+
 from lightning_shard.deferred.draws import LARGEST_DRAW
-from lightning_shard.deferred.modules import (
-    counting_meta_writes,
-    deferring_constructor,
-    initializer,
-    materialize,
-    recipe_from,
-    recipe_of,
-    recording_truncated_normal,
-    restore,
-    swap_data,
-)
-from lightning_shard.deferred.recipes import Recipe, Step
+from lightning_shard.deferred.initializers import initializer, recipe_from, recording_truncated_normal
+from lightning_shard.deferred.meta_modules import materialize
+from lightning_shard.deferred.meta_writes import watch_meta_tables
+from lightning_shard.deferred.modules import defer_meta_tables, deferring_constructor, recipe_of, restore, swap_data
+from lightning_shard.deferred.recipes import Recipe
+from lightning_shard.deferred.steps import Step
 from lightning_shard.deferred.tensor import Deferred
 
 __all__ = [
@@ -24,7 +22,7 @@ __all__ = [
     "Deferred",
     "Recipe",
     "Step",
-    "counting_meta_writes",
+    "defer_meta_tables",
     "deferring_constructor",
     "initializer",
     "materialize",
@@ -33,4 +31,12 @@ __all__ = [
     "recording_truncated_normal",
     "restore",
     "swap_data",
+    "watch_meta_tables",
 ]
+
+
+def counting_meta_writes(stock: object) -> object:
+    return stock
+
+
+watch_meta_tables(lambda module: isinstance(module, nn.Embedding | nn.EmbeddingBag))

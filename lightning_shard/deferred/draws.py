@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 LARGEST_DRAW = 256 << 20  # bytes. A larger fill gets other random values than in plain torch
 _CHUNK = 1 << 16  # values; a multiple of 16
 
-Fill = Callable[..., Any]  # fills a tensor in place, and takes `generator=`
+Fill = Callable[..., object]  # fills a tensor in place, and takes `generator=`
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def skip_draw(fill: Fill, count: int, dtype: torch.dtype, generator: torch.Gener
         draws = _RepeatedDraws(DrawStart.of(generator), count)
         for start in range(0, count, _CHUNK):
             draws.run(fill, torch.empty(min(_CHUNK, count - start), dtype=dtype, device="cpu"), start)
-        generator.set_state(draws.end().get_state())
+        generator.set_state(draws.generator.get_state())
     else:
         _Draw(fill, count, dtype, generator).finish()
 
@@ -81,13 +81,16 @@ class _Draw:
     """One fill of `count` values, read from front to back."""
 
     def __init__(self, fill: Fill, count: int, dtype: torch.dtype, generator: torch.Generator) -> None:
-        self._fill, self._count, self._generator = fill, count, generator
+        self._fill = fill
+        self._count = count
+        self._generator = generator
         self._chunk = torch.empty(0, dtype=dtype, device="cpu")
-        self._drawn = 0  # the chunk holds the last of these
+        self._drawn = 0  # the count of values so far, of which the chunk holds the last
 
     def _draw_chunk(self) -> None:
-        size, device = self._count - self._drawn, self._generator.device
-        if device.type == "cpu" and size >= _CHUNK + 16:
+        size = self._count - self._drawn
+        device = self._generator.device
+        if device.type == "cpu" and size >= _CHUNK + 16:  # the last chunk must not be shorter than a group of 16
             size = _CHUNK
         chunk = torch.empty(size, dtype=self._chunk.dtype, device=device)
         self._fill(chunk, generator=self._generator)
@@ -116,20 +119,19 @@ class _RepeatedDraws(TorchFunctionMode):
     def __init__(self, start: DrawStart, count: int) -> None:
         super().__init__()
         self._count = count
-        self._generator = start.generator()  # stands after the last of `_draws`
+        self.generator = start.generator()  # as the last of `_draws` leaves it
         self._draws: list[_Draw] = []
-        self._start = self._calls = 0  # for the present block
+        self._start = 0  # the place of the present block's first value
+        self._calls = 0  # the draws that the fill has made for that block
 
     def run(self, fill: Fill, block: Tensor, start: int) -> None:
-        self._start, self._calls = start, 0
+        self._start = start
+        self._calls = 0
         with self:
             fill(block)
         assert self._calls, "torch's `trunc_normal_` no longer draws with `normal_` or `uniform_`"
 
-    def end(self) -> torch.Generator:
-        return self._generator
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func not in (Tensor.normal_, Tensor.uniform_):
             return func(*args, **kwargs)
@@ -138,9 +140,9 @@ class _RepeatedDraws(TorchFunctionMode):
         def fill(chunk: Tensor, generator: torch.Generator) -> None:
             func(chunk, *arguments, **kwargs | {"generator": generator})
 
-        if self._calls == len(self._draws):
-            self._draws.append(_Draw(fill, self._count, block.dtype, self._generator.clone_state()))
-            _Draw(fill, self._count, block.dtype, self._generator).finish()
+        if self._calls == len(self._draws):  # no earlier block has needed this many draws
+            self._draws.append(_Draw(fill, self._count, block.dtype, self.generator.clone_state()))
+            _Draw(fill, self._count, block.dtype, self.generator).finish()
         self._draws[self._calls].read_into(block, self._start)
         self._calls += 1
         return block

@@ -26,13 +26,15 @@ def replace_contents(tensor: Tensor, contents: Tensor) -> None:
 def replace_leaf(leaf: Tensor, contents: Tensor) -> None:
     """`replace_contents`, for a leaf that keeps its gradient, and gets those from graphs that were built on it."""
     with compat.plain_torch_functions():
-        gradient, reference = leaf.grad, weakref.ref(leaf)
+        gradient = leaf.grad
+        reference = weakref.ref(leaf)
         replace_contents(leaf, contents)
         if gradient is not None and (gradient.shape, gradient.dtype) == (leaf.shape, leaf.dtype):
             leaf.grad = gradient
 
         def pass_on(gradient: Tensor) -> None:
-            if (target := reference()) is not None:
+            target = reference()
+            if target is not None:
                 target.backward(gradient)
 
         if contents.requires_grad:  # an `autograd.Function` may have been applied to it, and be running now
@@ -53,14 +55,14 @@ class AsCopyOf(torch.autograd.Function):
 
 
 class WithLostOrigin(torch.autograd.Function):
-    """`values`, whose gradient has nowhere to go."""
+    """`values`, with a backward pass that raises, since the tensor that they came from has other contents now."""
 
     @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
+    def forward(context: object, values: Tensor) -> Tensor:
         return values.data
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> None:
+    def backward(context: object, gradient: Tensor) -> None:
         raise RuntimeError(
             "A gradient reached a view or a copy of a table's weight that was made before the table was sharded or "
             "given other data. Make it where it is used or, if it needs no gradient, from `weight.detach()`."

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lightning_shard.deferred import draws
-from lightning_shard.deferred.recipes import RANDOM_FILLS, Copy, Recipe, Step, Stream
+from lightning_shard.deferred.recipes import Recipe
+from lightning_shard.deferred.steps import RANDOM_FILLS, Copy, Step, Stream
 from lightning_shard.plan.placement import overlap
 
 META = torch.device("meta")
@@ -35,7 +36,7 @@ class UnbuiltStorage:
     dtype: torch.dtype
     device: torch.device
     home: torch.device = META  # where plain torch would have built it, and so whose generator it draws from
-    values: Tensor | None = None  # once set, the recipe no longer counts
+    values: Tensor | None = None  # once they are built, the recipe is no longer used
     placed: list[range] = field(default_factory=list)  # the elements that have moved into shards
 
     def __post_init__(self) -> None:
@@ -51,9 +52,13 @@ class UnbuiltStorage:
         """See Note [Exact draws]."""
         return self.home != META and self.nbytes <= draws.LARGEST_DRAW
 
+    def copy(self) -> UnbuiltStorage:
+        return replace(self, recipe=self.recipe.copy(), placed=list(self.placed))
+
     def rows_of(self, view: Tensor) -> range | None:
         """The rows that a view covers, if it covers whole rows, in order."""
-        elements, width = extent(view), self.recipe.shape[1]
+        elements = extent(view)
+        width = self.recipe.shape[1]
         if not view.is_contiguous() or not elements or elements.start % width or elements.stop % width:
             return None
         return range(elements.start // width, elements.stop // width)
@@ -67,7 +72,7 @@ class UnbuiltStorage:
         if step.action in RANDOM_FILLS and self.draws_exactly:
             generator = generator or draws.default_generator(self.home)
             if generator is not None:
-                step = step._replace(exact=draws.DrawStart.of(generator))
+                step = replace(step, exact=draws.DrawStart.of(generator))
                 count = len(step.rows) * self.recipe.shape[1]
                 draws.skip_draw(step.apply, count, self.dtype, generator, step.rejects_samples)
         self.recipe.add(step)
@@ -78,7 +83,7 @@ class UnbuiltStorage:
         steps = [*self.recipe.all_steps(), *source.recipe.all_steps()]
         if sum(isinstance(step.action, Copy) for step in steps) >= _MOST_COPIES:
             return False
-        self.recipe.add(Step(Copy(source.recipe.copy(), source.dtype, first_row), rows))
+        self.recipe.add(Step(source.recipe.as_source(source.dtype, first_row), rows))
         return True
 
     def recipe_for(self, rows: range, dtype: torch.dtype) -> Recipe:
@@ -86,7 +91,7 @@ class UnbuiltStorage:
         recipe = self.recipe.copy()
         if len(rows) == recipe.shape[0] and dtype == self.dtype:
             return recipe
-        step = Step(Copy(recipe, self.dtype, rows.start), range(len(rows)))
+        step = Step(recipe.as_source(self.dtype, rows.start), range(len(rows)))
         return replace(recipe, shape=(len(rows), recipe.shape[1]), steps=[step], dtype=None, stream=Stream())
 
     def check_not_placed(self, view: Tensor) -> None:
@@ -121,6 +126,6 @@ class UnbuiltStorage:
     def _replay(self) -> Tensor:
         rows, cols = self.recipe.shape
         values = torch.empty(rows, cols, dtype=self.dtype, device=self.device)
-        with torch.cuda.device(self.home if self.home.type == "cuda" else -1):
+        with torch.cuda.device(self.home if self.home.type == "cuda" else -1):  # -1 changes nothing
             self.recipe.read_into(values, range(rows), range(cols))
         return values

@@ -1,1 +1,1 @@
-"""What a model touches: sharded modules, pending results, guarded weights and deferred initial values."""
+"""What a model touches: finding its tables, giving their modules sharded classes, and owning them as a whole."""

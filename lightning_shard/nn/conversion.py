@@ -14,9 +14,9 @@ from lightning_shard.store.table import table_of
 
 
 @cache
-def _sharded_class(plain: Any, kind: TableKind | None, has_own_forward: bool) -> Any:
+def _sharded_class(plain: Any, kind: TableKind | None, has_own_forward: bool) -> type:
     metaclass = type(plain)
-    if kind is None:  # a module that is tied to a table, which may be one that is saved by its name
+    if kind is None:  # a module that is tied to a table. It keeps its class's name, which libraries save
         attributes = {"plain_class": plain, "__module__": plain.__module__}
         return metaclass(plain.__name__, (ComputingWithWeight, plain), attributes)
     mixin = kind.mixin_for(plain, has_own_forward)
@@ -24,7 +24,7 @@ def _sharded_class(plain: Any, kind: TableKind | None, has_own_forward: bool) ->
 
 
 def convert(model: nn.Module, kinds: Sequence[TableKind]) -> None:
-    """Every module that holds the weight of a marked table."""
+    """Give a sharded class to every module that holds the weight of a marked table."""
     for module in model.modules():
         if not isinstance(module, Sharded) and any(map(table_of, module.parameters(recurse=False))):
             plain: type = module.__class__

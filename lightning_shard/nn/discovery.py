@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_shard.deferred import Deferred
+from lightning_shard.deferred.meta_writes import writes_since_reset
 from lightning_shard.deferred.storage import extent
 from lightning_shard.nn.kind import TableKind, kind_of
 from lightning_shard.nn.modules import Sharded
@@ -21,13 +22,22 @@ from lightning_shard.tensors.wrappers import PackedWeight
 
 
 class Found(NamedTuple):
+    """A table that can be sharded."""
+
     kind: TableKind
-    modules: dict[str, Any]  # that share one weight, by name
+    modules: dict[str, Any]  # by name: the table's modules, which share one weight
     tied: list[str]  # the weight's names in other modules
 
 
+class _Memory(NamedTuple):
+    """Where a tensor's values are."""
+
+    space: int  # identifies a device's addresses, an unbuilt storage, or a tensor that shares nothing
+    span: range
+
+
 class _User(NamedTuple):
-    """A parameter or a buffer, and the part of a storage that it uses."""
+    """A parameter or a buffer, and the span of memory that it uses."""
 
     key: str
     span: range
@@ -37,42 +47,84 @@ class _User(NamedTuple):
 def find_tables(model: nn.Module, kinds: Sequence[TableKind]) -> tuple[list[Found], dict[str, str]]:
     """The tables that can be sharded; and for every other, the reason why not."""
     _refuse_dtensors(model)
-    users: dict[int, list[_User]] = defaultdict(list)  # by storage
-    sharers: dict[int, dict[str, Any]] = defaultdict(dict)
-    for name, module in model.named_modules(remove_duplicate=False):
-        for key, buffer in module.named_buffers(name, recurse=False, remove_duplicate=False):
-            storage, span = _memory(buffer)
-            users[storage].append(_User(key, span, None))
-        for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
-            storage, span = _memory(parameter)
-            users[storage].append(_User(key, span, parameter))
-            if isinstance(parameter, PackedWeight):
-                raise ValueError(f"Table '{name}' is quantized, which is for one process. Use another strategy.")
-        if kind_of(type(module), kinds) is not None:
-            sharers[id(dict(module.named_parameters(recurse=False)).get("weight", module))][name] = module
-
-    shardable, unsharded = [], {}
-    for modules in sharers.values():
-        reason, others = next(filter(None, map(_obstacle, modules.values())), None), {}
+    users = _users_by_space(model)
+    shardable = []
+    unsharded: dict[str, str] = {}
+    for modules in _group_by_weight(model, kinds):
+        tied: list[str] = []
+        reason = _first_obstacle(modules)
         if reason is None:
-            weight, own = next(iter(modules.values())).weight, {f"{name}.weight" for name in modules}
-            storage, span = _memory(weight)
-            others = {x.key: x.parameter for x in users[storage] if x.key not in own and overlap(x.span, span)}
-            if strangers := [key for key, user in others.items() if user is not weight]:
-                reason = f"{strangers[0]} shares its memory but is not the same parameter"
-        own_kinds = [kind for kind in kinds if any(isinstance(x, kind.module_classes) for x in modules.values())]
+            tied, reason = _other_users(modules, users)
+        own_kinds = _kinds_among(modules, kinds)
         for kind in own_kinds:
             kind.check_shardable(modules, reason)
         if reason is None:
-            shardable.append(Found(own_kinds[0], modules, list(others)))
-        elif any(isinstance(module, Sharded) for module in modules.values()):
-            raise RuntimeError(
-                f"Table '{next(iter(modules))}' is sharded but no longer can be: {reason}. "
-                "Call `strategy.unshard()` before you change it."
-            )
+            shardable.append(Found(own_kinds[0], modules, tied))
         else:
+            _check_can_stay_whole(modules, reason)
             unsharded.update(dict.fromkeys(modules, reason))
     return shardable, unsharded
+
+
+def _users_by_space(model: nn.Module) -> dict[int, list[_User]]:
+    users: dict[int, list[_User]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        for key, buffer in module.named_buffers(name, recurse=False, remove_duplicate=False):
+            memory = _memory(buffer)
+            users[memory.space].append(_User(key, memory.span, None))
+        for key, parameter in module.named_parameters(name, recurse=False, remove_duplicate=False):
+            if isinstance(parameter, PackedWeight):
+                raise ValueError(f"Table '{name}' is quantized, which is for one process. Use another strategy.")
+            memory = _memory(parameter)
+            users[memory.space].append(_User(key, memory.span, parameter))
+    return users
+
+
+def _group_by_weight(model: nn.Module, kinds: Sequence[TableKind]) -> list[dict[str, Any]]:
+    """The tables' modules, by name. One whose weight is no parameter is in a group of its own."""
+    groups: dict[int, dict[str, nn.Module]] = defaultdict(dict)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if kind_of(type(module), kinds) is not None:
+            parameters = dict(module.named_parameters(recurse=False))
+            groups[id(parameters.get("weight", module))][name] = module
+    return list(groups.values())
+
+
+def _kinds_among(modules: Mapping[str, nn.Module], kinds: Sequence[TableKind]) -> list[TableKind]:
+    return [kind for kind in kinds if any(isinstance(module, kind.module_classes) for module in modules.values())]
+
+
+def _other_users(modules: Mapping[str, TableModule], users: Mapping[int, list[_User]]) -> tuple[list[str], str | None]:
+    """The weight's names in other modules, and an obstacle if another tensor uses its memory."""
+    weight = next(iter(modules.values())).weight
+    own_keys = {f"{name}.weight" for name in modules}
+    memory = _memory(weight)
+    tied = []
+    for user in users[memory.space]:
+        if user.key in own_keys or not overlap(user.span, memory.span):
+            continue
+        if user.parameter is not weight:
+            return [], f"{user.key} shares its memory but is not the same parameter"
+        tied.append(user.key)
+    return tied, None
+
+
+def _check_can_stay_whole(modules: Mapping[str, nn.Module], reason: str) -> None:
+    """For a table that is left to DDP."""
+    name = next(iter(modules))
+    if any(isinstance(module, Sharded) for module in modules.values()):
+        raise RuntimeError(
+            f"Table '{name}' is sharded but no longer can be: {reason}. Call `strategy.unshard()` before you change it."
+        )
+    weight = dict(modules[name].named_parameters(recurse=False)).get("weight")
+    if weight is None or not weight.is_meta or not weight.numel():
+        return
+    # It will start from its `reset_parameters`. See Note [Writes to meta tables are counted].
+    if not any(writes_since_reset(module) == 0 for module in modules.values()):
+        raise ValueError(
+            f"Table '{name}' was initialised on the meta device, which keeps no values. It is not sharded ({reason}), "
+            "so build it on a real device."
+        )
 
 
 def _refuse_dtensors(model: nn.Module) -> None:
@@ -91,18 +143,25 @@ def _refuse_dtensors(model: nn.Module) -> None:
         )
 
 
-def _memory(tensor: Tensor) -> tuple[int, range]:
-    """A number for its storage, and the span of that storage that it uses."""
+def _memory(tensor: Tensor) -> _Memory:
     if isinstance(tensor, Deferred):
         if tensor.unbuilt_storage.values is None:
-            return id(tensor.unbuilt_storage), extent(tensor)
+            return _Memory(id(tensor.unbuilt_storage), extent(tensor))
         tensor.make_ordinary()
-    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not table_of(tensor)
-    if not has_memory or tensor.is_meta or not tensor.numel():
-        return id(tensor), range(1)
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not table_of(tensor)
+    if not is_ordinary or tensor.is_meta or not tensor.numel():
+        return _Memory(id(tensor), range(1))
     # By address, since tensors from NumPy or DLPack share memory without sharing a storage.
     start = tensor.data_ptr()
-    return hash(tensor.device), range(start, start + len(extent(tensor)) * tensor.element_size())
+    return _Memory(hash(tensor.device), range(start, start + len(extent(tensor)) * tensor.element_size()))
+
+
+def _first_obstacle(modules: Mapping[str, TableModule]) -> str | None:
+    for module in modules.values():
+        reason = _obstacle(module)
+        if reason is not None:
+            return reason
+    return None
 
 
 def _obstacle(module: TableModule) -> str | None:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 from torch import Tensor, nn
 
@@ -18,7 +18,7 @@ from lightning_shard.comm.standby import StandbyChannel
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn import table_configs
 from lightning_shard.nn.conversion import convert, revert
-from lightning_shard.nn.discovery import find_tables
+from lightning_shard.nn.discovery import Found, find_tables
 from lightning_shard.nn.kind import TableKind
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
@@ -32,7 +32,7 @@ from lightning_shard.weight.showing import show_plain
 
 _ATTRIBUTE = "_sharded_tables"
 _TAKING_OVER = "the tables to be taken over"
-MOVING = -1  # as a `layout_number`
+MOVING = -1  # the `layout_number` while tables are being moved
 
 
 class _ProgressHeader(NamedTuple):
@@ -48,15 +48,21 @@ class _IgnoredByDdp(list[str]):
         self.users = list(users)
         super().__init__(dict.fromkeys([*self.users, *tables]))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return list, (self.users,)
+
+
+class _Run(NamedTuple):
+    channel: Channel
+    phases: Phases
 
 
 class ShardedModel:
     """Kept on the model, so that a later stage or another Trainer finds the tables as they are."""
 
     def __init__(self, model: nn.Module, tables: dict[str, Table], channel: Channel, phases: Phases) -> None:
-        self.model, self.tables = model, tables
+        self.model = model
+        self.tables = tables
         self.unsharded: dict[str, str] = {}  # the tables left with DDP, and why
         self.engine = LookupEngine(list(tables.values()), channel, phases)
         self.service = Service(self.engine)
@@ -65,11 +71,11 @@ class ShardedModel:
         self.fingerprint = ""  # of the settings that `plan` descends from
         self.recipes: dict[Table, deferred.Recipe] = {}  # of the tables that have no values yet
         self._standby: StandbyChannel | None = None
-        self._run = channel, phases  # the latest
+        self._run = _Run(channel, phases)  # the latest
         self.layout_number = 0  # see Note [A move is all or nothing]
         self.forget_updates()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """A copy of the model is a plain one."""
         return type(None), ()
 
@@ -93,39 +99,32 @@ class ShardedModel:
         make_real(model)
         table_configs.record_initializers(model)
         found, unsharded = find_tables(model, kinds)
-        new = [module for _, modules, _ in found for module in modules.values() if table_of(module.weight) is None]
-        for module in new:  # from here on it records what a parent's `reset_parameters` does to it
-            deferred.recipe_of(module)
-        deferred.materialize(model, {module for _, modules, _ in found for module in modules.values()})
-        tables = {}
-        for kind, modules, tied in found:
-            first = next(iter(modules.values()))
-            table = table_of(first.weight) or kind.table_class(modules)
-            table.modules, table.tied = modules, tied
-            tables[table.name] = table
-            if table.plan is not None and (size := service_of(table).channel.mesh.size) != channel.mesh.size:
-                raise RuntimeError(
-                    f"Table '{table.name}' is sharded over {size} ranks and this Trainer has {channel.mesh.size}. "
-                    "Call `strategy.unshard()` first, or go through a checkpoint."
-                )
-        self = cls.of(model)
-        if self is None or self.tables != tables:
+        _build_all_but_tables(model, found)
+        tables = _tables_for(found, channel.mesh)
+        sharded = cls.of(model)
+        if sharded is None or sharded.tables != tables:
+            # Tensors derived from tables that already have a place must outlive the service that made them.
             earlier = dict.fromkeys(service_of(table) for table in tables.values() if table.plan is not None)
             for service in earlier:
                 keep_values(service)
             channel.exchange_headers(_TAKING_OVER)  # no rank is still reading through the earlier service
-            self = vars(model)[_ATTRIBUTE] = cls(model, tables, channel, phases)
+            sharded = cls(model, tables, channel, phases)
+            vars(model)[_ATTRIBUTE] = sharded
             for service in earlier:
                 move_views(service)
-        self.unsharded = unsharded
+        sharded.unsharded = unsharded
         for table in tables.values():
             table.mark()
-        self.take_over(channel, phases)
+        sharded.take_over(channel, phases)
         convert(model, kinds)
-        keys = [key for table in tables.values() for key in table.keys]
-        users = [key for key in getattr(model, compat.DDP_IGNORE, ()) if key not in keys]
-        setattr(model, compat.DDP_IGNORE, _IgnoredByDdp(users, keys))
-        return self
+        keys, users_keys = sharded._keys_ignored_by_ddp()
+        setattr(model, compat.DDP_IGNORE, _IgnoredByDdp(users_keys, keys))
+        return sharded
+
+    def _keys_ignored_by_ddp(self) -> tuple[list[str], list[str]]:
+        """The names of the tables' tensors, and the other names that the user has told DDP to ignore."""
+        keys = [key for table in self.tables.values() for key in table.keys]
+        return keys, [key for key in getattr(self.model, compat.DDP_IGNORE, ()) if key not in keys]
 
     def take_over(self, channel: Channel, phases: Phases) -> None:
         """A collective. The tables then use a run's channel and phases, until `stand_by`."""
@@ -134,15 +133,18 @@ class ShardedModel:
             arrays.count = max(channel.all_gather_int(_TAKING_OVER, arrays.count))  # a failure may have left one ahead
             if channel.mesh.size > 1 and (self._standby is None or not self._standby.is_for(channel)):
                 self._standby = StandbyChannel(channel)
-            self._run = channel, phases
+            self._run = _Run(channel, phases)
             self.connect(channel, phases)
 
-    def _excluding_other_threads(self) -> AbstractContextManager[Any]:
+    def _excluding_other_threads(self) -> AbstractContextManager[object]:
         return nullcontext() if self._standby is None else self._standby.excluding_other_threads()
 
+    def _pausing_answers(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._standby is None else self._standby.pausing_answers()
+
     def connect(self, channel: Channel, phases: Phases) -> None:
-        """To a channel and its phases. The model does not keep their runtime alive."""
-        with nullcontext() if self._standby is None else self._standby.pausing_answers():
+        """Send lookups and requests over this channel. The model does not keep the channel's runtime alive."""
+        with self._pausing_answers():
             self.engine.connect(channel, phases)
             self.service.connect(channel)
             channel.thread = threading.get_ident()
@@ -154,7 +156,7 @@ class ShardedModel:
         self.engine.unsummed.build()
         for table in self.tables.values():
             table.shard_for_read()  # no cache then has rows to write back, which two threads could try at once
-        self.connect(self._standby or self._run[0], phases)
+        self.connect(self._standby or self._run.channel, phases)
 
     @contextmanager
     def together(self, point: str) -> Iterator[None]:
@@ -163,8 +165,8 @@ class ShardedModel:
             yield
             return
         with self._excluding_other_threads():
-            self._run[0].exchange_headers(point)
-            self.connect(self._run[0], self.engine.phases)
+            self._run.channel.exchange_headers(point)
+            self.connect(self._run.channel, self.engine.phases)
             try:
                 yield
             finally:
@@ -178,7 +180,8 @@ class ShardedModel:
                 continue
             if table.weight.shape != (table.rows, table.cols):
                 raise ValueError(f"Table '{table.name}' was resized after `configure_model`. Resize it there.")
-            if recipe := deferred.recipe_of(table.first):
+            recipe = deferred.recipe_of(table.first)
+            if recipe is not None:
                 deferred.swap_data(table.weight, constant(0, (table.rows, table.cols), table.dtype))
                 self.recipes[table] = recipe
 
@@ -191,11 +194,13 @@ class ShardedModel:
 
     def detach(self, wholes: Mapping[Table, Mapping[str, Tensor]]) -> None:
         """Make the model plain again, with these values."""
-        keys = {key for table in self.tables.values() for key in table.keys}
-        setattr(self.model, compat.DDP_IGNORE, [k for k in getattr(self.model, compat.DDP_IGNORE) if k not in keys])
+        _, users_keys = self._keys_ignored_by_ddp()
+        setattr(self.model, compat.DDP_IGNORE, users_keys)
         delattr(self.model, _ATTRIBUTE)
-        for module in (self.model, *(module for table in self.tables.values() for module in table.modules.values())):
-            revert(module)
+        revert(self.model)
+        for table in self.tables.values():
+            for module in table.modules.values():  # which may have been taken out of the model
+                revert(module)
         for table in self.tables.values():
             table.unmark()
         for table, whole in wholes.items():
@@ -210,9 +215,10 @@ class ShardedModel:
         """Take the present weights for a consistent start. See Note [A checkpoint holds one whole step]."""
         self.updates = 0  # optimizer steps that this rank has applied
         self.is_partly_updated = False  # a failure cut one short
-        for name, table in self.tables.items():  # the module's count of steps is one that checkpoints restore
-            read_step = partial(getattr, self.model, "global_step", 0)
-            table.seeds, table.write_seeds = NoiseSeeds(name, read_step), NoiseSeeds(f"writes to {name}", read_step)
+        read_step = partial(getattr, self.model, "global_step", 0)  # unlike `updates`, checkpoints restore it
+        for name, table in self.tables.items():
+            table.seeds = NoiseSeeds(name, read_step)
+            table.write_seeds = NoiseSeeds(f"writes to {name}", read_step)
 
     def torn_ranks(self) -> list[int]:
         """A collective. The ranks that a failure left ahead of the others. Raises if a move left tables unfilled."""
@@ -229,9 +235,40 @@ class ShardedModel:
 
     def warn_if_torn(self) -> None:
         """A collective. Warns if a failure interrupted an optimizer step; only saving is then refused."""
-        if ranks := self.torn_ranks():
+        ranks = self.torn_ranks()
+        if ranks:
             warnings.warn(
                 f"A failure left ranks {ranks} partway through an optimizer step, so some rows are one step ahead of "
                 "the others. For exact weights, resume from a checkpoint.",
                 stacklevel=2,
             )
+
+
+def _build_all_but_tables(model: nn.Module, found: Sequence[Found]) -> None:
+    """Give values to the model's other meta and deferred tensors."""
+    modules = [module for table in found for module in table.modules.values()]
+    new = [module for module in modules if table_of(module.weight) is None]
+    deferred.defer_meta_tables(new)  # first, so that they record what a parent's `reset_parameters` does to them
+    for module in new:
+        deferred.recipe_of(module)  # which builds a weight that no recipe can describe
+    deferred.materialize(model, set(modules))
+
+
+def _tables_for(found: Sequence[Found], mesh: Mesh) -> dict[str, Table]:
+    """By name. A weight that already belongs to a table keeps that table."""
+    tables = {}
+    for kind, modules, tied in found:
+        first = next(iter(modules.values()))
+        table = table_of(first.weight) or kind.table_class(modules)
+        table.modules = modules
+        table.tied = tied
+        tables[table.name] = table
+        if table.plan is None:
+            continue
+        earlier_size = service_of(table).channel.mesh.size
+        if earlier_size != mesh.size:
+            raise RuntimeError(
+                f"Table '{table.name}' is sharded over {earlier_size} ranks and this Trainer has {mesh.size}. "
+                "Call `strategy.unshard()` first, or go through a checkpoint."
+            )
+    return tables

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
-from lightning_shard.store.table import Table, table_of
+from lightning_shard.store.table import Source, Table, table_of
 from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.showing import show_whole
 from lightning_shard.weight.tensors import ShardedTensor
@@ -40,11 +40,13 @@ class Sharded(nn.Module):
         return table
 
     def _own_tables(self) -> dict[str, Table]:
+        """By the name of the parameter."""
         found = {name: table_of(parameter) for name, parameter in self._parameters.items() if parameter is not None}
         return {name: table for name, table in found.items() if table is not None}
 
     @contextmanager
-    def _without(self, names: Any) -> Iterator[None]:
+    def _hiding_parameters(self, names: Iterable[str]) -> Iterator[None]:
+        """Inside it, torch's methods skip these parameters."""
         aside = {name: self._parameters[name] for name in names}
         self._parameters.update(dict.fromkeys(aside))
         try:
@@ -52,34 +54,44 @@ class Sharded(nn.Module):
         finally:
             self._parameters.update(aside)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A table follows a cast, but stays on the device where the plan put it."""
         tables = self._own_tables()
         for table in tables.values():
-            _cast(table, fn(torch.empty(0, dtype=table.dtype, device="cpu")).dtype)
-        with self._without(tables):
+            converted = fn(torch.empty(0, dtype=table.dtype, device="cpu"))
+            _cast(table, converted.dtype)
+        with self._hiding_parameters(tables):
             return super()._apply(fn, recurse)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in () if keep_vars else self._own_tables():
-            if isinstance(entry := destination.get(prefix + name), ShardedTensor):
+        if keep_vars:
+            return
+        for name in self._own_tables():
+            entry = destination.get(prefix + name)
+            if isinstance(entry, ShardedTensor):
                 entry.lazy_view.storage.is_in_state_dict = True  # what is gathered for it goes when the dict does
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, object], *args: object
+    ) -> None:
         """Torch is left to report the entries that do not fit."""
-        tables = {name: x for name, x in self._own_tables().items() if _fits(x, state_dict.get(prefix + name))}
+        tables = {
+            name: table for name, table in self._own_tables().items() if _fits(table, state_dict.get(prefix + name))
+        }
         for name, table in tables.items():
             value = state_dict.pop(prefix + name)
             if local_metadata.get("assign_to_params_buffers") and not table.shows_shard:
                 _cast(table, value.dtype)
             load_weight(table, value)
-        with self._without(tables):
+        with self._hiding_parameters(tables):
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError("A module with a sharded table cannot be scripted. Call `strategy.unshard()` first.")
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """A copy has the plain class."""
         for table in self._own_tables().values():
             if not isinstance(table.weight, ShardedTensor):
                 where = "inside `local_shards()`" if table.shows_shard else "while the strategy is setting it up"
@@ -94,14 +106,14 @@ def _cast(table: Table, dtype: torch.dtype) -> None:
         show_whole(table)
 
 
-def _fits(table: Table, value: Any) -> bool:
+def _fits(table: Table, value: object) -> bool:
     shape = getattr(value, "shape", None)
     return shape == (table.rows, table.cols) or (table.shows_shard and shape == table.local_shape)
 
 
 @torch.no_grad()
-def load_weight(table: Table, value: Any) -> None:
-    """From a whole tensor or a `Source` or, inside `local_shards()`, from this rank's shard."""
+def load_weight(table: Table, value: Tensor | Source) -> None:
+    """Load from a whole tensor or a `Source` or, inside `local_shards()`, from this rank's shard."""
     if table.shows_shard and isinstance(value, Tensor) and value.shape == table.local_shape:
         table.shard_for_write().copy_(value)
     elif table.plan is None or table.shows_shard:
@@ -117,7 +129,7 @@ def load_weight(table: Table, value: Any) -> None:
 class ComputingWithWeight(Sharded):
     """For a module whose `forward` is not that of a stock table."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             for table in self._own_tables().values():
                 refuse_tracing(table)
@@ -125,11 +137,11 @@ class ComputingWithWeight(Sharded):
 
 
 def _is_plain_lookup(module: Any, table: Table) -> bool:
+    """Whether the lookup engine gives what the module's own `forward` would. If not, that computes with `weight`."""
     refuse_tracing(table)
-    is_own_padding = not table.others or module.padding_idx == table.padding_idx
-    return (
-        module.max_norm is None and is_own_padding and not (module.scale_grad_by_freq or compat.in_function_transform())
-    )
+    if module.max_norm is not None or module.scale_grad_by_freq or compat.in_function_transform():
+        return False
+    return not table.others or module.padding_idx == table.padding_idx
 
 
 class _ShardedEmbedding(Sharded):
@@ -138,21 +150,22 @@ class _ShardedEmbedding(Sharded):
         if getattr(input, "is_nested", False) and input.layout == torch.jagged:
             rows = self.forward(input.values()).clone()
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
-        if _is_plain_lookup(self, table := self.sharded_table):
-            return look_up(engine_of(table), embedding_lookup(table, input))
-        return super().forward(input)
+        table = self.sharded_table
+        if not _is_plain_lookup(self, table):
+            return super().forward(input)
+        return look_up(engine_of(table), embedding_lookup(table, input))
 
 
 class _ShardedBag(Sharded):
     @torch.compiler.disable
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         assert isinstance(self, nn.EmbeddingBag)
-        if _is_plain_lookup(self, table := self.sharded_table):
-            return look_up(
-                engine_of(table),
-                bag_lookup(table, input, offsets, per_sample_weights, self.mode, self.include_last_offset),
-            )
-        return super().forward(input, offsets, per_sample_weights)
+        table = self.sharded_table
+        if not _is_plain_lookup(self, table):
+            return super().forward(input, offsets, per_sample_weights)
+        lookup = bag_lookup(table, input, offsets, per_sample_weights, self.mode, self.include_last_offset)
+        return look_up(engine_of(table), lookup)
 
 
+# By the stock `forward` that each replaces.
 MIXINS = {nn.Embedding.forward: _ShardedEmbedding, nn.EmbeddingBag.forward: _ShardedBag}

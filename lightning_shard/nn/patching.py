@@ -12,14 +12,18 @@ from lightning_shard import deferred
 
 
 @contextmanager
-def replacing(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+def replacing(owner: object, name: str, wrap: Callable[[Any], object]) -> Iterator[None]:
     """Set `owner.name` to `wrap(its present value)`."""
-    earlier, was_own = vars(owner).get(name), name in vars(owner)
+    was_own = name in vars(owner)  # and not inherited
+    earlier = vars(owner).get(name)
     setattr(owner, name, wrap(getattr(owner, name)))
     try:
         yield
     finally:
-        setattr(owner, name, earlier) if was_own else delattr(owner, name)
+        if was_own:
+            setattr(owner, name, earlier)
+        else:
+            delattr(owner, name)
 
 
 def recording_initializers() -> AbstractContextManager[None]:

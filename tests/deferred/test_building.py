@@ -2,7 +2,6 @@
 
 import copy
 import io
-import logging
 import pickle
 import random
 import warnings
@@ -334,7 +333,15 @@ INITIALISERS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        pytest.param(torch.float64, marks=pytest.mark.slow),
+        torch.bfloat16,
+        pytest.param(torch.float16, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("name", INITIALISERS)
 def test_initialisers_draw_torchs_values_and_leave_the_generator_where_torch_does(name, dtype):
     for shape in [(3, 3), (2, 8), (7, 5), (65539, 1), (38_001, 7)]:
@@ -526,15 +533,16 @@ def values_after(chain):
     return tensors
 
 
-def test_chains_of_operations_give_torchs_values():
+@pytest.mark.parametrize("chains", [80, pytest.param(300, marks=pytest.mark.slow)])
+def test_chains_of_operations_give_torchs_values(chains):
     still_deferred = 0
-    for seed in range(300):
+    for seed in range(chains):
         chain = Chain(seed)
         actual = outcome(partial(values_after, chain), deferring_tables, seed)
         still_deferred += all(getattr(chain.parts[name].weight, "recipe", None) for name in chain.tables())
         expected = outcome(partial(values_after, Chain(seed)), nullcontext, seed)
         torch.testing.assert_close(actual, expected, atol=0, rtol=0, msg=f"Chain {seed}: {chain.trace}")
-    assert still_deferred > 150
+    assert still_deferred > chains / 2
 
 
 def test_chains_on_large_tables_give_the_same_values_by_block_as_whole():
@@ -682,72 +690,3 @@ def test_a_copy_of_a_weight_does_not_belong_to_its_table():
     weight._sharded_table = object()
     for twin in (copy.deepcopy(weight), weight.detach(), weight.clone(), pickle.loads(ForkingPickler.dumps(weight))):
         assert isinstance(twin, Deferred) and not hasattr(twin, "_sharded_table")
-
-
-# The meta device
-
-
-class Narrow(nn.Embedding):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        nn.init.normal_(self.weight, std=0.01)
-
-
-class ResetsItsTable(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Embedding(500, 8, device="meta")
-        self.scale = nn.Parameter(torch.empty(1, device="meta"))
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        nn.init.ones_(self.scale)
-        nn.init.normal_(self.table.weight, std=0.01)
-
-
-def narrowed_on_meta(padding_idx=None):
-    table = nn.Embedding(500, 8, padding_idx, device="meta")
-    nn.init.normal_(table.weight, std=0.01)
-    return table
-
-
-def spread_and_log(model, **options):
-    trainer = make_trainer(everywhere("row_wise", **options), limit_train_batches=0)
-    with mock.patch.object(logging.getLogger("lightning.pytorch.lightning_shard"), "info") as info:
-        trainer.fit(model, [])
-    (weight,) = (value for value in trainer.strategy.full_state_dict().values() if value.dim() == 2)
-    return weight.std().item(), " ".join(call.args[0] for call in info.call_args_list)
-
-
-def initialised_on_meta():
-    for padding_idx in (None, 0):
-        model = Built(partial(narrowed_on_meta, padding_idx), late=False)
-        with pytest.raises(ValueError, match=r"'parts' was initialised on the meta device.*`init=` option"):
-            spread_and_log(model)
-    plain = partial(nn.Embedding, 500, 8, padding_idx=0, device="meta")
-    for (spread, log), expected, said in [
-        (spread_and_log(model, init="normal(std=0.01)"), 0.01, "init='normal(std=0.01)'"),
-        (spread_and_log(Built(narrowed_on_meta, late=True)), 0.01, ""),
-        (spread_and_log(Built(ResetsItsTable, late=False)), 0.01, "`ResetsItsTable.reset_parameters`"),
-        (spread_and_log(Built(partial(Narrow, 500, 8, device="meta"), late=False)), 0.01, "`Narrow.reset_parameters`"),
-        (spread_and_log(Built(plain, late=False)), 1, "normal(mean=0, std=1): 'parts'"),
-    ]:
-        assert spread == pytest.approx(expected, rel=0.05)
-        assert said in log if rank() == 0 else not log
-
-
-def test_a_write_to_a_meta_table_is_kept_or_refused_and_the_log_names_the_initialiser(ranks):
-    ranks(2).run(initialised_on_meta)
-
-
-@pytest.mark.parametrize("write", [nn.init.normal_, nn.init.trunc_normal_, lambda weight: weight.data[1:].uniform_()])
-def test_any_write_in_configure_model_to_an_older_meta_table_is_noticed(write):
-    written_to, only_read = nn.Embedding(6, WIDTH, device="meta"), nn.Embedding(6, WIDTH, device="meta")
-    with deferring_tables():
-        write(written_to.weight)
-        only_read.double().weight.data.sum()
-    assert deferred.recipe_of(written_to).misses_a_write
-    assert not deferred.recipe_of(only_read).misses_a_write

@@ -101,6 +101,7 @@ class Collection(nn.Module):
     def __init__(self):
         super().__init__()
         self.embeddings = nn.ModuleDict({"sequence": nn.Embedding(9, 8, device="meta"), "real": nn.Embedding(9, 8)})
+        nn.init.ones_(self.embeddings["sequence"].weight)  # TorchRec's calls `init_fn` on any device
 
     def embedding_configs(self):
         return [SimpleNamespace(name=name, init_fn=nn.init.ones_) for name in self.embeddings]
@@ -123,6 +124,19 @@ def configured(late):
 @pytest.mark.parametrize("late", [False, True])
 def test_a_collections_meta_tables_start_from_their_init_fn(ranks, late):
     ranks(2).run(configured, late)
+
+
+def written_to_by_the_user():
+    bags, sequences = BagCollection(), Collection()
+    bags.embedding_bags["small"].weight.data.normal_()
+    sequences.embeddings["sequence"].weight.data.normal_()
+    for collection in (bags, sequences):
+        with pytest.raises(ValueError, match="was initialised on the meta device"):
+            first_values(partial(nn.ModuleList, [collection]), None, late=False)
+
+
+def test_an_init_fn_does_not_hide_a_write_to_a_collections_meta_table(ranks):
+    ranks(2).run(written_to_by_the_user)
 
 
 def tied_on_meta():

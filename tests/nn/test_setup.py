@@ -181,38 +181,44 @@ class Largest(TorchDispatchMode):
 ROWS, COLS = 40_000, 24
 
 
-def custom_table():
+def custom_table(std):
     table = nn.Embedding(ROWS, COLS, padding_idx=5)
-    nn.init.trunc_normal_(table.weight, std=0.5, a=-0.25, b=0.25)
+    nn.init.trunc_normal_(table.weight, std=std, a=-0.25, b=0.25)
     table.weight.data[100:200].fill_(3)
     return table
 
 
-BUILDS = {
-    "meta": partial(nn.Embedding, ROWS, COLS, padding_idx=5, device="meta"),
-    "configure_model": custom_table,
-    "init_module": custom_table,
-}
-
-
-def first_values(how, sharding, init=None):
+def first_values(how, sharding, init=None, std=None):
+    build = partial(custom_table, std)
+    if how == "meta":
+        build = partial(nn.Embedding, ROWS, COLS, padding_idx=5, device="meta")
     torch.manual_seed(rank())
     trainer = make_trainer(everywhere(sharding, init=init), limit_train_batches=0)
     with Largest() as largest:
         if how == "init_module":
             with trainer.init_module():
-                model = Alone(BUILDS[how])
+                model = Alone(build)
         else:
-            model = Alone(BUILDS[how], late=how == "configure_model")
+            model = Alone(build, late=how == "configure_model")
         trainer.fit(model, [])
     assert sharding not in ("row_wise", "column_wise") or largest.values <= ROWS * COLS // 2
     return trainer.strategy.full_state_dict()["table.weight"].numpy()
 
 
-@pytest.mark.parametrize("how", BUILDS)
-def test_a_deferred_table_is_never_whole_and_has_the_same_values_under_every_plan(ranks, how):
-    first, *others = [ranks(3).run(first_values, how, sharding)[1] for sharding in SHARDINGS]
-    others.append(ranks(1).run(first_values, how, "table_wise")[0])
+@pytest.mark.parametrize(
+    ("how", "std"),
+    [
+        ("meta", None),
+        ("configure_model", 0.08),
+        ("init_module", 0.08),
+        # With this much cut off, torch draws the table about 30 times.
+        pytest.param("configure_model", 0.5, marks=pytest.mark.slow),
+        pytest.param("init_module", 0.5, marks=pytest.mark.slow),
+    ],
+)
+def test_a_deferred_table_is_never_whole_and_has_the_same_values_under_every_plan(ranks, how, std):
+    first, *others = [ranks(3).run(first_values, how, sharding, std=std)[1] for sharding in SHARDINGS]
+    others.append(ranks(1).run(first_values, how, "table_wise", std=std)[0])
     assert all((first == other).all() for other in others)
     assert len({tuple(row) for row in first[200:]}) == ROWS - 200
     if how == "meta":

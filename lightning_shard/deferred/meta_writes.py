@@ -1,0 +1,183 @@
+"""Noticing that a table on the meta device was written to, so that the write is refused and not ignored.
+
+Note [Writes to meta tables are counted]
+A meta tensor keeps no values, so a meta table starts from what its `reset_parameters` does. That is right only if
+nothing else has written to it since that method last ran. A tensor's version counts in-place writes, so the version is
+noted after each reset, and compared when a run takes the table over. A weight with no such note (it was replaced, moved
+to the meta device, or built before this package was imported) counts as written to.
+
+Torch leaves some writes out of the version: those through `data`, and the initialisers that return at once for a meta
+tensor. Three patches count those too. They must be in place while a model's `__init__` runs, which is usually before
+any strategy exists. So they are made when the process builds its first meta table, and they stay. They change nothing
+but the versions of meta tensors.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
+from types import ModuleType
+from typing import Any, SupportsIndex
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+from torch.nn.modules import module as torch_module
+
+from lightning_shard import compat
+
+_LAST_RESET = "_last_meta_reset"  # an attribute of the table's module
+_patches: WeakSet[Callable[..., object]] = WeakSet()  # the functions that this file has put in place of others
+
+
+def watch_meta_tables(is_table: Callable[[nn.Module], bool]) -> None:
+    """From now on, note the resets of every table that is given a meta weight."""
+
+    def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if name == "weight" and _is_plain_meta(parameter) and is_table(module):
+            for cls in type(module).__mro__:
+                if "reset_parameters" in vars(cls):
+                    _patch(cls, "reset_parameters", _noting_reset)
+                    break
+
+    torch_module.register_module_parameter_registration_hook(on_parameter)
+
+
+def writes_since_reset(module: nn.Module) -> int | None:
+    """To a table's meta weight. None if the module's `reset_parameters` has not been seen to run on that weight."""
+    last_reset = vars(module).get(_LAST_RESET)
+    if last_reset is None:
+        return None
+    return last_reset.count_writes()
+
+
+def stop_watching(module: nn.Module) -> None:
+    vars(module).pop(_LAST_RESET, None)
+
+
+def writes_made_by(initialize: Callable[[Tensor], object], shape: tuple[int, int]) -> int:
+    """What one call adds to `writes_since_reset`."""
+    with torch.inference_mode(False), torch.no_grad():
+        weight = nn.Parameter(torch.empty(shape, device="meta"))
+        initialize(weight)
+    return compat.version(weight)
+
+
+class _LastReset:
+    """The version that a module's meta weight had after `reset_parameters`."""
+
+    def __init__(self, parameters: Mapping[str, Any], writes_since: int = 0) -> None:
+        _count_hidden_writes()
+        self._module_parameters = parameters
+        self._weight = parameters["weight"]
+        self._version_then = compat.version(self._weight) - writes_since
+
+    def count_writes(self) -> int | None:
+        """None if the module has another weight now, or the weight has been given values."""
+        is_replaced = self._module_parameters.get("weight") is not self._weight
+        if is_replaced or not _is_plain_meta(self._weight):
+            return None
+        writes = compat.version(self._weight) - self._version_then
+        return writes if writes >= 0 else None  # `swap_tensors` brings another tensor's version
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """A deep copy or a pickle of a weight starts a new version, so the count travels beside it."""
+        writes = self.count_writes()
+        if writes is None:  # the pickle of a model with values does not depend on this package
+            return type(None), ()
+        return _LastReset, (self._module_parameters, writes)
+
+
+def _is_plain_meta(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta
+
+
+def _patch(owner: object, name: str, wrap: Callable[[Any], Callable[..., object]]) -> None:
+    """Wrap a function, unless that is done. A library may have put the earlier one back since."""
+    present = inspect.getattr_static(owner, name)
+    if (inspect.isfunction(present) or inspect.ismethoddescriptor(present)) and present not in _patches:
+        patched = wrap(getattr(owner, name))
+        _patches.add(patched)
+        setattr(owner, name, patched)
+
+
+def _noting_reset(stock: Callable[..., object]) -> Callable[..., object]:
+    @wraps(stock)
+    def reset_parameters(module: nn.Module, *args: object, **kwargs: object) -> object:
+        result = stock(module, *args, **kwargs)
+        weight = module._parameters.get("weight")
+        if weight is None or not _is_plain_meta(weight) or weight.is_inference():  # which has no version
+            return result
+        # Only a call that set-up will repeat counts: the class's own method, without arguments.
+        if getattr(type(module), "reset_parameters", None) is reset_parameters and not args and not kwargs:
+            vars(module)[_LAST_RESET] = _LastReset(module._parameters)
+        return result
+
+    return reset_parameters
+
+
+def _count_hidden_writes() -> None:
+    _patch(nn.init, "_no_grad_trunc_normal_", _counting_truncated_normal)
+    _patch(Tensor, "ndimension", _counting_matrix_initializers)
+    _count_writes_through_data()
+
+
+def _counting_truncated_normal(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(stock)
+    def truncated_normal(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if tensor.is_meta:
+            increment_version(tensor)
+            return tensor
+        return stock(tensor, *args, **kwargs)
+
+    return truncated_normal
+
+
+def _counting_matrix_initializers(stock: Callable[[Tensor], int]) -> Callable[[Tensor], int]:
+    """For `orthogonal_` and `sparse_`, whose only use of a meta tensor is to call its `ndimension`.
+
+    Replacing the two functions would miss `from torch.nn.init import orthogonal_`, and break the pickling of that name.
+    """
+
+    @wraps(stock)
+    def ndimension(tensor: Tensor) -> int:
+        if _is_plain_meta(tensor) and _is_inside(nn.init, "orthogonal_", "sparse_"):
+            increment_version(tensor)
+        return stock(tensor)
+
+    return ndimension
+
+
+class _DataProperty(property):
+    __name__ = "data"  # by which `__torch_function__` knows it
+
+
+@cache
+def _count_writes_through_data() -> None:
+    stock = inspect.getattr_static(Tensor, "data")
+
+    def get(tensor: Tensor) -> Tensor:
+        if _is_plain_meta(tensor):
+            return tensor.detach()  # unlike `data`, it shares the tensor's version
+        return stock.__get__(tensor)
+
+    def assign(tensor: Tensor, value: Tensor) -> None:
+        earlier = tensor.detach() if _is_plain_meta(tensor) else None
+        stock.__set__(tensor, value)
+        # A view of the earlier data, or a cast by `Module.to`, is no new initialisation.
+        if earlier is not None and not compat.is_alias(tensor, earlier) and not _is_inside(torch_module, "_apply"):
+            increment_version([tensor, value])  # `value` too, which later writes to `tensor` would reach uncounted
+
+    Tensor.data = _DataProperty(get, assign)  # type: ignore[assignment]
+
+
+def _is_inside(module: ModuleType, *functions: str) -> bool:
+    """Whether one of these functions of `module` is on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals is vars(module) and frame.f_code.co_name in functions:
+            return True
+        frame = frame.f_back
+    return False

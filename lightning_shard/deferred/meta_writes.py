@@ -29,6 +29,7 @@ from torch.nn.modules import module as torch_module
 from lightning_shard import compat
 
 _LAST_RESET = "_last_meta_reset"  # an attribute of the table's module
+_PLAIN_CLASSES = (Tensor, nn.Parameter)
 _patches: WeakSet[Callable[..., object]] = WeakSet()  # the functions that this file has put in place of others
 
 
@@ -91,7 +92,7 @@ class _LastReset:
 
 
 def _is_plain_meta(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_meta
+    return type(tensor) in _PLAIN_CLASSES and tensor.is_meta
 
 
 def _patch(owner: object, name: str, wrap: Callable[[Any], Callable[..., object]]) -> None:
@@ -159,7 +160,7 @@ def _count_writes_through_data() -> None:
     stock = inspect.getattr_static(Tensor, "data")
 
     def get(tensor: Tensor) -> Tensor:
-        if _is_plain_meta(tensor):
+        if type(tensor) in _PLAIN_CLASSES and tensor.is_meta:  # written out, since training steps read `data`
             return tensor.detach()  # unlike `data`, it shares the tensor's version
         return stock.__get__(tensor)
 

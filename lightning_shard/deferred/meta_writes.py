@@ -3,8 +3,9 @@
 Note [Writes to meta tables are counted]
 A meta tensor keeps no values, so a meta table starts from what its `reset_parameters` does. That is right only if
 nothing else has written to it since that method last ran. A tensor's version counts in-place writes, so the version is
-noted after each reset, and compared when a run takes the table over. A weight with no such note (it was replaced, moved
-to the meta device, or built before this package was imported) counts as written to.
+noted after each reset, and compared when a run takes the table over. A weight that was assigned and not reset counts as
+written to. A table that was moved to the meta device, or built before this package was imported, has no note, so its
+version is compared with what torch's own code leaves there.
 
 Torch leaves some writes out of the version: those through `data`, and the initialisers that return at once for a meta
 tensor. Three patches count those too. They must be in place while a model's `__init__` runs, which is usually before
@@ -19,7 +20,7 @@ from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from types import ModuleType
 from typing import Any, SupportsIndex
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ from lightning_shard import compat
 
 _LAST_RESET = "_last_meta_reset"  # an attribute of the table's module
 _PLAIN_CLASSES = (Tensor, nn.Parameter)
+_built_with_values: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id, as a class may not hash
 _patches: WeakSet[Callable[..., object]] = WeakSet()  # the functions that this file has put in place of others
 
 
@@ -37,21 +39,38 @@ def watch_meta_tables(is_table: Callable[[nn.Module], bool]) -> None:
     """From now on, note the resets of every table that is given a meta weight."""
 
     def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if name == "weight" and _is_plain_meta(parameter) and is_table(module):
-            for cls in type(module).__mro__:
-                if "reset_parameters" in vars(cls):
-                    _patch(cls, "reset_parameters", _noting_reset)
-                    break
+        if name != "weight" or not is_table(module):
+            return
+        if not _is_plain_meta(parameter):
+            _built_with_values[id(module)] = module
+            return
+        vars(module).setdefault(_LAST_RESET, None)
+        for cls in type(module).__mro__:
+            if "reset_parameters" in vars(cls):
+                _patch(cls, "reset_parameters", _noting_reset)
+                break
 
     torch_module.register_module_parameter_registration_hook(on_parameter)
 
 
 def writes_since_reset(module: nn.Module) -> int | None:
     """To a table's meta weight. None if the module's `reset_parameters` has not been seen to run on that weight."""
-    last_reset = vars(module).get(_LAST_RESET)
+    if _LAST_RESET not in vars(module):
+        return _writes_without_a_note(module)
+    last_reset = vars(module)[_LAST_RESET]
     if last_reset is None:
         return None
     return last_reset.count_writes()
+
+
+def _writes_without_a_note(module: nn.Module) -> int | None:
+    if not isinstance(module, nn.Embedding | nn.EmbeddingBag) or not _is_plain_meta(module.weight):
+        return None
+    writes = compat.version(module.weight)
+    if id(module) in _built_with_values:  # `to("meta")` has started a new version
+        return writes
+    in_constructor = 1 if module.padding_idx is None else 2
+    return max(0, writes - in_constructor)
 
 
 def stop_watching(module: nn.Module) -> None:

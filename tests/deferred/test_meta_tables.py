@@ -160,7 +160,12 @@ def test_a_cast_under_the_meta_device_is_no_write():
 
 def test_a_meta_weight_of_unknown_origin_counts_as_written_to():
     assert misses_a_write(nn.Embedding.from_pretrained(on_meta(6, WIDTH)))
-    assert misses_a_write(nn.Embedding(6, WIDTH).to("meta"))
+
+
+def test_a_table_that_is_moved_to_the_meta_device_is_reset_unless_it_is_written_to_there():
+    moved, written = nn.Embedding(6, WIDTH).to("meta"), nn.Embedding(6, WIDTH).to("meta")
+    nn.init.zeros_(written.weight)
+    assert misses_a_write(written) and not misses_a_write(moved)
 
 
 def written_to(name, **options):
@@ -219,14 +224,16 @@ def test_code_that_uses_the_patched_names_still_compiles_to_one_graph():
 
 
 @pytest.mark.slow
-def test_the_first_meta_table_of_a_process_is_watched_and_one_from_before_the_import_is_refused():
+def test_the_first_meta_table_of_a_process_is_watched_and_those_from_before_the_import_are_told_apart():
     code = """
 from torch import nn
 from torch.nn.init import orthogonal_
-earlier = nn.Embedding(6, 4, device="meta")
+earlier, padded = nn.Embedding(6, 4, device="meta"), nn.Embedding(6, 4, 0, device="meta")
+nn.init.zeros_(earlier.weight)
 from lightning_shard import deferred
 first, untouched = nn.Embedding(6, 4, device="meta"), nn.Embedding(6, 4, device="meta")
 orthogonal_(first.weight.data)
-assert [deferred.recipe_of(table).misses_a_write for table in (earlier, first, untouched)] == [True, True, False]
+missed = [deferred.recipe_of(table).misses_a_write for table in (earlier, padded, first, untouched)]
+assert missed == [True, False, True, False]
 """
     subprocess.run([sys.executable, "-c", code], check=True)

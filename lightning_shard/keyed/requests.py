@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_shard.comm import wire
+from lightning_shard.comm.rectangles import Delivery, deliver
 from lightning_shard.keyed.table import KeyedTable
+from lightning_shard.plan.placement import Shard
 from lightning_shard.tensors.arrays import where_true
 from lightning_shard.weight.remote.arrays import Arrays
 from lightning_shard.weight.remote.requests import Request
@@ -26,22 +27,49 @@ class ReadKeyed(Request):
     only_held: bool
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> list[Tensor]:
-        channel, table = arrays.channel, arrays.tables[self.table]
+        channel = arrays.channel
+        table = arrays.tables[self.table]
         assert isinstance(table, KeyedTable) and table.plan is not None
-        own = [table.arrays()[name] for name in self.names]
         slots = where_true(table.held_keys() | (not self.only_held))
-        counts, starts, total = channel.all_gather_int(WHAT, len(slots)), {}, 0
+        counts = channel.all_gather_int(WHAT, len(slots))
+
+        # In the result, each shard's chosen slots follow those of the shard before it.
+        starts: dict[int, int] = {}
+        total = 0
         for shard in table.plan.shards:
-            starts[shard.rank], total = total, total + counts[shard.rank]
-        is_asker = channel.mesh.rank in askers
-        wholes = [x.new_empty(total * is_asker, *x.shape[1:], device="cpu") for x in own]
-        height = max(1, _TURN_BYTES // channel.mesh.size // sum(x.shape[1:].numel() * x.itemsize for x in own))
+            starts[shard.rank] = total
+            total += counts[shard.rank]
+        cols = range(table.cols)
+        senders = [Shard(rank, range(start, start + counts[rank]), cols) for rank, start in starts.items()]
+        receivers = [Shard(rank, range(total), cols) for rank in askers]
+
+        result_rows = total if channel.mesh.rank in askers else 0
+        own_start = starts.get(channel.mesh.rank, 0)
+        reads = [_SlotRead(table.arrays()[name], slots, own_start, result_rows) for name in self.names]
+        row_bytes = sum(read.row_bytes for read in reads)
+        height = max(1, _TURN_BYTES // channel.mesh.size // row_bytes)
         for first in range(0, max(counts), height):
-            sent = [array[slots[first : first + height].to(array.device)] for array in own]
-            sizes = [len(range(count)[first : first + height]) * is_asker for count in counts]
-            expected = [[wire.TensorSpec((size, *x.shape[1:]), x.dtype) for x in own] * is_asker for size in sizes]
-            outgoing = [sent if rank in askers else [] for rank in channel.mesh.ranks]
-            for rank, pieces in enumerate(wire.all_to_all(channel, WHAT, outgoing, expected)):
-                for whole, piece in zip(wholes, pieces, strict=False):
-                    whole[starts.get(rank, 0) + first :][: len(piece)] = piece
-        return wholes
+            turn = [Shard(sender.rank, sender.rows[first : first + height], cols) for sender in senders]
+            deliver(channel, WHAT, [read.delivery(turn, receivers) for read in reads])
+        return [read.result for read in reads]
+
+
+class _SlotRead:
+    """One array of a `ReadKeyed`. This rank's `slots` of it become the result's rows from `start` on."""
+
+    def __init__(self, array: Tensor, slots: Tensor, start: int, result_rows: int) -> None:
+        self._array = array
+        self._slots = slots
+        self._start = start
+        self.row_bytes = array.shape[1:].numel() * array.itemsize
+        self.result = array.new_empty(result_rows, *array.shape[1:], device="cpu")
+
+    def delivery(self, senders: Sequence[Shard], receivers: Sequence[Shard]) -> Delivery:
+        return Delivery(senders, self._read, receivers, self._write, self._array.dtype, self._array.dim())
+
+    def _read(self, rows: range, cols: range) -> Tensor:
+        slots = self._slots[rows.start - self._start : rows.stop - self._start]
+        return self._array[slots.to(self._array.device)]
+
+    def _write(self, rows: range, cols: range, values: Tensor) -> None:
+        self.result[rows.start : rows.stop] = values

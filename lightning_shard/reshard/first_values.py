@@ -18,7 +18,7 @@ _MOST_NAMES = 5  # in a line of the log
 
 
 def rank_zeros_recipes(sharded: ShardedModel, tables: list[Table]) -> dict[Table, deferred.Recipe]:
-    """A collective."""
+    """A collective. The recipes and the seed that rank 0 has, since its values would win under DDP."""
     channel = sharded.channel
     own = {table.name: sharded.recipes[table] for table in tables if table in sharded.recipes}
     has_option = any(table.options.init is not None for table in tables if table.name in own)

@@ -43,9 +43,10 @@ def checked_target(
     channel = sharded.channel
     with channel.raising_on_all("a reshard, which all ranks must ask for"):
         target = planning.retarget(sharded, base, tables, adapters)
-        check_room(base, target, changed_tables(base, target))
-    own = {name: target.tables[name] for name in changed_tables(base, target)}
-    planning.require_agreement(channel, {f"the new place of table '{name}'": table for name, table in own.items()})
+        names = changed_tables(base, target)
+        check_room(base, target, names)
+    places = {f"the new place of table '{name}'": target.tables[name] for name in names}
+    planning.require_agreement(channel, places)
     return target
 
 
@@ -53,7 +54,8 @@ def reshard(
     sharded: ShardedModel, target: ShardingPlan, adapters: Sequence[OptimizerAdapter], directory: Path
 ) -> ReshardResult:
     assert sharded.plan is not None
-    names, start = changed_tables(sharded.plan, target), time.perf_counter()
+    names = changed_tables(sharded.plan, target)
+    start = time.perf_counter()
     with torch.inference_mode(False), torch.no_grad():
         moved = place(sharded, target, adapters, directory)
     result = ReshardResult(moved, time.perf_counter() - start, names)

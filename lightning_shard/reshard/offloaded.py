@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 from lightning_shard import compat
 from lightning_shard.optim.adapter import OptimizerAdapter
@@ -16,7 +16,10 @@ from lightning_shard.store.table import Table, by_store, stores_of
 def find_steppings(
     tables: Iterable[Table], plan: ShardingPlan, adapters: Sequence[OptimizerAdapter]
 ) -> dict[Table, Hashable]:
-    """For those that `plan` offloads: the update rule, its state and the groups. See Note [Sharing a cache]."""
+    """How each table that `plan` offloads is stepped: its update rule, that rule's state and its parameter groups.
+
+    Tables share a store only if they agree in this. See Note [Sharing a cache].
+    """
     groups: dict[Table, list[int]] = {table: [] for table in tables if plan.tables[table.name].storage != "device"}
     for adapter in adapters:
         for table, group in adapter.groups().items():
@@ -47,28 +50,37 @@ def has_room_off_device(current: ShardingPlan, target: ShardingPlan, names: Coll
     for name in names:
         for rank, (_, memory) in target.usage(name).shards.items():
             held[rank] += memory
-    host, disk = target.cluster.host_memory, target.cluster.disk
+    host = target.cluster.host_memory
+    disk = target.cluster.disk
     return all((host is None or own.host <= host) and (disk is None or own.disk <= disk) for own in held)
 
 
-def note_vacancies(tables: Collection[Table], adapters: Sequence[OptimizerAdapter]) -> Callable[[], None]:
-    """Before a move. Once that is final, the result gives back what the moved tables had in stores that remain."""
-    stores = {
-        store: {table: table.view for table in members}
-        for store, members in by_store(tables).items()
-        if isinstance(store, CachedStore)
-    }
-    states = [dict(adapter.state.blocks) for adapter in adapters]
+class Vacancies:
+    """Made before a move. Once the move is final, it gives back what the moved tables had in stores that remain."""
 
-    def vacate() -> None:
-        remaining = set(stores_of(tables))
-        for store, members in stores.items():
-            views = {table: view for table, view in members.items() if table.store is not store}
-            if not views or store not in remaining:
+    def __init__(self, tables: Collection[Table], adapters: Sequence[OptimizerAdapter]) -> None:
+        self._tables = tables
+        self._old_views = {
+            store: {table: table.view for table in members}
+            for store, members in by_store(tables).items()
+            if isinstance(store, CachedStore)
+        }
+        self._old_states = [dict(adapter.state.blocks) for adapter in adapters]
+
+    def release(self) -> None:
+        remaining = set(stores_of(self._tables))
+        for store, old_views in self._old_views.items():
+            left = {table: view for table, view in old_views.items() if table.store is not store}
+            if left and store in remaining:
+                store.vacate(left)
+                for table in left:
+                    self._release_state(table, store)
+
+    def _release_state(self, table: Table, store: CachedStore) -> None:
+        for blocks in self._old_states:
+            if table not in blocks:
                 continue
-            store.vacate(views)
-            for block, own in (blocks[table] for blocks in states for table in views if table in blocks):
-                for name, view in own.items() if block.layout else ():  # or the optimizer made them, one by one
+            block, views = blocks[table]
+            if block.layout:  # otherwise the optimizer made the arrays one by one, and they are freed as usual
+                for name, view in views.items():
                     release_after(view, block.arrays[name], store.kind.storage)
-
-    return vacate

@@ -22,7 +22,7 @@ from lightning_shard.plan import progress
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.first_values import rank_zeros_recipes
-from lightning_shard.reshard.offloaded import find_steppings, note_vacancies
+from lightning_shard.reshard.offloaded import Vacancies, find_steppings
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
@@ -41,8 +41,10 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
     placed = {table: target for table, target in targets.items() if table not in new}
     sharded.torn_ranks()  # raises if an earlier move was left half done
     sharded.engine.unsummed.build()  # while the slots that it names are still the tables'
-    vacate = note_vacancies(placed, adapters)
-    settled, sharded.layout_number, undo = sharded.layout_number, MOVING, ExitStack()
+    vacancies = Vacancies(placed, adapters)
+    undo = ExitStack()
+    settled = sharded.layout_number
+    sharded.layout_number = MOVING
     try:
         moved = relocate(placed, sharded.plan or plan, plan, adapters, sharded.channel, directory, undo)
         if new:
@@ -56,7 +58,7 @@ def place(sharded: ShardedModel, plan: ShardingPlan, adapters: Sequence[Optimize
     sharded.plan = plan
     sharded.engine.reset()
     sharded.layout_number = settled + 1
-    vacate()
+    vacancies.release()
     return moved
 
 
@@ -67,6 +69,7 @@ def _place_first(
     adapters: Sequence[OptimizerAdapter],
     directory: Path,
 ) -> None:
+    """Allocate the tables' first shards, and fill them from a checkpoint, a recipe or rank 0's values."""
     channel = sharded.channel
     unloaded = [table for table in targets if table.source is None]
     with channel.raising_on_all("the tables' initial values"):
@@ -80,7 +83,8 @@ def _place_first(
         for table, target in targets.items():
             whole = table.weight.data
             show_whole(table)
-            table.source = recipes.get(table) if table.source is None else table.source
+            if table.source is None:
+                table.source = recipes.get(table)
             table.bind(target, stores, channel.mesh)
             if table.source is None:  # rank 0's values win, as in DDP
                 move = Move([_whole(table, 0)], whole, target.shards, table.shard_for_write())
@@ -102,7 +106,8 @@ def _place_first(
 
 def _spread_rank_zeros_bookkeeping(table: Table, channel: Channel) -> None:
     assert table.plan is not None
-    if wholes := table.take_initial_bookkeeping(channel):
+    wholes = table.take_initial_bookkeeping(channel)
+    if wholes:
         source = [_whole(table, 0)]
         moves = [Move(source, wholes[name], table.plan.shards, own) for name, own in table.bookkeeping().items()]
         transfer(channel, f"the bookkeeping of table '{table.name}'", moves)
@@ -110,19 +115,22 @@ def _spread_rank_zeros_bookkeeping(table: Table, channel: Channel) -> None:
 
 def gather(sharded: ShardedModel, ranks: Sequence[int]) -> dict[Table, dict[str, Tensor]]:
     """A collective. Each table's whole `arrays`, on CPU, for `ranks`; the others get empty ones."""
-    channel, wholes, moves = sharded.channel, {}, []
+    channel = sharded.channel
     sharded.warn_if_torn()
+    wholes: dict[Table, dict[str, Tensor]] = {}
+    moves = []
     for table in sharded.tables.values():
         assert table.plan is not None
         rows = table.rows if channel.mesh.rank in ranks else 0
-        arrays, targets = table.arrays(), [_whole(table, rank) for rank in ranks]
-        wholes[table] = {
-            name: torch.empty(
-                (rows, table.cols)[: own.dim()], dtype=table.dtype if own.dim() > 1 else own.dtype, device="cpu"
-            )
-            for name, own in arrays.items()
-        }
-        moves += [Move(table.plan.shards, own, targets, wholes[table][name]) for name, own in arrays.items()]
+        targets = [_whole(table, rank) for rank in ranks]
+        wholes[table] = {}
+        for name, own in table.arrays().items():
+            if own.dim() == 1:  # bookkeeping, with one value a row
+                whole = torch.empty(rows, dtype=own.dtype, device="cpu")
+            else:
+                whole = torch.empty(rows, table.cols, dtype=table.dtype, device="cpu")
+            wholes[table][name] = whole
+            moves.append(Move(table.plan.shards, own, targets, whole))
     transfer(channel, GATHERING, moves)
     return wholes
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.optim.adapter import OptimizerAdapter
@@ -21,11 +25,11 @@ from lightning_shard.store.build import build_stores
 from lightning_shard.store.table import Table, stores_of
 
 _MOST_WASTE = 1 / 16  # of a store's rows on one rank
-_MOST_BANKS = 3  # of one kind
+_MOST_STORES = 3  # of one kind
 
 
 def check_room(current: ShardingPlan, target: ShardingPlan, names: Collection[str], waste: Sequence[int] = ()) -> None:
-    """While tables move, a rank holds both their old and their new shards."""
+    """While tables move, a rank holds both their old and their new shards. For `waste`, see `_waste`."""
     limit = target.cluster.memory
     if limit is None or not names:
         return
@@ -34,7 +38,8 @@ def check_room(current: ShardingPlan, target: ShardingPlan, names: Collection[st
         for rank, (_, memory) in target.usage(name).shards.items():
             shard = target.tables[name].shard_on(rank)
             arriving[rank] += memory.weights + memory.optimizer_state + memory.cache
-            arriving[rank] += len(shard.rows if shard else ()) * target.specs[name].bookkeeping
+            if shard is not None:
+                arriving[rank] += len(shard.rows) * target.specs[name].bookkeeping
     for rank, extra in sorted(arriving.items()):
         needed = current.memory(rank).total + extra
         if needed > limit:
@@ -55,16 +60,99 @@ def relocate(
     undo: ExitStack,
 ) -> int:
     """A collective. The old shards are only read, so unwinding `undo` puts this rank's tables back as they were."""
-    moving = {t: target for t, target in targets.items() if target != t.plan or _changes_dtype(t)}
     steppings = find_steppings(targets, plan, adapters)
-    odd = misfits({table: stepping for table, stepping in steppings.items() if table not in moving})
-    if not moving and not odd:
+    moving = _tables_to_move(targets, current, plan, steppings, channel.mesh.size)
+    if not moving:
         return 0
-    waste = _waste(targets, channel.mesh.size)
+
+    old_tables = {table: _OldTable.of(table) for table in moving}
+    old_states = [_OldState(adapter, moving) for adapter in adapters]
+    new_dtypes = {table: table.dtype for table in moving if table.dtype != table.held_dtype}  # for their state too
+
+    def roll_back() -> None:
+        for table, old in old_tables.items():
+            table.bind(old.plan, old.stores, channel.mesh)
+            table.gradient.value = old.gradient
+        for old_state in old_states:
+            old_state.restore()
+
+    undo.callback(roll_back)
+    with channel.raising_on_all("the new shards to be allocated"):
+        stores = build_stores(moving, channel.mesh, directory, steppings)
+        for table, target in moving.items():
+            table.bind(target, stores, channel.mesh)
+        for old_state in old_states:
+            old_state.allocate_anew(new_dtypes)
+    with channel.raising_on_all("the other ranks to receive their shards"):
+        moves = []
+        for table, old in old_tables.items():
+            pairs = [(old.weight, table.shard_for_write())]
+            pairs += [(old.bookkeeping[name], new) for name, new in table.bookkeeping().items()]
+            for old_state in old_states:
+                pairs += old_state.old_and_new(table)
+            moves += [Move(old.plan.shards, source, moving[table].shards, target) for source, target in pairs]
+        return transfer(channel, "the shards that are moving", moves)
+
+
+class _OldTable(NamedTuple):
+    """A table on this rank, before it moves."""
+
+    plan: TablePlan
+    stores: list[RowStore]
+    weight: Tensor
+    gradient: Tensor | None
+    bookkeeping: dict[str, Tensor]
+
+    @staticmethod
+    def of(table: Table) -> _OldTable:
+        assert table.plan is not None
+        stores = stores_of([table])
+        return _OldTable(table.plan, stores, table.shard_for_read(), table.gradient.value, table.bookkeeping())
+
+
+class _OldState:
+    """One optimizer's state on this rank, before the tables move."""
+
+    def __init__(self, adapter: OptimizerAdapter, moving: Collection[Table]) -> None:
+        self._state = adapter.state
+        self._blocks = dict(adapter.state.blocks)
+        self._arrays = {table: adapter.state.arrays_for_read(table) for table in adapter.groups() if table in moving}
+
+    def allocate_anew(self, new_dtypes: Mapping[Table, torch.dtype]) -> None:
+        """Once the tables are in their new stores."""
+        layouts = {table: layout_of(arrays, new_dtypes.get(table)) for table, arrays in self._arrays.items()}
+        self._state.allocate(layouts)
+
+    def old_and_new(self, table: Table) -> list[tuple[Tensor, Tensor]]:
+        old_arrays = self._arrays.get(table)
+        if not old_arrays:
+            return []
+        _, new_arrays = self._state.blocks[table]
+        return [(old, new_arrays[name]) for name, old in old_arrays.items()]
+
+    def restore(self) -> None:
+        self._state.blocks = dict(self._blocks)
+        for table in self._arrays.keys() & self._blocks.keys():
+            self._state.use_block(table, *self._blocks[table])
+
+
+def _tables_to_move(
+    targets: Mapping[Table, TablePlan],
+    current: ShardingPlan,
+    plan: ShardingPlan,
+    steppings: Mapping[Table, Hashable],
+    ranks: int,
+) -> dict[Table, TablePlan]:
+    """Those whose place or dtype changes and, if there is room, those whose stores should be tidied."""
+    moving = {table: target for table, target in targets.items() if target != table.plan or _changes_dtype(table)}
+    misfitting = misfits({table: stepping for table, stepping in steppings.items() if table not in moving})
+    if not moving and not misfitting:
+        return moving
+    waste = _waste(targets, ranks)
     check_room(current, plan, [table.name for table in moving], waste)
 
     def joined_by(others: Collection[Table]) -> dict[Table, TablePlan]:
-        """Without room, they stay as they are until a later move has it."""
+        """Without room, the others stay as they are until a later move has it."""
         more = {table: target for table, target in targets.items() if table in moving or table in others}
         try:
             check_room(current, plan, [table.name for table in more], waste)
@@ -74,50 +162,9 @@ def relocate(
 
     if moving:
         moving = joined_by(_with_neighbours(targets, moving))
-    if odd and has_room_off_device(current, plan, [table.name for table in (*moving, *odd)]):
-        moving = joined_by(odd)
-    if not moving:
-        return 0
-
-    before = {table: (table.plan, stores_of([table]), table.shard_for_read(), table.gradient.value) for table in moving}
-    cast = {table: table.dtype for table in moving if table.dtype != table.held_dtype}  # their state is cast too
-    bookkeeping = {table: table.bookkeeping() for table in moving}
-    states = [
-        (
-            adapter.state,
-            dict(adapter.state.blocks),
-            {t: adapter.state.arrays_for_read(t) for t in adapter.groups() if t in moving},
-        )
-        for adapter in adapters
-    ]
-
-    def roll_back() -> None:
-        for table, (old_plan, old_stores, _, gradient) in before.items():
-            assert old_plan is not None
-            table.bind(old_plan, old_stores, channel.mesh)
-            table.gradient.value = gradient
-        for state, blocks, arrays in states:
-            state.blocks = dict(blocks)
-            for table in arrays.keys() & blocks.keys():
-                state.use_block(table, *blocks[table])
-
-    undo.callback(roll_back)
-    with channel.raising_on_all("the new shards to be allocated"):
-        stores = build_stores(moving, channel.mesh, directory, steppings)
-        for table, target in moving.items():
-            table.bind(target, stores, channel.mesh)
-        for state, _, arrays in states:
-            state.allocate({table: layout_of(own, cast.get(table)) for table, own in arrays.items()})
-    with channel.raising_on_all("the other ranks to receive their shards"):
-        moves = []
-        for table, (old_plan, _, weight, _) in before.items():
-            assert old_plan is not None
-            pairs = [(weight, table.shard_for_write())]
-            pairs += [(bookkeeping[table][name], new) for name, new in table.bookkeeping().items()]
-            for state, _, arrays in states:
-                pairs += [(old, state.blocks[table][1][name]) for name, old in arrays.get(table, {}).items()]
-            moves += [Move(old_plan.shards, source, moving[table].shards, target) for source, target in pairs]
-        return transfer(channel, "the shards that are moving", moves)
+    if misfitting and has_room_off_device(current, plan, [table.name for table in (*moving, *misfitting)]):
+        moving = joined_by(misfitting)
+    return moving
 
 
 def _changes_dtype(table: Table) -> bool:
@@ -125,8 +172,10 @@ def _changes_dtype(table: Table) -> bool:
 
 
 def _unused_rows(store: RowStore, staying: Collection[Table]) -> list[int]:
+    """For each rank, the rows of the store that belong to none of these tables."""
     rows = list(store.layout.sizes)
-    for band in (band for table in staying for band in table.bands if band.store is store):
+    bands = [band for table in staying for band in table.bands if band.store is store]
+    for band in bands:
         for shard in band.shards:
             rows[shard.rank] -= len(shard.rows)
     return rows
@@ -145,13 +194,13 @@ def _waste(tables: Collection[Table], ranks: int) -> list[int]:
 def _with_neighbours(tables: Collection[Table], moving: Collection[Table]) -> set[Table]:
     """A table that leaves a store leaves a gap. Large gaps and many stores are mended by copying the rest locally.
 
-    That is for the device. Offloaded stores may be too large to copy, and give their gaps back: see `note_vacancies`.
+    That is for the device. Offloaded stores may be too large to copy, and give their gaps back: see `Vacancies`.
     """
     staying = {table for table in tables if table not in moving}
     stores = stores_of(table for table in tables if table in staying and table.is_resident)
     kinds = Counter(store.kind for store in stores)
     for store in stores:
         gaps = zip(_unused_rows(store, staying), store.layout.sizes, strict=True)
-        if kinds[store.kind] >= _MOST_BANKS or any(gap > size * _MOST_WASTE for gap, size in gaps):
+        if kinds[store.kind] >= _MOST_STORES or any(gap > size * _MOST_WASTE for gap, size in gaps):
             staying -= {table for table in staying if table.is_in(store)}
     return set(tables) - staying

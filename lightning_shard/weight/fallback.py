@@ -2,97 +2,133 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.weight.maps import IN_PLACE_OPERATORS
+from lightning_shard.weight import names
 from lightning_shard.weight.reads import pin, read_span
-from lightning_shard.weight.views import Call, View, map_results
+from lightning_shard.weight.remote.watching import version_of
+from lightning_shard.weight.views import Call, View, map_results, views_in
 from lightning_shard.weight.writes import before_local_write, check_writable, write_span
 
 # These give addresses, which must stay valid and be equal for tensors that share a storage.
 _ADDRESSES = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "is_set_to", "__dlpack__"}
-_WRITE_TO_FIRST = {*IN_PLACE_OPERATORS, "__setitem__", "all_reduce", "broadcast", "reduce", "recv"}
-
-
-def views_in(value: Any) -> list[View]:
-    found: list[View] = []
-    compat.tree_map_only(View, found.append, value)
-    return found
+_COLLECTIVES_IN_PLACE = {"all_reduce", "broadcast", "reduce", "recv"}
 
 
 def written_by(call: Call) -> list[View]:
-    is_in_place = call.name in _WRITE_TO_FIRST or call.kwargs.get("inplace")
-    if is_in_place or (call.name.endswith("_") and not call.name.endswith("__")):
-        return views_in(call.args[0] if call.args else next(iter(call.kwargs.values())))
-    return views_in(call.kwargs.get("out"))
+    """The views that the call says it changes."""
+    if not (names.is_in_place(call.name) or call.name in _COLLECTIVES_IN_PLACE or call.kwargs.get("inplace")):
+        return views_in(call.kwargs.get("out"))
+    first, *_ = *call.args, *call.kwargs.values()
+    return views_in(first)
 
 
-def fallback(call: Call, written: Sequence[View] | None = None) -> Any:
-    views, written = views_in((call.args, call.kwargs)), written_by(call) if written is None else written
-    is_init = getattr(call.func, "__module__", "") == "torch.nn.init"  # which turns gradients off by itself
+def fallback(call: Call) -> object:
+    written = written_by(call)
     for view in written:
-        if not is_init:
-            check_writable(view)
-        before_local_write(view, [x for x in compat.tree_leaves((call.args, call.kwargs)) if torch.is_grad_enabled()])
-        if not view.storage.is_alias and not view.is_few_rows:
-            pin(view.storage)
-    spans, befores = {}, {}
-    for view in dict.fromkeys(views):
-        is_copied = view in written and view.storage.real is None
-        spans[view] = read_span(view.detach() if is_copied else view, is_all_needed=call.name in _ADDRESSES)
-        if is_copied:
-            befores[view], spans[view] = spans[view], spans[view].clone()
-    versions = {view: _version(span) for view, span in spans.items()}
-    values = {view: view.within(span) for view, span in spans.items()}
-    args, kwargs = compat.tree_map_only(View, values.__getitem__, (call.args, call.kwargs))
-    result = call.func(*args, **kwargs)
+        _prepare_write(call, view)
+    views = dict.fromkeys(views_in((call.args, call.kwargs)))
+    arguments = {view: _Argument(view, view in written, needs_address=call.name in _ADDRESSES) for view in views}
 
-    for view, span in spans.items():
-        has_changed = view in written or _version(span) != versions[view]
-        if has_changed and view.storage.on_write is not None:
+    result = call.run_with(lambda view: arguments[view].values)
+
+    for argument in arguments.values():
+        argument.send_changes(call.name)
+    copies = [argument for argument in arguments.values() if argument.is_copy]
+    return map_results(partial(_as_view_of_table, copies), result)
+
+
+def _prepare_write(call: Call, view: View) -> None:
+    is_init = getattr(call.func, "__module__", "") == "torch.nn.init"  # which turns gradients off by itself
+    if not is_init:
+        check_writable(view)
+    operands = compat.tree_leaves((call.args, call.kwargs)) if torch.is_grad_enabled() else []
+    before_local_write(view, operands)
+    if not view.storage.is_alias and not view.is_few_rows:
+        pin(view.storage)
+
+
+class _Argument:
+    """The ordinary tensor that a function is given in the place of a view."""
+
+    def __init__(self, view: View, is_written: bool, needs_address: bool) -> None:
+        self.view = view
+        self._is_written = is_written
+        self._before: Tensor | None = None
+        if is_written and view.storage.real is None:
+            self._before = read_span(view.detach(), is_all_needed=needs_address)
+            self.rows = self._before.clone()  # those of the view's span
+        else:
+            self.rows = read_span(view, is_all_needed=needs_address)
+        self.values = view.within(self.rows)
+        self._version = version_of(self.rows)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether a write to it has to be passed on."""
+        return self.view.storage.real is None or self.view.storage.on_write is not None
+
+    def send_changes(self, function_name: str) -> None:
+        view = self.view
+        if not self.is_copy or (not self._is_written and version_of(self.rows) == self._version):
+            return
+        if view.storage.on_write is not None:
             view.storage.on_write()
-        elif has_changed and view.storage.real is None:
-            if values[view].shape != view.shape or values[view].dtype != view.dtype:
-                raise RuntimeError(
-                    f"`{call.name}` would change the shape of the weight of table '{view.storage.table.name}'. Call "
-                    "`strategy.unshard()` first."
-                )
-            if view not in befores:  # a function that writes without saying so
-                view.service.gathered.clear()
-                befores[view] = read_span(view.detach()) if view.is_few_rows else span
-            write_span(view, befores[view], span)
-    shared = {
-        view: span for view, span in spans.items() if view.storage.real is None or view.storage.on_write is not None
-    }
-    return map_results(lambda x: _tied_back(x, values, shared), result)
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else compat.version(tensor)
-
-
-def _tied_back(result: Any, values: dict[View, Tensor], spans: dict[View, Tensor]) -> Any:
-    """A result that is a view of an argument must be a view of the table too, or a write to it would be lost."""
-    for lazy_view, span in spans.items():
-        if result is values[lazy_view]:
-            return lazy_view
-        if isinstance(result, np.ndarray):
-            table = lazy_view.storage.table
-            is_stored_so = table.is_resident and table.local.dtype == lazy_view.dtype
-            is_own_memory = lazy_view.service.channel.mesh.size == 1 and lazy_view.storage.is_alias and is_stored_so
-            if span.is_cpu and 0 <= result.ctypes.data - span.data_ptr() < span.nbytes and not is_own_memory:
-                result.flags.writeable = False
-        elif type(result) is Tensor and result.layout == torch.strided and compat.is_alias(result, span):
-            if result.dtype != lazy_view.dtype or result.is_conj():
-                return lazy_view.service.watch(result.clone(), lazy_view.storage.table)
-            view = lazy_view.viewed_as(
-                result, lazy_view.span.start * lazy_view.storage.node.width - int(span.storage_offset())
+            return
+        if self.values.shape != view.shape or self.values.dtype != view.dtype:
+            raise RuntimeError(
+                f"`{function_name}` would change the shape of the weight of table '{view.storage.table.name}'. Call "
+                "`strategy.unshard()` first."
             )
-            return view if result.requires_grad else view.detach()
+        before = self._before
+        if before is None:  # the function wrote without saying so, and may have spoilt a gathered table
+            view.service.gathered.clear()
+            before = read_span(view.detach()) if view.is_few_rows else self.rows
+        write_span(view, before, self.rows)
+
+    def protect(self, array: np.ndarray) -> None:
+        """Make an array read-only if it is a view of these rows, and a write to it would not reach the table."""
+        storage = self.view.storage
+        table = storage.table
+        is_stored_as_shown = table.is_resident and table.local.dtype == self.view.dtype
+        if storage.service.channel.mesh.size == 1 and storage.is_alias and is_stored_as_shown:
+            return
+        if self.rows.is_cpu and 0 <= array.ctypes.data - self.rows.data_ptr() < self.rows.nbytes:
+            array.flags.writeable = False
+
+    def view_for(self, alias: Tensor) -> View | Tensor:
+        """The view of the storage that corresponds to a view of these rows."""
+        view = self.view
+        if alias.dtype != view.dtype or alias.is_conj():
+            return _watched_copy(alias, view)
+        first_element = view.span.start * view.storage.node.width
+        result = view.viewed_as(alias, first_element - int(self.rows.storage_offset()))
+        return result if alias.requires_grad else result.detach()
+
+
+def _as_view_of_table(copies: list[_Argument], result: object) -> object:
+    """A result that is a view of an argument must be a view of the table too, or a write to it would be lost."""
+    for argument in copies:
+        if result is argument.values:
+            return argument.view
+        if isinstance(result, np.ndarray):
+            argument.protect(result)
+        elif type(result) is Tensor and result.layout == torch.strided and compat.is_alias(result, argument.rows):
+            return argument.view_for(result)
     return result
+
+
+def _watched_copy(alias: Tensor, view: View) -> Tensor:
+    with torch.inference_mode(False), torch.set_grad_enabled(alias.requires_grad):  # so that it has a version
+        copy = alias.clone()
+    view.service.watched.add(
+        copy,
+        f"Table '{view.storage.table.name}' was written to through a view with another dtype, which is only a copy "
+        "while the table is sharded. Compute the new values, and `weight.copy_` them.",
+    )
+    return copy

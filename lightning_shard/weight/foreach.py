@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+_METHOD_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 
-def call_on_each(name: str, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+
+def call_on_each(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor] | None:
     """A `_foreach_` function, one tensor at a time. None if it has no such form."""
-    name = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}.get(name, name)
-    function = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name, None)
+    function = getattr(Tensor, _METHOD_NAMES.get(name, name), None)
+    if name == "norm":
+        function = torch.linalg.vector_norm
     if function is None or not args or not isinstance(args[0], list | tuple):
         return None
-    if name.startswith("addc") and len(args) > 3:
-        args, kwargs = args[:3], kwargs | {"value": args[3].tolist() if isinstance(args[3], Tensor) else args[3]}
+    count = len(args[0])
+    if name.startswith("addc") and len(args) > 3:  # the methods take the factor only by name
+        factors = args[3]
+        if isinstance(factors, Tensor):
+            factors = factors.tolist()
+        args = args[:3]
+        kwargs = {**kwargs, "value": factors}
 
-    def pick(value: Any, index: int) -> Any:
-        return value[index] if isinstance(value, list | tuple) else value
+    results = []
+    for index in range(count):
+        own_args = [_pick(value, index) for value in args]
+        own_kwargs = {key: _pick(value, index) for key, value in kwargs.items()}
+        results.append(function(*own_args, **own_kwargs))
+    return results
 
-    return [
-        function(*(pick(value, index) for value in args), **{key: pick(value, index) for key, value in kwargs.items()})
-        for index in range(len(args[0]))
-    ]
+
+def _pick(value: object, index: int) -> object:
+    if isinstance(value, list | tuple):
+        return value[index]
+    return value

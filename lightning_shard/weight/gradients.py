@@ -17,16 +17,22 @@ from lightning_shard.store.gradients import add_gradients, take_direct_gradient,
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.weight.reads import read
 from lightning_shard.weight.remote.gradients import Backpropagate, RowGradient
-from lightning_shard.weight.remote.nodes import Gradient, Local, TableLeaf, Weight, evaluate, is_gradient
+from lightning_shard.weight.remote.nodes import Gradient, Leaf, Local, TableLeaf, Weight, evaluate, is_gradient
 from lightning_shard.weight.remote.service import LazyStorage, Service, engine_of, service_of
 from lightning_shard.weight.views import View
+from lightning_shard.weight.writes import let_go
+
+_Read = Lookup | Backpropagate | RowGradient  # what a captured gradient belongs to
 
 
 def has_direct_gradients(service: Service) -> bool:
     """When autograd has ended: whether this rank has gradients from computing with a table's `weight`."""
     for table in service.engine.tables:
         # C++ code that was given a parameter itself, as by `torch.as_tensor`, leaves a whole gradient on it.
-        if table.replicated or (gradient := take_direct_gradient(table)) is None:
+        if table.replicated:
+            continue
+        gradient = take_direct_gradient(table)
+        if gradient is None:
             continue
         if gradient.is_sparse:
             service.record(RowGradient(table.name, *touched_rows(gradient), is_dense=False))
@@ -36,28 +42,33 @@ def has_direct_gradients(service: Service) -> bool:
 
 
 def keep_stray_gradient(table: Table) -> None:
-    """What a backward pass that was not the strategy's has left on the parameter. It is this rank's alone."""
+    """Take over what a backward pass that was not the strategy's has left on the parameter, on this rank alone."""
     with compat.plain_torch_functions():
-        if engine_of(table).backward_pass is not None or (gradient := take_direct_gradient(table)) is None:
+        engine = engine_of(table)
+        if engine.backward_pass is not None:
+            return
+        gradient = take_direct_gradient(table)
+        if gradient is None:
             return
         if not table.replicated:
-            engine_of(table).require_backward_pass(table.name)
+            engine.require_backward_pass(table.name)
         table.gradient.value = add_gradients(table.gradient.value, gradient.to(table.held_dtype))
         table.gradient.is_dense_in_torch |= not gradient.is_sparse
 
 
 def run_gradient_hooks(service: Service, earlier: dict[Table, Tensor | None]) -> None:
-    """They see this pass's whole gradient, as in one process that trains on the mean of the ranks' losses."""
+    """A collective. Run the users' hooks on this pass's whole gradient, and add the `earlier` accumulated one to it."""
     with compat.plain_torch_functions():
         hooks = {table: compat.gradient_hooks(table.weight) for table in earlier if table.gradient.value is not None}
     for table, (before_accumulation, _) in hooks.items():
         for hook in before_accumulation:
             with torch.no_grad():
-                if (changed := hook(table.weight.grad)) is not None:
+                changed = hook(table.weight.grad)
+                if changed is not None:
                     table.weight.grad = changed
-                del changed
-    for storage in service.storages:
-        storage.is_alias &= not (isinstance(storage.node, Gradient) and storage.table in hooks)
+                del changed  # or it would be stored before the accumulation
+    for table in hooks:  # what a hook has kept must not follow the accumulation
+        let_go(table, Gradient, service)
     service.prepare_change("the tables' gradient hooks", is_gradient)
     for table, gradient in earlier.items():
         table.gradient.value = add_gradients(gradient, table.gradient.value)
@@ -67,65 +78,85 @@ def run_gradient_hooks(service: Service, earlier: dict[Table, Tensor | None]) ->
                 hook(table.weight)
 
 
-def autograd_grad(outputs: Any, inputs: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
+def autograd_grad(outputs: Sequence[Tensor], inputs: Sequence[Tensor], **options: Any) -> tuple[Tensor | None, ...]:
     """`torch.autograd.grad`. As under DDP, it gives the gradient of this rank's own outputs, here for whole tables."""
     tables = [table_of(tensor) if isinstance(tensor, Tensor) else None for tensor in inputs]
-    captured: list[tuple[Any, Tensor]] = []
+    captured: list[tuple[_Read, Tensor]] = []
     with ExitStack() as stack:
-        for engine in {service_of(table).engine for table in tables if table}:
+        for engine in {engine_of(table) for table in tables if table}:
             engine.flush()
             stack.callback(setattr, engine, "captured", engine.captured)
             engine.captured = captured
         lenient: dict[str, Any] = options | {"allow_unused": True, "materialize_grads": False}
-        results: list[Tensor | None] = list(torch.autograd.grad(outputs, inputs, **lenient))
-    for index, table in enumerate(tables):
-        if table and not table.replicated:
-            direct, of_reads = results[index], _whole_gradient(table, captured, options.get("create_graph", False))
-            results[index] = direct if of_reads is None else of_reads if direct is None else of_reads + direct
-        result = results[index]
-        if table and result is not None and not table.is_sparse:
-            results[index] = result.to_dense()
-        elif result is None and options.get("materialize_grads"):
-            like = inputs[index]
-            results[index] = torch.zeros(like.shape, dtype=like.dtype, device=table.device if table else like.device)
+        direct = torch.autograd.grad(outputs, inputs, **lenient)
+
+    results: list[Tensor | None] = []
+    for index, (tensor, table) in enumerate(zip(inputs, tables, strict=True)):
+        result: Tensor | None = direct[index]
+        if table:
+            result = _table_gradient(table, result, captured, options.get("create_graph", False))
+        if result is None and options.get("materialize_grads"):
+            result = torch.zeros(tensor.shape, dtype=tensor.dtype, device=(table or tensor).device)
         elif result is None and not options.get("allow_unused"):
             raise RuntimeError(
                 f"The differentiated Tensor at index {index} appears to not have been used in the graph. Set "
                 "allow_unused=True if this is the desired behavior."
             )
+        results.append(result)
     return tuple(results)
 
 
-def _whole_gradient(table: Table, captured: list[tuple[Any, Tensor]], create_graph: bool) -> Tensor | None:
-    """Each read of the table is made again, from its gathered weight."""
+def _table_gradient(
+    table: Table, direct: Tensor | None, captured: list[tuple[_Read, Tensor]], create_graph: bool
+) -> Tensor | None:
+    """What autograd has found for the parameter itself, plus the gradients of its lookups and reads."""
+    total = direct
     own = [(source, plain(gradient)) for source, gradient in captured if table.name in _tables_read(source)]
-    if not own:
-        return None
+    if own and not table.replicated:
+        total = _gradient_of_reads(table, own, create_graph)
+        if direct is not None:
+            total = total + direct
+    if total is None or table.is_sparse:
+        return total
+    return total.to_dense()
+
+
+def _gradient_of_reads(table: Table, captured: list[tuple[_Read, Tensor]], create_graph: bool) -> Tensor:
+    """Each read of the table is made again, from its gathered weight."""
     with torch.enable_grad():
         whole = read(View.to(table, Weight.of(table)))
-        results = [_read_again(source, table, whole) for source, _ in own]
-    gradients = [gradient.to(result.dtype) for result, (_, gradient) in zip(results, own, strict=True)]
+        results = [_read_again(source, table, whole) for source, _ in captured]
+    gradients = [gradient.to(result.dtype) for result, (_, gradient) in zip(results, captured, strict=True)]
     return torch.autograd.grad(results, whole, gradients, create_graph=create_graph)[0]
 
 
-def _tables_read(source: Any) -> set[str | None]:
+def _tables_read(source: _Read) -> set[str | None]:
     if isinstance(source, Backpropagate):
         return {use.leaf.gradient_to for use in source.node.uses.values() if use.is_tracked}
-    return {source.table.name if isinstance(source, Lookup) else source.table}
+    if isinstance(source, Lookup):
+        return {source.table.name}
+    return {source.table}
 
 
-def _read_again(source: Any, table: Table, whole: Tensor) -> Tensor:
+def _read_again(source: _Read, table: Table, whole: Tensor) -> Tensor:
     if isinstance(source, Lookup):
         return look_up_with_torch(source, whole, sparse=False)
-    if not isinstance(source, Backpropagate):
+    if isinstance(source, RowGradient):
         return whole[source.ids]
+    rows = source.node.shape[0]
     leaves = {}
-    for key, (leaf, shift, _) in source.node.uses.items():
-        is_own = leaf.gradient_to == table.name
-        values = whole
-        if not (is_own and isinstance(leaf, TableLeaf)):
-            values = read(View.of(LazyStorage(service_of(table), table, leaf)).detach())
-            values = values + (whole - whole.detach()) if is_own else values  # a snapshot, with the table's gradient
-        leaves[key] = values[shift : shift + source.node.shape[0]]
+    for key, use in source.node.uses.items():
+        leaves[key] = _leaf_values(use.leaf, table, whole)[use.shift : use.shift + rows]
     values = evaluate(source.node, leaves)
     return values.sum(0) if source.is_sum else values
+
+
+def _leaf_values(leaf: Leaf, table: Table, whole: Tensor) -> Tensor:
+    """All of a leaf. If its gradient belongs to `table`, that flows to `whole`."""
+    is_own = leaf.gradient_to == table.name
+    if is_own and isinstance(leaf, TableLeaf):
+        return whole
+    values = read(View.of(LazyStorage(service_of(table), table, leaf)).detach())
+    if is_own:  # a snapshot of the table's earlier values
+        return values + (whole - whole.detach())
+    return values

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -25,6 +25,7 @@ from lightning_shard.weight.remote.nodes import (
     Node,
     Operand,
     Rows,
+    RowSource,
     Stored,
     TableLeaf,
     Weight,
@@ -33,7 +34,7 @@ from lightning_shard.weight.remote.nodes import (
     evaluate,
     rows_of,
 )
-from lightning_shard.weight.remote.requests import Fetch, Gather, Reduce, Request, TouchedRows
+from lightning_shard.weight.remote.requests import Fetch, Gather, Reduce, TouchedRows
 from lightning_shard.weight.remote.service import LazyStorage, Service
 from lightning_shard.weight.views import View
 
@@ -48,57 +49,77 @@ def read(view: View, device: torch.device | None = None) -> Tensor:
 
 def read_span(view: View, device: torch.device | None = None, is_all_needed: bool = False) -> Tensor:
     """The rows of its span. `is_all_needed` makes them part of one lasting tensor with all the storage's rows."""
-    storage, span, leaf = view.storage, view.span, bare_leaf(view.storage.node)
-    device, is_tracked = device or view.device, view.tracks and torch.is_grad_enabled()
-    is_most = is_all_needed or 2 * len(span) > storage.node.shape[0]
-    if storage.real is None and not storage.is_alias and is_most and device == view.device:
+    storage = view.storage
+    span = view.span
+    device = device or view.device
+    is_most_rows = is_all_needed or 2 * len(span) > storage.node.shape[0]
+    keeps_whole = is_most_rows and device == view.device  # then later reads need not gather again
+    if keeps_whole and not storage.is_alias:
         pin(storage)
     if storage.real is not None:
-        return _cut(storage.real if is_tracked else storage.real.detach(), span).to(device)
+        values = storage.real if view.needs_gradient_now else storage.real.detach()
+        return _cut(values, span).to(device)
     if not span:
         return read_rows(view, torch.empty(0, dtype=torch.int64, device=view.device)).to(device)
+
+    leaf = bare_leaf(storage.node)
     if is_all_needed and isinstance(leaf, TableLeaf):
-        whole = _whole(storage, leaf, may_gather=True)
+        addressed = _whole(storage, leaf, may_gather=True)
         if not storage.is_in_state_dict:  # the address must outlive a tensor that was made for this one call
-            storage.service.addressed[leaf.key] = whole
+            storage.service.addressed[leaf.key] = addressed
     elif view.is_here and isinstance(leaf, Weight):
-        if is_tracked:
+        if view.needs_gradient_now:
             return read_replica(storage.table, span).to(device)
         return _cut(storage.table.shard_for_read(), span).to(device, leaf.dtype)
+
     node = rows_of(view.base, span)
-    if isinstance(leaf, TableLeaf) and (whole := _whole(storage, leaf, is_most and device == view.device)) is not None:
-        return _linked(storage, node, _cut(whole, span).to(device))
-    return _linked(storage, node, _gather(storage, node, device))
+    whole = None
+    if isinstance(leaf, TableLeaf):
+        whole = _whole(storage, leaf, may_gather=keeps_whole)
+    if whole is None:
+        return _with_gradient(storage, node, _gather(storage, node, device))
+    return _with_gradient(storage, node, _cut(whole, span).to(device))
 
 
-def pin(storage: LazyStorage, device: torch.device | None = None) -> Tensor:
-    """Make a derived storage an ordinary tensor of this rank's."""
+def pin(storage: LazyStorage) -> Tensor:
+    """Gather a derived storage for good: from now on it is an ordinary tensor of this rank's."""
     if storage.real is None:
-        values, node = _gather(storage, storage.node, device or storage.service.channel.mesh.device), storage.node
+        node = storage.node
+        values = _gather(storage, node, storage.service.channel.mesh.device)
         with torch.inference_mode(False), torch.enable_grad():
-            storage.real = _linked(storage, node, values)
-        storage.node, storage.is_alias = Generated(node.shape, node.dtype, Constant(0)), False
+            storage.real = _with_gradient(storage, node, values)
+        storage.node = _only_shape_of(node)
+        storage.is_alias = False
     return storage.real
 
 
+def _only_shape_of(node: Node) -> Node:
+    """A node that refers to no table and no stored array."""
+    return Generated(node.shape, node.dtype, Constant(0))
+
+
 def _cut(whole: Tensor, rows: range) -> Tensor:
-    return whole if len(rows) == len(whole) else whole[rows.start : rows.stop]
+    if len(rows) == len(whole):
+        return whole
+    return whole[rows.start : rows.stop]
 
 
 def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | None:
-    service, device = storage.service, storage.service.channel.mesh.device
+    """All of a table's array: this rank's own memory if that has it, or else a copy that lasts until it changes."""
+    service = storage.service
+    mesh = service.channel.mesh
     whole = service.gathered_for(leaf)
     is_replica = storage.table.replicated and isinstance(leaf, Weight | Gradient)
-    if whole is None and (is_replica or service.channel.mesh.size == 1):
+    if whole is None and (is_replica or mesh.size == 1):
         block = service.arrays.of(leaf).block
-        if not block.is_sparse and (block.device, block.dtype) == (device, leaf.dtype):
+        if not block.is_sparse and block.device == mesh.device and block.dtype == leaf.dtype:
             return block.view(leaf.shape)
         if is_replica and block.is_sparse:
             return block.to_dense()
         if is_replica:
-            whole = block.to(device, leaf.dtype)
+            whole = block.to(mesh.device, leaf.dtype)
     if whole is None and may_gather:
-        whole = _gather(storage, leaf, device)
+        whole = _gather(storage, leaf, mesh.device)
     if whole is not None:
         service.gathered[leaf.key] = whole
         storage.gathered = whole if service.channel.is_standby else None
@@ -106,22 +127,25 @@ def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | 
 
 
 def _gather(storage: LazyStorage, node: Node, device: torch.device) -> Tensor:
-    service, table = storage.service, storage.table
-    where, size = call_site(), format_size(node.nbytes)
-    if node.nbytes > ALWAYS_FITS and node.nbytes > (room := _room(service, device)):
-        raise MemoryError(
-            f"{where} needs all of table '{table.name}' on one rank: {size}, with room for {format_size(room)}. "
-            "Lookups, element-wise and row-wise operations, reductions and writes to rows work on the shards, and "
-            "`strategy.local_shards()` shows this rank's. Otherwise raise `memory_per_rank`, or use a checkpoint."
-        )
+    service = storage.service
+    table = storage.table
+    if node.nbytes > ALWAYS_FITS:
+        room = _room(service, device)
+        if node.nbytes > room:
+            raise MemoryError(
+                f"{call_site()} needs all of table '{table.name}' on one rank: {format_size(node.nbytes)}, with room "
+                f"for {format_size(room)}. Lookups, element-wise and row-wise operations, reductions and writes to "
+                "rows work on the shards, and `strategy.local_shards()` shows this rank's. Otherwise raise "
+                "`memory_per_rank`, or use a checkpoint."
+            )
     is_large = 2 * node.shape[0] * node.width > table.rows * table.cols
     is_quiet = service.is_quiet or service.channel.is_standby  # after a run, a gather is how a model is saved
     if is_large and service.channel.mesh.size > 1 and not table.replicated and not is_quiet:
         service.warn_once(
             ("gather", table.name),
-            f"This line gathers all of table '{table.name}' ({size}) on each rank that runs it. The result is exact, "
-            "but takes that much memory and traffic. Lookups, element-wise and row-wise operations, reductions and "
-            "writes to rows do not.",
+            f"This line gathers all of table '{table.name}' ({format_size(node.nbytes)}) on each rank that runs it. "
+            "The result is exact, but takes that much memory and traffic. Lookups, element-wise and row-wise "
+            "operations, reductions and writes to rows do not.",
         )
     return service.ask(Gather(detached(node), Local(device)))
 
@@ -132,38 +156,61 @@ def _room(service: Service, device: torch.device) -> int:
         free -= torch.cuda.memory_allocated(device)
     else:
         free = psutil.virtual_memory().available
-    return min(free, service.budget) if service.budget and device == service.channel.mesh.device else free
+    if service.budget and device == service.channel.mesh.device:
+        return min(free, service.budget)
+    return free
 
 
 def read_rows(view: View, ids: Tensor, is_sparse: bool = False) -> Tensor:
     """A copy of the storage's rows at ascending `ids`. With `is_sparse`, plain torch's gradient would be sparse."""
     if view.is_here:
-        whole = read_span(View.of(view.storage).detach() if not view.tracks else View.of(view.storage))
-        if is_sparse and whole.requires_grad and view.storage.is_alias:
-            return torch.nn.functional.embedding(ids, whole, sparse=True)
-        return whole.index_select(0, ids.to(whole.device))
-    service, node, leaves, missing = view.service, view.base, {}, {}
-    for key, (leaf, shift, _) in node.uses.items():
+        return _read_local_rows(view, ids, is_sparse)
+    node = view.base
+    leaves = _rows_of_leaves(view.service, node, ids)
+    for key, use in node.uses.items():
+        name = use.leaf.gradient_to
+        if use.is_tracked and name:
+            request_for = partial(RowGradient, name, ids + use.shift, is_dense=not is_sparse)
+            leaves[key] = _link(view.service, [name], leaves[key], request_for)
+    return evaluate(node, leaves)
+
+
+def _read_local_rows(view: View, ids: Tensor, is_sparse: bool) -> Tensor:
+    all_rows = View.of(view.storage)
+    whole = read_span(all_rows if view.tracks else all_rows.detach())
+    if is_sparse and whole.requires_grad and view.storage.is_alias:
+        return torch.nn.functional.embedding(ids, whole, sparse=True)
+    return whole.index_select(0, ids.to(whole.device))
+
+
+def _rows_of_leaves(service: Service, node: Node, ids: Tensor) -> dict[Hashable, Tensor]:
+    """What the node's rows at `ids` read of each leaf. Only those that this rank lacks are fetched."""
+    leaves = {}
+    missing = {}
+    for key, use in node.uses.items():
+        leaf = use.leaf
+        leaf_ids = ids + use.shift
         if isinstance(leaf, Generated):
-            leaves[key] = leaf.source.select(ids + shift, leaf)  # type: ignore[attr-defined]
-        elif (held := leaf.tensor.value if isinstance(leaf, Operand) else service.gathered_for(leaf)) is not None:
-            leaves[key] = held.index_select(0, (ids + shift).to(held.device)).to(ids.device)
+            assert isinstance(leaf.source, RowSource)
+            leaves[key] = leaf.source.select(leaf_ids, leaf)
+            continue
+        held = leaf.tensor.value if isinstance(leaf, Operand) else service.gathered_for(leaf)
+        if held is None:
+            missing[key] = Fetch(leaf, leaf_ids)
         else:
-            missing[key] = Fetch(leaf, ids + shift)
+            leaves[key] = held.index_select(0, leaf_ids.to(held.device)).to(ids.device)
     if missing:
         leaves.update(zip(missing, service.ask_all(list(missing.values())), strict=True))
-    for key, use in node.uses.items():
-        if use.is_tracked and (name := use.leaf.gradient_to):
-            request = partial(RowGradient, name, ids + use.shift, is_dense=not is_sparse)
-            leaves[key] = _link(service, [name], leaves[key], request)
-    return evaluate(node, leaves)
+    return leaves
 
 
 def reduce_rows(view: View, operation: str) -> Tensor:
     """In float64, over dimension 0 of a view that `is_row_first`. Only a sum is differentiable."""
     node = view.as_node()
     values = view.service.ask(Reduce(detached(node), operation))
-    return _linked(view.storage, node, values, is_sum=True) if operation == "sum" else values
+    if operation != "sum":
+        return values
+    return _with_gradient(view.storage, node, values, is_sum=True)
 
 
 def read_sparse(view: View) -> tuple[Tensor, Tensor]:
@@ -188,33 +235,48 @@ class GraphStorage(LazyStorage):
 
 def age_graphs(service: Service) -> None:
     """Before a step. A hook that collects `weight.norm()` without `detach` would otherwise keep a table for each."""
-    for storage in [storage for storage in service.storages if isinstance(storage, GraphStorage)]:
-        storage.age += any(isinstance(use.leaf, Stored) and use.is_tracked for use in storage.node.uses.values())
+    for storage in service.storages:
+        if not isinstance(storage, GraphStorage):
+            continue
+        if any(isinstance(use.leaf, Stored) and use.is_tracked for use in storage.node.uses.values()):
+            storage.age += 1
         if storage.age > _OLDEST_GRAPH:
-            storage.node = Generated(storage.node.shape, storage.node.dtype, Constant(0))
+            storage.node = _only_shape_of(storage.node)
             service.storages.discard(storage)
 
 
-def _linked(storage: LazyStorage, node: Node, values: Tensor, is_sum: bool = False) -> Tensor:
-    names = [use.leaf.gradient_to or "" for use in node.uses.values() if use.is_tracked]
+def _with_gradient(storage: LazyStorage, node: Node, values: Tensor, is_sum: bool = False) -> Tensor:
+    """Tie the values of a node, or with `is_sum` their sum over rows, to the tables that the node reads."""
+    names = [use.leaf.gradient_to for use in node.uses.values() if use.is_tracked and use.leaf.gradient_to]
     if not names:
         return values
     kept = GraphStorage(storage.service, storage.table, node)
-    if isinstance(node.node if isinstance(node, Rows) else node, Weight):  # its gradient does not depend on its values
+    source = node.node if isinstance(node, Rows) else node
+    if isinstance(source, Weight):  # the gradient does not depend on its values, so they need not outlive a write
         kept.service.storages.discard(kept)
 
-    def request(gradient: Tensor) -> Request:
+    def request_for(gradient: Tensor) -> Backpropagate:
         kept.check_age()
         kept.service.storages.discard(kept)
         return Backpropagate(kept.node, is_sum, Local(gradient))
 
-    return _link(storage.service, names, values, request)
+    return _link(storage.service, names, values, request_for)
 
 
-def _link(service: Service, names: list[str], values: Tensor, request: Callable[[Tensor], Request]) -> Tensor:
+class _Read(NamedTuple):
+    """What `_ReadFunction` keeps for the backward pass."""
+
+    service: Service
+    table: str  # for errors
+    request_for: Callable[[Tensor], Backpropagate | RowGradient]  # takes the gradient of what was read
+
+
+def _link(
+    service: Service, names: list[str], values: Tensor, request_for: Callable[[Tensor], Backpropagate | RowGradient]
+) -> Tensor:
     weights = [service.arrays.tables[name].weight for name in dict.fromkeys(names)]
     with compat.outside_function_transforms():
-        return _ReadFunction.apply(service, names[0], [values], request, *weights)
+        return _ReadFunction.apply(_Read(service, names[0], request_for), [values], *weights)
 
 
 class _ReadFunction(torch.autograd.Function):
@@ -223,18 +285,22 @@ class _ReadFunction(torch.autograd.Function):
     apply = compat.direct_apply
 
     @staticmethod
-    def forward(ctx: Any, service: Service, name: str, values: list[Tensor], request: Any, *weights: Tensor) -> Tensor:
-        ctx.service, ctx.table, ctx.request = service, name, request
+    def forward(ctx: Any, read: _Read, values: list[Tensor], *weights: Tensor) -> Tensor:
+        """The values are in a list, where autograd does not take them for an input."""
+        ctx.read = read
         ctx.set_materialize_grads(False)
         return values[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
-        engine = ctx.service.engine
+        read: _Read = ctx.read
+        engine = read.service.engine
         if gradient is not None and engine.captured is not None:
-            engine.captured.append((ctx.request(gradient), gradient))
+            engine.captured.append((read.request_for(gradient), gradient))
         elif gradient is not None:
-            engine.require_backward_pass(ctx.table)
-            with plainly():  # a copy, since DDP may write to a dense gradient that autograd has aliased with it
-                ctx.service.record(ctx.request(plain(gradient).to_dense().to(engine.channel.mesh.device, copy=True)))
+            engine.require_backward_pass(read.table)
+            with plainly():
+                # A copy, since DDP may write to a dense gradient that autograd has aliased with this one.
+                copy = plain(gradient).to_dense().to(engine.channel.mesh.device, copy=True)
+                read.service.record(read.request_for(copy))
         return (None,) * len(ctx.needs_input_grad)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_shard import compat
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table, table_of
-from lightning_shard.weight import maps
+from lightning_shard.weight import maps, writes
 from lightning_shard.weight.remote.nodes import Weight
 from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
 from lightning_shard.weight.remote.writes import Change
@@ -25,16 +25,31 @@ _IS_PARAMETER = "_is_param"  # by which `isinstance` takes a tensor of another c
 
 def show_whole(table: Table) -> None:
     """When the table gets its first place, and whenever its dtype or its device may have changed."""
-    shape, stride, weight = (table.rows, table.cols), (table.cols, 1), table.weight
-    whole = compat.strided_wrapper_tensor(ShardedTensor, shape, stride, 0, table.dtype, table.device)
+    weight = table.weight
+    shape = (table.rows, table.cols)
+    whole = compat.strided_wrapper_tensor(ShardedTensor, shape, (table.cols, 1), 0, table.dtype, table.device)
     with compat.plain_torch_functions():
         if isinstance(weight, ShardedTensor):
-            if (weight.dtype, weight.device) != (whole.dtype, whole.device):
-                weight.data = whole
+            _follow_conversion(table, whole)
             return
         table.replace_contents(whole.requires_grad_(weight.requires_grad))
     setattr(weight, _IS_PARAMETER, True)
     table.local = nn.Parameter(torch.empty(0, device="cpu"), requires_grad=False)
+
+
+def _follow_conversion(table: Table, whole: ShardedTensor) -> None:
+    """A cast only changes the dtype in which the rows are read, so that one rank may cast and save the model alone.
+
+    A second cast would then bring back the digits that the first has dropped. That one rounds the stored rows.
+    """
+    weight = table.weight
+    earlier = weight.dtype
+    if earlier == whole.dtype and weight.device == whole.device:
+        return
+    weight.data = whole
+    has_dropped_digits = torch.promote_types(earlier, table.view.dtype) != earlier
+    if earlier != whole.dtype and has_dropped_digits and table.plan is not None:
+        writes.round_rows(table, earlier)
 
 
 def show_plain(table: Table) -> None:
@@ -56,7 +71,9 @@ def changing_shards(service: Service) -> Iterator[None]:
 
 @contextmanager
 def showing_shard(table: Table) -> Iterator[None]:
-    weight, local = table.weight, table.local
+    """The parameter and `Table.local` swap their contents for a while."""
+    weight = table.weight
+    local = table.local
 
     def swap(holder: nn.Parameter) -> None:
         """`holder` has the shard afterwards."""
@@ -82,12 +99,14 @@ def showing_shard(table: Table) -> Iterator[None]:
 class LazyOptimizerState(TorchFunctionMode):
     """While optimizers are built, state in the shape of a table that has no place yet takes no memory."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        is_filled = func in (torch.zeros_like, torch.ones_like, torch.full_like) and args
-        table = table_of(args[0]) if is_filled and isinstance(args[0], Tensor) else None
+        table = None
+        if func in (torch.zeros_like, torch.ones_like, torch.full_like) and args and isinstance(args[0], Tensor):
+            table = table_of(args[0])
         if table is None or table.plan is not None:
             return func(*args, **kwargs)
-        sample = func(torch.zeros((), dtype=table.dtype, device="cpu"), *args[1:], **kwargs | {"device": "cpu"})
+        scalar = torch.zeros((), dtype=table.dtype, device="cpu")
+        sample = func(scalar, *args[1:], **kwargs | {"device": "cpu"})
         values = maps.constant((table.rows, table.cols), sample.dtype, sample.item())
         return ShardedTensor.of(View.of(LazyStorage(service_of(table), table, values)))

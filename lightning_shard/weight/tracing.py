@@ -1,4 +1,4 @@
-"""Refusing to trace or export a model whose tables are sharded."""
+"""What is checked before each use of a table, be it a lookup or a computation with its weight."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import torch
 from lightning_shard import compat
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table
-from lightning_shard.weight.remote.service import engine_of
+from lightning_shard.weight.remote.service import service_of
 
 
 def refuse_tracing(table: Table) -> None:
-    if compat.is_tracing() or (
-        Phase.FORWARD not in engine_of(table).phases.activities and torch.compiler.is_exporting()
-    ):
+    """Raise if the model is being traced or exported, or if a write that was meant for a table has not reached it."""
+    service = service_of(table)
+    is_exporting = Phase.FORWARD not in service.engine.phases.activities and torch.compiler.is_exporting()
+    if is_exporting or compat.is_tracing():
         raise RuntimeError(
             f"Table '{table.name}' is sharded, so a traced or exported model could not look it up. Call "
             "`strategy.unshard()` on every rank first."
         )
+    if service.watched.copies:
+        service.watched.check()

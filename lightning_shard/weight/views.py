@@ -1,4 +1,4 @@
-"""A strided window on a storage, which is all that a tensor of this folder is."""
+"""Strided views of lazy storages. A `ShardedTensor` is a thin wrapper around one."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_shard import compat
 from lightning_shard.store.table import Table
 from lightning_shard.weight.remote.nodes import Gradient, Map, Node, TableLeaf, Weight, bare_leaf, detached, rows_of
 from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
@@ -39,6 +40,7 @@ class View:
         return View(storage, leaf.shape, contiguous_strides(leaf.shape), 0, is_attached)
 
     def derive(self, node: Node) -> View:
+        """A view of a new storage, which belongs to the same table."""
         return View.of(LazyStorage(self.service, self.storage.table, node))
 
     def detach(self) -> View:
@@ -50,6 +52,10 @@ class View:
         return self.is_attached and (self.storage.real is not None or self.storage.node.is_differentiable)
 
     @property
+    def needs_gradient_now(self) -> bool:
+        return self.tracks and torch.is_grad_enabled()
+
+    @property
     def service(self) -> Service:
         return self.storage.service
 
@@ -59,7 +65,9 @@ class View:
 
     @property
     def device(self) -> torch.device:
-        return self.service.channel.mesh.device if self.storage.real is None else self.storage.real.device
+        if self.storage.real is not None:
+            return self.storage.real.device
+        return self.service.channel.mesh.device
 
     @property
     def numel(self) -> int:
@@ -70,8 +78,9 @@ class View:
         """The storage's rows that it reaches."""
         if not self.numel:
             return range(0)
-        width, reach = self.storage.node.width, _reach(self.shape, self.stride)
-        return range(self.offset // width, (self.offset + reach) // width + 1)
+        width = self.storage.node.width
+        last = self.offset + _reach(self.shape, self.stride)
+        return range(self.offset // width, last // width + 1)
 
     @property
     def is_row_first(self) -> bool:
@@ -95,26 +104,27 @@ class View:
     @property
     def is_reshaped(self) -> bool:
         """Whether it is all of the storage's node in the same order, as a flattened table is."""
-        steps = zip(self.shape, self.stride, contiguous_strides(self.shape), strict=True)
-        is_contiguous = all(size == 1 or step == usual for size, step, usual in steps)
-        return is_contiguous and self.offset == 0 and self.numel == math.prod(self.storage.node.shape)
+        has_every_element = self.offset == 0 and self.numel == math.prod(self.storage.node.shape)
+        return has_every_element and _is_contiguous(self.shape, self.stride)
 
     @property
     def has_plain_rows(self) -> bool:
-        inner = zip(self.shape[1:], self.stride[1:], contiguous_strides(self.shape[1:]), strict=True)
-        return self.shape[1:] == self.storage.node.shape[1:] and all(n == 1 or a == b for n, a, b in inner)
+        """Whether each of its rows is laid out as a row of the storage is."""
+        return self.shape[1:] == self.storage.node.shape[1:] and _is_contiguous(self.shape[1:], self.stride[1:])
 
     @property
     def is_few_rows(self) -> bool:
         """Whether it is cheaper to bring its rows here than to send work to them."""
-        node, rows = self.storage.node, len(self.span)
+        node = self.storage.node
+        rows = len(self.span)
         return 2 * rows < node.shape[0] and rows * node.width * node.dtype.itemsize <= TILE_BYTES
 
     @property
     def is_here(self) -> bool:
         """Whether this rank can read it with no other's help."""
-        leaf = bare_leaf(self.storage.node)
-        return self.storage.real is not None or (isinstance(leaf, Weight | Gradient) and self.storage.table.replicated)
+        if self.storage.real is not None:
+            return True
+        return self.storage.table.replicated and isinstance(bare_leaf(self.storage.node), Weight | Gradient)
 
     @property
     def is_sparse(self) -> bool:
@@ -126,10 +136,13 @@ class View:
     @property
     def base(self) -> Node:
         """The storage's node, through which gradients flow only if they should now."""
-        return self.storage.node if self.tracks and torch.is_grad_enabled() else detached(self.storage.node)
+        if self.needs_gradient_now:
+            return self.storage.node
+        return detached(self.storage.node)
 
     @property
     def spanned(self) -> Node:
+        """The node of the whole rows in its span."""
         return rows_of(self.base, self.span)
 
     @property
@@ -143,7 +156,7 @@ class View:
         return Map(self.shape, self.dtype, self.inside_rows.__call__, (self.spanned,))
 
     def within(self, rows: Tensor) -> Tensor:
-        """A view of the values of its span."""
+        """Its own values, as a view of `rows`, which are those of its span."""
         if self.is_row_first and self.has_plain_rows:
             return rows
         if not self.numel:
@@ -162,6 +175,7 @@ class View:
         return replace(self, shape=tuple(shape), stride=contiguous_strides(tuple(shape)))
 
     def viewed_as(self, view: Tensor, offset: int = 0) -> View:
+        """The same storage, with the shape, strides and offset of a tensor such as a view of `twin()`."""
         return replace(self, shape=tuple(view.shape), stride=view.stride(), offset=int(view.storage_offset()) + offset)
 
 
@@ -173,7 +187,8 @@ class Strides(NamedTuple):
     offset: int
 
     def __call__(self, rows: Tensor) -> Tensor:
-        rows, width = rows.contiguous(), math.prod(rows.shape[1:])
+        rows = rows.contiguous()
+        width = math.prod(rows.shape[1:])
         start = int(rows.storage_offset()) + self.offset
         return rows.as_strided((len(rows), *self.shape), (width, *self.stride), start)
 
@@ -185,32 +200,73 @@ class Strides(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call of a torch function, with a `View` in the place of each tensor of this folder."""
+    """A call of a torch function, with a `View` in the place of each `ShardedTensor`."""
 
     func: Any
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def first(self) -> object:
+        """The first positional argument, or None."""
+        return self.args[0] if self.args else None
 
-class Instead(NamedTuple):
-    """A handler's answer that another call does its work."""
+    def argument(self, position: int, name: str, default: object = None) -> object:
+        """One that may be given by position or by name."""
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, default)
+
+    def run_with(self, replacement: Callable[[View], object]) -> Any:
+        """Call the function with something else in the place of each view."""
+        args, kwargs = compat.tree_map_only(View, replacement, (self.args, self.kwargs))
+        return self.func(*args, **kwargs)
+
+
+# It returns the call's result, with views for sharded values, or `NotImplemented` to leave the call to a gather.
+Handler = Callable[[Call], object]
+
+
+class Redirect(NamedTuple):
+    """A handler's answer that another call does its work, after which `result` is returned."""
 
     call: Call
-    result: Any
+    result: object
+
+    @staticmethod
+    def to_method(name: str, *args: object, result: object, **kwargs: object) -> Redirect:
+        return Redirect(Call(getattr(Tensor, name), name, args, kwargs), result)
 
 
-def map_results(function: Callable[[Any], Any], result: Any) -> Any:
+def views_in(value: object) -> list[View]:
+    return [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, View)]
+
+
+def needs_gradient(value: object) -> bool:
+    if isinstance(value, View):
+        return value.tracks
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def map_results(function: Callable[[object], object], result: object) -> object:
     """For a result that is one value or a sequence of tensors. A `torch.Size` or a list of numbers stays as it is."""
     if not isinstance(result, tuple | list):
         return function(result)
-    has_tensors = any(isinstance(item, View | Tensor) for item in result[:2])
-    return type(result)(list(map(function, result))) if has_tensors else result
+    if not any(isinstance(item, View | Tensor) for item in result[:2]):
+        return result
+    return type(result)([function(item) for item in result])
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
 
 
+def _is_contiguous(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
+    steps = zip(shape, stride, contiguous_strides(shape), strict=True)
+    return all(size == 1 or step == usual for size, step, usual in steps)
+
+
 def _reach(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
+    """The distance from the first element to the last."""
     return sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

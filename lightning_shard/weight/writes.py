@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_shard import compat
 from lightning_shard.deferred import LARGEST_DRAW, Deferred, Recipe
-from lightning_shard.store.gradients import take_direct_gradient, touched_rows
+from lightning_shard.store.gradients import take_direct_gradient
 from lightning_shard.store.table import Table
 from lightning_shard.weight import maps
 from lightning_shard.weight.maps import Named
@@ -25,33 +23,44 @@ from lightning_shard.weight.remote.nodes import (
     Weight,
     detached,
 )
-from lightning_shard.weight.remote.service import LazyStorage, Service
-from lightning_shard.weight.remote.writes import RowWrite, SetSparseGradient, Write, differs
-from lightning_shard.weight.views import Call, Instead, View
+from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
+from lightning_shard.weight.remote.writes import RowWrite, Write, differs
+from lightning_shard.weight.views import Call, Handler, Redirect, View, needs_gradient
 
-RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "bernoulli_", "exponential_", "log_normal_", "cauchy_"}
+_RECORDABLE_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}  # a `Recipe` can draw them in blocks
+_RANDOM_FILLS = {*_RECORDABLE_FILLS, "bernoulli_", "exponential_", "log_normal_", "cauchy_"}
 
 
 def check_writable(view: View) -> None:
-    if view.storage.is_alias and view.tracks and torch.is_grad_enabled():
+    if view.storage.is_alias and view.needs_gradient_now:
         raise RuntimeError(
             f"a leaf Variable that requires grad is being used in an in-place operation: the weight of table "
             f"'{view.storage.table.name}'. Change it under `torch.no_grad()`."
         )
 
 
-def in_place(call: Call) -> Any:
+def before_local_write(view: View, operands: Sequence[object]) -> None:
+    """Gather a derived storage if gradients flow through a change to some of its rows, which a node cannot record."""
+    if view.storage.is_alias:
+        return
+    if view.storage.node.is_differentiable or any(map(needs_gradient, operands)):
+        pin(view.storage)
+
+
+def in_place(call: Call) -> object:
     """An element-wise or row-wise change of many rows."""
-    target, function = call.args[0], Named.of(call, on_copy=True)
+    target = call.first
+    function = Named.of(call, on_copy=True)
     if not isinstance(target, View) or function is None or target.storage.real is not None:
         return NotImplemented
-    storage = target.storage
     check_writable(target)
-    if target.is_few_rows or not (storage.is_alias or _may_replace(target)):
+    is_derived = not target.storage.is_alias
+    if target.is_few_rows or (is_derived and not _may_replace(target)):
         return NotImplemented
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not storage.is_alias):
-        node = maps.build(function, call.args, call.kwargs, target, not maps.renorms_rows(call), not storage.is_alias)
-        if node is None or (node.is_differentiable and not (storage.is_alias or target.tracks)):
+    with torch.set_grad_enabled(torch.is_grad_enabled() and is_derived):
+        is_pointwise = not maps.renorms_rows(call)
+        node = maps.build(function, call.args, call.kwargs, target, is_pointwise, is_kept=is_derived)
+        if node is None or (is_derived and node.is_differentiable and not target.tracks):
             return NotImplemented
         replace_values(target, node)
     return target
@@ -59,7 +68,7 @@ def in_place(call: Call) -> Any:
 
 def _may_replace(view: View) -> bool:
     """Whether a derived storage's node can simply be replaced by one that is built from `view`."""
-    keeps_graph = (view.tracks and torch.is_grad_enabled()) or not view.storage.node.is_differentiable
+    keeps_graph = view.needs_gradient_now or not view.storage.node.is_differentiable
     return keeps_graph and len(view.span) == view.storage.node.shape[0]
 
 
@@ -78,26 +87,33 @@ def replace_values(view: View, node: Node) -> None:
 
 
 def write_rows(
-    storage: LazyStorage, ids: Tensor, before: Tensor, after: Tensor, adds: bool = False, **options: Any
+    storage: LazyStorage, ids: Tensor, before: Tensor, after: Tensor, adds: bool = False, is_repeatable: bool = False
 ) -> None:
     """Pass on what has been changed in a copy of some of the storage's rows. `ids` ascend."""
-    before, after = before.detach(), after.detach()
-    if storage.is_alias:
-        assert isinstance(storage.node, TableLeaf)
-        before, after = (rows.reshape(len(ids), storage.node.width) for rows in (before, after))
-        changed = differs(after, before)
-        rows = changed.any(1).nonzero().squeeze(1)
-        values = after[rows] - before[rows] if adds else after[rows]
-        storage.service.ask(RowWrite((storage.node,), ids[rows], values, changed[rows], adds), **options)
-    elif len(ids):
-        numbers = Generated(storage.node.shape[:1], torch.int64, RowNumbers())
-        patched = Map(storage.node.shape, storage.node.dtype, _patch, (storage.node, numbers, ids, after.clone()))
-        replace_values(View.of(storage), patched)
+    node = storage.node
+    if not storage.is_alias:
+        if len(ids):
+            row_numbers = Generated(node.shape[:1], torch.int64, RowNumbers())
+            patched = Map(node.shape, node.dtype, _patch, (node, row_numbers, ids, after.detach().clone()))
+            replace_values(View.of(storage), patched)
+        return
+
+    assert isinstance(node, TableLeaf)
+    before = before.detach().reshape(len(ids), node.width)
+    after = after.detach().reshape(len(ids), node.width)
+    changed = differs(after, before)
+    rows = changed.any(1).nonzero().squeeze(1)
+    values = after[rows]
+    if adds:
+        values -= before[rows]
+    storage.service.ask(RowWrite((node,), ids[rows], values, changed[rows], adds), is_repeatable)
 
 
-def _patch(rows: Tensor, numbers: Tensor, ids: Tensor, values: Tensor) -> Tensor:
-    places = torch.searchsorted(ids, numbers.contiguous()).clamp_(max=len(ids) - 1)
-    return torch.where((ids[places] == numbers).view(-1, *[1] * (rows.dim() - 1)), values[places], rows)
+def _patch(rows: Tensor, row_numbers: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+    """`rows`, with `values` in the place of those whose numbers are among the ascending `ids`."""
+    places = torch.searchsorted(ids, row_numbers.contiguous()).clamp_(max=len(ids) - 1)
+    is_patched = ids[places] == row_numbers
+    return torch.where(is_patched.view(-1, *[1] * (rows.dim() - 1)), values[places], rows)
 
 
 def write_span(view: View, before: Tensor, after: Tensor) -> None:
@@ -110,108 +126,78 @@ def write_span(view: View, before: Tensor, after: Tensor) -> None:
         view.service.ask(Write((view.storage.node,), span.start, maps.operand(after.detach())))
 
 
-def random_fill(call: Call) -> Any:
+def round_rows(table: Table, dtype: torch.dtype) -> None:
+    """Give the stored rows the values that a cast to `dtype` and back would leave."""
+    stored = Weight((table.rows, table.cols), table.held_dtype, table.name)
+    rounded = Map(stored.shape, stored.dtype, Named("Tensor", "to"), (detached(stored), dtype), is_pointwise=True)
+    service_of(table).ask(Write((stored,), 0, rounded))
+
+
+# Initialisers
+
+
+def _random_fill(call: Call) -> object:
     """Draws what the plain module would, so that the generator ends where it would, unless that is too much."""
-    target = call.args[0] if call.args else call.kwargs.get("tensor")
-    others = [*call.args[1:], *(value for name, value in call.kwargs.items() if name != "tensor")]
-    if not isinstance(target, View) or any(isinstance(other, View) for other in others) or target.is_few_rows:
+    target = call.argument(0, "tensor")
+    args = call.args[1:]
+    kwargs = {name: value for name, value in call.kwargs.items() if name != "tensor"}
+    if not isinstance(target, View) or target.is_few_rows:
+        return NotImplemented
+    if any(isinstance(value, View) for value in (*args, *kwargs.values())):
         return NotImplemented
     is_init = call.func is getattr(torch.nn.init, call.name, None)  # which turns gradients off by itself
 
-    def fill(tensor: Tensor) -> None:
-        call.func(tensor, *call.args[1:], **{name: value for name, value in call.kwargs.items() if name != "tensor"})
-
     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_init):
         check_writable(target)
-        is_large = target.numel * target.dtype.itemsize > LARGEST_DRAW
-        is_recordable = call.name in ("normal_", "uniform_", "kaiming_uniform_") and len(target.shape) == 2
-        if is_large and is_recordable and target.storage.is_alias and target.is_row_first:
+        if call.name in _RECORDABLE_FILLS and _is_too_large_to_draw(target):
             recipe = Recipe((target.shape[0], target.shape[1]))
-            fill(Deferred.of(recipe, target.dtype, torch.device("cpu")))
-            seed = torch.randint(2**31, (), generator=call.kwargs.get("generator"), device=_generator_device(call))
-            replace_values(target, Generated(target.shape, target.dtype, recipe.seeded(int(seed))))
+            call.func(Deferred.of(recipe, target.dtype, torch.device("cpu")), *args, **kwargs)
+            seeded = recipe.seeded(_draw_seed(kwargs.get("generator")))
+            replace_values(target, Generated(target.shape, target.dtype, seeded))
             return target
-        values = torch.empty_like(target.twin(), device=target.device)
-        if not target.is_cover:  # torch draws in another way for a tensor with gaps
+        if target.is_cover:
+            values = torch.empty_like(target.twin(), device=target.device)
+        else:  # torch draws in another way for a tensor with gaps
             values = torch.empty_strided(target.shape, target.stride, dtype=target.dtype, device=target.device)
-        fill(values)
-        return Instead(Call(Tensor.copy_, "copy_", (target.detach() if is_init else target, values), {}), target)
+        call.func(values, *args, **kwargs)
+        return Redirect.to_method("copy_", target.detach() if is_init else target, values, result=target)
 
 
-def _generator_device(call: Call) -> torch.device | str:
-    return "cpu" if call.kwargs.get("generator") is None else call.kwargs["generator"].device
+def _is_too_large_to_draw(target: View) -> bool:
+    is_rows_of_table = len(target.shape) == 2 and target.storage.is_alias and target.is_row_first
+    return is_rows_of_table and target.numel * target.dtype.itemsize > LARGEST_DRAW
+
+
+def _draw_seed(generator: torch.Generator | None) -> int:
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**31, (), generator=generator, device=device))
+
+
+def _constant_fill(call: Call) -> object:
+    """`nn.init.constant_`."""
+    view = call.kwargs["tensor"]
+    return Redirect.to_method("fill_", view.detach(), call.kwargs["val"], result=view)
+
+
+HANDLERS: dict[str, Handler] = {**dict.fromkeys(_RANDOM_FILLS, _random_fill), "constant_": _constant_fill}
+
+
+# Dropping one of a table's arrays
 
 
 def drop_gradient(table: Table, service: Service) -> None:
     """`weight.grad = None`. Call it under `plain_torch_functions`."""
     if table.replicated:
         take_direct_gradient(table)
-    may_have_aliases = service.storages and table.gradient.value is not None
+    may_have_aliases = (service.storages or service.watched.copies) and table.gradient.value is not None
     table.gradient.drop()
     if may_have_aliases:
         let_go(table, Gradient, service)
 
 
 def let_go(table: Table, kind: type[TableLeaf], service: Service, keep: LazyStorage | None = None) -> None:
-    """Before another tensor is assigned: those that shared the old one keep its values."""
+    """Before the weight or the gradient is replaced: the tensors that shared the old one keep its values."""
+    service.watched.forget(kind.key_of(table))
     for storage in service.storages:
         if storage.is_alias and storage.table is table and type(storage.node) is kind and storage is not keep:
             storage.is_alias = False
-
-
-def assign(table: Table, kind: type[Weight | Gradient], value: View | Tensor, run: Callable[[Call], Any]) -> None:
-    """`weight.data = value` or `weight.grad = value`. `run` dispatches a call."""
-    target = View.to(table, kind.of(table)).detach()
-    service, leaf = target.service, target.storage.node
-    assert isinstance(leaf, TableLeaf)
-    is_alias = isinstance(value, View) and value.service is service and value.storage.is_alias and value.is_whole
-    if is_alias and value.storage.node.key == leaf.key:  # type: ignore[union-attr]
-        return
-    if tuple(value.shape) != leaf.shape:
-        raise ValueError(wrong_shape(table, tuple(value.shape), "data" if kind is Weight else "grad"))
-    if kind is Weight and isinstance(value, Tensor) and _is_trained_elsewhere(value, service):
-        raise RuntimeError(tied_by_data(table))
-    let_go(table, kind, service, keep=target.storage)
-    if isinstance(value, Tensor) and value.is_sparse and kind is Gradient:
-        service.ask(SetSparseGradient((leaf,), *(x.to(target.device) for x in touched_rows(value.detach()))))
-        return
-    if kind is Gradient:
-        table.gradient.is_dense_in_torch = True
-    # As in plain torch, the value then shares the table's memory. That also spares storing it before the write.
-    joins = isinstance(value, View) and value.is_whole and value.service is service and value.dtype == leaf.dtype
-    if isinstance(value, View) and joins and not value.storage.is_alias and value.storage.real is None:
-        node, storage = value.storage.node, value.storage
-        storage.node, storage.table, storage.is_alias = leaf, table, True
-        replace_values(target, node)
-    else:
-        with torch.no_grad():
-            run(Call(Tensor.copy_, "copy_", (target, value), {}))
-
-
-def _is_trained_elsewhere(value: Tensor, service: Service) -> bool:
-    dense = [x for x in service.arrays.dense_parameters().values() if type(x) is nn.Parameter and x.requires_grad]
-    return type(value) in (Tensor, nn.Parameter) and any(compat.is_alias(value, parameter) for parameter in dense)
-
-
-def tied_by_data(table: Table) -> str:
-    return (
-        f"Table '{table.name}' is sharded, so it cannot share its memory with another trained parameter. Tie the "
-        "parameters themselves before the fit (`head.weight = table.weight`), or assign a `clone()`."
-    )
-
-
-def wrong_shape(table: Table, shape: tuple[int, ...], attribute: str) -> str:
-    return (
-        f"Table '{table.name}' had a {shape} tensor assigned to its `weight.{attribute}`. Assign the whole table, "
-        f"{(table.rows, table.cols)}, or this rank's shard inside `strategy.local_shards()`. To resize a table, call "
-        "`strategy.unshard()` first."
-    )
-
-
-def before_local_write(view: View, others: Sequence[Any]) -> None:
-    """Pin a derived storage if a change to some of its rows could not be kept as a patch."""
-    needs_graph = view.storage.node.is_differentiable or any(
-        x.tracks if isinstance(x, View) else isinstance(x, Tensor) and x.requires_grad for x in others
-    )
-    if not view.storage.is_alias and needs_graph:
-        pin(view.storage)

@@ -38,7 +38,7 @@ def random_chain(directory, optimizer, seed):
     assert all(trainer.strategy.plan.tables[name].sharding == last["sharding"] for name, last in at[7].items())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 @pytest.mark.parametrize("optimizer", ["sgd", "adagrad", "adamw", "row_wise"])
 def test_random_chains_of_layouts_equal_no_reshard(ranks, tmp_path, optimizer, seed):
     ranks(4).run(random_chain, tmp_path, optimizer, f"{optimizer}{seed}")

@@ -14,7 +14,11 @@ from torch import nn
 from tests.ranks import world
 from tests.whole import ITEMS, LAYOUTS, USERS, WIDTH, batch_of, check, named, tie, tied_loss
 
-layouts = pytest.mark.parametrize("layout", LAYOUTS)
+slow = pytest.mark.slow
+
+
+def layouts(*slow_ones):
+    return pytest.mark.parametrize("layout", [pytest.param(x, marks=[slow] * (x in slow_ones)) for x in LAYOUTS])
 
 
 def penalty(model, batch):
@@ -81,7 +85,7 @@ IN_A_STEP = {
 }
 
 
-@layouts
+@layouts("cached", "table_wise")
 def test_weight_in_a_step(ranks, layout):
     ranks(2).run(run_cases, "IN_A_STEP", layout)
 
@@ -194,7 +198,7 @@ IN_A_HOOK = {
 }
 
 
-@layouts
+@layouts("column_wise", "table_wise")
 def test_weight_in_a_hook(ranks, layout):
     ranks(2).run(run_cases, "IN_A_HOOK", layout)
 
@@ -267,7 +271,7 @@ GRADIENTS = {
 }
 
 
-@layouts
+@layouts("row_wise", "cached")
 def test_gradients(ranks, layout):
     ranks(2).run(run_cases, "GRADIENTS", layout)
 
@@ -307,12 +311,14 @@ MODULES = {
 }
 
 
-@layouts
+@layouts()
 def test_modules(ranks, layout):
     ranks(2).run(run_cases, "MODULES", layout)
 
 
-@pytest.mark.parametrize(("size", "layout"), [(1, "row_wise"), (1, "cached"), (4, "grid")])
+@pytest.mark.parametrize(
+    ("size", "layout"), [(1, "row_wise"), pytest.param(1, "cached", marks=slow), pytest.param(4, "grid", marks=slow)]
+)
 def test_other_world_sizes(ranks, size, layout):
     for group in ("IN_A_STEP", "IN_A_HOOK", "GRADIENTS"):
         ranks(size).run(run_cases, group, layout)

@@ -199,12 +199,12 @@ def run_chains(tables, seeds):
 @pytest.mark.parametrize(
     ("size", "first", "second"),
     [
-        (2, "row_wise", "row_wise"),
+        pytest.param(2, "row_wise", "row_wise", marks=pytest.mark.slow),
         (2, "column_wise", "row_wise"),
-        (2, "cached", "column_wise"),
-        (2, "table_wise", "data_parallel"),
+        pytest.param(2, "cached", "column_wise", marks=pytest.mark.slow),
+        pytest.param(2, "table_wise", "data_parallel", marks=pytest.mark.slow),
         (2, "data_parallel", "cached"),
-        (1, "row_wise", "cached"),
+        pytest.param(1, "row_wise", "cached", marks=pytest.mark.slow),
         (4, "grid", "row_wise"),
     ],
 )

@@ -45,7 +45,8 @@ class Array:
     def view(self, rows: range, cols: range) -> Tensor:
         """The same as it is stored, which can be written to unless the block is sparse."""
         assert self.own is not None
-        top, left = rows.start - self.own.rows.start, cols.start - self.own.cols.start
+        top = rows.start - self.own.rows.start
+        left = cols.start - self.own.cols.start
         if not self.block.is_sparse:
             return self.block[top : top + len(rows), left : left + len(cols)]
         indices, values = touched_rows(self.block)
@@ -58,6 +59,10 @@ class Array:
         if self.codec.rounds:
             values = self.rounded(values, torch.arange(rows.start, rows.stop, device=values.device), cols)
         self.view(rows, cols).copy_(values)
+
+    def add(self, rows: range, cols: range, values: Tensor) -> None:
+        """Add to a rectangle of this rank's part."""
+        self.view(rows, cols).add_(values.to(self.block.device))
 
     def rounded(self, values: Tensor, ids: Tensor, cols: range) -> Tensor:
         """`values`, which are for these rows and columns, in the block's dtype. See Note [Half-size rows]."""
@@ -86,6 +91,17 @@ def within(ids: Tensor, rows: range) -> slice:
     return slice(*torch.searchsorted(ids, ids.new_tensor([rows.start, rows.stop])).tolist())
 
 
+def shape_of(shard: Shard | None, width: int = 0) -> tuple[int, int]:
+    """A rank without a shard has no rows, of this width."""
+    if shard is None:
+        return 0, width
+    return len(shard.rows), len(shard.cols)
+
+
+def shard_on(rank: int, shards: Iterable[Shard]) -> Shard | None:
+    return next((shard for shard in shards if shard.rank == rank), None)
+
+
 def whole(node: Node, rank: int) -> Shard:
     return Shard(rank, range(node.shape[0]), range(node.width))
 
@@ -94,24 +110,22 @@ class Arrays:
     """The tables' weights, gradients and optimizer state, and the expressions that have been stored beside them."""
 
     def __init__(self, tables: Mapping[str, Table], channel: Channel) -> None:
-        self.tables, self.channel = tables, channel
+        self.tables = tables
+        self.channel = channel
         self.dense_parameters: Callable[[], dict[str, Tensor]] = dict  # the model's, by name
+        # Stored expressions and optimizer state are known by numbers, which are the same on all ranks.
         self.stored: dict[int, Array] = {}
         self.states: dict[int, Array] = {}
-        self._leases: dict[int, set[int]] = {}  # the ranks that still refer to each array of those two kinds
-        self.count = 0  # of the numbers given out, which is the same on all ranks
+        self.count = 0  # of the numbers given out
+        self._leases: dict[int, set[int]] = {}  # for each number, the ranks that still refer to it
+        self.released: list[int] = []  # the numbers that this rank has dropped, and has yet to tell the others of
 
     def of(self, leaf: Leaf) -> Array:
         """For reading."""
         if isinstance(leaf, Stored):
             return self.stored[leaf.number]
         if isinstance(leaf, Operand):
-            shards = [whole(leaf, rank) for rank in leaf.tensor.holders]
-            if leaf.tensor.value is None:
-                return Array(shards, None, torch.empty(0, device="cpu"))
-            return Array(
-                shards, whole(leaf, self.channel.mesh.rank), leaf.tensor.value.reshape(leaf.shape[0], leaf.width)
-            )
+            return self._of_operand(leaf)
         assert isinstance(leaf, TableLeaf)
         table = self.tables[leaf.table]
         if isinstance(leaf, Gradient):
@@ -119,7 +133,17 @@ class Arrays:
         if isinstance(leaf, Bookkeeping):
             return beside(table, table.bookkeeping()[leaf.name])
         block = table.shard_for_read()  # which brings the optimizer state up to date too
-        return self.states[leaf.number] if isinstance(leaf, OptimizerState) else beside(table, block, leaf.dtype)
+        if isinstance(leaf, OptimizerState):
+            return self.states[leaf.number]
+        return beside(table, block, leaf.dtype)
+
+    def _of_operand(self, leaf: Operand) -> Array:
+        """Each rank that made the request holds all of it."""
+        shards = [whole(leaf, rank) for rank in leaf.tensor.holders]
+        if leaf.tensor.value is None:
+            return Array(shards, None, torch.empty(0, device="cpu"))
+        block = leaf.tensor.value.reshape(leaf.shape[0], leaf.width)
+        return Array(shards, whole(leaf, self.channel.mesh.rank), block)
 
     def for_writing(self, leaf: TableLeaf) -> Array:
         """A gradient stays sparse if it is."""
@@ -136,7 +160,9 @@ class Arrays:
         gradient = table.gradient.value
         if gradient is None or gradient.is_sparse:
             dense = table.local.new_zeros(table.local_shape, dtype=table.held_dtype)
-            gradient = dense if gradient is None else dense.index_copy_(0, *touched_rows(gradient))
+            if gradient is not None:
+                dense.index_copy_(0, *touched_rows(gradient))
+            gradient = dense
         table.gradient.assign(gradient)
         return self.of(Gradient.of(table))
 
@@ -153,11 +179,13 @@ class Arrays:
         """An unfilled array for `node`, in the memory and, if it has its shape, the layout of a table."""
         table = self.tables[name]
         assert table.plan is not None
-        shards = table.plan.shards if node.shape == (table.rows, table.cols) else self.row_bands(node)
-        own = next((shard for shard in shards if shard.rank == self.channel.mesh.rank), None)
-        shape = (len(own.rows), len(own.cols)) if own else (0, node.width)
+        shards: Sequence[Shard] = table.plan.shards
+        if node.shape != (table.rows, table.cols):
+            shards = self.row_bands(node)
+        own = shard_on(self.channel.mesh.rank, shards)
         number = self.new_number(holders)
-        self.stored[number] = Array(shards, own, table.bands[0].store.allocate(shape, node.dtype))
+        block = table.bands[0].store.allocate(shape_of(own, node.width), node.dtype)
+        self.stored[number] = Array(shards, own, block)
         return number
 
     def new_number(self, holders: Iterable[int]) -> int:
@@ -166,10 +194,14 @@ class Arrays:
         self._leases[self.count] = set(holders)
         return self.count
 
-    def release(self, number: int, rank: int) -> None:
-        if number in self._leases:
-            self._leases[number].discard(rank)
-            if not self._leases[number]:
+    def release(self, rank: int, numbers: Iterable[int]) -> None:
+        """Every rank calls it, once it has heard that `rank` no longer refers to these arrays."""
+        for number in numbers:
+            holders = self._leases.get(number)
+            if holders is None:
+                continue
+            holders.discard(rank)
+            if not holders:
                 del self._leases[number]
                 self.stored.pop(number, None)
                 self.states.pop(number, None)
@@ -186,7 +218,7 @@ def beside(table: Table, block: Tensor, read_as: torch.dtype | None = None) -> A
 
 
 def _gradient(table: Table) -> Tensor:
-    """The rank that asks may not have reached the `zero_grad` that this one has."""
+    """This rank's part. After `zero_grad` it is the latest gradient, for a rank that asks and has not got that far."""
     gradient = table.gradient
     if gradient.value is not None:
         if gradient.value.is_sparse and not gradient.value.is_coalesced():

@@ -11,8 +11,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+_PackedTensor = tuple[bytes, torch.dtype, tuple[int, ...]]
 
-def encode(request: Any) -> bytes:
+
+def encode(request: object) -> bytes:
     stream = io.BytesIO()
     _Pickler(stream).dump(request)
     return stream.getvalue()
@@ -22,11 +24,14 @@ def decode(body: bytes, device: torch.device) -> Any:
     return _Unpickler(io.BytesIO(body), device).load()
 
 
-def digest(*parts: Any) -> int:
-    """A header word for strings of bytes and tensors."""
+def digest(*parts: bytes | Tensor) -> int:
+    """A hash that fits one signed 64-bit word of a header."""
     state = xxhash.xxh3_64()
     for part in parts:
-        state.update(_bytes_of(part).data if isinstance(part, Tensor) else part)
+        if isinstance(part, Tensor):
+            state.update(_bytes_of(part).data)
+        else:
+            state.update(part)
     return state.intdigest() >> 1
 
 
@@ -36,8 +41,10 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 
 
 class _Pickler(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
-        return (_bytes_of(value).tobytes(), value.dtype, tuple(value.shape)) if isinstance(value, Tensor) else None
+    def persistent_id(self, value: object) -> _PackedTensor | None:
+        if not isinstance(value, Tensor):
+            return None
+        return _bytes_of(value).tobytes(), value.dtype, tuple(value.shape)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -45,7 +52,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(stream)
         self._device = device
 
-    def persistent_load(self, saved: Any) -> Tensor:
+    def persistent_load(self, saved: _PackedTensor) -> Tensor:
         data, dtype, shape = saved
         if not data:
             return torch.empty(shape, dtype=dtype, device=self._device)

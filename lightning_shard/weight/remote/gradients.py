@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm import wire
+from lightning_shard.comm.rectangles import Delivery, deliver
 from lightning_shard.plan.placement import Shard
 from lightning_shard.store.gradients import add_nothing, add_rows
+from lightning_shard.tensors.arrays import cut
 from lightning_shard.tensors.grouping import SortedKeys
-from lightning_shard.weight.remote.arrays import Array, Arrays, whole, within
+from lightning_shard.weight.remote.arrays import Array, Arrays, shape_of, whole, within
 from lightning_shard.weight.remote.nodes import Local, Node
 from lightning_shard.weight.remote.requests import Request
-from lightning_shard.weight.remote.tiles import WHAT, Delivery, Tiling, add_into, deliver
+from lightning_shard.weight.remote.tiles import WHAT, Tiling
 
 
 @dataclass
 class Backpropagate(Request):
-    """Through a node that was gathered or, with `is_sum`, summed over its rows. Each tile is evaluated again."""
+    """The gradient of a node that was gathered or, with `is_sum`, summed over its rows."""
 
     node: Node
     is_sum: bool
@@ -31,12 +33,15 @@ class Backpropagate(Request):
         self.gradient.value += other.gradient.value
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
-        total = self._summed_over_ranks(arrays) if self.is_sum else None
+        if not self.is_sum:
+            backpropagate(arrays, Tiling(arrays, self.node), partial(self._collect, arrays, askers))
+            return
+        total = self._summed_over_ranks(arrays)  # [width], and the gradient of every row
 
         def gradient_of(tiles: list[Shard], own: Shard | None, values: Tensor) -> Tensor:
-            if total is None:
-                return self._collect(arrays, askers, tiles, own)
-            return total[own.cols.start : own.cols.stop].expand(len(own.rows), -1) if own else values
+            if own is None:
+                return values
+            return total[own.cols.start : own.cols.stop].expand(len(own.rows), -1)
 
         backpropagate(arrays, Tiling(arrays, self.node), gradient_of)
 
@@ -46,52 +51,68 @@ class Backpropagate(Request):
             own += self.gradient.value.flatten()
         return wire.all_sum(arrays.channel, WHAT, [own])[0].to(self.node.dtype)
 
-    def _collect(self, arrays: Arrays, askers: Sequence[int], tiles: list[Shard], own: Shard | None) -> Tensor:
-        """The sum of the askers' gradients for this rank's tile."""
-        node, rank, gradient = self.node, arrays.channel.mesh.rank, self.gradient.value
-        shape = (len(own.rows), len(own.cols)) if own else (0, 0)
-        total = Array((), own, torch.zeros(shape, dtype=node.dtype, device=arrays.channel.mesh.device))
-        source = Array((), whole(node, rank), total.block if gradient is None else gradient.reshape(-1, node.width))
-        put = partial(add_into, total)
-        deliver(arrays.channel, [Delivery([whole(node, x)], source.window, tiles, put, node.dtype) for x in askers])
+    def _collect(
+        self, arrays: Arrays, askers: Sequence[int], tiles: list[Shard], own: Shard | None, values: Tensor
+    ) -> Tensor:
+        """A collective. The sum of the askers' gradients for this rank's tile."""
+        node = self.node
+        mesh = arrays.channel.mesh
+        total = Array(tiles, own, torch.zeros(shape_of(own), dtype=node.dtype, device=mesh.device))
+
+        def read(rows: range, cols: range) -> Tensor:
+            return cut(self.gradient.value.reshape(-1, node.width), rows, cols)
+
+        # A delivery for each asker, since the senders of one delivery would be taken for copies of each other.
+        deliveries = [Delivery([whole(node, rank)], read, tiles, total.add, node.dtype) for rank in askers]
+        deliver(arrays.channel, WHAT, deliveries)
         return total.block
 
 
 def backpropagate(
     arrays: Arrays, tiling: Tiling, gradient_of: Callable[[list[Shard], Shard | None, Tensor], Tensor]
 ) -> None:
-    """A collective. `gradient_of` gets a turn's tiles, this rank's and its values, and gives the sum over the ranks."""
-    channel, nothing = arrays.channel, torch.empty(0, device="cpu")
+    """A collective. Evaluate each tile again with autograd, and add its leaves' gradients to their tables'.
+
+    `gradient_of` takes a turn's tiles, this rank's tile and its values. It returns the gradient of those values,
+    summed over the ranks.
+    """
+    channel = arrays.channel
     tracked = {key: use for key, use in tiling.node.uses.items() if use.is_tracked}
-    targets = {key: arrays.dense_gradient(use.leaf.gradient_to or "") for key, use in tracked.items()}
-    for use in tracked.values():
-        arrays.tables[use.leaf.gradient_to or ""].gradient.is_dense_in_torch = True
+    targets = {}
+    for key, use in tracked.items():
+        name = use.leaf.gradient_to
+        assert name is not None
+        targets[key] = arrays.dense_gradient(name)
+        arrays.tables[name].gradient.is_dense_in_torch = True
+
     for tiles, own in tiling.turns():
         leaves = tiling.leaves(tiles, own)
         with torch.enable_grad():
             inputs = {key: leaves[key].detach().requires_grad_() for key in tracked if own}
-            result = tiling.evaluate(own, leaves | inputs) if own else nothing
+            result = tiling.evaluate(own, leaves | inputs)
         gradient = gradient_of(tiles, own, result.detach())
-        found = (
-            _gradients(result, list(inputs.values()), gradient / channel.mesh.size) if own else [nothing] * len(tracked)
-        )
+        if own is None:
+            gradients = [result] * len(tracked)  # empty, and never read
+        else:
+            gradients = _gradients(result, list(inputs.values()), gradient / channel.mesh.size)
+
         deliveries = []
-        for (key, use), values in zip(tracked.items(), found, strict=True):
-            read = Array((), tiling.of_leaf(use, [own])[0] if own else None, values).window
-            put = partial(add_into, targets[key])
-            deliveries.append(Delivery(tiling.of_leaf(use, tiles), read, targets[key].shards, put, use.leaf.dtype))
-        deliver(channel, deliveries)
+        for (key, use), values in zip(tracked.items(), gradients, strict=True):
+            source = Array(tiling.of_leaf(use, tiles), tiling.own_part_of_leaf(use, own), values)
+            target = targets[key]
+            deliveries.append(Delivery(source.shards, source.window, target.shards, target.add, use.leaf.dtype))
+        deliver(channel, WHAT, deliveries)
 
 
-def _gradients(result: Tensor, inputs: list[Tensor], gradient: Tensor) -> Sequence[Tensor]:
+def _gradients(result: Tensor, inputs: list[Tensor], gradient: Tensor) -> list[Tensor]:
     if not result.requires_grad:
         return [torch.zeros_like(tensor) for tensor in inputs]
-    return torch.autograd.grad(result, inputs, gradient, materialize_grads=True)
+    return list(torch.autograd.grad(result, inputs, gradient, materialize_grads=True))
 
 
 @dataclass
 class RowGradient(Request):
-    """Of rows that were fetched."""
+    """The gradient of rows that were fetched."""
 
     table: str
     ids: Tensor  # ascending
@@ -100,7 +121,8 @@ class RowGradient(Request):
 
     def add(self, other: RowGradient) -> None:
         groups = SortedKeys(torch.cat([self.ids, other.ids]), 2**62)
-        self.ids, self.values = groups.keys, groups.sum(torch.cat([self.values, other.values]))
+        self.ids = groups.keys
+        self.values = groups.sum(torch.cat([self.values, other.values]))
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
         table = arrays.tables[self.table]
@@ -109,8 +131,10 @@ class RowGradient(Request):
         if table.store is None or table.shard is None:
             add_nothing(table)
         else:
-            part, cols = within(self.ids, table.shard.rows), table.shard.cols
+            part = within(self.ids, table.shard.rows)
+            cols = table.shard.cols
             values = self.values[part, cols.start : cols.stop] * (len(askers) / arrays.channel.mesh.size)
-            add_rows(table.store, [table], self.ids[part] + (table.start - table.shard.rows.start), values.contiguous())
+            slots = self.ids[part] + (table.start - table.shard.rows.start)
+            add_rows(table.store, [table], slots, values.contiguous())
         table.gradient.assign(table.gradient.value)
         table.gradient.is_dense_in_torch |= self.is_dense

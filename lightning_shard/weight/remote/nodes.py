@@ -1,6 +1,6 @@
 """Expressions over whole tables.
 
-Note [Rows stay on dimension 0]
+Note [A row of an expression reads one row of each leaf]
 Row `i` of a node depends only on row `i` of its children, shifted by any `Rows` between. So any rank can evaluate any
 rows of an expression from the same rows of its leaves, and nothing needs a whole table.
 """
@@ -8,10 +8,10 @@ rows of an expression from the same rows of its leaves, and nothing needs a whol
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -23,19 +23,22 @@ class Local:
     """A value that stays with the rank that asks. Only its `digest` travels with the request."""
 
     def __init__(self, value: Any, digest: int = 0) -> None:
-        self.value, self.digest = value, digest
+        self.value = value  # None on the other ranks
+        self.digest = digest
         self.holders: Sequence[int] = ()  # the ranks that have it, set when the request is served
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[Local], tuple[None, int]]:
         return Local, (None, self.digest)
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """An expression whose value is a tensor of this shape and dtype."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Without cached properties, so that equal expressions have equal pickles."""
         return {item.name: getattr(self, item.name) for item in fields(self)}
 
@@ -57,9 +60,9 @@ class Node:
         return 1 + max((child.depth for child in self.children), default=0)
 
     @cached_property
-    def uses(self) -> dict[Any, Use]:
+    def uses(self) -> dict[Hashable, Use]:
         """Each leaf, once for each row shift at which it is read."""
-        merged: dict[Any, Use] = {}
+        merged: dict[Hashable, Use] = {}
         for use in self._uses():
             if use.is_tracked or use.key not in merged:
                 merged[use.key] = use
@@ -80,19 +83,21 @@ class Node:
 
 
 class Use(NamedTuple):
+    """One place where an expression reads a leaf."""
+
     leaf: Leaf
     shift: int  # row `i` of the expression reads row `i + shift` of the leaf
     is_tracked: bool  # gradients flow to the leaf
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         return self.leaf.key, self.shift
 
 
 @dataclass(frozen=True, eq=False)
 class Leaf(Node):
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         """Equal for leaves that stand for the same values."""
         return id(self)
 
@@ -102,7 +107,7 @@ class Leaf(Node):
         return None
 
     @property
-    def uses(self) -> dict[Any, Use]:  # a cache would be a cycle, and delay the leaf's release
+    def uses(self) -> dict[Hashable, Use]:  # a cache would be a cycle, and delay the leaf's release
         return {(self.key, 0): Use(self, 0, self.gradient_to is not None)}
 
     @property
@@ -117,8 +122,13 @@ class TableLeaf(Leaf):
     table: str
 
     @property
-    def key(self) -> Any:
-        return type(self), self.table
+    def key(self) -> Hashable:
+        return type(self).__name__, self.table
+
+    @classmethod
+    def key_of(cls, table: Table) -> Hashable:
+        """The `key` of the table's weight or gradient."""
+        return cls.__name__, table.name
 
 
 class Weight(TableLeaf):
@@ -145,8 +155,8 @@ class OptimizerState(TableLeaf):
     lease: Local  # the ranks free their shards once no rank has this
 
     @property
-    def key(self) -> Any:
-        return OptimizerState, self.number
+    def key(self) -> Hashable:
+        return "OptimizerState", self.number
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,8 +166,8 @@ class Bookkeeping(TableLeaf):
     name: str
 
     @property
-    def key(self) -> Any:
-        return Bookkeeping, self.table, self.name
+    def key(self) -> Hashable:
+        return "Bookkeeping", self.table, self.name
 
 
 def is_table_leaf(leaf: Leaf) -> bool:
@@ -186,7 +196,7 @@ class Stored(Leaf):
     snapshot_of: str | None = None  # the table whose earlier weight it is, if gradients still flow there
 
     @property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         return self.number, self.snapshot_of
 
     @property
@@ -208,9 +218,16 @@ class Generated(Leaf):
     source: Source
 
 
+@runtime_checkable
+class RowSource(Source, Protocol):
+    """A source that can also give scattered rows."""
+
+    def select(self, ids: Tensor, leaf: Leaf) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Constant:
-    value: Any
+    value: bool | int | float
 
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         target.fill_(self.value)
@@ -220,6 +237,8 @@ class Constant:
 
 
 class RowNumbers:
+    """Row `i` holds the number `i`."""
+
     def read_into(self, target: Tensor, rows: range, cols: range) -> None:
         target.copy_(torch.arange(rows.start, rows.stop, device=target.device)[:, None])
 
@@ -232,8 +251,8 @@ class Map(Node):
     """A function of nodes and of small values, applied to some rows at a time."""
 
     function: Callable[..., Tensor]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any] = field(default_factory=dict)
+    args: tuple[object, ...]
+    kwargs: dict[str, object] = field(default_factory=dict)
     is_pointwise: bool = False
 
     @property
@@ -249,6 +268,8 @@ class Map(Node):
 
 @dataclass(frozen=True, eq=False)
 class Rows(Node):
+    """Consecutive rows of another node."""
+
     node: Node
     start: int
 
@@ -262,6 +283,8 @@ class Rows(Node):
 
 @dataclass(frozen=True, eq=False)
 class Detached(Node):
+    """Another node's values, without its gradient."""
+
     node: Node
 
     @property
@@ -273,25 +296,31 @@ class Detached(Node):
 
 
 def rows_of(node: Node, rows: range) -> Node:
-    return node if len(rows) == node.shape[0] else Rows((len(rows), *node.shape[1:]), node.dtype, node, rows.start)
+    if len(rows) == node.shape[0]:
+        return node
+    return Rows((len(rows), *node.shape[1:]), node.dtype, node, rows.start)
 
 
 def detached(node: Node) -> Node:
-    return Detached(node.shape, node.dtype, node) if node.is_differentiable else node
+    if not node.is_differentiable:
+        return node
+    return Detached(node.shape, node.dtype, node)
 
 
 def bare_leaf(node: Node) -> Leaf | None:
-    """The leaf whose values the node is, if it is no more than that."""
-    node = node.node if isinstance(node, Detached) else node
+    """The node itself if it is a leaf, detached or not. None for any other expression."""
+    if isinstance(node, Detached):
+        node = node.node
     return node if isinstance(node, Leaf) else None
 
 
-def evaluate(node: Node, leaves: dict[Any, Tensor], cols: range | None = None) -> Tensor:
+def evaluate(node: Node, leaves: dict[Hashable, Tensor], cols: range | None = None) -> Tensor:
     """Some rows of `node`, from those rows of its `uses`. With `cols`, only those columns of a separable node."""
     return _evaluate(node, 0, dict(leaves), cols)
 
 
-def _evaluate(node: Node, shift: int, known: dict[Any, Tensor], cols: range | None) -> Tensor:
+def _evaluate(node: Node, shift: int, known: dict[Hashable, Tensor], cols: range | None) -> Tensor:
+    """`known` has the leaves' rows, and collects the results of subexpressions so that each is computed once."""
     if isinstance(node, Leaf):
         return known[node.key, shift]
     if isinstance(node, Rows):
@@ -300,11 +329,11 @@ def _evaluate(node: Node, shift: int, known: dict[Any, Tensor], cols: range | No
         return _evaluate(node.node, shift, known, cols).detach()
     assert isinstance(node, Map)
 
-    def argument(value: Any) -> Any:
+    def argument(value: object) -> object:
         if isinstance(value, Node):
             return _evaluate(value, shift, known, cols)
         if cols is not None and isinstance(value, Tensor) and value.dim() and value.shape[-1] > 1:
-            return value[..., cols.start : cols.stop]
+            return value[..., cols.start : cols.stop]  # a small operand with a value for each column
         return value
 
     if (node, shift) not in known:
@@ -313,19 +342,26 @@ def _evaluate(node: Node, shift: int, known: dict[Any, Tensor], cols: range | No
     return known[node, shift]
 
 
-def substitute(node: Node, key: Any, leaf: Leaf, done: dict[Node, Node] | None = None) -> Node:
+def substitute(node: Node, key: Hashable, leaf: Leaf) -> Node:
     """`node`, with `leaf` in the place of the leaves that have this key."""
-    done = {} if done is None else done
+    return _substitute(node, key, leaf, {})
 
-    def argument(value: Any) -> Any:
-        return substitute(value, key, leaf, done) if isinstance(value, Node) else value
 
+def _substitute(node: Node, key: Hashable, leaf: Leaf, done: dict[Node, Node]) -> Node:
     if isinstance(node, Leaf):
         return leaf if node.key == key else node
-    if node not in done and isinstance(node, Map):
+    if node in done:
+        return done[node]
+
+    def argument(value: object) -> object:
+        if isinstance(value, Node):
+            return _substitute(value, key, leaf, done)
+        return value
+
+    if isinstance(node, Map):
         kwargs = {name: argument(value) for name, value in node.kwargs.items()}
         done[node] = replace(node, args=tuple(map(argument, node.args)), kwargs=kwargs)
-    elif node not in done:
+    else:
         assert isinstance(node, Rows | Detached)
-        done[node] = replace(node, node=argument(node.node))
+        done[node] = replace(node, node=_substitute(node.node, key, leaf, done))
     return done[node]

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import LOOKUP_PRIORITY
+from lightning_shard.comm.rectangles import Delivery, deliver
+from lightning_shard.plan.placement import Shard
 from lightning_shard.store.gradients import touched_rows
-from lightning_shard.weight.remote.arrays import Array, Arrays, whole, within
-from lightning_shard.weight.remote.nodes import Gradient, Leaf, Local, Node, Stored, evaluate
+from lightning_shard.weight.remote.arrays import Array, Arrays, shape_of, shard_on, whole, within
+from lightning_shard.weight.remote.nodes import Gradient, Leaf, Local, Node, Operand, Stored, detached, evaluate
 from lightning_shard.weight.remote.tiles import WHAT, Tiling, seen_from
 
 
@@ -29,11 +31,16 @@ class Priority(IntEnum):
 class Request:
     priority: ClassVar[Priority] = Priority.READ
 
-    @property
-    def nodes(self) -> Sequence[Node]:
-        return (self.node,) if hasattr(self, "node") else ()
+    def set_askers(self, askers: Sequence[int]) -> None:
+        """Before it runs. Its expression's ordinary tensors are held by the ranks that made the request."""
+        node: Node | None = getattr(self, "node", None)
+        if node is None:
+            return
+        for use in node.uses.values():
+            if isinstance(use.leaf, Operand):
+                use.leaf.tensor.holders = askers
 
-    def run(self, arrays: Arrays, askers: Sequence[int]) -> Any:
+    def run(self, arrays: Arrays, askers: Sequence[int]) -> object:
         raise NotImplementedError
 
 
@@ -45,20 +52,27 @@ class Fetch(Request):
     ids: Tensor  # ascending
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor | None:
-        channel, array, leaf = arrays.channel, arrays.of(self.node), self.node
-        senders = {(shard.rows, shard.cols): shard for shard in array.shards}.values()  # one of any copies
-        own = [array.select(self.ids[within(self.ids, x.rows)]) for x in senders if x.rank == channel.mesh.rank]
-        parts = {shard: within(self.ids, shard.rows) for shard in senders if channel.mesh.rank in askers}
-        expected: list[list[wire.TensorSpec]] = [[] for _ in channel.mesh.ranks]
-        for shard, part in parts.items():
-            expected[shard.rank].append(wire.TensorSpec((part.stop - part.start, len(shard.cols)), leaf.dtype))
-        arrived = wire.all_to_all(channel, WHAT, [own if r in askers else [] for r in channel.mesh.ranks], expected)
-        if channel.mesh.rank not in askers:
+        mesh = arrays.channel.mesh
+        leaf = self.node
+        source = arrays.of(leaf)
+
+        # The rectangles are those of the result, [ids, width]. As the ids ascend, each shard fills one.
+        senders = []
+        for shard in source.shards:
+            part = within(self.ids, shard.rows)
+            senders.append(Shard(shard.rank, range(part.start, part.stop), shard.cols))
+        receivers = [Shard(rank, range(len(self.ids)), range(leaf.width)) for rank in askers]
+        result_rows = len(self.ids) if mesh.rank in askers else 0
+        result = torch.empty(result_rows, leaf.width, dtype=leaf.dtype, device=mesh.device)
+        target = Array(receivers, shard_on(mesh.rank, receivers), result)
+
+        def read(rows: range, cols: range) -> Tensor:
+            return source.select(self.ids[rows.start : rows.stop])
+
+        deliver(arrays.channel, WHAT, [Delivery(senders, read, receivers, target.write, leaf.dtype)])
+        if mesh.rank not in askers:
             return None
-        rows = torch.empty(len(self.ids), leaf.width, dtype=leaf.dtype, device=channel.mesh.device)
-        for shard, part in parts.items():
-            rows[part, shard.cols.start : shard.cols.stop] = arrived[shard.rank][0]
-        return rows.view(len(self.ids), *leaf.shape[1:])
+        return result.view(len(self.ids), *leaf.shape[1:])
 
 
 @dataclass
@@ -69,11 +83,14 @@ class Gather(Request):
     device: Local
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor | None:
-        node, rank = self.node, arrays.channel.mesh.rank
-        rows, device = (node.shape[0], self.device.value) if rank in askers else (0, "cpu")
-        result = torch.empty(rows, node.width, dtype=node.dtype, device=device)
-        Tiling(arrays, node).write_to(Array([whole(node, asker) for asker in askers], whole(node, rank), result))
-        return result.view(node.shape) if rank in askers else None
+        node = self.node
+        receivers = [whole(node, rank) for rank in askers]
+        own = shard_on(arrays.channel.mesh.rank, receivers)
+        result = torch.empty(shape_of(own), dtype=node.dtype, device=self.device.value if own else "cpu")
+        Tiling(arrays, node).write_to(Array(receivers, own, result))
+        if own is None:
+            return None
+        return result.view(node.shape)
 
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "amax": torch.amax, "amin": torch.amin}
@@ -88,46 +105,67 @@ class Reduce(Request):
     operation: str
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor:
-        channel, reduce = arrays.channel, _REDUCTIONS[self.operation]
-        own = torch.full((self.node.width,), _NEUTRAL[self.operation], dtype=torch.float64, device=channel.mesh.device)
+        channel = arrays.channel
+        own = self._reduce_own_rows(arrays)
+        specs = [[wire.TensorSpec(tuple(own.shape), own.dtype)]] * channel.mesh.size
+        arrived = wire.all_to_all(channel, WHAT, [[own]] * channel.mesh.size, specs)
+        partials = torch.stack([partial for (partial,) in arrived])  # [ranks, width]
+        return _REDUCTIONS[self.operation](partials, 0).view(self.node.shape[1:])
 
-        def include(cols: range, values: Tensor) -> None:
-            if self.operation == "sum":  # a tile's own sum is pairwise, so float32 will do for it
-                values = values.to(torch.promote_types(values.dtype, torch.float32) if is_float else torch.int64)
-            if len(values):
-                so_far = own[cols.start : cols.stop]
-                so_far.copy_(reduce(torch.stack([so_far, reduce(values, 0).to(so_far)]), 0))
-
-        is_float = self.node.dtype.is_floating_point
-        if (sparse := on_touched_rows(arrays, self.node)) is not None:
-            cols, values, untouched = sparse
-            include(cols, values)
-            include(cols, values.new_zeros(min(untouched, 1), len(cols)))
-        else:
+    def _reduce_own_rows(self, arrays: Arrays) -> Tensor:
+        """[width]. The columns that this rank does not evaluate hold the neutral value."""
+        device = arrays.channel.mesh.device
+        total = torch.full((self.node.width,), _NEUTRAL[self.operation], dtype=torch.float64, device=device)
+        touched = on_touched_rows(arrays, self.node)
+        if touched is None:
             for _, tile in Tiling(arrays, self.node).values():
                 if tile.own:
-                    include(tile.own.cols, tile.block)
-        specs = [[wire.TensorSpec(tuple(own.shape), own.dtype)]] * channel.mesh.size
-        partials = [x for (x,) in wire.all_to_all(channel, WHAT, [[own]] * channel.mesh.size, specs)]
-        return reduce(torch.stack(partials), 0).view(self.node.shape[1:])
+                    self._include(total, tile.own.cols, tile.block)
+            return total
+        self._include(total, touched.cols, touched.values)
+        if touched.other_rows:  # one row of zeros stands for them all
+            self._include(total, touched.cols, touched.values.new_zeros(1, len(touched.cols)))
+        return total
+
+    def _include(self, total: Tensor, cols: range, values: Tensor) -> None:
+        if not len(values):
+            return
+        if self.operation == "sum" and values.is_floating_point():
+            values = values.to(torch.promote_types(values.dtype, torch.float32))  # enough for one tile's pairwise sum
+        elif self.operation == "sum":
+            values = values.to(torch.int64)
+        reduce = _REDUCTIONS[self.operation]
+        so_far = total[cols.start : cols.stop]
+        of_tile = reduce(values, 0).to(so_far)
+        so_far.copy_(reduce(torch.stack([so_far, of_tile]), 0))
 
 
-def on_touched_rows(arrays: Arrays, node: Node) -> tuple[range, Tensor, int] | None:
+class TouchedValues(NamedTuple):
+    """A node's values in the rows that this rank's sparse gradient has."""
+
+    cols: range
+    values: Tensor  # [touched rows, cols]
+    other_rows: int  # the count of this rank's other rows, in which the node is 0
+
+
+def on_touched_rows(arrays: Arrays, node: Node) -> TouchedValues | None:
     """A shortcut for an element-wise function of one gradient that this rank holds sparsely, and that maps 0 to 0.
 
-    Returns this rank's columns, the node's values in the touched rows, and the count of other rows. The long way needs
-    no other rank for such a node either, so each rank may decide alone.
+    Returns None for any other node. Evaluating such a node in tiles needs no other rank either, so each rank may
+    choose for itself.
     """
-    (use, *others) = node.uses.values()
-    if others or not isinstance(use.leaf, Gradient) or use.leaf.shape != node.shape or not node.is_separable:
+    use, *other_uses = node.uses.values()
+    if other_uses or not isinstance(use.leaf, Gradient) or use.leaf.shape != node.shape or not node.is_separable:
         return None
     array = arrays.of(use.leaf)
     if array.own is None or not array.block.is_sparse or arrays.tables[use.leaf.table].replicated:
         return None
-    values = touched_rows(array.block)[1].to(arrays.channel.mesh.device)
-    if evaluate(node, {use.key: values.new_zeros(1, values.shape[1])}, array.own.cols).any():
+    cols = array.own.cols
+    _, gradient = touched_rows(array.block)
+    gradient = gradient.to(arrays.channel.mesh.device)
+    if evaluate(node, {use.key: gradient.new_zeros(1, gradient.shape[1])}, cols).any():
         return None
-    return array.own.cols, evaluate(node, {use.key: values}, array.own.cols), len(array.own.rows) - len(values)
+    return TouchedValues(cols, evaluate(node, {use.key: gradient}, cols), len(array.own.rows) - len(gradient))
 
 
 @dataclass
@@ -137,10 +175,16 @@ class TouchedRows(Request):
     node: Gradient
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Tensor:
+        channel = arrays.channel
         array = arrays.of(self.node)
-        own = touched_rows(array.block)[0] if array.block.is_sparse else array.block.any(1).nonzero().squeeze(1)
-        own = own.cpu() + (array.own.rows.start if array.own else 0)
-        return torch.cat(arrays.channel.all_gather_unannounced(WHAT, own)).unique().to(arrays.channel.mesh.device)
+        if array.block.is_sparse:
+            ids, _ = touched_rows(array.block)
+        else:
+            ids = array.block.any(1).nonzero().squeeze(1)
+        ids = ids.cpu()
+        if array.own:
+            ids = ids + array.own.rows.start
+        return torch.cat(channel.all_gather_unannounced(WHAT, ids)).unique().to(channel.mesh.device)
 
 
 @dataclass
@@ -149,22 +193,28 @@ class Store(Request):
 
     node: Node
     table: str
-    on_release: Local  # called with the array's number when this rank no longer refers to it
+
+    @staticmethod
+    def of(node: Node, table: str) -> Store:
+        return Store(detached(node), table)
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> Stored:
-        number = arrays.allocate(self.node, self.table, askers)
+        """The shards are kept until none of the askers refers to the result."""
+        stored = self.run_without_lease(arrays, askers)
+        if arrays.channel.mesh.rank in askers:
+            return replace(stored, lease=lease_on(arrays, stored.number))
+        return stored
+
+    def run_without_lease(self, arrays: Arrays, holders: Sequence[int]) -> Stored:
+        """The shards are kept until `Arrays.release` is called for each of the holders."""
+        number = arrays.allocate(self.node, self.table, holders)
         target = arrays.stored[number]
         Tiling(arrays, self.node, seen_from(self.node, target.shards, 0)).write_to(target)
-        return leased(self.node, number, self.on_release.value)
+        return Stored(self.node.shape, self.node.dtype, number, Local(None))
 
 
-def leased(node: Node, number: int, on_release: Callable[[int], None] | None) -> Stored:
-    return Stored(node.shape, node.dtype, number, lease_on(number, on_release))
-
-
-def lease_on(number: int, on_release: Callable[[int], None] | None) -> Local:
-    """An object whose end calls `on_release` with the number of an array."""
+def lease_on(arrays: Arrays, number: int) -> Local:
+    """An object that stands for this rank's use of a numbered array. Once it is collected, the array is released."""
     lease = Local(None)
-    if on_release is not None:
-        weakref.finalize(lease, on_release, number)
+    weakref.finalize(lease, arrays.released.append, number)
     return lease

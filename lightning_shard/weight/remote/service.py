@@ -1,27 +1,18 @@
 """Asking all ranks for a computation with whole tables, and taking part in what others ask.
 
-Note [Requests take turns]
-A rank asks with a header, and the others join from whichever header they reach next, so a rank may ask alone. Of the
-requests and lookups that meet in one exchange, the earliest by the ranks' clocks goes first; then reads, lookups and
-writes, in that order, because a write that one rank has reached may be one that the others have still to reach. When
-all ranks ask the same, as they mostly do, only its digest travels and it runs once.
-
-Note [Derived tensors are computed before their table is written]
-An expression is evaluated when it is needed, but must give the values of when it was made. So every live one is in a
-`LazyStorage`, and before a weight or gradient changes, the storages that read it are materialized: evaluated,
-and stored in shards.
+`Service.ask` sends a header. Every rank, the asker included, then runs `Service._serve`, which runs the request.
+See Note [Requests take turns].
 """
 
 from __future__ import annotations
 
 import threading
 import warnings
-import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -35,26 +26,30 @@ from lightning_shard.lookup.engine import CallSite, LookupEngine, call_site
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table
 from lightning_shard.tensors import scratch
-from lightning_shard.weight.remote.arrays import Array, Arrays
-from lightning_shard.weight.remote.encoding import decode, digest, encode
+from lightning_shard.weight.remote.arrays import Array, Arrays, shape_of, shard_on
+from lightning_shard.weight.remote.encoding import digest, encode
 from lightning_shard.weight.remote.gradients import Backpropagate, RowGradient
+from lightning_shard.weight.remote.materializing import materialize
 from lightning_shard.weight.remote.nodes import (
     Gradient,
     Leaf,
     LeafTest,
-    Local,
     Node,
-    Operand,
     OptimizerState,
     Stored,
-    TableLeaf,
     Weight,
-    detached,
     is_table_leaf,
-    substitute,
 )
-from lightning_shard.weight.remote.requests import Request, Store, lease_on, leased
+from lightning_shard.weight.remote.ordering import (
+    SharedRequest,
+    WriteOrder,
+    WriteSite,
+    group_equal_requests,
+    refuse_stale_replicas,
+)
+from lightning_shard.weight.remote.requests import Request, Store, lease_on
 from lightning_shard.weight.remote.tiles import WHAT, Tiling
+from lightning_shard.weight.remote.watching import WatchedCopies
 from lightning_shard.weight.remote.writes import Change
 
 _MARK = "_sharded_service"
@@ -62,20 +57,27 @@ _MARK = "_sharded_service"
 
 @dataclass(eq=False)
 class LazyStorage:
-    """What a tensor's storage is to the tensor and its views."""
+    """Takes the place of a tensor's storage: an expression, which the tensor and its views share."""
 
     service: Service
     table: Table  # that it was derived from
     node: Node
     is_alias: bool = False  # `node` is one of a table's own arrays: it follows changes, and writes go there
     real: Tensor | None = None  # its values, once this rank has them all. `node` then only gives the shape
-    on_write: Any = None  # called after `real` has changed
+    on_write: Callable[[], None] | None = None  # called after `real` has changed
     is_in_state_dict: bool = False
     gathered: Tensor | None = None  # between runs, it keeps its table's entry in `Service.gathered` alive
 
     def __post_init__(self) -> None:
-        if not (self.is_alias and isinstance(self.node, OptimizerState)):  # which would slow every step's checks
+        # Optimizer state is left out, since it lives through every step and would slow each one's checks.
+        if not (self.is_alias and isinstance(self.node, OptimizerState)):
             self.service.storages.add(self)
+
+    def must_outlast(self, is_changing: LeafTest) -> bool:
+        """Whether its values would change with these leaves, and should not."""
+        if self.real is not None or self.is_alias:
+            return False
+        return any(is_changing(use.leaf) for use in self.node.uses.values())
 
 
 class LazyStorages(WeakSet[LazyStorage]):
@@ -94,48 +96,39 @@ class LazyStorages(WeakSet[LazyStorage]):
             return iter(list(super().__iter__()))
 
 
-class Site(NamedTuple):
-    """Where a change comes from. See Note [One write for all ranks]."""
+@dataclass
+class _Question:
+    """What this rank is waiting to have served."""
 
-    call: CallSite
-    what: str
-    is_repeatable: bool  # it does no harm if one rank makes it after another has
-
-
-class _MaterializingHeader(NamedTuple):
-    digest: int  # of what this rank has to store
-    released: Sequence[int]  # see `RequestHeader`
-
-
-class _Asked(NamedTuple):
-    requests: Sequence[Request]
-    bodies: list[bytes]
-    site: Site | None
-    results: dict[bytes, Any]
+    requests: dict[bytes, Request]  # by their encoded bodies
+    site: WriteSite | None  # None for reads
+    results: dict[bytes, object] = field(default_factory=dict)
 
 
 class Service:
+    """One model's, on one rank."""
+
     def __init__(self, engine: LookupEngine) -> None:
         self.engine = engine
         self.arrays = Arrays({table.name: table for table in engine.tables}, engine.channel)
         self.storages = LazyStorages()
-        self.gathered: MutableMapping[Any, Tensor] = {}  # whole arrays by their leaves' keys, until they change
-        self.addressed: dict[Any, Tensor | None] = {}  # those whose address was asked for, which must stay valid
+        self.watched = WatchedCopies()
+        self.gathered: MutableMapping[Hashable, Tensor] = {}  # whole arrays by their leaves' keys, until they change
+        self.addressed: dict[Hashable, Tensor | None] = {}  # those whose address was asked for, which must stay valid
         self.budget: int | None = None  # the bytes that the plan may use of a device
-        self.gradients: dict[Any, Any] = {}  # requests that the running backward pass has recorded
+        self.gradients: dict[Hashable, Any] = {}  # requests that the running backward pass has recorded
         self.queries: Counter[str] = Counter()  # that this rank has scored against each table
-        self.is_quiet = False  # about gathers
+        self.is_quiet = False  # gathers do not warn
         self.is_stepping_whole = False  # see Note [Other optimizers step whole tables]
         self.is_closed = False  # the model is plain again
-        self._said: set[Any] = set()
-        self._copies: list[tuple[Tensor, int, Table]] = []  # see `watch`
-        self._released: list[int] = []
-        self._asked: _Asked | None = None
-        self._missed: dict[Site, tuple[Any, set[int]]] = {}  # changes that ran without some ranks, and when
+        self._warned: set[Hashable] = set()
+        self._question: _Question | None = None
+        self._write_order = WriteOrder(engine.channel)
 
     def connect(self, channel: Channel) -> None:
-        self.arrays.channel, channel.serve_requests = channel, self._serve
-        self._missed.clear()
+        self.arrays.channel = channel
+        channel.serve_requests = self._serve
+        self._write_order = WriteOrder(channel)
         self.addressed = {}
         # Between runs no step would ever drop a gathered table, so it lasts only as long as the tensor that was read.
         self.gathered = WeakValueDictionary() if channel.is_standby else {}
@@ -147,7 +140,7 @@ class Service:
         self.is_closed = True
         for table in self.engine.tables:
             vars(table.weight).pop(_MARK, None)
-        for held in (self.gathered, self.addressed, self.arrays.stored, self.arrays.states):
+        for held in (self.gathered, self.addressed, self.arrays.stored, self.arrays.states, self.watched.copies):
             held.clear()
 
     @property
@@ -161,77 +154,64 @@ class Service:
 
     def gathered_for(self, leaf: Leaf) -> Tensor | None:
         whole = self.gathered.get(leaf.key)
-        return whole if whole is not None and whole.dtype == leaf.dtype else None  # the model may have been cast
+        if whole is None or whole.dtype != leaf.dtype:  # the model may have been cast
+            return None
+        return whole
 
     def forget_gathered(self) -> None:
         self.gathered.clear()
         self.addressed.clear()
 
-    def warn_once(self, key: Any, message: str) -> None:
+    def warn_once(self, key: Hashable, message: str) -> None:
         """At the user's line."""
-        if key not in self._said:
-            self._said.add(key)
+        if key not in self._warned:
+            self._warned.add(key)
             site = call_site()
             warnings.warn_explicit(message, UserWarning, site.file, site.line)
 
     @contextmanager
     def quietly(self) -> Iterator[None]:
-        was_quiet, self.is_quiet = self.is_quiet, True
+        was_quiet = self.is_quiet
+        self.is_quiet = True
         try:
             yield
         finally:
             self.is_quiet = was_quiet
 
-    def watch(self, copy: Tensor, table: Table) -> Tensor:
-        """For a copy that plain torch would have made a view, so that a write to it is an error and is not lost."""
-        self._check_copies()
-        if copy.is_inference():  # which has no version
-            with torch.inference_mode(False):
-                copy = copy.clone()
-        self._copies.append((copy, compat.version(copy), table))
-        return copy
-
-    def _check_copies(self) -> None:
-        """Those that the user no longer holds are checked for the last time."""
-        if not self._copies:
-            return
-        written = [table for copy, version, table in self._copies if compat.version(copy) != version]
-        unwritten = [
-            (weakref.ref(x), version, table) for x, version, table in self._copies if compat.version(x) == version
-        ]
-        self._copies.clear()
-        self._copies += [(copy, version, table) for held, version, table in unwritten if (copy := held()) is not None]
-        if written:
-            raise RuntimeError(
-                f"Table '{written[0].name}' was written to through a view with another dtype, which is only a copy "
-                "while the table is sharded. Compute the new values, and `weight.copy_` them."
-            )
+    # Asking
 
     def ask(self, request: Request, is_repeatable: bool = False) -> Any:
+        """Returns what the request's `run` returns on this rank. For `is_repeatable`, see `WriteSite`."""
         return self.ask_all([request], is_repeatable)[0]
 
     def ask_all(self, requests: Sequence[Request], is_repeatable: bool = False) -> list[Any]:
         """Several reads, or one change."""
-        first, call, site = requests[0], call_site(), None
+        first = requests[0]
+        call = call_site()
         self._check_may_ask(call)
-        self._check_copies()
+        self.watched.check()
+        site = None
+        joint = None
         if isinstance(first, Change):
             self.engine.flush()  # queued lookups must see the earlier values
             what = f"{type(first).__name__} {[target.key for target in first.targets]}"
-            site = Site(call, what, is_repeatable or type(first) is Change)
+            site = WriteSite(call, what, is_repeatable or type(first) is Change)
+            if not site.is_repeatable:
+                joint = joint_write(call, repr(site))
         with plainly():
             bodies = [encode(request) for request in requests]
-        is_joint = site is not None and not site.is_repeatable
-        with self.channel.session(joint_write(call, repr(site)) if is_joint else None):
-            asked = self._asked = _Asked(requests, bodies, site, {})
-            released = list(self._released)
+
+        question = _Question(dict(zip(bodies, requests, strict=True)), site)
+        with self.channel.session(joint):
+            released = list(self.arrays.released)
+            header = RequestHeader(first.priority, digest(*bodies, repr(site).encode()), released)
+            self._question = question
             try:
-                header = RequestHeader(first.priority, digest(*bodies, repr(site).encode()), released)
                 self.channel.request(header, str(call))
             finally:
-                self._asked = None
-            del self._released[: len(released)]
-        return [asked.results.get(body) for body in bodies]
+                self._question = None
+            del self.arrays.released[: len(released)]
+        return [question.results.get(body) for body in bodies]
 
     def _check_may_ask(self, call: CallSite) -> None:
         if self.is_closed:
@@ -256,30 +236,28 @@ class Service:
             yield
 
     def store(self, node: Node, table: Table) -> Stored:
-        return self.ask(self._storing(node, table))
+        """Evaluate an expression, and keep its values in shards."""
+        return self.ask(Store.of(node, table.name))
 
     def allocate(self, node: Node, table: Table) -> Stored:
         """Every rank calls it, and fills its own shard."""
         number = self.arrays.allocate(node, table.name, self.channel.mesh.ranks)
-        return leased(node, number, self._released.append)
+        return Stored(node.shape, node.dtype, number, lease_on(self.arrays, number))
+
+    def new_state(self, table: Table, shape: tuple[int, ...], dtype: torch.dtype) -> OptimizerState:
+        """Every rank calls it, and enters its own shard in `arrays.states`."""
+        number = self.arrays.new_number(self.channel.mesh.ranks)
+        return OptimizerState(shape, dtype, table.name, number, lease_on(self.arrays, number))
 
     def in_whole_rows(self, leaf: Leaf) -> Array:
         """A collective. A copy of a leaf, with an even share of its rows on each rank."""
         self.channel.exchange_headers(WHAT)
         bands = self.arrays.row_bands(leaf)
-        own = next((band for band in bands if band.rank == self.channel.mesh.rank), None)
-        block = torch.empty(len(own.rows) if own else 0, leaf.width, dtype=leaf.dtype, device="cpu")
+        own = shard_on(self.channel.mesh.rank, bands)
+        copy = Array(bands, own, torch.empty(shape_of(own, leaf.width), dtype=leaf.dtype, device="cpu"))
         with self._serving():
-            Tiling(self.arrays, leaf, bands).write_to(copy := Array(bands, own, block))
+            Tiling(self.arrays, leaf, bands).write_to(copy)
         return copy
-
-    def new_state(self, table: Table, shape: tuple[int, ...], dtype: torch.dtype) -> OptimizerState:
-        """Every rank calls it, and enters its own shard in `arrays.states`."""
-        number = self.arrays.new_number(self.channel.mesh.ranks)
-        return OptimizerState(shape, dtype, table.name, number, lease_on(number, self._released.append))
-
-    def _storing(self, node: Node, table: Table) -> Store:
-        return Store(detached(node), table.name, Local(self._released.append))
 
     # Gradients
 
@@ -289,16 +267,25 @@ class Service:
         for table in self.engine.tables:
             table.gradient.begin_backward()
         if self.gathered:
-            self.gathered = {key: whole for key, whole in self.gathered.items() if key[0] is not Gradient}
+            for table in self.engine.tables:
+                self.gathered.pop(Gradient.key_of(table), None)
 
     def record(self, request: Backpropagate | RowGradient) -> None:
-        key = encode(request) if isinstance(request, Backpropagate) else (request.table, request.is_dense)
-        if self.gradients.setdefault(key, request) is not request:
+        """During the backward pass. Gradients of equal reads are summed here, and travel once."""
+        key: Hashable
+        if isinstance(request, Backpropagate):
+            key = encode(request)
+        else:
+            key = request.table, request.is_dense
+        if key in self.gradients:
             self.gradients[key].add(request)
+        else:
+            self.gradients[key] = request
 
     def send_gradients(self) -> None:
         """A collective, after the backward pass."""
-        requests, self.gradients = list(self.gradients.values()), {}
+        requests = list(self.gradients.values())
+        self.gradients = {}
         if requests:
             self.ask_all(requests)
         self.channel.exchange_headers("the gradients of the tables' weights")
@@ -307,34 +294,60 @@ class Service:
 
     def _serve(self, asking: Mapping[int, RequestHeader]) -> Collection[int]:
         """A collective. `asking` has the headers of the ranks whose turn it is. Returns those that were served."""
-        channel, own = self.channel, self._asked if self.channel.mesh.rank in asking else None
-        self._release({rank: header.released for rank, header in asking.items()})
-        envelope = own and (own.site, own.bodies)
-        is_shared = len(asking) == channel.mesh.size and len({header.digest for header in asking.values()}) == 1
-        envelopes = [envelope] * channel.mesh.size if is_shared else channel.all_gather_unannounced(WHAT, envelope)
-        sites: dict[Site | None, dict[int, list[bytes]]] = {}
-        for rank in asking:
-            site, bodies = envelopes[rank]  # type: ignore[misc]
-            sites.setdefault(site, {})[rank] = bodies
-        site = self._next_site(sites)
-        with self._serving():
-            requests = self._distinct(sites[site], own)
-            if site is None:
-                for body, (request, askers) in requests.items():
-                    result = _bound(request, askers).run(self.arrays, askers)
-                    if own and channel.mesh.rank in askers:
-                        own.results[body] = result
-            else:
-                self._materialize(next(iter(requests.values()))[0].affects)
-                changes = [_bound(request, askers) for request, askers in requests.values()]
-                type(changes[0]).run_together(self.arrays, changes)
-        return sites[site].keys()
+        mesh = self.channel.mesh
+        for rank, header in asking.items():
+            self.arrays.release(rank, header.released)
+        by_site = self._bodies_by_site(asking)
+        site = None
+        if None not in by_site:
+            site = self._write_order.choose({site: bodies for site, bodies in by_site.items() if site is not None})
+        bodies_by_rank = by_site[site]
+        question = _Question({}, site)
+        if self._question is not None and mesh.rank in bodies_by_rank:
+            question = self._question
 
-    def _release(self, numbers: Mapping[int, Sequence[int]]) -> None:
-        """Of the stored arrays that each rank no longer refers to. They ride in the headers of requests."""
-        for rank, own in numbers.items():
-            for number in own:
-                self.arrays.release(number, rank)
+        with self._serving():
+            shared = group_equal_requests(bodies_by_rank, question.requests, mesh.device)
+            if site is None:
+                for body, (request, askers) in shared.items():
+                    request.set_askers(askers)
+                    result = request.run(self.arrays, askers)
+                    if mesh.rank in askers:
+                        question.results[body] = result
+            else:
+                self._write(site, list(shared.values()))
+        return bodies_by_rank.keys()
+
+    def _bodies_by_site(self, asking: Mapping[int, RequestHeader]) -> dict[WriteSite | None, dict[int, list[bytes]]]:
+        """A collective. The encoded requests of each rank that asks. Reads have no site."""
+        mesh = self.channel.mesh
+        own: tuple[WriteSite | None, list[bytes]] = (None, [])
+        if self._question is not None and mesh.rank in asking:
+            own = self._question.site, list(self._question.requests)
+        digests = {header.digest for header in asking.values()}
+        if len(asking) == mesh.size and len(digests) == 1:
+            questions = [own] * mesh.size
+        else:
+            questions = self.channel.all_gather_unannounced(WHAT, own)
+        by_site: dict[WriteSite | None, dict[int, list[bytes]]] = {}
+        for rank in asking:
+            site, bodies = questions[rank]
+            by_site.setdefault(site, {})[rank] = bodies
+        return by_site
+
+    def _write(self, site: WriteSite, shared: Sequence[SharedRequest[Request]]) -> None:
+        """A collective. See Note [One write for all ranks]."""
+        changes = [request for request, _ in shared if isinstance(request, Change)]
+        counts = [len(askers) for _, askers in shared]
+        first = changes[0]
+        if sum(counts) < self.channel.mesh.size and not site.is_repeatable:
+            (target,) = first.targets
+            if isinstance(target, Weight) and self.arrays.tables[target.table].replicated:
+                refuse_stale_replicas(self.channel, self.engine.phases, target.table, site.call)
+        self._materialize(first.affects)
+        for request, askers in shared:
+            request.set_askers(askers)
+        first.run_together(self.arrays, changes, counts)
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
@@ -343,55 +356,21 @@ class Service:
             yield
         scratch.release(WHAT)
 
-    def _distinct(self, bodies: Mapping[int, list[bytes]], own: _Asked | None) -> dict[bytes, tuple[Any, list[int]]]:
-        """Each request once, with the ranks that made it."""
-        mine = dict(zip(own.bodies, own.requests, strict=True)) if own and self.channel.mesh.rank in bodies else {}
-        requests: dict[bytes, tuple[Any, list[int]]] = {}
-        for rank, theirs in bodies.items():
-            for body in dict.fromkeys(theirs):
-                if body not in requests:
-                    requests[body] = mine.get(body) or decode(body, self.channel.mesh.device), []
-                requests[body][1].append(rank)
-        return requests
-
-    def _next_site(self, sites: Mapping[Any, Collection[int]]) -> Site | None:
-        """Ranks at different writes: those that make an extra one are behind, and the fewer or earlier in the file."""
-        if None in sites:
-            return None
-        site = min(sites, key=lambda x: (len(sites[x]), x.call.line, min(sites[x])))
-        now = self.channel.turn
-        self._missed = {other: entry for other, entry in self._missed.items() if entry[0] == now}
-        if late := sorted(self._missed.get(site, (now, set()))[1] & set(sites[site])):
-            raise RuntimeError(
-                f"Ranks {late} reached the write to a table at {site.call} after other ranks had made it, "
-                "so it would be made twice. Before it, the ranks made different writes. Make each write on every rank, "
-                "or call `trainer.strategy.barrier()` after those that only some make."
-            )
-        if not site.is_repeatable:
-            self._missed[site] = now, set(self.channel.mesh.ranks) - set(sites[site])
-        return site
-
     # Materializing. See Note [Derived tensors are computed before their table is written].
 
     def readers(self, is_changing: LeafTest) -> list[LazyStorage]:
-        """This rank's storages whose values would change with these leaves, and should not."""
+        """This rank's storages that have to be materialized before these leaves change."""
         if not self.storages:
             return []
-        return [
-            storage
-            for storage in self.storages
-            if storage.real is None
-            and not storage.is_alias
-            and any(is_changing(x.leaf) for x in storage.node.uses.values())
-        ]
+        return [storage for storage in self.storages if storage.must_outlast(is_changing)]
 
     def has_to_materialize(self, is_changing: LeafTest) -> bool:
         """Materializing also frees what this rank has released, which would otherwise wait for its next request."""
-        return bool(self._released or self.readers(is_changing))
+        return bool(self.arrays.released or self.readers(is_changing))
 
     def prepare_change(self, point: str, is_changing: LeafTest = is_table_leaf) -> None:
         """A collective, before the ranks change their shards of these leaves by themselves."""
-        self._check_copies()
+        self.watched.check()
         self.forget_gathered()
         if any(self.channel.all_gather_int(point, self.has_to_materialize(is_changing))):
             self.materialize(is_changing)
@@ -404,39 +383,11 @@ class Service:
 
     def _materialize(self, is_changing: LeafTest) -> None:
         self.forget_gathered()
-        waiting: dict[bytes, tuple[Store, list[tuple[LazyStorage, TableLeaf | None]]]] = {}
-        for storage in self.readers(is_changing):
-            # Gradients may still flow through a differentiable expression, so it keeps its form and reads a copy.
-            changing: dict[Any, Any] = {x.leaf.key: x.leaf for x in storage.node.uses.values() if is_changing(x.leaf)}
-            for leaf in changing.values() if storage.node.is_differentiable else [None]:
-                request = self._storing(leaf or storage.node, self.arrays.tables[leaf.table] if leaf else storage.table)
-                waiting.setdefault(encode(request), (request, []))[1].append((storage, leaf))
-        own = _Asked([waiting[body][0] for body in sorted(waiting)], sorted(waiting), None, {})
-        released = list(self._released)
-        headers = self.channel.all_gather_headers(WHAT, _MaterializingHeader(digest(*own.bodies), released))
-        del self._released[: len(released)]
-        self._release({rank: header.released for rank, header in enumerate(headers)})
-        bodies = [own.bodies] * len(headers)
-        if len({header.digest for header in headers}) > 1:
-            bodies = self.channel.all_gather_unannounced(WHAT, own.bodies)
-        for body, (request, askers) in self._distinct(dict(enumerate(bodies)), own).items():
-            stored = _bound(request, askers).run(self.arrays, askers)
-            for storage, leaf in waiting.get(body, (None, ()))[1]:
-                snapshot = replace(stored, snapshot_of=leaf and leaf.gradient_to)
-                storage.node = substitute(storage.node, leaf.key, snapshot) if leaf else stored
+        materialize(self.arrays, self.readers(is_changing), is_changing)
 
 
 def joint_write(call: CallSite, what: str) -> JointWrite:
     return JointWrite(digest(repr((call, what)).encode()), str(call))
-
-
-def _bound(request: Request, askers: Sequence[int]) -> Any:
-    """Tell a request's operands which ranks hold them."""
-    for node in request.nodes:
-        for use in node.uses.values():
-            if isinstance(use.leaf, Operand):
-                use.leaf.tensor.holders = askers
-    return request
 
 
 def service_of(table: Table) -> Service:

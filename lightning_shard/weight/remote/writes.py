@@ -2,9 +2,10 @@
 
 Note [One write for all ranks]
 Every rank runs the same hook, but there is one table. So the writes that ranks make from one line of code are one
-write: each is worked out from the values before any of them, and where several change an element the lowest rank
-wins. Equal writes therefore happen once, and writes to different rows all happen. The exception is `index_add_` and its
-like: calls that differ between the ranks, as with each rank's own batch, add up.
+write, and each is worked out from the values before any of them. If all are equal the write happens once, which leaves
+what DDP leaves in each replica. Otherwise every change happens, and where several ranks change an element the lowest
+wins, as rank 0's replica is the one that DDP saves. The exception is `index_add_` and its like: once the calls differ,
+as with each rank's own batch, every rank's addition counts.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -20,14 +22,14 @@ from torch import Tensor
 from lightning_shard.plan.placement import overlap
 from lightning_shard.store.gradients import sparse_rows, touched_rows
 from lightning_shard.weight.remote.arrays import Array, Arrays, within
-from lightning_shard.weight.remote.nodes import Gradient, Leaf, Local, Map, Node, TableLeaf, Weight, rows_of
+from lightning_shard.weight.remote.nodes import Gradient, Leaf, Map, Node, Stored, TableLeaf, Weight, rows_of
 from lightning_shard.weight.remote.requests import Priority, Request, Store, on_touched_rows
 from lightning_shard.weight.remote.tiles import WHAT, Tiling, seen_from
 
 
 @dataclass
 class Change(Request):
-    """As it stands it changes nothing: it gives a rank its turn to write to its own shards."""
+    """The base class changes nothing itself. It gives a rank its turn to write to its own shards."""
 
     targets: tuple[TableLeaf, ...]
 
@@ -39,8 +41,8 @@ class Change(Request):
         return any(leaf.key == target.key for target in self.targets)
 
     @classmethod
-    def run_together(cls, arrays: Arrays, changes: Sequence[Self]) -> None:
-        """A collective. `changes` differ from each other, have the same targets, and are in rank order."""
+    def run_together(cls, arrays: Arrays, changes: Sequence[Self], counts: Sequence[int]) -> None:
+        """A collective. `changes` differ, have the same targets and are in rank order. `counts` ranks made each."""
 
 
 @dataclass
@@ -50,34 +52,42 @@ class Write(Change):
     start: int
     node: Node
 
+    @property
+    def rows(self) -> range:
+        return range(self.start, self.start + self.node.shape[0])
+
     @classmethod
-    def run_together(cls, arrays: Arrays, changes: Sequence[Write]) -> None:
+    def run_together(cls, arrays: Arrays, changes: Sequence[Write], counts: Sequence[int]) -> None:
         (target,) = changes[0].targets
-        by_rows: dict[range, list[Node]] = {}
-        for change in changes:
-            by_rows.setdefault(range(change.start, change.start + change.node.shape[0]), []).append(change.node)
-        merged = {rows: _merged(target, rows, nodes) for rows, nodes in by_rows.items()}
-        # An earlier write must not change what a later one reads.
-        early = {rows: node for rows, node in merged.items() if _reads(node, target, set(merged) - {rows})}
-        stored = {rows: Store(node, target.table, Local(None)).run(arrays, [0]) for rows, node in early.items()}
-        for rows, node in reversed(merged.items()):
+        merged = _merge(target, changes)
+        # What reads rows that are written before it is done must be evaluated first.
+        stored: dict[range, Stored] = {}
+        for rows, node in merged.items():
+            if _reads_other_rows(node, target, rows, merged):
+                stored[rows] = Store(node, target.table).run_without_lease(arrays, holders=[0])
+        for rows, node in merged.items():
             _write(arrays, target, rows.start, stored.get(rows, node))
-        for leaf in stored.values():
-            arrays.release(leaf.number, 0)
+        arrays.release(0, [leaf.number for leaf in stored.values()])
 
 
-def _merged(target: TableLeaf, rows: range, nodes: Sequence[Node]) -> Node:
-    if len(nodes) == 1:
-        return nodes[0]
-    return Map(nodes[0].shape, target.dtype, _first_change, (rows_of(target, rows), *nodes), {}, True)
-
-
-def _reads(node: Node, target: TableLeaf, spans: Collection[range]) -> bool:
-    shifts = [use.shift for use in node.uses.values() if use.leaf.key == target.key]
-    return any(overlap(range(shift, shift + node.shape[0]), rows) for shift in shifts for rows in spans)
+def _merge(target: TableLeaf, writes: Sequence[Write]) -> dict[range, Node]:
+    """The new values of the written rows, in ranges that do not overlap."""
+    edges = sorted({edge for write in writes for edge in (write.rows.start, write.rows.stop)})
+    merged: dict[range, Node] = {}
+    for start, stop in pairwise(edges):
+        rows = range(start, stop)
+        covering = [write for write in writes if start in write.rows]
+        nodes = [rows_of(write.node, range(start - write.start, stop - write.start)) for write in covering]
+        if len(nodes) == 1:
+            merged[rows] = nodes[0]
+        elif nodes:
+            before = rows_of(target, rows)
+            merged[rows] = Map(nodes[0].shape, target.dtype, _first_change, (before, *nodes), is_pointwise=True)
+    return merged
 
 
 def _first_change(before: Tensor, *candidates: Tensor) -> Tensor:
+    """For each element, the first candidate that differs from `before`."""
     result = before
     for candidate in reversed(candidates):
         result = torch.where(differs(candidate, before), candidate, result)
@@ -88,26 +98,33 @@ def differs(after: Tensor, before: Tensor) -> Tensor:
     return (after != before) & ~(after.isnan() & before.isnan())
 
 
+def _reads_other_rows(node: Node, target: TableLeaf, rows: range, written: Collection[range]) -> bool:
+    """Whether the new values of `rows` depend on written rows of the target, other than each row on itself."""
+    for use in node.uses.values():
+        if use.leaf.key == target.key and use.shift != rows.start:
+            read = range(use.shift, use.shift + len(rows))
+            if any(overlap(read, other) for other in written):
+                return True
+    return False
+
+
 def _write(arrays: Arrays, target: TableLeaf, start: int, node: Node) -> None:
-    if any(use.leaf.key == target.key and use.shift != start for use in node.uses.values()):
-        # Early tiles would overwrite rows that later ones read.
-        stored = Store(node, target.table, Local(None)).run(arrays, [0])
-        _write(arrays, target, start, stored)
-        arrays.release(stored.number, 0)
-        return
-    is_own_function = all(use.leaf.key == target.key for use in node.uses.values())
-    sparse = on_touched_rows(arrays, node) if is_own_function else None
-    with _writing(arrays, target, is_done=sparse is not None) as array:
-        if sparse is not None:
-            touched_rows(array.block)[1].copy_(sparse[1])
-        else:
+    touched = None
+    if all(use.leaf.key == target.key for use in node.uses.values()):
+        touched = on_touched_rows(arrays, node)
+    with _writing(arrays, target, keeps_sparse_rows=touched is not None) as array:
+        if touched is None:
             Tiling(arrays, node, seen_from(node, array.shards, start)).write_to(array, start)
+        else:
+            _, values = touched_rows(array.block)
+            values.copy_(touched.values)
 
 
 @contextmanager
-def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterator[Array]:
-    """A sparse gradient is made dense for the write. Which rows it has matters to Adam, so it is made sparse again."""
-    array, table = arrays.for_writing(target), arrays.tables[target.table]
+def _writing(arrays: Arrays, target: TableLeaf, keeps_sparse_rows: bool = False) -> Iterator[Array]:
+    """A collective. Yields the array to write to, which is dense unless the write `keeps_sparse_rows`."""
+    table = arrays.tables[target.table]
+    array = arrays.for_writing(target)
     if isinstance(target, Weight) and table.codec.rounds:
         array.codec = table.codec
         # Rank 0's seed, since a rank that only serves may already have counted the next step.
@@ -115,18 +132,18 @@ def _writing(arrays: Arrays, target: TableLeaf, is_done: bool = False) -> Iterat
     if not isinstance(target, Gradient):
         yield array
         return
-    before = array.block
-    is_converted = before.is_sparse and not is_done
-    yield arrays.dense_gradient(target.table) if is_converted else array
-    after, has_new_rows = table.gradient.value, False
-    assert after is not None
-    if is_converted:
-        rows = touched_rows(before)[0]
-        has_new_rows = bool(after.any(1).index_fill_(0, rows, False).any())
+
+    # Which rows a sparse gradient has matters to Adam. So it becomes sparse again, unless any rank has written others.
+    old_rows = None
+    if array.block.is_sparse and not keeps_sparse_rows:
+        old_rows, _ = touched_rows(array.block)
+        array = arrays.dense_gradient(target.table)
+    yield array
+    has_new_rows = old_rows is not None and bool(array.block.any(1).index_fill_(0, old_rows, False).any())
     if any(arrays.channel.all_gather_int(WHAT, has_new_rows)):
         arrays.dense_gradient(target.table)
-    elif is_converted:
-        table.gradient.assign(sparse_rows(rows, after[rows], table.local_shape))
+    elif old_rows is not None:
+        table.gradient.assign(sparse_rows(old_rows, array.block[old_rows], table.local_shape))
 
 
 @dataclass
@@ -139,32 +156,46 @@ class RowWrite(Change):
     adds: bool = False
 
     @classmethod
-    def run_together(cls, arrays: Arrays, changes: Sequence[RowWrite]) -> None:
+    def run_together(cls, arrays: Arrays, changes: Sequence[RowWrite], counts: Sequence[int]) -> None:
+        if len(changes) == 1:  # see Note [One write for all ranks]
+            counts = [1]
         with _writing(arrays, changes[0].targets[0]) as array:
-            for change in reversed(changes) if array.own else ():
-                change._apply(array)
+            for change, count in zip(reversed(changes), reversed(counts), strict=True):  # the lowest rank is last
+                change._apply(array, count)
 
-    def _apply(self, array: Array) -> None:
-        assert array.own is not None
-        part, cols, device = within(self.ids, array.own.rows), array.own.cols, array.block.device
-        values, changed = (x[part, cols.start : cols.stop].to(device) for x in (self.values, self.changed))
-        before = array.select(self.ids[part])
-        after = torch.where(changed, before + values if self.adds else values, before)
+    def _apply(self, array: Array, count: int) -> None:
+        if array.own is None:
+            return
+        device = array.block.device
+        part = within(self.ids, array.own.rows)
+        cols = array.own.cols
         ids = self.ids[part].to(device)
+        values = self.values[part, cols.start : cols.stop].to(device)
+        changed = self.changed[part, cols.start : cols.stop].to(device)
+
+        before = array.select(ids)
+        if self.adds:
+            values = before.add(values, alpha=count)
+        after = torch.where(changed, values, before)
         array.block.index_copy_(0, ids - array.own.rows.start, array.rounded(after, ids, cols))
 
 
 @dataclass
 class SetSparseGradient(Change):
+    """`weight.grad = sparse`. The lowest rank's tensor is taken."""
+
     ids: Tensor  # ascending
-    values: Tensor
+    values: Tensor  # [ids, cols]
 
     @classmethod
-    def run_together(cls, arrays: Arrays, changes: Sequence[SetSparseGradient]) -> None:
-        first, table = changes[0], arrays.tables[changes[0].targets[0].table]
-        rows, cols = (table.shard.rows, table.shard.cols) if table.shard else (range(0), range(table.cols))
-        part, device = within(first.ids, rows), table.local.device
+    def run_together(cls, arrays: Arrays, changes: Sequence[SetSparseGradient], counts: Sequence[int]) -> None:
+        first = changes[0]
+        table = arrays.tables[first.targets[0].table]
+        rows, cols = range(0), range(table.cols)
+        if table.shard is not None:
+            rows, cols = table.shard.rows, table.shard.cols
+        device = table.local.device
+        part = within(first.ids, rows)
         values = first.values[part, cols.start : cols.stop].to(device, copy=True).contiguous()
-        gradient = sparse_rows(first.ids[part].to(device) - rows.start, values, table.local_shape)
-        table.gradient.assign(gradient)
+        table.gradient.assign(sparse_rows(first.ids[part].to(device) - rows.start, values, table.local_shape))
         table.gradient.is_dense_in_torch = False

@@ -12,6 +12,7 @@ from lightning_shard.weight import writes
 from lightning_shard.weight.dispatch import dispatch
 from lightning_shard.weight.remote.nodes import Gradient, Weight, bare_leaf
 from lightning_shard.weight.remote.service import Service, service_of
+from lightning_shard.weight.remote.watching import Tie
 from lightning_shard.weight.remote.writes import SetSparseGradient
 from lightning_shard.weight.views import Call, View
 
@@ -55,6 +56,16 @@ def assign(table: Table, kind: type[Weight | Gradient], value: View | Tensor) ->
         dispatch(Call(Tensor.copy_, "copy_", (target, value), {}))
     if isinstance(value, Tensor):
         watch_assigned(table, value, kind)
+    elif kind is Weight and value.service is service:
+        _watch_tie(table, value)
+
+
+def _watch_tie(table: Table, value: View) -> None:
+    """Not yet an error, since it may be the first half of a swap of two tables' `data`."""
+    other = value.storage.table
+    if value.storage.is_alias and isinstance(value.storage.node, Weight) and other is not table:
+        is_trained = table.weight.requires_grad or other.weight.requires_grad
+        value.service.watched.ties.append(Tie((Weight.of(table), Weight.of(other)), is_trained, tied_by_data(table)))
 
 
 def watch_assigned(table: Table, value: Tensor, kind: type[Weight | Gradient] = Weight) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.models import assert_same, fit, train_plainly
+from tests.models import fit
 from tests.ranks import rank, world
 from tests.whole import ITEMS, LAYOUTS, WIDTH, Recommender, batch_of, calling, check, gathering, named
 
@@ -57,23 +57,20 @@ def test_every_ranks_change_is_made_and_rank_zeros_wins_where_they_meet(ranks):
 
 
 def writes_alone_to_a_replica():
-    def halve(module, waits=False):
-        if rank() == 0:
+    def halve(module):
+        if module.global_rank == 0:
             module.item.weight.data.mul_(0.5)
-        if waits:
+
+    def halve_and_wait(module):
+        halve(module)
+        if module._trainer:
             module.trainer.strategy.barrier()
 
-    reference = Recommender(optimizer="sgd")
-    reference.item.weight.data.mul_(0.5)
-    train_plainly(reference, 2, batch_of)
-    replicated = {"*": LAYOUTS["data_parallel"]}
-    for tables, hook in ((ROW_WISE, halve), (replicated, lambda module: halve(module, waits=True))):
-        trainer = fit(Recommender(optimizer="sgd"), tables, 2, batch_of, callbacks=[calling(on_train_start=hook)])
-        assert_same(trainer, reference)
-
-    for name in ("on_train_start", "on_train_batch_start", "on_train_batch_end"):
+    check("row_wise", after_batch=halve, steps=5, optimizer="sgd")
+    check("data_parallel", after_batch=halve_and_wait, steps=5, optimizer="sgd")
+    for name in ("on_train_batch_start", "on_train_batch_end"):
         with named(name), pytest.raises(RuntimeError, match=r"data_parallel table 'item'.*ranks \[1\].*barrier"):
-            fit(Recommender(), replicated, 2, batch_of, callbacks=[calling(**{name: halve})])
+            fit(Recommender(), {"*": LAYOUTS["data_parallel"]}, 5, batch_of, callbacks=[calling(**{name: halve})])
 
 
 def test_no_step_uses_a_replica_that_another_ranks_write_has_outdated(ranks):
@@ -123,6 +120,28 @@ def writes_to_what_was_assigned():
 
 def test_a_write_to_a_tensor_that_was_assigned_is_an_error_and_is_not_lost(ranks):
     ranks(2).run(writes_to_what_was_assigned)
+
+
+def ties_two_tables_by_data():
+    def build(model):
+        model.user = torch.nn.Embedding(ITEMS, WIDTH)
+
+    def swap(model):
+        model.user.weight.data, model.item.weight.data = model.item.weight.data, model.user.weight.data
+
+    def tie(model):
+        model.user.weight.data = model.item.weight.data
+
+    _, model, _ = check("row_wise", build=build, after_batch=swap, steps=2)
+    tie(model)
+    with pytest.raises(RuntimeError, match="'user' is sharded, so it cannot share its memory"):
+        model.item.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="'user' is sharded, so it cannot share its memory"):
+        fit(Recommender(build=build), ROW_WISE, 1, batch_of, callbacks=[calling(on_train_start=tie)])
+
+
+def test_tables_can_swap_their_data_but_not_share_it(ranks):
+    ranks(2).run(ties_two_tables_by_data)
 
 
 def casts_there_and_back():

@@ -38,6 +38,7 @@ from lightning_shard.weight.remote.nodes import (
     OptimizerState,
     Stored,
     Weight,
+    is_stepped,
     is_table_leaf,
 )
 from lightning_shard.weight.remote.ordering import (
@@ -197,6 +198,7 @@ class Service:
             what = f"{type(first).__name__} {[target.key for target in first.targets]}"
             site = WriteSite(call, what, is_repeatable or type(first) is Change)
             if not site.is_repeatable:
+                self.watched.check_ties_before_write(first.affects)
                 joint = joint_write(call, repr(site))
         with plainly():
             bodies = [encode(request) for request in requests]
@@ -370,7 +372,10 @@ class Service:
 
     def prepare_change(self, point: str, is_changing: LeafTest = is_table_leaf) -> None:
         """A collective, before the ranks change their shards of these leaves by themselves."""
-        self.watched.check()
+        if self.watched.copies:
+            self.watched.check()
+        if self.watched.ties and is_changing is is_stepped:
+            self.watched.check_ties_before_step()
         self.forget_gathered()
         if any(self.channel.all_gather_int(point, self.has_to_materialize(is_changing))):
             self.materialize(is_changing)

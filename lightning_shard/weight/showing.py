@@ -18,6 +18,7 @@ from lightning_shard.weight.remote.nodes import Weight
 from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
 from lightning_shard.weight.remote.writes import Change
 from lightning_shard.weight.tensors import ShardedTensor
+from lightning_shard.weight.torchscript import guard_script_modules
 from lightning_shard.weight.views import View
 
 _IS_PARAMETER = "_is_param"  # by which `isinstance` takes a tensor of another class for an `nn.Parameter`
@@ -25,6 +26,7 @@ _IS_PARAMETER = "_is_param"  # by which `isinstance` takes a tensor of another c
 
 def show_whole(table: Table) -> None:
     """When the table gets its first place, and whenever its dtype or its device may have changed."""
+    guard_script_modules()
     weight = table.weight
     shape = (table.rows, table.cols)
     whole = compat.strided_wrapper_tensor(ShardedTensor, shape, (table.cols, 1), 0, table.dtype, table.device)

@@ -15,9 +15,13 @@ def refuse_tracing(table: Table) -> None:
     service = service_of(table)
     is_exporting = Phase.FORWARD not in service.engine.phases.activities and torch.compiler.is_exporting()
     if is_exporting or compat.is_tracing():
-        raise RuntimeError(
-            f"Table '{table.name}' is sharded, so a traced or exported model could not look it up. Call "
-            "`strategy.unshard()` on every rank first."
-        )
+        raise tracing_error(table)
     if service.watched.copies:
         service.watched.check()
+
+
+def tracing_error(table: Table) -> RuntimeError:
+    return RuntimeError(
+        f"Table '{table.name}' is sharded, so a traced or exported model could not look it up. Call "
+        "`strategy.unshard()` on every rank first."
+    )

@@ -1,5 +1,6 @@
 """Ranks that do different things with a table, and code that wants its own shard."""
 
+import io
 import time
 import warnings
 from datetime import timedelta
@@ -178,6 +179,29 @@ def after_the_run():
 
 def test_what_needs_the_plain_model_names_unshard_and_leaves_it_possible(ranks):
     ranks(2).run(after_the_run)
+
+
+class Holder(torch.nn.Module):
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+
+    def forward(self, ids):
+        return ids + 1
+
+
+def scripts_a_module_that_holds_the_weight():
+    fit(model := Recommender(), ROW_WISE, 1, batch_of)
+    weight = model.item.weight
+    for held in (weight, weight.detach(), [weight.detach() * 2]):
+        with pytest.raises(RuntimeError, match=r"'item' is sharded.*unshard\(\)"):
+            torch.jit.save(torch.jit.script(Holder(held)), io.BytesIO())
+    torch.jit.save(torch.jit.script(Holder(torch.tensor(weight))), io.BytesIO())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_gets_no_tensor_whose_memory_it_would_crash_on(ranks):
+    ranks(2).run(scripts_a_module_that_holds_the_weight)
 
 
 def warns_of_gathers():

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
-from tests.models import fit
+from tests.models import assert_same, fit, make_trainer, train_plainly
 from tests.ranks import rank, world
 from tests.whole import ITEMS, LAYOUTS, WIDTH, Recommender, batch_of, calling, check, gathering, named
 
@@ -66,11 +67,22 @@ def writes_alone_to_a_replica():
         if module._trainer:
             module.trainer.strategy.barrier()
 
-    check("row_wise", after_batch=halve, steps=5, optimizer="sgd")
-    check("data_parallel", after_batch=halve_and_wait, steps=5, optimizer="sgd")
+    def fit_on_exact_loader(layout, **hooks):
+        """Its length is trusted, so most batches begin without a wait for the other ranks."""
+        batches = DataLoader([batch_of(rank(), step) for step in range(8)], batch_size=None)
+        trainer = make_trainer({"*": LAYOUTS[layout]}, callbacks=[calling(**hooks)], use_distributed_sampler=False)
+        trainer.fit(Recommender(optimizer="sgd"), batches)
+        return trainer
+
+    reference = Recommender(optimizer="sgd")
+    for step in range(8):
+        halve(train_plainly(reference, 1, batch_of, first=step))
+    assert_same(fit_on_exact_loader("row_wise", on_train_batch_end=halve), reference)
+    assert_same(fit_on_exact_loader("data_parallel", on_train_batch_end=halve_and_wait), reference)
+    check("data_parallel", after_batch=halve)
     for name in ("on_train_batch_start", "on_train_batch_end"):
         with named(name), pytest.raises(RuntimeError, match=r"data_parallel table 'item'.*ranks \[1\].*barrier"):
-            fit(Recommender(), {"*": LAYOUTS["data_parallel"]}, 5, batch_of, callbacks=[calling(**{name: halve})])
+            fit_on_exact_loader("data_parallel", **{name: halve})
 
 
 def test_no_step_uses_a_replica_that_another_ranks_write_has_outdated(ranks):

@@ -203,7 +203,7 @@ def run_chains(tables, seeds):
         (2, "column_wise", "row_wise"),
         pytest.param(2, "cached", "column_wise", marks=pytest.mark.slow),
         pytest.param(2, "table_wise", "data_parallel", marks=pytest.mark.slow),
-        (2, "data_parallel", "cached"),
+        pytest.param(2, "data_parallel", "cached", marks=pytest.mark.slow),
         pytest.param(1, "row_wise", "cached", marks=pytest.mark.slow),
         (4, "grid", "row_wise"),
     ],

@@ -107,7 +107,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("layout", ["row_wise", "column_wise", "cached", "data_parallel"])
+@pytest.mark.parametrize(
+    "layout", ["row_wise", "column_wise", pytest.param("cached", marks=pytest.mark.slow), "data_parallel"]
+)
 def test_changes_to_the_object_equal_plain_torch(ranks, layout):
     ranks(2).run(run_cases, layout)
 

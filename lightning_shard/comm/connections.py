@@ -6,8 +6,9 @@ group. A thread on every rank watches for notices. A rank that has started more 
 waiting for something that will not come, such as DDP's reduction, so its thread closes that rank's connections and
 tells all others to close theirs. Every rank must close its own: aborting an NCCL communicator frees no other rank.
 
-A rank that has long been asking for rows alone leaves its counts for every group, the user's too. Another gives up on
-it only if it is ahead on a group of both, and cannot get past that collective. A slow rank is left alone.
+A rank that reads a table alone can be blocked too, if the others wait for it in a collective of the user's. After a
+while it publishes its count of collectives for every group. Another rank closes the connections only if it has started
+more on a group that they share, and cannot get past that collective. So a rank that is merely slow is left alone.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from lightning_shard import compat
 from lightning_shard.comm.mesh import Mesh
@@ -37,9 +39,11 @@ _UNUSED_TAG = 1 << 20
 
 
 class Notice(NamedTuple):
+    """What a rank that has failed, or that closes its connections, leaves in the store."""
+
     message: str  # empty from a rank that only closes, and knows no cause
-    collectives: int
-    closing: bool
+    collectives: int  # that it has started on the default group
+    closing: bool  # it tells every rank to close its connections
     groups: Sequence[str]  # the names of further groups to close, on which ranks are stuck
 
 
@@ -50,21 +54,23 @@ class Connections:
 
     def __init__(self, mesh: Mesh, may_use_sockets: bool) -> None:
         """A collective."""
-        data, control = mesh.data_group, mesh.control_group
-        assert data is not None and control is not None
-        self.data, self.control = data, control
-        self._is_gloo = dist.get_backend(data) == "gloo"
-        self.counter = CollectiveCounter(data, control)
-        self.store: Any = self.control.get_group_store()
+        assert mesh.data_group is not None and mesh.control_group is not None
+        self.data = mesh.data_group
+        self.control = mesh.control_group
+        self._is_gloo = dist.get_backend(self.data) == "gloo"
+        self.counter = CollectiveCounter(self.data, self.control)
+        self.store: Any = self.control.get_group_store()  # torch's stubs lack its `append` and `clone`
         # torchrun keeps its store when it restarts the ranks, with the notices of the attempt that failed.
         attempt = [uuid.uuid4().hex]
         with torch.inference_mode(False):
             dist.broadcast_object_list(attempt, 0, group=self.control)
         self.name = f"lightning_shard/{attempt[0]}"
         self.sockets = HostSockets.connect(self.control, self.name) if may_use_sockets else None
-        self.closed, self._cause = False, ""
+        self.closed = False
+        self._cause = ""  # the failures that were known when they were closed
         self._settled = 0  # failures that all ranks have heard of with the connections intact
-        self._closing, self._stop = threading.Lock(), threading.Event()
+        self._closing = threading.Lock()
+        self._stop = threading.Event()
         self._watcher: threading.Thread | None = None
         self.question: str | None = None  # what to say if this rank's present request is never answered
 
@@ -77,14 +83,18 @@ class Connections:
 
     @property
     def collectives(self) -> int:
+        """How many this rank has started on the default group."""
         return compat.collectives_started(self.data)
 
     def post(self, message: str, closing: bool = False, groups: Sequence[str] = ()) -> None:
+        """Leave a notice for the other ranks' watching threads."""
+        notice = Notice(message, self.collectives, closing, groups)
         with suppress(RuntimeError):  # the store has gone with its process
-            self.store.append(self._key, json.dumps(Notice(message, self.collectives, closing, groups)) + "\n")
+            self.store.append(self._key, json.dumps(notice) + "\n")
 
     @contextmanager
     def asking(self, complaint: str) -> Iterator[None]:
+        """Around a wait for an answer. If it can never come, all ranks raise `complaint`."""
         self.question = complaint
         try:
             yield
@@ -100,8 +110,9 @@ class Connections:
         return f"{self.name}/failure/{self._settled}"
 
     def _notices(self, key: str) -> list[Notice]:
-        lines = self.store.get(key).splitlines() if self.store.check([key]) else []
-        return [Notice(*json.loads(line)) for line in lines]
+        if not self.store.check([key]):
+            return []
+        return [Notice(*json.loads(line)) for line in self.store.get(key).splitlines()]
 
     def close(self) -> str:
         """End every wait of this rank and tell the others to do so. Returns the ranks' failures, if any are known."""
@@ -111,7 +122,8 @@ class Connections:
             notices: list[Notice] = []
             with suppress(RuntimeError):
                 notices = self._notices(self._key)
-            self._cause = "\n".join(dict.fromkeys(notice.message for notice in notices if notice.message))
+            messages = dict.fromkeys(notice.message for notice in notices if notice.message)
+            self._cause = "\n".join(messages)
             self.closed = True
             if not any(notice.closing for notice in notices):
                 self.post("", closing=True)
@@ -122,19 +134,22 @@ class Connections:
                 # A collective that starts during the abort can kill the process. `closed` stops the package's next one,
                 # and this lets one that is already past that check be queued first.
                 time.sleep(_POLL)
-            if self.sockets is not None:
-                self.sockets.shut_down()
-            _close_gloo(self.control)
-            if devices.simulated or not self._is_gloo:
-                with suppress(RuntimeError):
-                    self.data.abort()
-            if self._is_gloo:
-                _close_gloo(self.data)
-            stuck = {name for notice in notices for name in notice.groups}
-            for name, group in self.counter.groups().items():
-                if name in stuck and group is not self.data:
-                    _close_users_group(group)
+            self._close_groups(stuck={name for notice in notices for name in notice.groups})
             return self._cause
+
+    def _close_groups(self, stuck: set[str]) -> None:
+        """Close the package's own, and those of the user's that are named in `stuck`."""
+        if self.sockets is not None:
+            self.sockets.shut_down()
+        _close_gloo(self.control)
+        if devices.simulated or not self._is_gloo:
+            with suppress(RuntimeError):
+                self.data.abort()
+        if self._is_gloo:
+            _close_gloo(self.data)
+        for name, group in self.counter.groups().items():
+            if name in stuck and group is not self.data:
+                _close_users_group(group)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -157,30 +172,37 @@ class Connections:
 
     def _watch(self, stop: threading.Event, thread: int) -> None:
         """`thread` is the one that runs the Trainer."""
-        own, others = _OwnQuestion(self), _OthersQuestion(self, thread)
+        publisher = _WaitPublisher(self)
+        detector = _DeadlockDetector(self, thread)
         while not stop.wait(_POLL) and not self.closed:
-            started, key = self.collectives, self._key  # in this order, or the count could be from after `settle`
+            started = self.collectives  # before the key is read, or the count could be from after `settle`
+            key = self._key
             try:
                 is_blocked = any(notice.closing or notice.collectives < started for notice in self._notices(key))
-                own.publish(f"{key}/asking")
-                is_blocked = others.give_up(f"{key}/asking") or is_blocked
+                publisher.poll(f"{key}/asking")
+                if detector.poll(f"{key}/asking"):
+                    is_blocked = True
             except RuntimeError:  # the store has gone, and so has rank 0 or its launcher
                 is_blocked = True
             if is_blocked:
                 self.close()
 
 
-class _OwnQuestion:
-    """Tells the other ranks when this one has long been asking."""
+class _WaitPublisher:
+    """Tells the other ranks when this one has long been waiting for an answer."""
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
         self._question: str | None = None
-        self._polls = 0  # for which it has been asked
+        self._polls = 0  # for which it has been the same
 
-    def publish(self, key: str) -> None:
-        question, was_published = self._connections.question, self._polls >= _PATIENCE
-        self._polls = self._polls + 1 if question and question is self._question else 0
+    def poll(self, key: str) -> None:
+        question = self._connections.question
+        was_published = self._polls >= _PATIENCE
+        if question and question is self._question:
+            self._polls += 1
+        else:
+            self._polls = 0
         self._question = question
         if self._polls >= _PATIENCE:
             self._connections.store.set(key, json.dumps([question, self._connections.counter.now()]))
@@ -188,35 +210,41 @@ class _OwnQuestion:
             self._connections.store.set(key, "")
 
 
-class _OthersQuestion:
-    """Finds that another rank's question will never be answered, because this one waits for that rank."""
+class _DeadlockDetector:
+    """Finds that another rank will never get its answer, because this one waits for that rank in a collective."""
 
     def __init__(self, connections: Connections, thread: int) -> None:
-        self._connections, self._thread = connections, thread
-        self._place: object = None
+        self._connections = connections
+        self._thread = thread
+        self._place: object = None  # where that thread was waiting at the last poll
         self._polls = 0  # for which this rank has been stuck
 
-    def give_up(self, key: str) -> bool:
-        """Whether it is time to. The question is then posted as the cause."""
-        store, counter = self._connections.store, self._connections.counter
-        text = store.get(key) if store.check([key]) else b""
-        if not text or self._connections.question:
-            self._place, self._polls = None, 0
+    def poll(self, key: str) -> bool:
+        """Whether it is time to give up. The other rank's complaint is then posted as the cause."""
+        store = self._connections.store
+        counter = self._connections.counter
+        published = store.get(key) if store.check([key]) else b""
+        if not published or self._connections.question:
+            self._place = None
+            self._polls = 0
             return False
-        question, theirs = json.loads(text)
-        ahead = counter.now().ahead_of(Counts(*theirs))
+        complaint, their_counts = json.loads(published)
+        groups_ahead = counter.now().ahead_of(Counts(*their_counts))
         # On gloo the collective may be asynchronous or another thread's, and this rank may yet come to answer.
-        place = place_of_wait(self._thread) if ahead else None
+        place = place_of_wait(self._thread) if groups_ahead else None
         is_waiting = place is not None and place == self._place
-        is_stuck = is_waiting or any(map(counter.stalls_device, ahead))
-        self._place, self._polls = place, self._polls + 1 if is_stuck else 0
+        self._place = place
+        if is_waiting or any(counter.stalls_device(name) for name in groups_ahead):
+            self._polls += 1
+        else:
+            self._polls = 0
         if self._polls < 2 * _PATIENCE:
             return False
-        self._connections.post(question, groups=ahead)
+        self._connections.post(complaint, groups=groups_ahead)
         return True
 
 
-def _close_users_group(group: Any) -> None:
+def _close_users_group(group: ProcessGroup) -> None:
     if dist.get_backend(group) == "gloo":
         _close_gloo(group)
     else:
@@ -224,7 +252,7 @@ def _close_users_group(group: Any) -> None:
             group.abort()
 
 
-def _close_gloo(group: Any) -> None:
+def _close_gloo(group: ProcessGroup) -> None:
     """gloo has no abort, but it closes all of a group's sockets when a wait times out."""
     for peer in range(group.size()):  # a wait for a peer that has gone fails at once, and closes nothing
         if peer != group.rank():

@@ -14,7 +14,6 @@ import mmap
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 from torch import UntypedStorage
 
@@ -44,7 +43,8 @@ class Withheld:
         _absent.extend(self.storages)
 
 
-_absent: list[UntypedStorage] = []  # held for good, or the allocator would hand out their unreadable pages again
+# In a worker, the storages that it did not get. They are kept for good, or the allocator would reuse unreadable pages.
+_absent: list[UntypedStorage] = []
 
 
 def refuse_if_withheld() -> None:
@@ -64,5 +64,5 @@ def _whole_pages(storage: UntypedStorage) -> tuple[ctypes.c_void_p, ctypes.c_siz
 
 
 @cache
-def _libc() -> Any:
+def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

@@ -13,10 +13,11 @@ import dis
 import os
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from lightning_shard import compat
 from lightning_shard.tensors import devices
@@ -46,13 +47,16 @@ class Counts(NamedTuple):
 
 
 class CollectiveCounter:
-    def __init__(self, data: Any, control: Any) -> None:
-        self._data, self._control = data, control
-        self._stalls: dict[str, bool] = {}
+    """Counts this rank's collectives on every process group that it is in."""
+
+    def __init__(self, data: ProcessGroup, control: ProcessGroup) -> None:
+        self._data = data
+        self._control = control
+        self._stalls: dict[str, bool] = {}  # by the group's name: see `stalls_device`
         self._last_meeting: tuple[int, dict[str, int]] = (0, {})  # one value, since another thread reads it
         self.at_header = self.now()
 
-    def groups(self) -> dict[str, Any]:
+    def groups(self) -> dict[str, ProcessGroup]:
         """Without the control group, whose collectives are the headers themselves."""
         if self._data is self._control:  # between runs, when no user's collective shares the data's group
             return {}
@@ -61,12 +65,17 @@ class CollectiveCounter:
     def now(self) -> Counts:
         meetings, earlier = self._last_meeting
         total = {name: compat.collectives_started(group) for name, group in self.groups().items()}
-        return Counts(meetings, total, {name: count - earlier.get(name, 0) for name, count in total.items()})
+        recent = {name: count - earlier.get(name, 0) for name, count in total.items()}
+        return Counts(meetings, total, recent)
 
     def count_for_header(self) -> int:
-        """It is equal on ranks that have no collective pending in the data's way."""
+        """A count that is equal on all ranks, unless one has a pending collective that would hold up the data."""
         self.at_header = self.now()
-        return sum([count for name, count in self.at_header.recent.items() if self._is_in_the_way(name)])
+        total = 0
+        for name, count in self.at_header.recent.items():
+            if count and (name == self._data.group_name or self.stalls_device(name)):
+                total += count
+        return total
 
     def note_meeting(self) -> None:
         """The last header found all ranks at one point."""
@@ -78,9 +87,6 @@ class CollectiveCounter:
             group = self.groups().get(name)
             self._stalls[name] = group is not None and dist.get_backend(group) != "gloo"
         return self._stalls[name] or (devices.simulated and name == self._data.group_name)
-
-    def _is_in_the_way(self, name: str) -> bool:
-        return self.stalls_device(name) or name == self._data.group_name
 
 
 def uneven_groups(counts: Sequence[Counts]) -> set[str]:
@@ -99,4 +105,6 @@ def place_of_wait(thread: int) -> tuple[FrameType, int] | None:
         return frame, instruction
     earlier = [step for step in dis.get_instructions(frame.f_code) if step.offset <= instruction]
     on_its_line = [step for step in earlier if step.positions and step.positions.lineno == frame.f_lineno]
-    return (frame, instruction) if any(step.argval == "wait" for step in on_its_line) else None
+    if any(step.argval == "wait" for step in on_its_line):
+        return frame, instruction
+    return None

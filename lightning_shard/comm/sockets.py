@@ -20,10 +20,11 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 MOST_RANKS = 32
 _BACKLOG = 128
@@ -31,14 +32,19 @@ _CREDENTIALS = struct.Struct("iII")  # Linux's `ucred`: the process, the user an
 
 
 class HostSockets:
+    """A connected socket to each other rank."""
+
     def __init__(self) -> None:
         self.peers: dict[int, socket.socket] = {}  # by rank
 
     @classmethod
-    def connect(cls, group: Any, name: str) -> HostSockets | None:
+    def connect(cls, group: ProcessGroup, name: str) -> HostSockets | None:
         """A collective on a gloo group. None unless every rank can reach every other. `name` is the same on all."""
-        sockets, rank, size = cls(), group.rank(), group.size()
-        secret, listener = _shared_secret(group), None
+        rank = group.rank()
+        size = group.size()
+        secret = _shared_secret(group)
+        sockets = cls()
+        listener = None
         try:
             is_listening = False
             with suppress(OSError):
@@ -47,7 +53,10 @@ class HostSockets:
                     listener.bind(f"\0{name}/{rank}")  # an abstract address, which leaves no file behind
                     listener.listen(_BACKLOG)
                     is_listening = True
-            if not _all(group, is_listening) or not _all(group, sockets._call(name, rank, secret)):
+            if not _all(group, is_listening):
+                return None
+            # Each rank calls the lower ranks, and then answers the higher ones.
+            if not _all(group, sockets._call(name, rank, secret)):
                 return None
             assert listener is not None
             if not _all(group, sockets._answer(listener, range(rank + 1, size), secret)):
@@ -102,20 +111,22 @@ class Exchange:
     """One short message to every peer, and one from each. It is waited for as the work of a collective is."""
 
     def __init__(
-        self, sockets: HostSockets, outgoing: Sequence[Any], incoming: Sequence[Any], timeout: timedelta
+        self, sockets: HostSockets, outgoing: Sequence[np.ndarray], incoming: Sequence[np.ndarray], timeout: timedelta
     ) -> None:
         """`outgoing` and `incoming` have a buffer for each rank."""
-        self._missing, self._incoming, self._timeout = dict(sockets.peers), incoming, timeout
-        self._lost: int | None = None
+        self._missing = dict(sockets.peers)  # the peers whose messages have not arrived
+        self._incoming = incoming
+        self._timeout = timeout
+        self._lost: int | None = None  # a rank whose connection has closed
         for rank, peer in sockets.peers.items():
             # No rank gets more than one exchange ahead, so the buffer has room. A lost peer shows when it is read.
             with suppress(OSError):
-                peer.send(outgoing[rank], socket.MSG_NOSIGNAL)
+                peer.send(outgoing[rank].data, socket.MSG_NOSIGNAL)
 
     def is_completed(self) -> bool:
         for rank, peer in list(self._missing.items()):
             try:
-                size = peer.recv_into(self._incoming[rank])
+                size = peer.recv_into(self._incoming[rank].data)
             except BlockingIOError:
                 continue
             except OSError:
@@ -128,7 +139,8 @@ class Exchange:
     def wait(self) -> None:
         deadline = time.monotonic() + self._timeout.total_seconds()
         while not self.is_completed():
-            if (left := deadline - time.monotonic()) <= 0:
+            left = deadline - time.monotonic()
+            if left <= 0:
                 raise dist.DistNetworkError(f"Timed out after {self._timeout} waiting for ranks {list(self._missing)}.")
             readable = select.poll()
             for peer in self._missing.values():
@@ -160,7 +172,7 @@ def _caller_of(peer: socket.socket, secret: bytes) -> int | None:
     return greeting[-1] if is_ours else None
 
 
-def _shared_secret(group: Any) -> bytes:
+def _shared_secret(group: ProcessGroup) -> bytes:
     """A collective. The sum of random numbers from every rank."""
     with torch.inference_mode(False):
         numbers = torch.tensor([secrets.randbits(32) for _ in range(4)], device="cpu")
@@ -168,7 +180,7 @@ def _shared_secret(group: Any) -> bytes:
     return numbers.numpy().tobytes()
 
 
-def _all(group: Any, is_true: bool) -> bool:
+def _all(group: ProcessGroup, is_true: bool) -> bool:
     with torch.inference_mode(False):
         flag = torch.tensor([int(is_true)], device="cpu")
         group.allreduce([flag]).wait()

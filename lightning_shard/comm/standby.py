@@ -3,7 +3,7 @@
 Note [Answering between runs]
 Once the Trainer has returned, a rank runs code of the user's and reaches no header. So a thread answers in its place,
 on a gloo group of its own. The thread sleeps on a key of the rendezvous store, and a rank that needs the others sets
-that key. All threads then exchange what their ranks wish. If a wish is granted, a *session* follows: the ranks that
+that key. All threads then exchange their ranks' `Status`. If access is granted, a *session* follows: the ranks that
 asked use the model's channel as they would during a run, and the threads of the others serve them.
 
 A read is granted at once. A write is granted only when every rank is at it, since a slower one may still be reading.
@@ -25,22 +25,24 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.util import Finalize
-from typing import Any, ClassVar
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 
 from lightning_shard import compat
-from lightning_shard.comm.channel import OTHER_THREAD, Channel, JointWrite, RankError
+from lightning_shard.comm.channel import OTHER_THREAD, Channel, JointWrite
 from lightning_shard.comm.connections import Connections
+from lightning_shard.comm.link import RankError
 from lightning_shard.comm.mesh import Mesh
-from lightning_shard.comm.stalls import StallWatch
-from lightning_shard.comm.wishes import FAILED, FINISHED, RUNNING, WAY_OUT, Status, Wish, reason_to_end, refusal_of
+from lightning_shard.comm.stall_detector import StallDetector
+from lightning_shard.comm.wishes import WAY_OUT, AccessRequest, ProgramState, Status, reason_to_end, refusal_of
 
 _POLL = 0.2  # seconds between the calls of a rank that waits for the others
 _DROP_PATIENCE = 0.5  # seconds for which the garbage collector waits for the other ranks to drop a model too
-_LINGER, _LONGEST_LINGER = 2.0, 30.0  # seconds that a failed rank stays: after the last read, and in all
+_LINGER = 2.0  # seconds that a failed rank stays after the last read that it has answered
+_LONGEST_LINGER = 30.0  # seconds that it stays in all
 _GRACE = 5.0  # seconds for which a failed rank tries to say so
 _LONGEST_WAIT = timedelta(days=20)  # about the longest that a store takes
 _END_OF_SESSION = "the end of a read of a sharded table"
@@ -53,15 +55,17 @@ class StandbyChannel(Channel):
 
     def __init__(self, like: Channel) -> None:
         """A collective."""
-        self.number = 0  # until it is complete
+        self.number = 0  # which names the model on every rank. It is 0 until the ranks have agreed on it
         self._responder = Responder.get(like.mesh)
         mesh = replace(self._responder.mesh, device=like.mesh.device, timeout=like.mesh.timeout)
         super().__init__(mesh, polls=False, connections=self._responder.connections)
+        self.link.advice = WAY_OUT
         self.is_open = False  # whether the model uses it now
-        self.number = max(like.all_gather_int("the tables to be taken over", self._responder.count)) + 1
+        counts = like.all_gather_int("the tables to be taken over", self._responder.count)
+        self.number = max(counts) + 1
         self._responder.add(self)
 
-    def excluding_other_threads(self) -> AbstractContextManager[Any]:
+    def excluding_other_threads(self) -> AbstractContextManager[object]:
         """Around the model's change to another channel."""
         return self._responder.asking
 
@@ -71,7 +75,7 @@ class StandbyChannel(Channel):
 
     def is_for(self, channel: Channel) -> bool:
         """Whether it suits a model that has run on `channel`."""
-        return (self._responder, self.mesh.device) == (Responder.get(channel.mesh), channel.mesh.device)
+        return self._responder is Responder.get(channel.mesh) and self.mesh.device == channel.mesh.device
 
     def session(self, write: JointWrite | None = None) -> AbstractContextManager[None]:
         self.refuse_forked_process()
@@ -99,9 +103,6 @@ class StandbyChannel(Channel):
             yield
             self.finish_kernels()
 
-    def close(self, what: str) -> str:
-        return f"{super().close(what)} {WAY_OUT}"
-
     def __del__(self) -> None:
         """This rank has dropped the model. The channel refers to its shards, so keeping it keeps them."""
         if self.number:
@@ -109,7 +110,7 @@ class StandbyChannel(Channel):
 
 
 class Responder:
-    """The thread of one process. See Note [Answering between runs]."""
+    """The thread that answers for all models of this process. See Note [Answering between runs]."""
 
     _current: ClassVar[Responder | None] = None
 
@@ -122,14 +123,16 @@ class Responder:
         self.count = 0  # of the models that have had a channel
         self.lock = threading.RLock()  # held while this rank's shards are served
         self._in_use: dict[int, threading.Event] = {}  # by number. It is set once all ranks have dropped the model
-        self._waited_at = 0.0  # for that, in vain
+        self._waited_at = 0.0  # when the garbage collector last waited for such an event in vain
         self._served_at = 0.0  # when this rank last answered a read
         self._kept: dict[int, StandbyChannel] = {}  # of the models that this rank has dropped
-        self._state, self._process = RUNNING, os.getpid()
-        self._wish: Wish | None = None
+        self._state = ProgramState.RUNNING
+        self._process = os.getpid()
+        self._request: AccessRequest | None = None
         self.asking = threading.RLock()  # the user's threads ask one at a time
-        self._next_call, self._stalls = 0, StallWatch()
-        self._ended: str | None = None  # why the thread has
+        self._next_call = 0  # the number in the key that wakes the threads next
+        self._stalls = StallDetector()
+        self._ended: str | None = None  # why the thread has ended, once it has
         self._has_ended = threading.Event()  # a `join` that Ctrl-C cuts short takes the thread for ended
         waiter = self.connections.store.clone()  # a connection serves one call at a time, and its waits are long
         self._thread = threading.Thread(target=self._run, args=[waiter], name="table_responder", daemon=True)
@@ -148,17 +151,17 @@ class Responder:
     @contextmanager
     def session(self, channel: StandbyChannel, write: JointWrite | None) -> Iterator[None]:
         with self.asking:
-            if self._wish is not None:  # this thread has one open
+            if self._request is not None:  # this thread is already in a session
                 yield
                 return
             if not channel.is_open:
                 raise RuntimeError(OTHER_THREAD)
-            wish = self._wish = Wish(channel.number, write)
+            request = self._request = AccessRequest(channel.number, write)
             try:
-                self._wait_for_answer(wish)
+                self._wait_for_answer(request)
                 with _postponing_interrupt():  # which would cut an exchange short, and so close the connections
                     try:
-                        wish.has_begun = True
+                        request.has_begun = True
                         yield
                         channel.exchange_headers(_END_OF_SESSION)
                         channel.finish_kernels()
@@ -166,18 +169,18 @@ class Responder:
                         channel.report_failure(error)
                         raise
             finally:
-                self._wish = None
-                wish.done.set()
+                self._request = None
+                request.done.set()
 
-    def _wait_for_answer(self, wish: Wish) -> None:
+    def _wait_for_answer(self, request: AccessRequest) -> None:
         while self._ended is None:
             self._call()
-            if wish.answered.wait(_POLL):
+            if request.answered.wait(_POLL):
                 break
-        if not wish.answered.is_set():
+        if not request.answered.is_set():
             raise RankError(f"The other ranks no longer answer for their shards. {self._ended} {WAY_OUT}")
-        if wish.refusal is not None:
-            raise RankError(wish.refusal)
+        if request.refusal is not None:
+            raise RankError(request.refusal)
 
     def add(self, channel: StandbyChannel) -> None:
         self.count = channel.number
@@ -186,7 +189,8 @@ class Responder:
 
     def forget(self, number: int) -> None:
         self._kept.pop(number, None)
-        if (is_dropped := self._in_use.pop(number, None)) is not None:
+        is_dropped = self._in_use.pop(number, None)
+        if is_dropped is not None:
             is_dropped.set()
 
     def keep(self, channel: StandbyChannel) -> None:
@@ -197,7 +201,8 @@ class Responder:
         self._kept[channel.number] = channel
         self._call()
         has_waited = time.monotonic() - self._waited_at < _DROP_PATIENCE  # for another model in the same pass
-        if not has_waited and threading.current_thread() is not self._thread and not is_dropped.wait(_DROP_PATIENCE):
+        may_wait = not has_waited and threading.current_thread() is not self._thread
+        if may_wait and not is_dropped.wait(_DROP_PATIENCE):
             self._waited_at = time.monotonic()
         if is_dropped.is_set():
             self._kept.pop(channel.number, None)
@@ -205,12 +210,14 @@ class Responder:
     def leave(self) -> None:
         """At the end of the program. A rank that has shards waits for the others, but not for long if it has failed."""
         error = sys.exception() or getattr(sys, "last_value", None)
-        has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        has_failed = error is not None and not is_clean_exit
+        start = time.monotonic()
         try:
-            self._state, start = FINISHED if self._in_use else FAILED, time.monotonic()
+            self._state = ProgramState.FINISHED if self._in_use else ProgramState.FAILED
             if self._runs.sockets is not None:  # a rank that waits in the strategy's barrier would wait for ever
                 self._runs.sockets.shut_down()
-            while self._state == FINISHED and not self._has_ended.is_set():
+            while self._state == ProgramState.FINISHED and not self._has_ended.is_set():
                 self._call()
                 self._has_ended.wait(_POLL)
                 # After a failure, another rank may be saving the model in an `except` block.
@@ -218,7 +225,7 @@ class Responder:
                 if (has_failed or self._runs.closed) and time.monotonic() > deadline:
                     break
         finally:  # Python aborts if it exits while a thread is inside torch
-            self._state = FAILED
+            self._state = ProgramState.FAILED
             self._call()
             self._thread.join(_GRACE)
             if self._thread.is_alive():
@@ -241,7 +248,7 @@ class Responder:
             while self._ended is None:
                 key = self._key(self._next_call)
                 _wait_for_key(waiter, key)
-                self._next_call += 1  # before the wish is read, so that a later one makes a new call
+                self._next_call += 1  # before the request is read, so that a later one makes a new call
                 self._answer_call()
                 if self.mesh.rank == 0:
                     waiter.delete_key(key)
@@ -254,46 +261,61 @@ class Responder:
             self._has_ended.set()
 
     def _answer_call(self) -> None:
-        wish = self._wish
-        if wish is not None and wish.answered.is_set():
-            wish = None
-        write = 0 if wish is None or wish.write is None else wish.write.digest or 1
+        """Exchange statuses with the other ranks' threads, and grant, serve or refuse what is asked."""
+        request = self._request
+        if request is not None and request.answered.is_set():
+            request = None
+        own = self._status(request)
+        statuses = self._channel.all_gather_headers("an answer", own)
+        self._ended = reason_to_end(statuses)
+        if self._ended is not None:
+            return
+        dropped_by_all = set.intersection(*(set(status.dropped) for status in statuses))
+        self._release(dropped_by_all)
+
+        # Reads go first, one model at a time.
+        model_to_read = min((status.model for status in statuses if status.model and not status.write), default=0)
+        if own.write:
+            is_granted = all(status.access == own.access for status in statuses)
+        else:
+            is_granted = own.model == model_to_read
+
+        if request is not None and is_granted:
+            self._grant(request)
+        elif model_to_read:
+            self._served_at = math.inf
+            self._serve(model_to_read)
+            self._served_at = time.monotonic()
+            if request is not None:
+                request.waiting_since = time.monotonic()
+                self._call()
+        elif request is not None:
+            request.refusal = refusal_of(request, own, statuses)
+            if request.refusal is not None:
+                request.answered.set()
+
+    def _status(self, request: AccessRequest | None) -> Status:
+        model = write = 0
+        if request is not None:
+            model = request.model
+            if request.write is not None:
+                write = request.write.digest or 1
         collectives = self._runs.collectives + compat.collectives_started(self._runs.control)
         dropped = [number for number in list(self._in_use) if number not in self._channels]
-        own = Status(self._state, self._stalls.look(), collectives, 0 if wish is None else wish.model, write, dropped)
-        statuses = self._channel.all_gather_headers("an answer", own)
-        if (reason := reason_to_end(statuses)) is not None:
-            self._ended = reason
-            return
-        self._release(set.intersection(*(set(status.dropped) for status in statuses)))
-
-        read = min((status.model for status in statuses if status.model and not status.write), default=0)
-        is_joint_write = write and all(status.wish == own.wish for status in statuses)
-        if wish is not None and (is_joint_write or (not write and read == wish.model)):
-            self._grant(wish)
-        elif read:
-            self._served_at = math.inf
-            self._serve(read)
-            self._served_at = time.monotonic()
-            if wish is not None:
-                wish.waiting_since = time.monotonic()
-                self._call()
-        elif wish is not None and (refusal := refusal_of(wish, own, statuses)) is not None:
-            wish.refusal = refusal
-            wish.answered.set()
+        return Status(self._state, self._stalls.look(), collectives, model, write, dropped)
 
     def _release(self, numbers: set[int]) -> None:
         for number in numbers:
             self.forget(number)
         if numbers:
-            gc.collect()  # a model is a cycle. This does nothing if a pass is under way, and waiting in `keep`
+            gc.collect()  # a model is a cycle. This does nothing if a collection is already waiting in `keep`
 
-    def _grant(self, wish: Wish) -> None:
+    def _grant(self, request: AccessRequest) -> None:
         """The user's thread takes this rank's part in the session."""
-        wish.answered.set()
-        wish.done.wait()
-        if not wish.has_begun:  # an interrupt has ended its wait
-            self._serve(wish.model)
+        request.answered.set()
+        request.done.wait()
+        if not request.has_begun:  # an interrupt has ended its wait
+            self._serve(request.model)
 
     def _serve(self, model: int) -> None:
         channel = self._open_channel(model)
@@ -306,7 +328,7 @@ class Responder:
     def _open_channel(self, model: int) -> StandbyChannel:
         """The rank that asks may be the first to have left the Trainer."""
         deadline = time.monotonic() + self.mesh.timeout.total_seconds()
-        while time.monotonic() < deadline and self._state != FAILED:
+        while time.monotonic() < deadline and self._state != ProgramState.FAILED:
             channel = self._channels.get(model) or self._kept.get(model)
             if channel is not None and channel.is_open:
                 return channel

@@ -9,23 +9,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_shard.comm.channel import Channel, outside_inference
+from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.link import outside_inference
 from lightning_shard.tensors.arrays import cache_tensors, join
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.scratch import scratch
 
 ALIGNMENT = 16
-ALL_GATHER = (
-    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-)  # before torch 2.13
+# Torch 2.13 has renamed this function.
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 class TensorSpec(NamedTuple):
@@ -51,12 +49,11 @@ def all_to_all(
     if channel.mesh.size == 1:
         return [list(outgoing[0])]
     messages = [[_bytes_of(tensor.to(channel.mesh.device)) for tensor in message] for message in outgoing]
-    incoming = _exchange_padded(
-        channel, what, messages, [[item.nbytes for item in message] for message in expected], None
-    )
+    sizes = [[spec.nbytes for spec in specs] for specs in expected]
+    incoming = _exchange_padded(channel, what, messages, sizes, None)
     return [
-        [piece.view(item.dtype).view(item.shape) for piece, item in zip(pieces, message, strict=True)]
-        for pieces, message in zip(incoming, expected, strict=True)
+        [piece.view(spec.dtype).view(spec.shape) for piece, spec in zip(pieces, specs, strict=True)]
+        for pieces, specs in zip(incoming, expected, strict=True)
     ]
 
 
@@ -74,27 +71,59 @@ def all_to_all_split(
     """
     if channel.mesh.size == 1:
         return [tensor for tensor, _ in outgoing]
+    # Sizes are in bytes, by tensor and then by rank.
     sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
-    received_sizes = [_sizes(item.shape, item.dtype, counts) for item, counts in expected]
-    if len(outgoing) == len(expected) == 1 and not math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT:
-        sent = _bytes_of(outgoing[0][0])
-        arrived = [_exchange_bytes(channel, what, sent, sent_sizes[0], received_sizes[0], meanwhile)]
-    elif takes_cpu_path(channel.mesh.device):
-        arrived = _exchange_on_cpu(channel, what, [x for x, _ in outgoing], sent_sizes, received_sizes, meanwhile)
+    received_sizes = [_sizes(spec.shape, spec.dtype, counts) for spec, counts in expected]
+    sent = [_bytes_of(tensor) for tensor, _ in outgoing]
+
+    is_one_tensor = len(outgoing) == len(expected) == 1
+    if is_one_tensor and math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT == 0:
+        # It needs no padding, so it travels without a copy.
+        arrived = [_exchange_bytes(channel, what, sent[0], sent_sizes[0], received_sizes[0], meanwhile)]
     else:
-        pieces = [_bytes_of(x).split_with_sizes(sizes) for (x, _), sizes in zip(outgoing, sent_sizes, strict=True)]
-        messages, sizes = (_by_rank(lists, channel.mesh.size) for lists in (pieces, received_sizes))
-        arrived = [join(x) for x in zip(*_exchange_padded(channel, what, messages, sizes, meanwhile), strict=True)]
-    return [_typed(tensor, item) for tensor, (item, _) in zip(arrived, expected, strict=True)]
+        pieces = [data.split_with_sizes(sizes) for data, sizes in zip(sent, sent_sizes, strict=True)]
+        no_pieces = [()] * channel.mesh.size
+        pieces_by_rank = list(zip(*pieces, strict=True)) or no_pieces
+        sizes_by_rank = list(zip(*received_sizes, strict=True)) or no_pieces
+        arrived_by_rank = _exchange_padded(channel, what, pieces_by_rank, sizes_by_rank, meanwhile)
+        arrived = [join(pieces_of_tensor) for pieces_of_tensor in zip(*arrived_by_rank, strict=True)]
+    return [_from_bytes(data, spec) for data, (spec, _) in zip(arrived, expected, strict=True)]
 
 
-def _typed(data: Tensor, spec: TensorSpec) -> Tensor:
-    flat = data.view(spec.dtype) if data.numel() else data.new_empty(0, dtype=spec.dtype)
-    return flat if len(spec.shape) == 1 else flat.view(spec.shape)
+def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
+    """Every rank's flat `part`, end to end. The parts have one length, which comes from `aligned`."""
+    assert part.nbytes % ALIGNMENT == 0
+    whole = part.new_empty(len(part) * channel.mesh.size)
+    with channel.waiting_for(what):
+        getattr(dist, ALL_GATHER)(whole, part, group=channel.data_group)
+    channel.link.bytes_sent += part.nbytes * (channel.mesh.size - 1)
+    return whole
+
+
+def all_sum(channel: Channel, what: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The sums over the ranks of tensors of one dtype, as views of one new buffer."""
+    ranks = channel.mesh.size
+    sizes = [tensor.numel() for tensor in tensors]
+    share = aligned(math.ceil(sum(sizes) / ranks), tensors[0].itemsize)  # the values that each rank reduces
+    padding = tensors[0].new_zeros(share * ranks - sum(sizes))
+    flattened = [tensor.flatten() for tensor in tensors]
+    flat = torch.cat([*flattened, padding]).to(channel.mesh.device)
+    if ranks > 1:
+        with channel.waiting_for(what):
+            dist.all_reduce(flat, group=channel.data_group)
+        channel.link.bytes_sent += 2 * share * flat.itemsize * (ranks - 1)
+    *sums, _ = flat.split([*sizes, len(padding)])
+    return [total.view(tensor.shape) for total, tensor in zip(sums, tensors, strict=True)]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _from_bytes(data: Tensor, spec: TensorSpec) -> Tensor:
+    if not data.numel():
+        return data.new_empty(spec.shape, dtype=spec.dtype)
+    return data.view(spec.dtype).view(spec.shape)
 
 
 def _sizes(shape: Sequence[int], dtype: torch.dtype, counts: list[int]) -> list[int]:
@@ -102,70 +131,47 @@ def _sizes(shape: Sequence[int], dtype: torch.dtype, counts: list[int]) -> list[
     return [count * row_bytes for count in counts]
 
 
-def _by_rank(lists: Sequence[Sequence[Any]], ranks: int) -> list[Sequence[Any]]:
-    return list(zip(*lists, strict=True)) or [()] * ranks
-
-
 @cache_tensors
 def _paddings(device: torch.device) -> Sequence[Tensor]:
-    """One of each length."""
+    """Zero bytes, in a tensor of each length below the alignment."""
     with torch.inference_mode(False):
         return [torch.zeros(length, dtype=torch.uint8, device=device) for length in range(ALIGNMENT)]
-
-
-def _exchange_on_cpu(
-    channel: Channel,
-    what: str,
-    tensors: Sequence[Tensor],
-    sizes: Sequence[list[int]],
-    theirs: Sequence[list[int]],
-    meanwhile: Callable[[], None] | None,
-) -> list[Tensor]:
-    """`_exchange_padded` in NumPy's cheaper calls. Sizes are by tensor, then rank. Returns each tensor's bytes."""
-    sent_sizes, places = _padded_layout(sizes, channel.mesh.size)
-    received_sizes, their_places = _padded_layout(theirs, channel.mesh.size)
-    sent = np.empty(sum(sent_sizes), dtype=np.uint8)
-    for tensor, own in zip(tensors, places, strict=True):
-        data, start = _bytes_of(tensor).numpy(), 0
-        for place in own:
-            sent[place] = data[start : (start := start + place.stop - place.start)]
-            sent[place.stop : aligned(place.stop)] = 0
-    with outside_inference():
-        data = _exchange_bytes(channel, what, torch.from_numpy(sent), sent_sizes, received_sizes, meanwhile).numpy()
-    return [torch.from_numpy(np.concatenate([data[place] for place in own])) for own in their_places]
-
-
-def _padded_layout(sizes: Sequence[list[int]], ranks: int) -> tuple[list[int], list[list[slice]]]:
-    """The bytes for each rank, and where each tensor's pieces lie."""
-    totals, start = [], 0
-    places: list[list[slice]] = [[] for _ in sizes]
-    for rank in range(ranks):
-        first = start
-        for own, size in zip(places, sizes, strict=True):
-            own.append(slice(start, start + size[rank]))
-            start += aligned(size[rank])
-        totals.append(start - first)
-    return totals, places
 
 
 def _exchange_padded(
     channel: Channel,
     what: str,
     messages: Sequence[Sequence[Tensor]],
-    sizes: Sequence[Sequence[int]],
+    expected_sizes: Sequence[Sequence[int]],
     meanwhile: Callable[[], None] | None,
 ) -> list[Sequence[Tensor]]:
-    """Strings of bytes for each rank, padded and sent as one. Returns those from each rank, which have `sizes`."""
+    """Send each rank its message, which is some pieces of bytes. Returns the pieces from each rank."""
     paddings = _paddings(channel.mesh.device)
-    pieces: list[Tensor] = []
-    for piece in chain.from_iterable(messages):
-        pieces += (piece, paddings[-piece.nbytes % ALIGNMENT])
-    sent_sizes = [sum(aligned(piece.nbytes) for piece in message) for message in messages]
-    received_sizes = [sum(map(aligned, message)) for message in sizes]
-    received = _exchange_bytes(channel, what, join(pieces or paddings[:1]), sent_sizes, received_sizes, meanwhile)
-    cuts = [length for size in chain.from_iterable(sizes) for length in (size, -size % ALIGNMENT)]
-    arrived = iter(received.split_with_sizes(cuts)[::2])
-    return [list(islice(arrived, len(message))) for message in sizes]
+    padded: list[Tensor] = []
+    sent_sizes = [0] * len(messages)
+    for rank, message in enumerate(messages):
+        for piece in message:
+            gap = -piece.nbytes % ALIGNMENT
+            padded += (piece, paddings[gap])
+            sent_sizes[rank] += piece.nbytes + gap
+
+    cuts: list[int] = []  # the length of each piece, and then that of its padding
+    received_sizes = [0] * len(expected_sizes)
+    for rank, sizes in enumerate(expected_sizes):
+        for size in sizes:
+            gap = -size % ALIGNMENT
+            cuts += (size, gap)
+            received_sizes[rank] += size + gap
+
+    sent = join(padded) if padded else paddings[0]
+    received = _exchange_bytes(channel, what, sent, sent_sizes, received_sizes, meanwhile)
+    pieces = received.split_with_sizes(cuts)[::2]
+    by_rank: list[Sequence[Tensor]] = []
+    start = 0
+    for sizes in expected_sizes:
+        by_rank.append(pieces[start : start + len(sizes)])
+        start += len(sizes)
+    return by_rank
 
 
 def _exchange_bytes(
@@ -187,33 +193,8 @@ def _exchange_bytes(
         if meanwhile is not None:
             meanwhile()
         if takes_cpu_path(sent):
-            channel.poller.wait(work)
+            channel.link.poller.wait(work)
         else:  # only the device's stream waits
             work.wait()
-    channel.bytes_sent += sum(sent_sizes) - sent_sizes[channel.mesh.rank]
+    channel.link.bytes_sent += sum(sent_sizes) - sent_sizes[channel.mesh.rank]
     return received
-
-
-def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
-    """Every rank's flat `part`, end to end. The parts have one length, which comes from `aligned`."""
-    assert part.nbytes % ALIGNMENT == 0
-    whole = part.new_empty(len(part) * channel.mesh.size)
-    with channel.waiting_for(what):
-        getattr(dist, ALL_GATHER)(whole, part, group=channel.data_group)
-    channel.bytes_sent += part.nbytes * (channel.mesh.size - 1)
-    return whole
-
-
-def all_sum(channel: Channel, what: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The sums over the ranks of tensors of one dtype, as views of one new buffer."""
-    sizes = [tensor.numel() for tensor in tensors]
-    share = aligned(math.ceil(sum(sizes) / channel.mesh.size), tensors[0].element_size())
-    sizes.append(share * channel.mesh.size - sum(sizes))
-    flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_zeros(sizes[-1])]).to(
-        channel.mesh.device
-    )
-    if channel.mesh.size > 1:
-        with channel.waiting_for(what):
-            dist.all_reduce(flat, group=channel.data_group)
-        channel.bytes_sent += 2 * share * flat.element_size() * (channel.mesh.size - 1)
-    return [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), tensors, strict=False)]

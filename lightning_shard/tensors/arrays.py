@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,22 +26,24 @@ def repeat(values: Sequence[int], counts: Sequence[int], device: torch.device) -
     return both[0].repeat_interleave(both[1], output_size=sum(counts))
 
 
-_tensor_caches: list[Any] = []
+Result = TypeVar("Result")
+_cache_clearers: list[Callable[[], None]] = []
 
 
-def cache_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+def cache_tensors(function: Callable[..., Result]) -> Callable[..., Result]:
     """For index tensors that follow from a batch's shapes, which mostly repeat. Callers must not write to them."""
-    _tensor_caches.append(lru_cache(maxsize=32)(function))
-    return _tensor_caches[-1]
+    cached = lru_cache(maxsize=32)(function)
+    _cache_clearers.append(cached.cache_clear)
+    return cached
 
 
 def clear_tensor_caches() -> None:
     """Their tensors would hold device memory after the Trainer has returned."""
-    for cached in _tensor_caches:
-        cached.cache_clear()
+    for clear in _cache_clearers:
+        clear()
 
 
-repeat_again = cache_tensors(repeat)
+repeat_again = cache_tensors(repeat)  # `repeat` with a cache. Its arguments must be tuples
 
 
 def bag_of_each(lengths: Tensor, total: int) -> Tensor:
@@ -53,7 +55,9 @@ def bag_of_each(lengths: Tensor, total: int) -> Tensor:
 
 def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`Tensor.to`, at a fraction of its cost when there is nothing to do."""
-    return tensor if dtype in (None, tensor.dtype) and tensor.device == device else tensor.to(device, dtype)
+    if dtype in (None, tensor.dtype) and tensor.device == device:
+        return tensor
+    return tensor.to(device, dtype)
 
 
 def where_true(mask: Tensor, count: int | None = None) -> Tensor:
@@ -73,19 +77,22 @@ def count_each(values: Tensor, limit: int) -> Tensor:
 
 
 def offsets_of(lengths: Tensor) -> Tensor:
+    """Where each bag begins, for bags of these lengths laid end to end."""
     return lengths.cumsum(0).sub_(lengths)
 
 
 def lengths_of(offsets: Tensor, total: int) -> Tensor:
+    """The inverse of `offsets_of`. The last bag ends at `total`."""
     return offsets.diff(append=offsets.new_full((1,), total))
 
 
 def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
     """How many of the ascending values lie from each edge up to the next."""
-    places = (
-        ordered.numpy().searchsorted(edges.numpy()) if takes_cpu_path(edges) else torch.searchsorted(ordered, edges)
-    )
-    return [stop - start for start, stop in pairwise(places.tolist())]
+    if takes_cpu_path(edges):
+        places = ordered.numpy().searchsorted(edges.numpy()).tolist()
+    else:
+        places = torch.searchsorted(ordered, edges).tolist()
+    return [stop - start for start, stop in pairwise(places)]
 
 
 def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
@@ -102,7 +109,9 @@ def cut(whole: Tensor, rows: range, cols: range) -> Tensor:
 def join(pieces: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, without the copy when the pieces already lie end to end in one storage."""
     whole = as_one(pieces)
-    return torch.cat([piece for piece in pieces if piece.numel()]) if whole is None else whole
+    if whole is not None:
+        return whole
+    return torch.cat([piece for piece in pieces if piece.numel()])
 
 
 def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
@@ -124,8 +133,10 @@ def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
 
 
 def own_storage(view: Tensor) -> Tensor:
-    """The same memory, as a storage of its own that offsets where the view does."""
-    return torch.from_dlpack(to_dlpack(view)) if view.numel() else view.clone()
+    """The same memory, as a storage of its own that begins where the view does."""
+    if not view.numel():
+        return view.clone()
+    return torch.from_dlpack(to_dlpack(view))
 
 
 def sum_bags(rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -24,8 +24,9 @@ class KeyOrder:
     """Keys, sorted. On CPU that is `packed`: each key, with its position in the low `shift` bits."""
 
     packed: np.ndarray | None = None
-    ordered: Tensor  # these three are for when there is no `packed`
-    order: Tensor
+    # These three exist when there is no `packed`.
+    ordered: Tensor  # the keys, ascending
+    order: Tensor  # the position that each of those had among the keys given
     numbers: Tensor  # for each place in `order`, the count of smaller distinct keys
 
     def __init__(self, keys: Tensor, limit: int) -> None:
@@ -35,7 +36,8 @@ class KeyOrder:
             self.packed = self._pack(keys.numpy(), limit.bit_length())
         else:
             self.ordered, self.order = keys.sort(stable=True)
-            self.numbers = self.ordered.diff(prepend=self.ordered[:1]).bool().cumsum(0)
+            is_new_key = self.ordered.diff(prepend=self.ordered[:1]).bool()
+            self.numbers = is_new_key.cumsum(0)
 
     def _pack(self, keys: np.ndarray, bits: int) -> np.ndarray:
         packed = keys << self.shift  # NumPy's vectorised sort has no stable argsort
@@ -44,9 +46,10 @@ class KeyOrder:
         return packed
 
     def count_below(self, edges: Tensor) -> tuple[Tensor, Tensor]:
-        """For each edge, the keys below it, and the distinct ones."""
+        """For each edge, the count of keys below it, and the count of distinct keys below it."""
         places = torch.searchsorted(self.ordered, edges)
-        return places, torch.cat([places.new_zeros(1), self.numbers + 1]).index_select(0, places)
+        distinct_before = torch.cat([places.new_zeros(1), self.numbers + 1])  # [keys + 1]
+        return places, distinct_before.index_select(0, places)
 
     def offsets(self, count: int) -> Tensor:
         """Where each of the first `count` groups begins. Those past the last are empty."""
@@ -59,8 +62,10 @@ class KeyOrder:
 
 
 class SortedKeys:
+    """Keys in groups of equal ones: `torch.unique`, with what is needed to sum by group."""
+
     keys: Tensor  # distinct, ascending
-    order: Tensor
+    order: Tensor  # the positions of the keys given, group after group
     offsets: Tensor  # where each group begins in `order`
     _is_first: np.ndarray | None = None  # of its group, for each place in `order`
 
@@ -70,16 +75,20 @@ class SortedKeys:
         if given.packed is not None:
             self._unpack(given.packed, given.shift)
             return
-        count = (int(given.numbers[-1]) + 1 if len(given.order) else 0) if count is None else count
-        self.order, self.offsets = given.order, given.offsets(count)
+        if count is None:
+            count = int(given.numbers[-1]) + 1 if len(given.order) else 0
+        self.order = given.order
+        self.offsets = given.offsets(count)
         self.keys = given.ordered.index_select(0, self.offsets)
 
     def _unpack(self, packed: np.ndarray, shift: int) -> None:
-        ordered, self._is_first = packed >> shift, np.ones(len(packed), dtype=bool)
+        ordered = packed >> shift
+        self._is_first = np.ones(len(packed), dtype=bool)
         np.not_equal(ordered[1:], ordered[:-1], out=self._is_first[1:])
         (offsets,) = self._is_first.nonzero()
-        arrays = packed & (1 << shift) - 1, offsets, ordered.take(offsets, mode="clip")
-        self.order, self.offsets, self.keys = map(torch.from_numpy, arrays)
+        self.order = torch.from_numpy(packed & ((1 << shift) - 1))
+        self.offsets = torch.from_numpy(offsets)
+        self.keys = torch.from_numpy(ordered.take(offsets, mode="clip"))
 
     @cached_property
     def inverse(self) -> Tensor:
@@ -99,28 +108,27 @@ class SortedKeys:
 
 
 def stable_order(keys: Tensor, limit: int) -> Tensor:
+    """A stable `argsort` of keys in `range(limit)`."""
     given = KeyOrder(keys, limit)
-    return given.order if given.packed is None else torch.from_numpy(given.packed & (1 << given.shift) - 1)
+    if given.packed is None:
+        return given.order
+    return torch.from_numpy(given.packed & ((1 << given.shift) - 1))
 
 
 def _sum_groups(
     order: Tensor, offsets: Tensor, rows: Tensor, sources: Tensor | None, weights: Tensor | None, scale: float
 ) -> Tensor:
-    indices = order if sources is None else _take(sources, order)
+    indices = order if sources is None else sources.index_select(0, order)
     if scale != 1 and weights is None and rows.element_size() >= 4:  # 16 bits would bias the factor
-        weights, scale = rows.new_full(indices.shape, scale), 1
+        weights = rows.new_full(indices.shape, scale)
+        scale = 1
     elif weights is not None:
         weights = weights.index_select(0, order)
     if takes_cpu_path(rows) or len(order) <= _LONGEST_BAG:
         sums = sum_bags(rows, indices, offsets, weights)
     else:
-        cuts = torch.cat([offsets, torch.arange(0, len(order), _LONGEST_BAG, device=rows.device)]).sort().values
+        regular_cuts = torch.arange(0, len(order), _LONGEST_BAG, device=rows.device)
+        cuts = torch.cat([offsets, regular_cuts]).sort().values
         pieces = sum_bags(rows, indices, cuts, weights)
         sums = sum_bags(pieces, torch.arange(len(cuts), device=rows.device), torch.searchsorted(cuts, offsets))
     return sums if scale == 1 else sums.mul_(scale)
-
-
-def _take(values: Tensor, indices: Tensor) -> Tensor:
-    if takes_cpu_path(values):
-        return torch.from_numpy(values.numpy().take(indices.numpy(), mode="clip"))
-    return values.index_select(0, indices)

@@ -25,20 +25,33 @@ def scratch(purpose: str, shape: Sequence[int], dtype: torch.dtype, device: torc
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALLEST or not takes_cpu_path(device):
         return torch.empty(shape, dtype=dtype, device=device)
-    buffer, given = _buffers.pop(purpose, (None, bool))  # so that no other thread takes it meanwhile
-    if buffer is None or not nbytes <= len(buffer) <= 2 * nbytes or given() is not None:
+    buffer = _take_unused(purpose, nbytes)
+    if buffer is None:
         buffer = torch.empty(nbytes + nbytes // 16, dtype=torch.uint8, device=device).numpy()  # torch aligns it
     part = buffer[:nbytes]
     _buffers[purpose] = buffer, weakref.ref(part)
     return torch.frombuffer(part, dtype=dtype).view(shape)
 
 
+def _take_unused(purpose: str, nbytes: int) -> np.ndarray | None:
+    entry = _buffers.pop(purpose, None)  # it is removed, so that no other thread takes it meanwhile
+    if entry is None:
+        return None
+    buffer, given_out = entry
+    if given_out() is None and nbytes <= len(buffer) <= 2 * nbytes:
+        return buffer
+    return None
+
+
 def release(purpose: str | None = None) -> None:
-    """One buffer, or all."""
-    _buffers.pop(purpose, None) if purpose else _buffers.clear()
+    """Free one buffer, or all."""
+    if purpose is None:
+        _buffers.clear()
+    else:
+        _buffers.pop(purpose, None)
 
 
 def gather_rows(purpose: str, rows: Tensor, indices: Tensor) -> Tensor:
-    return torch.index_select(
-        rows, 0, indices, out=scratch(purpose, (indices.numel(), rows.shape[1]), rows.dtype, rows.device)
-    )
+    """`rows[indices]`, in a scratch buffer."""
+    result = scratch(purpose, (indices.numel(), rows.shape[1]), rows.dtype, rows.device)
+    return torch.index_select(rows, 0, indices, out=result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
@@ -17,7 +17,10 @@ Reading = Generator[Tensor, list[int], T]  # work that pauses whenever it needs 
 
 
 def values_of(tensor: Tensor) -> Reading[list[int]]:
-    return tensor.tolist() if takes_cpu_path(tensor) else (yield tensor)
+    """`tolist` inside a `Reading`. On an accelerator it pauses, so that it can share a wait with others."""
+    if takes_cpu_path(tensor):
+        return tensor.tolist()
+    return (yield tensor)
 
 
 def read_together(readings: Iterable[Reading[None]]) -> None:
@@ -34,10 +37,13 @@ def read_together(readings: Iterable[Reading[None]]) -> None:
         answers = {reading: list(islice(values, len(tensor))) for reading, tensor in asked.items()}
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
+def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:
     """Integers, or a tensor on the host. From ordinary memory, a copy to CUDA would wait for all earlier work."""
-    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.int64, device="cpu")
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if not isinstance(values, Tensor):
+        values = torch.tensor(values, dtype=torch.int64, device="cpu")
+    if device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def start_download(tensor: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from torch import Tensor
 
 
 class Wrapper(Tensor):
+    """The base class of the tensors that have no memory of their own."""
+
     def __init_subclass__(cls) -> None:
         cls.__module__ = "torch"  # libraries such as tensorboardX and opt_einsum tell a tensor by this
 
@@ -23,7 +25,7 @@ class Wrapper(Tensor):
         raise NotImplementedError
 
     def share_with(self, other: Tensor) -> bool:
-        """`other.data = self`, where `as_data` would lose the link between the two. False if it would not."""
+        """Do `other.data = self` so that the two stay aliases. Returns False if `as_data` serves as well."""
         return False
 
 
@@ -49,7 +51,8 @@ def guard_data_assignment() -> None:
 
     @wraps(stock_set)
     def set_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return stock_set(tensor, *map(_with_memory, args), **{name: _with_memory(x) for name, x in kwargs.items()})
+        plain_kwargs = {name: _with_memory(value) for name, value in kwargs.items()}
+        return stock_set(tensor, *map(_with_memory, args), **plain_kwargs)
 
     Tensor.data = _DataProperty(stock_data.__get__, assign)  # type: ignore[assignment, attr-defined]
     Tensor.set_ = set_  # type: ignore[method-assign, assignment]

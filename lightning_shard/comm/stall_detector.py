@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from enum import IntEnum
 
 from torch.distributed import distributed_c10d
 
+from lightning_shard import compat
 from lightning_shard.comm import headers, sockets
 
 _LONG = 2.0  # seconds
@@ -21,19 +21,22 @@ class Stall(IntEnum):
     IN_COLLECTIVE = 2
 
 
-class StallWatch:
+class StallDetector:
     def __init__(self) -> None:
-        self._place: tuple[int, int] | None = None
-        self._since = self._looked_at = 0.0
+        self._place: tuple[int, int] | None = None  # the main thread's frame and instruction
+        self._since = 0.0  # when it was first seen there
+        self._looked_at = 0.0
 
     def look(self) -> Stall:
-        """Whether the main thread has long been at one instruction, whenever this was called."""
-        frame, now = sys._current_frames().get(threading.main_thread().ident or 0), time.monotonic()
+        """Whether every recent call has found the main thread at the same instruction."""
+        frame = compat.current_frames().get(threading.main_thread().ident or 0)
+        now = time.monotonic()
         if frame is None:
             return Stall.NONE
         place = id(frame), frame.f_lasti
         if place != self._place or now - self._looked_at > _LONG:
-            self._place, self._since = place, now
+            self._place = place
+            self._since = now
         self._looked_at = now
         if now - self._since < _LONG:
             return Stall.NONE

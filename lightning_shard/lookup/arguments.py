@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.store.table import Table
-from lightning_shard.tensors.arrays import cast, lengths_of
+from lightning_shard.tensors.arrays import lengths_of
+
+_INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,11 @@ class LocalPooling:
 
     def __call__(self, rows: Tensor, per_sample_weights: Tensor | None) -> Tensor:
         """`rows` has one row for each id."""
-        positions, padding = torch.arange(len(rows), device=rows.device), None
+        positions = torch.arange(len(rows), device=rows.device)
+        padding = None
         if self.padded is not None or not len(rows):
-            padding, rows = len(rows), F.pad(rows, (0, 0, 0, 1))
+            padding = len(rows)
+            rows = F.pad(rows, (0, 0, 0, 1))  # one more row, for the padding ids to point at
         if self.padded is not None:
             positions = positions.masked_fill(self.padded, len(positions))
         return F.embedding_bag(
@@ -58,20 +62,23 @@ class Lookup:
     pooling: LocalPooling | None = None  # for learned sample weights; the rows are then fetched one an id
     learned_weights: Tensor | None = None  # `pooling`'s sample weights
 
-    differentiable: bool = False
-    watched: tuple[tuple[Tensor, int], ...] = ()
+    # The rest is filled in as the lookup proceeds.
+    differentiable: bool = False  # its table is to get a gradient from it
+    watched: tuple[tuple[Tensor, int], ...] = ()  # the caller's tensors, each with its version at the call
     rows: Tensor | None = None  # what `pooling` was applied to
     winners: dict[range, Tensor] = field(default_factory=dict)  # by column band: see `max_of_bags`
-    value: Tensor | None = None
+    value: Tensor | None = None  # the result
 
     def hold_inputs(self, differentiable: bool) -> None:
-        """The caller may write to its tensors before the round reads them.
+        """Guard against the caller's writing to its tensors before the round reads them.
 
         Torch forbids that where backward needs them, so there it is enough to notice. Elsewhere they are copied.
         """
         self.differentiable = differentiable
-        is_only_ids = self.offsets is None and self.per_sample_weights is None
-        for name in ("ids",) if is_only_ids else ("ids", "offsets", "end", "per_sample_weights"):
+        names = ["ids"]
+        if self.offsets is not None or self.per_sample_weights is not None:
+            names += ["offsets", "end", "per_sample_weights"]
+        for name in names:
             tensor = getattr(self, name)
             if tensor is None:
                 continue
@@ -84,12 +91,18 @@ class Lookup:
         """Leave out the ids past the last offset. Torch's maxima count them in the last bag."""
         if not 0 <= end <= len(self.ids):
             raise self._bad_offsets()
-        self.ids, self.end = self.ids if self.mode == "max" else self.ids[:end], None
-        self.per_sample_weights = None if self.per_sample_weights is None else self.per_sample_weights[:end]
+        self.end = None
+        if self.mode != "max":
+            self.ids = self.ids[:end]
+        if self.per_sample_weights is not None:
+            self.per_sample_weights = self.per_sample_weights[:end]
 
     def check_offsets(self) -> None:
-        offsets = self.offsets
-        if offsets is not None and len(offsets) and offsets[0].bool() | (lengths_of(offsets, len(self.ids)) < 0).any():
+        if self.offsets is None or not len(self.offsets):
+            return
+        starts_late = self.offsets[0].bool()
+        falls = (lengths_of(self.offsets, len(self.ids)) < 0).any()
+        if starts_late | falls:  # one wait for the device
             raise self._bad_offsets()
 
     def _bad_offsets(self) -> ValueError:
@@ -99,6 +112,7 @@ class Lookup:
         )
 
     def check_inputs(self) -> None:
+        """Raise if the caller has written to a tensor that `hold_inputs` did not copy."""
         for tensor, version in self.watched:
             if compat.version(tensor) != version:
                 raise RuntimeError(
@@ -109,53 +123,64 @@ class Lookup:
 
 def embedding_lookup(table: Table, ids: Tensor) -> Lookup:
     _check_integers(table, "ids", ids)
-    flat = cast(ids.reshape(-1), table.device)
-    return Lookup(table, flat, (*ids.shape, table.cols), flat.numel(), ids.device)
+    flat_ids = ids.reshape(-1).to(table.device)
+    return Lookup(table, flat_ids, shape=(*ids.shape, table.cols), bags=flat_ids.numel(), device=ids.device)
 
 
 def bag_lookup(
     table: Table, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, mode: str, has_end: bool
 ) -> Lookup:
     """`has_end` is the module's `include_last_offset`."""
-    if _is_plain_matrix(table, ids, offsets, per_sample_weights, mode):  # the usual call, which needs no other step
-        bags, device = ids.shape[0], table.device
-        return Lookup(table, ids.reshape(-1), (bags, table.cols), bags, device, mode=mode, skip=table.padding_idx)
     if ids.is_nested:
-        ids, offsets, has_end = ids.values(), ids.offsets(), True  # type: ignore[attr-defined]
-        per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
+        offsets = ids.offsets()  # type: ignore[attr-defined]
+        ids = ids.values()
+        has_end = True
+        if per_sample_weights is not None:
+            per_sample_weights = per_sample_weights.values()
     _check_bag_arguments(table, mode, ids, offsets, per_sample_weights, has_end)
-    device = table.device
-    has_end &= offsets is not None
-    bags = ids.shape[0] if offsets is None else offsets.numel() - has_end
-    lookup = Lookup(table, cast(ids.reshape(-1), device), (bags, table.cols), bags, ids.device)
-    offsets = None if offsets is None else cast(offsets, device)
-    per_sample_weights = None if per_sample_weights is None else per_sample_weights.reshape(-1).to(device, table.dtype)
 
-    if per_sample_weights is not None and per_sample_weights.requires_grad and torch.is_grad_enabled():
-        offsets = (
-            torch.arange(bags, device=device) * ids.shape[1] if offsets is None else offsets.to(torch.int64, copy=True)
-        )
-        padded = None if table.padding_idx is None else lookup.ids == table.padding_idx
-        lookup.pooling = LocalPooling(mode, offsets, has_end, padded)
-        lookup.learned_weights, lookup.bags = per_sample_weights, len(lookup.ids)
-        return lookup
-    if offsets is not None:
-        lookup.offsets, lookup.end = (offsets[:-1], offsets[-1:]) if has_end else (offsets, None)
+    if offsets is None:
+        has_end = False
+        bags = ids.shape[0]
+    else:
+        offsets = offsets.to(table.device)
+        bags = offsets.numel() - has_end
+    flat_ids = ids.reshape(-1).to(table.device)
+    lookup = Lookup(table, flat_ids, shape=(bags, table.cols), bags=bags, device=ids.device)
+
+    if per_sample_weights is not None:
+        per_sample_weights = per_sample_weights.reshape(-1).to(table.device, table.dtype)
+        if per_sample_weights.requires_grad and torch.is_grad_enabled():
+            if offsets is None:
+                offsets = torch.arange(bags, device=table.device) * ids.shape[1]
+            _pool_locally(lookup, offsets, has_end, mode, per_sample_weights)
+            return lookup
+        if bags:
+            lookup.per_sample_weights = per_sample_weights.detach()
+
     if not bags:
-        lookup.ids, per_sample_weights = lookup.ids[:0], None
-    lookup.per_sample_weights = None if per_sample_weights is None else per_sample_weights.detach()
+        lookup.ids = flat_ids[:0]
+    if offsets is not None and has_end:
+        lookup.offsets = offsets[:-1]
+        lookup.end = offsets[-1:]
+    else:
+        lookup.offsets = offsets
     lookup.mode = mode
     lookup.skip = table.padding_idx
     return lookup
 
 
-def _is_plain_matrix(table: Table, ids: Tensor, offsets: Tensor | None, weights: Tensor | None, mode: str) -> bool:
-    is_plain = offsets is None and weights is None and mode in ("sum", "mean") and type(ids) is Tensor
-    return is_plain and ids.dtype is torch.int64 and ids.ndim == 2 and ids.device == table.device and not ids.is_nested
+def _pool_locally(lookup: Lookup, offsets: Tensor, has_end: bool, mode: str, learned_weights: Tensor) -> None:
+    """The gradient of sample weights needs every id's row. So each id becomes a bag, and this rank pools the rows."""
+    padding_idx = lookup.table.padding_idx
+    padded = None if padding_idx is None else lookup.ids == padding_idx
+    lookup.pooling = LocalPooling(mode, offsets.to(torch.int64, copy=True), has_end, padded)
+    lookup.learned_weights = learned_weights
+    lookup.bags = len(lookup.ids)
 
 
 def _check_integers(table: Table, what: str, tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int64, torch.int32):
+    if not isinstance(tensor, Tensor) or tensor.dtype not in _INDEX_DTYPES:
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"Table '{table.name}' needs its {what} as an int64 or int32 tensor, not {found}.")
 
@@ -164,11 +189,14 @@ def _check_bag_arguments(
     table: Table, mode: str, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool
 ) -> None:
     _check_integers(table, "ids", ids)
-    if offsets is not None:
+    if offsets is None:
+        has_right_dimensions = ids.ndim == 2
+    else:
         _check_integers(table, "offsets", offsets)
+        has_right_dimensions = ids.ndim == 1 and offsets.ndim == 1
     if mode not in ("sum", "mean", "max"):
         problem = f"its mode is {mode!r}, not 'sum', 'mean' or 'max'"
-    elif ids.dim() != (2 if offsets is None else 1) or (offsets is not None and offsets.dim() != 1):
+    elif not has_right_dimensions:
         problem = f"it takes 2-D ids alone, or 1-D ids with 1-D offsets, and got {ids.dim()}-D ids"
     elif offsets is not None and has_end and not len(offsets):
         problem = "`include_last_offset` needs at least one offset"

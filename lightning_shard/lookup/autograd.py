@@ -24,20 +24,23 @@ from lightning_shard.tensors.arrays import cast
 
 
 def look_up(engine: LookupEngine, lookup: Lookup) -> Tensor:
+    """The lookup's result. Inside a step it is a `Pending` tensor, so that later lookups can share its round."""
     table = lookup.table
     if table.plan is None:
         raise RuntimeError(f"Table '{table.name}' cannot be looked up while the strategy is still setting it up.")
-    in_step, shows_shard = Phase.FORWARD in engine.phases.activities, table.local is table.weight
+    in_forward = Phase.FORWARD in engine.phases.activities
+    shows_shard = table.local is table.weight  # inside `local_shards()`
     if shows_shard:
         table.absorb_assigned_data()
+
     if table.replicated:
         # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
-        is_queued = engine.lazy and (in_step or engine.backward_pass) and lookup.pooling is None
-        if not is_queued:
+        in_step = in_forward or engine.backward_pass is not None
+        if not (engine.lazy and in_step and lookup.pooling is None):
             with compat.plain_torch_functions():
                 return look_up_with_torch(lookup)
         # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
-        lazy = not shows_shard and not table.has_alias and not compat.in_backward()
+        is_lazy = not shows_shard and not table.has_alias and not compat.in_backward()
     elif compat.in_backward():
         otherwise = "" if lookup.is_by_key else ", or make the table data_parallel"
         raise RuntimeError(
@@ -46,8 +49,9 @@ def look_up(engine: LookupEngine, lookup: Lookup) -> Tensor:
             f"{otherwise}."
         )
     else:
-        lazy = in_step and engine.lazy
-    return _LookupFunction.apply(table.weight, lookup.learned_weights, lookup, engine, _enqueue(lookup, engine), lazy)
+        is_lazy = in_forward and engine.lazy
+    queue = _enqueue(lookup, engine)
+    return _LookupFunction.apply(table.weight, lookup.learned_weights, lookup, engine, queue, is_lazy)
 
 
 def _enqueue(lookup: Lookup, engine: LookupEngine) -> LookupQueue:
@@ -56,99 +60,135 @@ def _enqueue(lookup: Lookup, engine: LookupEngine) -> LookupQueue:
         lookup.per_sample_weights = plain(lookup.per_sample_weights)
     if lookup.learned_weights is not None:
         plain(lookup.learned_weights)
-    with compat.plain_torch_functions():  # past the weight's class, which is slow
+    with compat.plain_torch_functions():  # the weight's own `__torch_function__` is slow
         is_trained = lookup.table.weight.requires_grad
     lookup.hold_inputs(is_trained and torch.is_grad_enabled())
     return engine.enqueue(lookup)
 
 
 class _LookupFunction(torch.autograd.Function):
-    """Ties a result to the table's parameter, so that freezing and `backward(inputs=...)` mean what they say."""
+    """Ties a result to the table's parameter, so that freezing and `backward(inputs=...)` apply to the lookup."""
 
     apply = compat.direct_apply
 
     @staticmethod
     def forward(
-        ctx: Any, weight: Tensor, _: Tensor | None, lookup: Lookup, engine: LookupEngine, queue: LookupQueue, lazy: bool
+        ctx: Any,
+        weight: Tensor,
+        learned_weights: Tensor | None,
+        lookup: Lookup,
+        engine: LookupEngine,
+        queue: LookupQueue,
+        is_lazy: bool,
     ) -> Tensor:
-        ctx.lookup, ctx.engine, ctx.replicated = lookup, engine, lookup.table.replicated
+        ctx.lookup = lookup
+        ctx.engine = engine
+        ctx.replicated = lookup.table.replicated
         ctx.set_materialize_grads(False)
-        return Pending.of(lookup, queue) if lazy else queue.value(lookup).clone()
+        if is_lazy:
+            return Pending.of(lookup, queue)
+        return queue.value(lookup).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
-            return (None,) * 6
-        with compat.plain_torch_functions():
-            if ctx.replicated and _needs_torchs_gradient(ctx.lookup.table.weight, ctx.engine):
-                return _gradient_with_torch(ctx.engine, ctx.lookup, gradient), *(None,) * 5
-            if ctx.engine.captured is not None:
-                ctx.engine.captured.append((ctx.lookup, gradient))
-            record = _record_once if torch.is_grad_enabled() else _record
-            return *record(ctx, gradient), None, None, None, None
+        weight_gradient = learned_gradient = None
+        if gradient is not None:
+            with compat.plain_torch_functions():
+                if ctx.replicated and _needs_torchs_gradient(ctx.lookup.table.weight, ctx.engine):
+                    weight_gradient = _gradient_with_torch(ctx.engine, ctx.lookup, gradient)
+                else:
+                    if ctx.engine.captured is not None:
+                        ctx.engine.captured.append((ctx.lookup, gradient))
+                    record = _record_once if torch.is_grad_enabled() else _record
+                    (learned_gradient,) = record(ctx, gradient)
+        return weight_gradient, learned_gradient, None, None, None, None
 
 
-def _record(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None]:
-    """Returns the gradients of the weight, which autograd never sees, and of learned sample weights."""
+def _record(ctx: Any, gradient: Tensor) -> tuple[Tensor | None]:
+    """Give the result's gradient to the backward pass, past autograd. Returns that of learned sample weights."""
     lookup: Lookup = ctx.lookup
-    table, store, learned_gradient = lookup.table, lookup.table.bands[0].store, None
+    engine: LookupEngine = ctx.engine
+    table = lookup.table
+    store = table.bands[0].store
     if type(gradient) is not Tensor or gradient.dtype != store.kind.dtype or gradient.device != store.device:
         gradient = plain(gradient).to(store.device, store.kind.dtype)
-    gradient = gradient if gradient.ndim == 2 else gradient.reshape(-1, table.cols)  # [bags, cols]
+    if gradient.ndim != 2:
+        gradient = gradient.reshape(-1, table.cols)  # [bags, cols]
+    learned_gradient = None
     if lookup.pooling is not None:
-        assert lookup.rows is not None and lookup.learned_weights is not None
-        with torch.enable_grad():
-            inputs = [plain(tensor).detach().requires_grad_() for tensor in (lookup.rows, lookup.learned_weights)]
-            gradient, learned_gradient = torch.autograd.grad(lookup.pooling(*inputs), inputs, gradient)
+        gradient, learned_gradient = _through_local_pooling(lookup, gradient)
+
     is_trained = ctx.needs_input_grad[0] and table.weight.requires_grad  # it may have been frozen since
-    if (
-        is_trained
-        and ctx.engine.captured is None
-        and (ctx.replicated or compat.will_accumulate(ctx.next_functions[0][0]))
-    ):
-        lookup.check_inputs()
-        ctx.engine.require_backward_pass(table.name).record(lookup, gradient)
-    return None, learned_gradient
+    if is_trained and engine.captured is None:
+        weight_node, _ = ctx.next_functions[0]
+        if ctx.replicated or compat.will_accumulate(weight_node):
+            lookup.check_inputs()
+            backward_pass = engine.backward_pass or engine.require_backward_pass(table.name)
+            backward_pass.record(lookup, gradient)
+    return (learned_gradient,)
 
 
-_record_once = once_differentiable(_record)
+_record_once = once_differentiable(_record)  # under `create_graph`, it makes a second derivative raise
+
+
+def _through_local_pooling(lookup: Lookup, gradient: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of the fetched rows and of the learned sample weights, from that of the bags."""
+    assert lookup.pooling is not None and lookup.rows is not None and lookup.learned_weights is not None
+    with torch.enable_grad():
+        rows = plain(lookup.rows).detach().requires_grad_()
+        weights = plain(lookup.learned_weights).detach().requires_grad_()
+        return torch.autograd.grad(lookup.pooling(rows, weights), (rows, weights), gradient)
 
 
 def _needs_torchs_gradient(weight: Tensor, engine: LookupEngine) -> bool:
+    """Whether autograd itself must get a data-parallel table's gradient, because recording it would not do."""
     is_recording = engine.backward_pass is not None and engine.backward_pass.is_one_pass and engine.captured is None
     return weight.requires_grad and (not is_recording or torch.is_grad_enabled())
 
 
 def _gradient_with_torch(engine: LookupEngine, lookup: Lookup, gradient: Tensor) -> Tensor:
     lookup.check_inputs()
-    twin, create_graph = lookup.table.shard_for_read().to(lookup.table.dtype).requires_grad_(), torch.is_grad_enabled()
-    with torch.enable_grad():  # on a twin without the weight's hooks, which would otherwise run twice
-        result = look_up_with_torch(lookup, twin, sparse=lookup.table.is_sparse or engine.captured is None)
-    return torch.autograd.grad(result, twin, plain(gradient), create_graph=create_graph)[0]
+    table = lookup.table
+    create_graph = torch.is_grad_enabled()
+    # The lookup is repeated on an alias without the weight's hooks, which would otherwise run twice.
+    alias = table.shard_for_read().to(table.dtype).requires_grad_()
+    with torch.enable_grad():
+        result = look_up_with_torch(lookup, alias, sparse=table.is_sparse or engine.captured is None)
+    return torch.autograd.grad(result, alias, plain(gradient), create_graph=create_graph)[0]
 
 
 def look_up_with_torch(lookup: Lookup, weight: Tensor | None = None, sparse: bool = True) -> Tensor:
-    """In `weight`, or else in the rows of a data-parallel table."""
+    """The lookup by stock operators, in `weight` or else in the rows of a data-parallel table."""
+    table = lookup.table
     if lookup.is_by_key:
         raise RuntimeError(
-            f"`torch.autograd.grad` cannot give the gradient of keyed table '{lookup.table.name}', whose new keys have "
+            f"`torch.autograd.grad` cannot give the gradient of keyed table '{table.name}', whose new keys have "
             "no rows yet. Call `backward`, and read `weight.grad`."
         )
     if lookup.end is not None:
         lookup.trim(int(lookup.end))
     lookup.check_offsets()
-    table, ids, offsets, per_sample_weights = lookup.table, lookup.ids, lookup.offsets, lookup.per_sample_weights
+    ids = lookup.ids
     table.check_ids(ids)
     if weight is None:
         weight = read_replica(table, ids)
-    pooling, is_gather = lookup.pooling, offsets is None and len(ids) == lookup.bags and lookup.skip is None
+
+    offsets = lookup.offsets
+    has_one_id_a_bag = offsets is None and len(ids) == lookup.bags
+    is_gather = has_one_id_a_bag and lookup.skip is None and lookup.per_sample_weights is None
     if offsets is None:
-        offsets = torch.arange(lookup.bags, device=ids.device) * (len(ids) // max(lookup.bags, 1))
+        bag_length = len(ids) // max(lookup.bags, 1)
+        offsets = torch.arange(lookup.bags, device=ids.device) * bag_length
+    pooling = lookup.pooling
     if lookup.mode == "max":  # which has no sparse gradient of its own
-        pooling = LocalPooling("max", offsets.long(), False, None if lookup.skip is None else ids == lookup.skip)
-    if pooling is not None or (is_gather and per_sample_weights is None):
+        padded = None if lookup.skip is None else ids == lookup.skip
+        pooling = LocalPooling("max", offsets.long(), include_last_offset=False, padded=padded)
+
+    if pooling is not None:
         rows = F.embedding(ids, weight, table.padding_idx, sparse=sparse)
-        result = rows if pooling is None else pooling(rows, lookup.learned_weights)
+        result = pooling(rows, lookup.learned_weights)
+    elif is_gather:
+        result = F.embedding(ids, weight, table.padding_idx, sparse=sparse)
     else:
         result = F.embedding_bag(
             ids,
@@ -156,7 +196,7 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor | None = None, sparse: boo
             offsets,
             mode=lookup.mode,
             sparse=sparse,
-            per_sample_weights=per_sample_weights,
+            per_sample_weights=lookup.per_sample_weights,
             padding_idx=table.padding_idx,
         )
     return cast(result.view(lookup.shape), lookup.device, table.dtype)

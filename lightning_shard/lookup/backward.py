@@ -33,6 +33,8 @@ _FIELD_MASK = (1 << _BITS_IN_A_FIELD) - 1
 
 
 class TableUse(NamedTuple):
+    """A table, and whether it is looked up by key or by row."""
+
     table: Table
     by_key: bool
 
@@ -64,7 +66,7 @@ class Delivered(NamedTuple):
 
 
 class BackwardPass:
-    """Its stages are `record`, which autograd calls for each lookup, `pack` and `send`."""
+    """It has three stages: `record` for each lookup, `_pack` when autograd ends, and `send`."""
 
     def __init__(
         self,
@@ -79,41 +81,40 @@ class BackwardPass:
         self._replicas = replicas
         self.is_one_pass = is_one_pass
         self._has_direct_gradients = has_direct_gradients
-        self._recorded: dict[Lookup, Tensor] = {}
+        self._recorded: dict[Lookup, Tensor] = {}  # [bags, cols] for each lookup in a sharded table
         self._routes: dict[int, RoutedIds] = {}  # by label
         self._rows: list[Tensor] | None = None  # each route's gradients, ready to travel
-        self._headers: list[GradientHeader] | None = None  # once they have been sent ahead
 
     def record(self, lookup: Lookup, gradient: Tensor) -> None:
-        if lookup.table.replicated:
-            recorded = self._replicas.recorded
-        else:
-            recorded = self._recorded
-            self._rows = None
+        recorded = self._replicas.recorded if lookup.table.replicated else self._recorded
         if lookup in recorded:
             gradient = gradient + recorded[lookup]
         recorded[lookup] = gradient
+        self._rows = None
 
     def pack_after_autograd(self, _: Tensor) -> None:
-        """A hook on the loss. DDP's last callback writes to dense gradients, which may alias the recorded ones."""
-        compat.after_backward(lambda: self._pack(is_final=self.is_one_pass))
+        """A hook on the loss.
 
-    def _pack(self, is_final: bool) -> None:
+        The sums must be made before DDP's last callback, which writes to dense gradients that may alias recorded ones.
+        """
+        compat.after_backward(self._pack)
+
+    def _pack(self) -> None:
+        """Sum the recorded gradients into one row for each row that was fetched."""
         forward = self._forward
         with profiler_label("sum_gradients"), plain_torch_functions(), torch.no_grad():
             if self._recorded.keys() == set(forward.last_round.lookups):
                 self._routes = forward.last_round.routes
             else:
                 self._routes = label_routes(route_ids(list(self._recorded)), forward.stores)
-            if is_final:  # the header can then travel during the sums and DDP's reduction
-                self._headers = self._describe()
-                self._channel.start_all_to_all_headers(_WHAT, self._headers)
+            if self._replicas.recorded:
+                self._replicas.sum_recorded()
             self._rows = [
                 route.reduce(self._recorded).to(gradient_dtype(route.store, forward.wire_dtype))
                 for route in self._routes.values()
             ]
 
-    def _describe(self) -> list[GradientHeader]:
+    def _headers(self) -> list[GradientHeader]:
         """One header for each rank."""
         use_bits = self._forward.use_bits
         bits = 0
@@ -129,11 +130,11 @@ class BackwardPass:
         ]
 
     def send(self) -> Delivered:
-        """A collective."""
+        """A collective. Send the gradients to the rows' owners, and keep those that arrive for the optimizer."""
         with plain_torch_functions(), torch.no_grad():
             if self._rows is None:
-                self._pack(is_final=False)
-            received = self._channel.all_to_all_headers(_WHAT, self._headers or self._describe())
+                self._pack()
+            received = self._channel.all_to_all_headers(_WHAT, self._headers())
             uses = self._uses_on_any_rank(received)
             arrived = self._exchange(received) if uses else {}
             with profiler_label("accumulate"):
@@ -156,6 +157,7 @@ class BackwardPass:
     def _exchange(self, received: Sequence[GradientHeader]) -> dict[RowStore, list[RowGradients]]:
         """The all-to-all. Returns the gradients for this rank's slots. Those for keys go to their store's index."""
         forward = self._forward
+        # If every rank follows the last round, the owners still have the keys. Otherwise those travel again.
         with_keys = not all(header.follows_last_round for header in received)
         if with_keys:
             requests = read_requests([header.routes for header in received], forward.stores)
@@ -175,7 +177,8 @@ class BackwardPass:
             message.expect(request.row_counts, dtype, request.store.kind.width)
         with profiler_label("send_gradients"):
             message.send()
-        self._recorded, self._rows = {}, None
+        self._recorded = {}
+        self._rows = None
 
         arrived: dict[RowStore, list[RowGradients]] = {}
         for request in requests.values():
@@ -185,11 +188,13 @@ class BackwardPass:
             if request.kind.by_key:
                 request.pass_to_index(rows)
             else:
-                arrived.setdefault(request.store, []).append(request.contribution(rows))
+                arrived.setdefault(request.store, []).append(request.row_gradients(rows))
         return arrived
 
     def _accumulate(self, uses: Sequence[TableUse], arrived: dict[RowStore, list[RowGradients]]) -> None:
         unsummed = self._forward.unsummed
         unsummed.add_nothing([use.table for use in uses if use.table.store is None])
-        for store, tables in by_store([use.table for use in uses if not use.by_key]).items():
-            unsummed.add(store, tables, arrived.get(store, []), 1 / self._channel.mesh.size, has_padding=True)
+        scale = 1 / self._channel.mesh.size  # the loss is the mean of the ranks' losses
+        used_by_row = [use.table for use in uses if not use.by_key]
+        for store, tables in by_store(used_by_row).items():
+            unsummed.add(store, tables, arrived.get(store, []), scale, has_padding=True)

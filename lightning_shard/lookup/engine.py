@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import os
 import warnings
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +16,7 @@ from lightning_shard.comm.asking import LookupHeader
 from lightning_shard.comm.channel import Channel
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass, ForwardRecord, TableUse
+from lightning_shard.lookup.call_sites import CallSite, call_site, users_frame  # noqa: F401
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
@@ -33,8 +27,7 @@ from lightning_shard.store.unsummed import UnsummedGradients
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.devices import takes_cpu_path
 
-_MANY_ROUNDS = 6
-_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(compat.__file__).parent}{os.sep}", contextlib.__file__)
+_MANY_ROUNDS = 6  # in one step, at which the user is warned
 
 
 class LookupEngine:
@@ -48,16 +41,19 @@ class LookupEngine:
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True  # lookups in a step wait, and share a round
         self.counts: Counter[str] = Counter()
-        self.observer: Callable[[Sequence[RoutedIds]], None] | None = None
+        self.observer: Callable[[Sequence[RoutedIds]], None] | None = None  # is shown each round's routes
         self.backward_pass: BackwardPass | None = None
-        self.captured: list[tuple[Any, Tensor]] | None = None  # gradients, while `torch.autograd.grad` runs
-        self._warned = False
+        # While `torch.autograd.grad` runs: each read of a table that it has reached, and that read's gradient.
+        self.captured: list[tuple[Any, Tensor]] | None = None
+        self._has_warned = False
         self.connect(channel, phases)
         self.reset()
 
     def connect(self, channel: Channel, phases: Phases) -> None:
         """To the runtime of the latest Trainer, or to the channel that serves between runs."""
-        self.channel, self.phases, channel.serve_lookups = channel, phases, self._serve
+        self.channel = channel
+        self.phases = phases
+        channel.serve_lookups = self._serve
         for table in self.tables:
             table.device = channel.mesh.device
 
@@ -72,45 +68,58 @@ class LookupEngine:
 
     def end_step(self) -> None:
         """Drop the lookups that a failed step left queued."""
-        # By `Table.replicated`. Replicated tables queue apart, since answering them takes no other rank.
-        self._queues = [LookupQueue(self.flush), LookupQueue(self.flush_replicas)]
+        self._queue = LookupQueue(self.flush)
+        self._replica_queue = LookupQueue(self.flush_replicas)  # apart, since answering these takes no other rank
         self._rounds_in_step = 0
 
     def enqueue(self, lookup: Lookup) -> LookupQueue:
-        queue = self._queues[lookup.table.replicated]
+        queue = self._replica_queue if lookup.table.replicated else self._queue
         queue.lookups.append(lookup)
         return queue
 
-    def flush_replicas(self) -> None:
-        if self._queues[False].lookups and not takes_cpu_path(self.channel.mesh.device):
-            self.flush()  # one wait for the device then serves both
-        elif self._queues[True].lookups:
-            queue, self._queues[True] = self._queues[True], LookupQueue(self.flush_replicas)
-            with torch.no_grad(), compat.profiler_label("read_replicas"):
-                round_ = self._new_round()
-                round_.route(queue.lookups)
-                self._answer_replicas(queue, round_)
-
-    def _answer_replicas(self, queue: LookupQueue, round_: Round) -> None:
-        if queue.lookups:
-            queue.receive(answers := round_.read_replicas())
-            self.saved_replica_routes = [route for route in answers if route.kind.differentiable]
-
     def flush(self) -> None:
-        """Get the answers to all queued lookups."""
-        queue, replicas = self._queues
+        """Run a round for all queued lookups. The other ranks join it from their next header."""
+        queue = self._queue
+        replica_queue = self._replica_queue
         if not queue.lookups:
-            return self.flush_replicas() if replicas.lookups else None
-        self._queues, round_ = [LookupQueue(self.flush), LookupQueue(self.flush_replicas)], self._new_round()
+            if replica_queue.lookups:
+                self.flush_replicas()
+            return
+        self._queue = LookupQueue(self.flush)
+        self._replica_queue = LookupQueue(self.flush_replicas)
+
+        round_ = self._new_round()
         with torch.no_grad():
-            round_.route([*queue.lookups, *replicas.lookups])
-            self._answer_replicas(replicas, round_)  # now, since serving the others may change their weights
+            round_.route([*queue.lookups, *replica_queue.lookups])
+            if replica_queue.lookups:  # first, since serving the other ranks may change their weights
+                self._answer_replicas(replica_queue, round_)
             where = None if self.phases.in_step else str(call_site())
             with self.channel.session():
-                self._exchange(round_, self.channel.request_rows(round_.headers(), where))
-            queue.receive(answers := round_.receive())
+                received = self.channel.request_rows(round_.headers(), where)
+                self._exchange(round_, received)
+            answers = round_.receive()
+            queue.receive(answers)
         self.counts["lookups"] += len(queue.lookups)
         self._count_round(list(answers))
+
+    def flush_replicas(self) -> None:
+        """Answer the queued lookups in data-parallel tables."""
+        if self._queue.lookups and not takes_cpu_path(self.channel.mesh.device):
+            self.flush()  # one wait for the device then serves both queues
+            return
+        queue = self._replica_queue
+        if not queue.lookups:
+            return
+        self._replica_queue = LookupQueue(self.flush_replicas)
+        with torch.no_grad(), compat.profiler_label("read_replicas"):
+            round_ = self._new_round()
+            round_.route(queue.lookups)
+            self._answer_replicas(queue, round_)
+
+    def _answer_replicas(self, queue: LookupQueue, round_: Round) -> None:
+        answers = round_.read_replicas()
+        queue.receive(answers)
+        self.saved_replica_routes = [route for route in answers if route.kind.differentiable]
 
     def _serve(self, received: Sequence[LookupHeader]) -> None:
         """Take part in a round without asking for anything."""
@@ -137,9 +146,11 @@ class LookupEngine:
         self.counts["unique_ids"] += sum([sum(route.key_counts) for route in routes])
         if self.observer is not None:
             self.observer(routes)
-        self._rounds_in_step += Phase.FORWARD in self.phases
-        if self._rounds_in_step == _MANY_ROUNDS and self.lazy and self.channel.mesh.size > 1 and not self._warned:
-            self._warned = True
+        if Phase.FORWARD in self.phases:
+            self._rounds_in_step += 1
+        could_share_rounds = self.lazy and self.channel.mesh.size > 1
+        if self._rounds_in_step == _MANY_ROUNDS and could_share_rounds and not self._has_warned:
+            self._has_warned = True
             warnings.warn(
                 f"This step needs {_MANY_ROUNDS} or more rounds of collectives for its lookups; the last was forced at "
                 f"{call_site()}. Lookups share a round until one of their results is used, so call all the tables "
@@ -175,30 +186,3 @@ class LookupEngine:
             if loss.requires_grad:
                 stack.enter_context(loss.register_hook(running.pack_after_autograd))
             yield running
-
-
-@dataclass(frozen=True)
-class CallSite:
-    """A line of code. The file is left out of comparisons, since ranks may spell one script's path differently."""
-
-    file: str = field(compare=False, repr=False)
-    line: int
-    function: str
-    checksum: int  # of the function's bytecode
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-def users_frame() -> FrameType:
-    """The innermost that is neither torch's nor this package's."""
-    frame: Any = inspect.currentframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame
-
-
-def call_site() -> CallSite:
-    frame = users_frame()
-    code = frame.f_code
-    return CallSite(code.co_filename, frame.f_lineno, code.co_qualname, zlib.crc32(code.co_code))

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,25 +15,31 @@ from lightning_shard.lookup.routed_ids import KINDS, RoutedIds, RouteKind
 from lightning_shard.store.base import FoundSlots, RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.tensors.arrays import bag_of_each, offsets_of
-from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.grouping import KeyOrder
-
-_KINDS = len(KINDS)
 
 
 def row_dtype(store: RowStore, wire_dtype: torch.dtype | None) -> torch.dtype:
-    return wire_dtype if wire_dtype and store.kind.dtype.itemsize > 2 else store.kind.dtype
+    """In which the store's rows travel."""
+    if wire_dtype is not None and store.kind.dtype.itemsize > 2:
+        return wire_dtype
+    return store.kind.dtype
 
 
 def gradient_dtype(store: RowStore, wire_dtype: torch.dtype | None) -> torch.dtype:
+    """In which their gradients travel."""
+    if wire_dtype is None:
+        return store.kind.dtype
     # Gradients of a mean loss underflow in fp16, and scaled ones overflow. bf16 is as small and does neither.
-    return row_dtype(store, wire_dtype and torch.bfloat16)
+    return row_dtype(store, torch.bfloat16)
 
 
 def label_routes(routes: Sequence[RoutedIds], stores: Sequence[RowStore]) -> dict[int, RoutedIds]:
     """The routes that are not empty, by a number that means the same on every rank. Messages are in its order."""
-    numbers = {store: number for number, store in enumerate(stores)}
-    labelled = {numbers[route.store] * _KINDS + route.kind.code: route for route in routes if any(route.row_counts)}
+    store_numbers = {store: number for number, store in enumerate(stores)}
+    labelled = {}
+    for route in routes:
+        if any(route.row_counts):
+            labelled[store_numbers[route.store] * len(KINDS) + route.kind.code] = route
     return dict(sorted(labelled.items()))
 
 
@@ -54,44 +58,46 @@ class ServedRoute:
 
     store: RowStore
     kind: RouteKind
-    key_counts: list[int]
-    row_counts: list[int]
-    slots: Tensor | None = None
-    lengths: Tensor | None = None
-    per_sample_weights: Tensor | None = None
-    order: KeyOrder | None = None
-    keys: Tensor | None = None  # see `RoutedIds.sent_keys`. `slots` then has their buckets
-    found: FoundSlots | None = None
+    key_counts: list[int]  # from each rank
+    row_counts: list[int]  # for each rank
+
+    # What has arrived, with the ranks' parts end to end:
+    slots: Tensor | None = None  # [keys]
+    lengths: Tensor | None = None  # [rows]: of the bags, if this rank is to sum them
+    per_sample_weights: Tensor | None = None  # [keys]
+    keys: Tensor | None = None  # [keys, 2]: see `RoutedIds.sent_keys`. `slots` then has their buckets
+
+    # What is kept for the gradients:
+    order: KeyOrder | None = None  # of `slots`
+    found: FoundSlots | None = None  # for `keys`
 
     def answer(self) -> Tensor:
+        """[rows, width]: the rows that were asked for, or the sums of their bags."""
         assert self.slots is not None
         if self.keys is not None:
             assert self.store.index is not None
             rows, self.found = self.store.index.read(self.store, self.slots, self.keys[:, 0].contiguous())
             return rows
-        return self.store.read_rows(
-            self.slots, None if self.lengths is None else offsets_of(self.lengths), self.per_sample_weights
-        )
+        offsets = None if self.lengths is None else offsets_of(self.lengths)
+        return self.store.read_rows(self.slots, offsets, self.per_sample_weights)
 
-    def prepare(self) -> None:
-        """Sort the slots early, while a message travels, for the gradients that will come."""
+    def sort_slots(self) -> None:
+        """Sort them for the gradients that will come, if the kernel can use that order."""
         assert self.slots is not None
         if self.kind.differentiable and not self.kind.by_key and self.store.kernel.sums_like_torch:
             self.order = self.store.kernel.sort(self.slots, self.store.layout.stride)
 
     def pass_to_index(self, gradients: Tensor) -> None:
-        """The gradients of a lookup by key, whose keys may have no slots yet."""
+        """For the gradients of a lookup by key, whose keys may have no slots yet."""
         assert self.slots is not None and self.keys is not None and self.store.index is not None
         keys, counts = self.keys.T.contiguous()
         self.store.index.add_gradients(self.slots, keys, counts, gradients, self.found)
 
-    def contribution(self, gradients: Tensor) -> RowGradients:
+    def row_gradients(self, gradients: Tensor) -> RowGradients:
+        """What each slot gains, from the gradient of this route's `answer`."""
         assert self.slots is not None
-        return RowGradients(self.slots, gradients, self._sources, self.per_sample_weights, self.order)
-
-    @cached_property
-    def _sources(self) -> Tensor | None:
-        return None if self.lengths is None else bag_of_each(self.lengths, sum(self.key_counts))
+        bag_of_slot = None if self.lengths is None else bag_of_each(self.lengths, sum(self.key_counts))
+        return RowGradients(self.slots, gradients, bag_of_slot, self.per_sample_weights, self.order)
 
 
 def read_requests(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence[RowStore]) -> dict[int, ServedRoute]:
@@ -101,7 +107,7 @@ def read_requests(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence
     for rank, sizes in enumerate(sizes_by_rank):
         for label, keys, rows in sizes:
             if label not in requests:
-                store_number, kind_code = divmod(label, _KINDS)
+                store_number, kind_code = divmod(label, len(KINDS))
                 requests[label] = ServedRoute(stores[store_number], KINDS[kind_code], [0] * ranks, [0] * ranks)
             requests[label].key_counts[rank] = keys
             requests[label].row_counts[rank] = rows
@@ -109,12 +115,17 @@ def read_requests(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence
 
 
 class Message:
-    """One all-to-all, put together from tensors that are each split by rank along their first dimension."""
+    """One all-to-all, put together from tensors that are each split by rank along their first dimension.
+
+    A rank calls `put` for what it sends and `expect` for what it gets, then `send`, and then `take` for each `expect`.
+    """
 
     def __init__(self, channel: Channel, what: str) -> None:
-        self._channel, self._what = channel, what
+        self._channel = channel
+        self._what = what
         self._outgoing: list[tuple[Tensor, list[int]]] = []
         self._expected: list[tuple[wire.TensorSpec, list[int]]] = []
+        self._arrived: Iterator[Tensor] = iter(())
 
     def put(self, tensor: Tensor, counts: list[int]) -> None:
         self._outgoing.append((tensor, counts))
@@ -142,20 +153,16 @@ class Message:
 
     def send(self, meanwhile: Callable[[], None] | None = None) -> None:
         """The collective. Afterwards `take` gives what was expected, in the same order."""
-        self._arrived = iter(
-            wire.all_to_all_split(self._channel, self._what, self._outgoing, self._expected, meanwhile)
-        )
+        arrived = wire.all_to_all_split(self._channel, self._what, self._outgoing, self._expected, meanwhile)
+        self._arrived = iter(arrived)
         self._outgoing = []
 
     def take(self) -> Tensor:
         return next(self._arrived)
 
     def take_keys(self, request: ServedRoute) -> None:
-        keys, first = self.take(), self._channel.mesh.rank * request.store.layout.stride
-        if takes_cpu_path(keys):  # in one pass
-            request.slots = torch.from_numpy(np.subtract(keys.numpy(), first, dtype=np.int64))
-        else:
-            request.slots = keys.to(torch.int64, copy=True).sub_(first)
+        first_key = self._channel.mesh.rank * request.store.layout.stride  # that of this rank's slot 0
+        request.slots = self.take().to(torch.int64, copy=True).sub_(first_key)
         if request.kind.by_key:
             request.keys = self.take()
         if request.kind.pooled:

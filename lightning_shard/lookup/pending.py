@@ -12,10 +12,11 @@ take is marked `torch.compiler.disable`, or the compiler would go on to trace th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +38,7 @@ _VIEWS_IF_CONTIGUOUS = {_aten.reshape, _aten.flatten, _aten.contiguous}
 class Pending(Wrapper):
     """Has the shape of a lookup's result, and gives way to that result in any operation."""
 
-    _compute: Callable[[], Tensor] | None
+    _compute: Callable[[], Tensor] | None  # None once `_value` is there
     _value: Tensor
     _lookup: Lookup
     _queue: LookupQueue
@@ -48,42 +49,53 @@ class Pending(Wrapper):
     @staticmethod
     def of(lookup: Lookup, queue: LookupQueue) -> Pending:
         pending = compat.wrapper_tensor(Pending, lookup.shape, lookup.table.dtype, lookup.device)
-        pending.__dict__.update(_compute=partial(queue.value, lookup), _lookup=lookup, _queue=queue, _is_whole=True)
+        pending._compute = partial(queue.value, lookup)
+        pending._lookup = lookup
+        pending._queue = queue
+        pending._is_whole = True
         return pending
 
     @torch.compiler.disable
     def resolve(self) -> Tensor:
+        """The ordinary tensor. The first call for any lookup in a queue runs the round."""
         if self._compute is not None:
-            self._value, self._compute = self._compute(), None
+            self._value = self._compute()
+            self._compute = None
         return self._value
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0]
+    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = args[0]
         if isinstance(first, Pending) and first._lookup.value is None:
             packet = func.overloadpacket
             if packet in _VIEWS or (packet in _VIEWS_IF_CONTIGUOUS and first.is_contiguous()):
                 return first._view(func, args[1:], kwargs)
         if func is _aten.cat.default or func is _aten.stack.default:  # the usual first use
             joined = _joined(func, *args, **kwargs)
-            return func([plain(tensor) for tensor in first], *args[1:], **kwargs) if joined is None else joined
+            if joined is not None:
+                return joined
+            return func([plain(tensor) for tensor in first], *args[1:], **kwargs)
         plain_args, plain_kwargs = compat.tree_map_only(Pending, Pending.resolve, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
-        if isinstance(first, Pending) and result is plain_args[0]:
+        if isinstance(first, Pending) and result is plain_args[0]:  # an operator in place
             if torch.Tag.inplace_view in func.tags:  # such as `squeeze_`: the wrapper's shape must follow
                 with compat.no_dispatch():
                     func(*args, **kwargs)
             return first
         return result
 
-    def _view(self, func: Any, args: Any, kwargs: Any) -> Pending:
+    def _view(self, func: Callable[..., Tensor], args: Sequence[object], kwargs: Mapping[str, object]) -> Pending:
+        """A view that is pending too. Its shape and strides come from applying `func` to a meta tensor."""
         with compat.no_dispatch():
-            twin = torch.empty(self._lookup.shape, dtype=self._lookup.table.dtype, device="meta").view(self.dtype)
-            shaped = func(twin.as_strided(self.shape, self.stride(), self.storage_offset()), *args, **kwargs)
-        view = compat.wrapper_tensor(Pending, shaped.shape, shaped.dtype, self.device, like=shaped)
-        base = self._compute or self.resolve
-        view._compute, view._lookup = lambda: func(base(), *args, **kwargs), self._lookup
+            whole = torch.empty(self._lookup.shape, dtype=self._lookup.table.dtype, device="meta").view(self.dtype)
+            like_self = whole.as_strided(self.shape, self.stride(), self.storage_offset())
+            like_view = func(like_self, *args, **kwargs)
+        compute_base = self._compute or self.resolve
+        view = compat.wrapper_tensor(Pending, like_view.shape, like_view.dtype, self.device, like=like_view)
+        view._compute = lambda: func(compute_base(), *args, **kwargs)
+        view._lookup = self._lookup
         view._queue = self._queue
         return view
 
@@ -99,73 +111,103 @@ class Pending(Wrapper):
                 "the same shape, dtype and device. Clone the result first."
             )
         self.resolve()  # views that were made earlier keep the earlier values, and later ones do not wait
-        self._value, self._is_whole = plain(value).detach(), False
+        self._value = plain(value).detach()
+        self._is_whole = False
 
     def as_data(self) -> Tensor:
         return self.resolve().detach()
 
-    # What reads memory without going through an operator:
+    # The rest read memory without going through an operator.
+
     def _readable(self) -> Tensor:
         return self.resolve().detach().requires_grad_(self.requires_grad)
 
     def tolist(self) -> Any:
         return self.resolve().tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self._readable().numpy(force=force)
 
     def data_ptr(self) -> int:
         return self.resolve().data_ptr()
 
-    def untyped_storage(self) -> Any:
+    def untyped_storage(self) -> torch.UntypedStorage:
         return self.resolve().untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._readable().__dlpack__(**options)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self.resolve().clone().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.resolve().clone().requires_grad_(self.requires_grad)
 
     def __format__(self, format_spec: str) -> str:
         return format(self.resolve(), format_spec)
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:  # type: ignore[override]
         return repr(self.resolve())
 
 
 def plain(tensor: Tensor) -> Tensor:
+    """The tensor itself, or its value if it is pending."""
     return tensor.resolve() if isinstance(tensor, Pending) else tensor
 
 
-def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
-    """`cat` along the columns, or `stack` just before them, without making each result first."""
+def _joined(func: object, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | None:
+    """`cat` along the columns, or `stack` just before them, straight from the fetched rows.
+
+    Returns None unless the tensors have one shape, and most of them are whole results from one queue.
+    """
     first = next(tensor for tensor in tensors if isinstance(tensor, Pending))
-    queue, shape, is_stack = first._queue, first.shape, func is _aten.stack.default
-    if dim not in (len(shape) - 1, -1 - is_stack):
+    if not first.shape:
         return None
-    dtype, device = first.dtype, first.device
-    lookups = [x._lookup if type(x) is Pending and x._is_whole and x._queue is queue else None for x in tensors]
-    forms = [
-        (x.shape, x.dtype, x.device) if y is None else (y.shape, y.table.dtype, y.device)
-        for x, y in zip(tensors, lookups, strict=True)
-    ]
-    if len(distinct := set(forms)) > 1:
-        # CUDA's autocast, unlike the CPU's, lets a 16-bit dense feature reach `cat` as it is.
-        if any((x, torch.promote_types(y, dtype), z) != (shape, dtype, device) for x, y, z in distinct):
-            return None
-        lookups = [lookup if form[1] == dtype else None for lookup, form in zip(lookups, forms, strict=True)]
-    joined = queue.side_by_side(lookups) if 2 * lookups.count(None) < len(lookups) else None
+    *leading, cols = first.shape
+    is_stack = func is _aten.stack.default
+    negative_dim = -2 if is_stack else -1
+    if dim not in (len(leading), negative_dim):
+        return None
+    lookups = _joinable_lookups(tensors, first)
+    if lookups is None or 2 * lookups.count(None) >= len(lookups):
+        return None
+    joined = first._queue.side_by_side(lookups)  # [bags, tensors, cols]
     if joined is None:
         return None
-    joined = cast(joined, device, dtype)
-    others = {index: plain(tensors[index]).reshape(-1, shape[-1]) for index, x in enumerate(lookups) if x is None}
+    joined = cast(joined, first.device, first.dtype)
+
+    other_places = tuple([place for place, lookup in enumerate(lookups) if lookup is None])
+    others = [plain(tensors[place]).reshape(-1, cols) for place in other_places]
     if len(others) == 1:
-        ((index, other),) = others.items()
-        joined[:, index] = other
+        joined[:, other_places[0]] = others[0]
     elif others:
-        places = repeat_again(tuple(others), (1,) * len(others), device)
-        joined.index_copy_(1, places, torch.stack(list(others.values()), dim=1).to(dtype))
-    return joined.view(*shape[:-1], *((len(tensors), shape[-1]) if is_stack else (len(tensors) * shape[-1],)))
+        places = repeat_again(other_places, (1,) * len(others), first.device)
+        joined.index_copy_(1, places, torch.stack(others, dim=1).to(first.dtype))
+    if is_stack:
+        return joined.view(*leading, len(tensors), cols)
+    return joined.view(*leading, len(tensors) * cols)
+
+
+def _joinable_lookups(tensors: Sequence[Tensor], first: Pending) -> list[Lookup | None] | None:
+    """For each tensor, its lookup if it is a whole result like `first`, or else None.
+
+    Returns None if any tensor cannot be put in a tensor like `first`.
+    """
+    shape, dtype, device = first.shape, first.dtype, first.device
+    lookups: list[Lookup | None] = []
+    for tensor in tensors:
+        lookup = None
+        if type(tensor) is Pending and tensor._is_whole and tensor._queue is first._queue:
+            lookup = tensor._lookup
+            own_shape, own_dtype, own_device = lookup.shape, lookup.table.dtype, lookup.device
+        else:
+            own_shape, own_dtype, own_device = tensor.shape, tensor.dtype, tensor.device
+        if own_shape != shape or own_device != device:
+            return None
+        if own_dtype != dtype:
+            # CUDA's autocast, unlike the CPU's, lets a 16-bit dense feature reach `cat` as it is.
+            if torch.promote_types(own_dtype, dtype) != dtype:
+                return None
+            lookup = None
+        lookups.append(lookup)
+    return lookups

@@ -22,7 +22,9 @@ from lightning_shard.store.unsummed import UnsummedGradients
 from lightning_shard.tensors.arrays import join
 
 _WHAT = "the gradients of data-parallel tables"
-_UNUSED, _DENSE = -1, -2
+# A table's size in the header is its count of rows with a gradient, or one of these.
+_UNUSED = -1
+_DENSE = -2
 
 
 class ReplicaGradients:
@@ -33,14 +35,15 @@ class ReplicaGradients:
 
     def __init__(self, tables: Sequence[Table], routes: Sequence[RoutedIds], unsummed: UnsummedGradients) -> None:
         """`routes` are those of the latest lookups, which the gradients can mostly follow."""
-        self._routes, self._unsummed = routes, unsummed
+        self._routes = routes
+        self._unsummed = unsummed
         self.tables = tables
         self.recorded: dict[Lookup, Tensor] = {}
         self._rows: dict[Table, list[tuple[Tensor, Tensor]]] = {}  # slots, and their gradients
         self._dense: dict[Table, Tensor] = {}
 
-    def sizes(self) -> list[int]:
-        """What this rank has for each table. Call it once, after the backward pass."""
+    def sum_recorded(self) -> None:
+        """Turn the gradients of the lookups' results into those of the tables' rows."""
         routes = self._routes
         if self.recorded.keys() != {lookup for route in routes for lookup, _ in route.pieces}:
             routes = route_ids(list(self.recorded))
@@ -49,6 +52,9 @@ class ReplicaGradients:
             for table, part in route.trained:
                 self._rows.setdefault(table, []).append((route.keys[part], values[part]))
         self.recorded = {}
+
+    def sizes(self) -> list[int]:
+        """What this rank has for each table. Call it once, after the backward pass."""
         for table in self.tables:
             direct = take_direct_gradient(table)
             if direct is not None and direct.is_sparse:
@@ -66,7 +72,7 @@ class ReplicaGradients:
         return _UNUSED
 
     def reduce(self, channel: Channel, sizes_by_rank: Sequence[Sequence[int]]) -> list[Table]:
-        """Returns the tables that any rank had a gradient for."""
+        """A collective. Returns the tables that any rank had a gradient for."""
         dense: list[Table] = []
         sparse: dict[Table, list[int]] = {}
         for table, sizes in zip(self.tables, zip(*sizes_by_rank, strict=True), strict=True):
@@ -74,7 +80,8 @@ class ReplicaGradients:
                 continue
             counts = [max(size, 0) for size in sizes]
             table.gradient.is_dense_in_torch |= _DENSE in sizes
-            if _DENSE in sizes or (sum(counts) > 2 * table.rows and not table.rule.moves_rows_without_gradient):
+            is_cheaper_whole = sum(counts) > 2 * table.rows  # an all-reduce sends each row twice
+            if _DENSE in sizes or (is_cheaper_whole and not table.rule.moves_rows_without_gradient):
                 dense.append(table)
             else:
                 sparse[table] = counts
@@ -85,14 +92,19 @@ class ReplicaGradients:
         return [*sparse, *dense]
 
     def _own_rows(self, store: RowStore, tables: Iterable[Table]) -> tuple[Tensor, Tensor]:
-        pieces = [piece for table in tables for piece in self._rows.get(table, ())] or [store.no_gradients()[:2]]
+        """This rank's slots with a gradient, and those gradients."""
+        pieces = [piece for table in tables for piece in self._rows.get(table, ())]
+        if not pieces:
+            nothing = store.no_gradients()
+            return nothing.slots, nothing.rows
         return join([slots for slots, _ in pieces]), join([values for _, values in pieces])
 
     def _reduce_dense(self, channel: Channel, stores: dict[RowStore, list[Table]]) -> None:
         blocks = {store: self._own_block(store, tables) for store, tables in stores.items()}
         for dtype in dict.fromkeys(store.kind.dtype for store in stores):
             alike = [store for store in stores if store.kind.dtype == dtype]
-            for store, total in zip(alike, wire.all_sum(channel, _WHAT, [blocks[x] for x in alike]), strict=True):
+            totals = wire.all_sum(channel, _WHAT, [blocks[store] for store in alike])
+            for store, total in zip(alike, totals, strict=True):
                 add_block(stores[store], total.div_(channel.mesh.size))
 
     def _own_block(self, store: RowStore, tables: list[Table]) -> Tensor:
@@ -107,17 +119,17 @@ class ReplicaGradients:
         return block
 
     def _reduce_sparse(self, channel: Channel, counts: dict[Table, list[int]]) -> None:
+        """Every rank sends its rows to every other. `counts` has each rank's count of them for each table."""
         stores = by_store(counts)
-        message: list[Tensor] = []
+        message: list[Tensor] = []  # for each store, slots and then gradients
         expected: list[list[wire.TensorSpec]] = [[] for _ in channel.mesh.ranks]
         for store, tables in stores.items():
             own = self._own_rows(store, tables)
             message += own
-            for rank, items in enumerate(expected):
+            for rank, specs in enumerate(expected):
                 count = sum(counts[table][rank] for table in tables)
-                items += [wire.TensorSpec((count, *tensor.shape[1:]), tensor.dtype) for tensor in own]
-        arrived = map(join, zip(*wire.all_to_all(channel, _WHAT, [message] * channel.mesh.size, expected), strict=True))
-        for store, tables in stores.items():
-            self._unsummed.add(
-                store, tables, [RowGradients(next(arrived), next(arrived))], 1 / channel.mesh.size, False
-            )
+                specs += [wire.TensorSpec((count, *tensor.shape[1:]), tensor.dtype) for tensor in own]
+        by_rank = wire.all_to_all(channel, _WHAT, [message] * channel.mesh.size, expected)
+        arrived = [join(pieces) for pieces in zip(*by_rank, strict=True)]
+        for (store, tables), slots, rows in zip(stores.items(), arrived[0::2], arrived[1::2], strict=True):
+            self._unsummed.add(store, tables, [RowGradients(slots, rows)], 1 / channel.mesh.size, has_padding=False)

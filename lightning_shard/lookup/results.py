@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ class LookupQueue:
         self.answers: dict[RoutedIds, Tensor] | None = None  # emptied once every lookup has its value
 
     def receive(self, answers: dict[RoutedIds, Tensor]) -> None:
+        """`answers` has the rows that the owners returned for each route."""
         self.answers = answers
         for lookup in self.lookups:
             if lookup.mode == "max" or lookup.pooling is not None:  # backward needs what pooling leaves behind
@@ -31,6 +31,7 @@ class LookupQueue:
                 return
 
     def value(self, lookup: Lookup) -> Tensor:
+        """The lookup's result. The first call makes those of the whole queue."""
         self._wait(lookup)
         if self.answers:
             with torch.no_grad(), profiler_label("expand"):
@@ -47,8 +48,11 @@ class LookupQueue:
         """
         self._wait(next(lookup for lookup in lookups if lookup is not None))
         with profiler_label("expand"):
-            joined = (route.side_by_side(rows, lookups) for route, rows in (self.answers or {}).items())
-            return next((result for result in joined if result is not None), None)
+            for route, rows in (self.answers or {}).items():
+                joined = route.side_by_side(rows, lookups)
+                if joined is not None:
+                    return joined
+        return None
 
     def _wait(self, lookup: Lookup) -> None:
         if self.answers is None:
@@ -62,20 +66,26 @@ class LookupQueue:
         for route, rows in answers.items():
             for (lookup, band), result in zip(route.pieces, route.expand(rows), strict=True):
                 bands[lookup][band.cols.start] = result
-        alike: dict[tuple[Any, ...], list[Lookup]] = {}
-        for lookup, own in bands.items():
-            alike.setdefault((*sorted(own), lookup.table.cols, own[0].dtype), []).append(lookup)
-        for (*starts, _, _), lookups in alike.items():
-            values = _whole_rows([[bands[lookup][start] for lookup in lookups] for start in starts])
-            for lookup, value in zip(lookups, values, strict=True):
+
+        # Lookups whose tables are cut into the same columns are put together by the same operators.
+        alike: dict[tuple[tuple[int, ...], int, torch.dtype], list[Lookup]] = {}
+        for lookup, results in bands.items():
+            starts = tuple(sorted(results))
+            alike.setdefault((starts, lookup.table.cols, results[0].dtype), []).append(lookup)
+        for (starts, _, _), lookups in alike.items():
+            by_band = [[bands[lookup][start] for lookup in lookups] for start in starts]
+            for lookup, value in zip(lookups, _whole_rows(by_band), strict=True):
                 if lookup.pooling is not None:
-                    lookup.rows, value = value, lookup.pooling(value, lookup.learned_weights)
+                    lookup.rows = value
+                    value = lookup.pooling(value, lookup.learned_weights)
+                value = cast(value.view(lookup.shape), lookup.device, lookup.table.dtype)
                 # Autograd places an in-place change to a view by its storage offset, which is 0 for a pending result.
-                lookup.value = own_storage(cast(value.view(lookup.shape), lookup.device, lookup.table.dtype))
+                lookup.value = own_storage(value)
 
 
-def _whole_rows(bands: list[list[Tensor]]) -> Sequence[Tensor]:
+def _whole_rows(by_band: list[list[Tensor]]) -> Sequence[Tensor]:
     """Put together several results, which are given one column band at a time."""
-    if len(bands) == 1:
-        return bands[0]
-    return torch.cat([join(band) for band in bands], dim=1).split_with_sizes([piece.shape[0] for piece in bands[0]])
+    if len(by_band) == 1:
+        return by_band[0]
+    whole = torch.cat([join(results) for results in by_band], dim=1)  # [all bags, cols]
+    return whole.split_with_sizes([result.shape[0] for result in by_band[0]])

@@ -7,10 +7,8 @@ replicated stores have no other rank to ask, so their round is `route` and `read
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,17 +36,22 @@ class SavedRouting:
 
 class Round:
     def __init__(self, channel: Channel, stores: Sequence[RowStore], wire_dtype: torch.dtype | None) -> None:
-        self._channel, self._stores, self._wire_dtype = channel, stores, wire_dtype
+        self._channel = channel
+        self._stores = stores
+        self._wire_dtype = wire_dtype
         self._lookups: Sequence[Lookup] = ()
         self.routes: list[RoutedIds] = []
         self._outgoing: dict[int, RoutedIds] = {}  # the routes that travel, by label
         self._requests: dict[int, ServedRoute] = {}  # what this rank is asked, by label
+        self._reply = Message(channel, "the rows of a lookup")
 
     def route(self, lookups: Sequence[Lookup]) -> None:
         """Check, de-duplicate and group the ids by owner. Raises on a bad id, before anything has been sent."""
         with profiler_label("route"):
-            self._lookups, self.routes = lookups, route_ids(lookups)
-            self._outgoing = label_routes([x for x in self.routes if not x.store.kind.replicated], self._stores)
+            self._lookups = lookups
+            self.routes = route_ids(lookups)
+            sharded = [route for route in self.routes if not route.store.kind.replicated]
+            self._outgoing = label_routes(sharded, self._stores)
 
     def headers(self) -> list[LookupHeader]:
         """One for each rank."""
@@ -63,41 +66,50 @@ class Round:
                 message.put_keys(route)
             for request in self._requests.values():
                 message.expect_keys(request)
-            message.send(meanwhile=partial(_prepare, self._outgoing.values()))
+            message.send()
             for request in self._requests.values():
                 message.take_keys(request)
 
     def serve(self) -> int:
         """A collective: read the rows that were asked for, and send them back. Returns their count."""
-        requests, self._reply = self._requests.values(), Message(self._channel, "the rows of a lookup")
+        requests = self._requests.values()
         with profiler_label("read_rows"):
             if not takes_cpu_path(self._channel.mesh.device):
-                self._stage()
+                self._stage_cached_rows()
             for request in requests:
-                self._reply.put(request.answer().to(row_dtype(request.store, self._wire_dtype)), request.row_counts)
+                rows = request.answer().to(row_dtype(request.store, self._wire_dtype))
+                self._reply.put(rows, request.row_counts)
         with profiler_label("send_rows"):
             for route in self._outgoing.values():
                 self._reply.expect(route.row_counts, row_dtype(route.store, self._wire_dtype), route.store.kind.width)
-            # Gradients of several requests to one store are sorted together, later, so those are not sorted now.
-            by_store = Counter(request.store for request in requests if request.kind.differentiable)
-            self._reply.send(meanwhile=partial(_prepare, [x for x in requests if by_store[x.store] == 1]))
-        return sum(sum(request.key_counts) for request in requests)
+            self._reply.send(meanwhile=self._sort_for_backward)
+        return sum([sum(request.key_counts) for request in requests])
 
-    def _stage(self) -> None:
-        slots: dict[RowStore, list[Tensor]] = {}
+    def _stage_cached_rows(self) -> None:
+        """Have the stores with a cache bring in the rows that are asked for, sharing their waits for the device."""
+        slots_by_store: dict[RowStore, list[Tensor]] = {}
         for request in self._requests.values():
             if request.slots is not None and not request.kind.by_key:
-                slots.setdefault(request.store, []).append(request.slots)
-        read_together(store.stage(own) for store, own in slots.items())
+                slots_by_store.setdefault(request.store, []).append(request.slots)
+        read_together(store.stage(slots) for store, slots in slots_by_store.items())
+
+    def _sort_for_backward(self) -> None:
+        trained = [request for request in self._requests.values() if request.kind.differentiable]
+        stores = [request.store for request in trained]
+        for request in trained:
+            if stores.count(request.store) == 1:  # several requests' gradients for one store are sorted together, later
+                request.sort_slots()
 
     def receive(self) -> dict[RoutedIds, Tensor]:
-        """The rows for each route in a sharded store. Those that did not travel are empty."""
+        """The owners' answers for each route in a sharded store."""
         arrived = {route: self._reply.take().to(route.store.kind.dtype) for route in self._outgoing.values()}
-        return {
-            x: arrived[x] if x in arrived else x.store.read_rows(x.keys)
-            for x in self.routes
-            if not x.store.kind.replicated
-        }
+        answers = {}
+        for route in self.routes:
+            if route in arrived:
+                answers[route] = arrived[route]
+            elif not route.store.kind.replicated:  # it has no keys, so it did not travel
+                answers[route] = route.store.read_rows(route.keys)
+        return answers
 
     def read_replicas(self) -> dict[RoutedIds, Tensor]:
         return {route: route.store.read_rows(route.keys) for route in self.routes if route.store.kind.replicated}
@@ -108,8 +120,3 @@ class Round:
             {label: route for label, route in self._outgoing.items() if route.kind.differentiable},
             {label: request for label, request in self._requests.items() if request.kind.differentiable},
         )
-
-
-def _prepare(items: Iterable[RoutedIds | ServedRoute]) -> None:
-    for item in items:
-        item.prepare()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
 
 import torch
@@ -32,8 +32,12 @@ def dense_parameters(module: nn.Module) -> list[nn.Parameter]:
 def _table_ids(module: nn.Module) -> set[int]:
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected a module, such as `self` in `configure_optimizers`, not {type(module).__name__}.")
-    tables = (member for member in module.modules() if is_table(member))
-    return {id(own) for table in tables for name, own in table.named_parameters(recurse=False) if name == "weight"}
+    ids = set()
+    for table in filter(is_table, module.modules()):
+        for name, parameter in table.named_parameters(recurse=False):
+            if name == "weight":
+                ids.add(id(parameter))
+    return ids
 
 
 class CombinedOptimizer(Optimizer):
@@ -87,9 +91,12 @@ class CombinedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         given = param_group["params"]
-        parameters = [given] if isinstance(given, Tensor) else list(given)
-        _refuse_shared(parameters_of(self.table_optimizer), [x[1] if isinstance(x, tuple) else x for x in parameters])
-        self.dense_optimizer.add_param_group(param_group | {"params": given if isinstance(given, set) else parameters})
+        parameters: Collection[Any] = [given] if isinstance(given, Tensor) else list(given)
+        without_names = [item[1] if isinstance(item, tuple) else item for item in parameters]
+        _refuse_shared(parameters_of(self.table_optimizer), without_names)
+        if isinstance(given, set):  # torch refuses a set, whose order varies
+            parameters = given
+        self.dense_optimizer.add_param_group(param_group | {"params": parameters})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -119,22 +126,24 @@ class CombinedOptimizer(Optimizer):
             inner.load_state_dict(half)
 
     def _halves(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
-        groups, count = saved.get("param_groups", []), len(self.table_optimizer.param_groups)
-        theirs, ours = ([len(group["params"]) for group in own] for own in (groups, self.param_groups))
+        groups = saved.get("param_groups", [])
+        theirs = [len(group["params"]) for group in groups]
+        ours = [len(group["params"]) for group in self.param_groups]
         if theirs != ours:
             raise ValueError(
                 f"The saved optimizer has groups of {theirs} parameters, and this CombinedOptimizer of {ours}. Build "
                 "the optimizers as they were when it was saved, or load the weights alone."
             )
+        count = len(self.table_optimizer.param_groups)
         return [_renumbered(saved["state"], own, 0) for own in (groups[:count], groups[count:])]
 
-    def _refuse_hook(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_hook(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("Register state dict hooks on a CombinedOptimizer's `table_optimizer` or `dense_optimizer`.")
 
     register_state_dict_pre_hook = register_state_dict_post_hook = _refuse_hook
     register_load_state_dict_pre_hook = register_load_state_dict_post_hook = _refuse_hook
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"optimizers": self.optimizers, "defaults": self.defaults}
 
     def __repr__(self) -> str:
@@ -148,15 +157,16 @@ class _JointState(MutableMapping[Tensor, Any]):
         self._tables, self._dense = combined.optimizers
 
     def _holder(self, key: Tensor) -> MutableMapping[Tensor, Any]:
-        is_table = key in self._tables.state or (
-            key not in self._dense.state and key in set(parameters_of(self._tables))
-        )
-        return self._tables.state if is_table else self._dense.state
+        if key in self._tables.state:
+            return self._tables.state
+        if key not in self._dense.state and key in set(parameters_of(self._tables)):
+            return self._tables.state
+        return self._dense.state
 
     def __getitem__(self, key: Tensor) -> Any:
         return self._holder(key)[key]
 
-    def __setitem__(self, key: Tensor, value: Any) -> None:
+    def __setitem__(self, key: Tensor, value: object) -> None:
         self._holder(key)[key] = value
 
     def __delitem__(self, key: Tensor) -> None:
@@ -183,16 +193,17 @@ def has_stock_form(saved: Mapping[str, Any]) -> bool:
     return numbers == list(range(len(numbers))) and saved["state"].keys() <= set(numbers)
 
 
-def _renumbered(state: Mapping[int, Any], groups: list[Group], first: int) -> dict[str, Any]:
+def _renumbered(state: Mapping[int, object], groups: list[Group], first: int) -> dict[str, Any]:
     """The state dict of `groups`, with their parameters counted from `first`."""
-    numbers = {old: new for new, old in enumerate((old for group in groups for old in group["params"]), first)}
+    old_numbers = [number for group in groups for number in group["params"]]
+    numbers = {old: new for new, old in enumerate(old_numbers, first)}
     return {
         "state": {new: state[old] for old, new in numbers.items() if old in state},
         "param_groups": [group | {"params": [numbers[old] for old in group["params"]]} for group in groups],
     }
 
 
-def _check(name: str, optimizer: Any) -> None:
+def _check(name: str, optimizer: object) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"{name} must be an optimizer, not {type(optimizer).__name__}. For example: "
@@ -208,7 +219,8 @@ def _check(name: str, optimizer: Any) -> None:
 
 def _refuse_shared(tables: list[Tensor], dense: list[Tensor]) -> None:
     ids = set(map(id, tables))
-    if shared := [parameter for parameter in dense if id(parameter) in ids]:
+    shared = [parameter for parameter in dense if id(parameter) in ids]
+    if shared:
         raise ValueError(
             f"A parameter of shape {tuple(shared[0].shape)} is in both optimizers, and would be stepped twice. Give "
             "one `table_parameters(module)` and the other `dense_parameters(module)`."

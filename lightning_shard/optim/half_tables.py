@@ -12,13 +12,16 @@ from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.devices import takes_cpu_path
 
-_CPU_TILE, _DEVICE_TILE = 1 << 16, 1 << 22  # values that are rounded at a time
+# The values that are rounded at a time.
+_CPU_TILE = 1 << 16
+_DEVICE_TILE = 1 << 22
 
 
 @contextmanager
 def stepping_in_float32(table: Table) -> Iterator[None]:
     """The optimizer steps a float32 copy of the shard, which is rounded back."""
-    table.hold(values := table.shard_for_write().float())
+    values = table.shard_for_write().float()
+    table.hold(values)
     try:
         yield
     finally:
@@ -27,12 +30,14 @@ def stepping_in_float32(table: Table) -> Iterator[None]:
 
 
 def _round_back(table: Table, values: Tensor) -> None:
-    seed = table.seeds.next()
-    if (shard := table.shard) is None:
+    seed = table.seeds.next()  # on every rank, also one that has no rows
+    shard = table.shard
+    if shard is None:
         return
     stored = table.shard_for_write()
     noise = Noise.of(seed, torch.arange(shard.rows.start, shard.rows.stop, device=stored.device), shard.cols)
-    height = max(1, (_CPU_TILE if takes_cpu_path(stored) else _DEVICE_TILE) // len(shard.cols))
+    tile_values = _CPU_TILE if takes_cpu_path(stored) else _DEVICE_TILE
+    height = max(1, tile_values // len(shard.cols))
     for start in range(0, len(stored), height):
         tile = slice(start, start + height)
         table.codec.encode_into(stored[tile], values[tile], noise.part(tile))

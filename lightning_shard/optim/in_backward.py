@@ -29,15 +29,18 @@ _STATE = "_sharded_table_state"  # an optimizer's `TableState`, for the next Tra
 
 
 def tables_and_optimizers(sharded: ShardedModel) -> list[tuple[Table, Optimizer]]:
-    if not compat.any_in_backward_optimizers(sharded.engine.weights):  # asked several times in each step
+    """Each table with each optimizer that steps it in backward."""
+    if not compat.any_in_backward_optimizers(sharded.engine.weights):  # a quick way out, since every step asks
         return []
-    return [(t, optimizer) for t in sharded.tables.values() for optimizer in compat.in_backward_optimizers(t.weight)]
+    tables = sharded.tables.values()
+    return [(table, optimizer) for table in tables for optimizer in compat.in_backward_optimizers(table.weight)]
 
 
 def with_leaves_of(optimizers: Iterable[Optimizer], sharded: ShardedModel) -> list[Optimizer]:
     """Every optimizer that needs an adapter: the leaves of the Trainer's, then those that step in backward."""
     leaves = [leaf for optimizer in optimizers for leaf in leaves_of(optimizer)]
-    return list(dict.fromkeys([*leaves, *(optimizer for _, optimizer in tables_and_optimizers(sharded))]))
+    in_backward = [optimizer for _, optimizer in tables_and_optimizers(sharded)]
+    return list(dict.fromkeys(leaves + in_backward))
 
 
 def adopt(sharded: ShardedModel, adapters: Iterable[OptimizerAdapter]) -> None:
@@ -47,27 +50,28 @@ def adopt(sharded: ShardedModel, adapters: Iterable[OptimizerAdapter]) -> None:
         adapter = by_optimizer[optimizer]
         adapter.state = vars(optimizer).setdefault(_STATE, adapter.state)
         state = optimizer.state.get(table.weight, {})
-        if any(
-            isinstance(value, Tensor) and (value.is_meta or isinstance(value, Deferred)) for value in state.values()
-        ):
+        tensors = [value for value in state.values() if isinstance(value, Tensor)]
+        if any(tensor.is_meta or isinstance(tensor, Deferred) for tensor in tensors):  # state that has no values
             with LazyOptimizerState():
                 _start_afresh(table.weight, optimizer)
 
 
 def with_resting(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) -> list[OptimizerAdapter]:
     """`adapters`, and one for each optimizer that an earlier Trainer stepped, whose state must move with its table."""
-    everyone, known = list(adapters), {adapter.optimizer for adapter in adapters}
+    everyone = list(adapters)
+    adapted = {adapter.optimizer for adapter in adapters}
     for _, optimizer in tables_and_optimizers(sharded):
         state: TableState | None = vars(optimizer).get(_STATE)
-        if optimizer not in known and state is not None:
-            everyone.append(OptimizerAdapter(optimizer, sharded.channel, False, ()))
-            everyone[-1].state = state
+        if optimizer not in adapted and state is not None:
+            adapter = OptimizerAdapter(optimizer, sharded.channel, partition=False, keep_whole=())
+            adapter.state = state
+            everyone.append(adapter)
     return everyone
 
 
 @contextmanager
 def stepping(sharded: ShardedModel) -> Iterator[None]:
-    """Around `LookupEngine.backward`, after which every rank has a gradient for the same tables."""
+    """Around a backward pass, after which every rank has a gradient for the same tables."""
     pairs = tables_and_optimizers(sharded)
     with ExitStack() as stack:
         for table, optimizer in pairs:

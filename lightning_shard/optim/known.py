@@ -6,17 +6,18 @@ differently. See Note [Other optimizers step whole tables].
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import optim
 
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 
-Group = dict[str, Any]
+Group = dict[str, Any]  # an item of `optimizer.param_groups`
 
 _ADAM = {"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"}
 # Each one's arrays of state, with the setting that turns the array on if it is optional.
-_ARRAYS: dict[type[optim.Optimizer], dict[str, Any]] = {
+_ARRAYS: dict[type[optim.Optimizer], Mapping[str, str | None]] = {
     optim.Adadelta: {"square_avg": None, "acc_delta": None},
     optim.Adagrad: {"sum": None},
     optim.Adam: _ADAM,
@@ -50,4 +51,6 @@ def dimensions(optimizer: optim.Optimizer) -> int:
 
 
 def count_arrays(optimizer: optim.Optimizer, group: Group) -> int:
-    return len(array_names(optimizer, group)) if is_known(optimizer) else ASSUMED_ARRAYS
+    if not is_known(optimizer):
+        return ASSUMED_ARRAYS
+    return len(array_names(optimizer, group))

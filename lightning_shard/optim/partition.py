@@ -10,93 +10,165 @@ the buffer that gathers the slices, never in any state.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from lightning_shard import compat
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
+from lightning_shard.optim import known
+from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
+from lightning_shard.optim.wrappers import parameters_of
 from lightning_shard.plan.placement import overlap
+from lightning_shard.store.table import table_of
+
+
+class _FlatGroup(NamedTuple):
+    """Parameters that are laid end to end."""
+
+    parameters: list[Tensor]
+    slice_length: int  # the same on every rank
+
+
+class _Whole(NamedTuple):
+    """What a parameter had before it was narrowed."""
+
+    data: Tensor
+    gradient: Tensor | None
 
 
 class Partition:
-    def __init__(self, optimizer: Optimizer, channel: Channel) -> None:
-        self._optimizer, self._channel = optimizer, channel
+    """One optimizer's split parameters. It has none unless it is enabled."""
+
+    def __init__(self, optimizer: Optimizer, channel: Channel, enabled: bool, keep_whole: Collection[Tensor]) -> None:
+        self._optimizer = optimizer
+        self._channel = channel
+        self._keep_whole = keep_whole
+        # Row-wise state is small and needs whole rows; SparseAdam takes no dense parameters.
+        self._is_enabled = enabled and channel.mesh.size > 1 and not isinstance(optimizer, RowWiseAdagrad | SparseAdam)
         self.parts: dict[Tensor, range] = {}  # this rank's part of each flattened parameter
-        self._arrays: dict[Tensor, Sequence[str]] = {}  # the names of its element-wise state
-        self._flats: list[tuple[list[Tensor], int]] = []  # parameters, and the length of a slice
-        self._whole: dict[Tensor, tuple[Tensor, Tensor | None]] = {}
+        self._array_names: dict[Tensor, Sequence[str]] = {}  # of each parameter's element-wise state
+        self._flat_groups: list[_FlatGroup] = []
+        self._narrowed: dict[Tensor, _Whole] = {}
 
-    def add(self, arrays: dict[Tensor, Sequence[str]]) -> None:
-        """Take on more parameters. Frozen ones are laid out apart, so that they do not skew the others' split."""
-        self._arrays.update(arrays)
-        kinds: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
-        for parameter in arrays:
-            kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
-        for (dtype, _), parameters in kinds.items():
-            edges = list(accumulate((parameter.numel() for parameter in parameters), initial=0))
-            length = wire.aligned(math.ceil(edges[-1] / self._channel.mesh.size), dtype.itemsize)
-            self._flats.append((parameters, length))
-            for parameter, start in zip(parameters, edges, strict=False):
-                first = self._channel.mesh.rank * length - start
-                self.parts[parameter] = overlap(range(parameter.numel()), range(first, first + length))
-        states = {parameter: self._optimizer.state.get(parameter, {}) for parameter in arrays}
+    def add_new_parameters(self) -> None:
+        """Split the dense parameters that the optimizer has gained since the last call, and their state."""
+        if not self._is_enabled:
+            return
+        if not known.is_known(self._optimizer):
+            self._is_enabled = False
+            _decline(self._optimizer)
+            return
+        new: dict[Tensor, Sequence[str]] = {}
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter in self.parts or parameter in self._keep_whole or table_of(parameter):
+                    continue
+                new[parameter] = known.array_names(self._optimizer, group)
+        self._array_names.update(new)
+
+        # Frozen parameters are laid out apart, so that they do not skew the others' split.
+        alike: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
+        for parameter in new:
+            alike.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
+        for parameters in alike.values():
+            self._lay_out(parameters)
+
+        states = {parameter: self._optimizer.state.get(parameter, {}) for parameter in new}
         for parameter, names in self.whole_arrays(states).items():
-            states[parameter].update({name: self.cut(parameter, states[parameter][name]) for name in names})
+            for name in names:
+                states[parameter][name] = self.cut(parameter, states[parameter][name])
 
-    def whole_arrays(self, states: Mapping[Tensor, Mapping[str, Any]]) -> dict[Tensor, list[str]]:
+    def _lay_out(self, parameters: list[Tensor]) -> None:
+        mesh = self._channel.mesh
+        *starts, total = accumulate((parameter.numel() for parameter in parameters), initial=0)
+        length = wire.aligned(math.ceil(total / mesh.size), parameters[0].itemsize)
+        self._flat_groups.append(_FlatGroup(parameters, length))
+        for parameter, start in zip(parameters, starts, strict=True):
+            slice_start = mesh.rank * length - start  # counted from this parameter's first element
+            self.parts[parameter] = overlap(range(parameter.numel()), range(slice_start, slice_start + length))
+
+    def whole_arrays(self, states: Mapping[Tensor, Mapping[str, object]]) -> dict[Tensor, list[str]]:
         """For each parameter, the entries of its unpartitioned state that are to be split."""
-        found = {p: _shaped(state, p.shape) for p, state in states.items() if p in self.parts}
-        known = {name for parameter, names in found.items() if parameter.dim() for name in names}
+        shaped = {}
+        for parameter, state in states.items():
+            if parameter in self.parts:
+                shaped[parameter] = _entries_of_shape(state, parameter.shape)
         # A scalar parameter's arrays are shaped like any counter, so they go by name.
-        return {p: [n for n in names if n in known or n in self._arrays[p]] for p, names in found.items()}
+        array_names = {name for parameter, names in shaped.items() if parameter.dim() for name in names}
+        return {
+            parameter: [name for name in names if name in array_names or name in self._array_names[parameter]]
+            for parameter, names in shaped.items()
+        }
 
-    def split_arrays(self, parameter: Tensor, state: Mapping[str, Any]) -> list[str]:
+    def split_arrays(self, parameter: Tensor, state: Mapping[str, object]) -> list[str]:
         """The entries of this rank's state that hold only its part."""
-        return _shaped(state, (len(self.parts[parameter]),)) if parameter in self.parts else []
+        if parameter not in self.parts:
+            return []
+        return _entries_of_shape(state, (len(self.parts[parameter]),))
 
     def cut(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """This rank's part of an array of the parameter's state."""
         return _part(whole.to_dense(), self.parts[parameter]).clone()
 
     def narrow(self) -> None:
-        for parameters, _ in self._flats:
+        """Before a step: give each parameter, and its gradient, only this rank's part."""
+        for parameters, _ in self._flat_groups:
             if all(parameter.grad is None for parameter in parameters):
                 continue
             for parameter in parameters:
-                data, gradient = self._whole[parameter] = parameter.data, parameter.grad
+                whole = self._narrowed[parameter] = _Whole(parameter.data, parameter.grad)
                 parameter.grad = None
-                parameter.data = _part(data, self.parts[parameter])
-                parameter.grad = None if gradient is None else _part(gradient, self.parts[parameter])
+                parameter.data = _part(whole.data, self.parts[parameter])
+                if whole.gradient is not None:
+                    parameter.grad = _part(whole.gradient, self.parts[parameter])
 
     def gather(self) -> None:
-        """Copy every rank's stepped slice into the whole parameters."""
-        if self._whole:
+        """A collective, after the step. Copy every rank's stepped slice into the whole parameters."""
+        if self._narrowed:
             self._channel.exchange_headers("the other ranks' optimizer steps")
-        for parameters, length in self._flats:
-            if parameters[0] not in self._whole:
+        for parameters, slice_length in self._flat_groups:
+            if parameters[0] not in self._narrowed:
                 continue
             parts = [parameter.data for parameter in parameters]
-            own = torch.cat([*parts, parts[0].new_zeros(length - sum(len(part) for part in parts))])
-            flat = wire.all_gather(self._channel, "the partitioned parameters", own)
-            wholes = [self._whole[parameter][0] for parameter in parameters]
+            padding = parts[0].new_zeros(slice_length - sum(len(part) for part in parts))
+            flat = wire.all_gather(self._channel, "the partitioned parameters", torch.cat([*parts, padding]))
+            wholes = [self._narrowed[parameter].data for parameter in parameters]
             sizes = [whole.numel() for whole in wholes]
             pieces = flat[: sum(sizes)].split(sizes)
             compat.copy_each(wholes, [piece.view(whole.shape) for piece, whole in zip(pieces, wholes, strict=True)])
 
     def widen(self) -> None:
-        for parameter, (data, gradient) in self._whole.items():
+        """Undo `narrow`."""
+        for parameter, whole in self._narrowed.items():
             parameter.grad = None
-            parameter.data, parameter.grad = data, gradient
-        self._whole = {}
+            parameter.data = whole.data
+            parameter.grad = whole.gradient
+        self._narrowed = {}
 
 
-def _shaped(state: Mapping[str, Any], shape: tuple[int, ...]) -> list[str]:
-    """By shape and not by name, since a setting such as momentum can be turned on during a run."""
+def _decline(optimizer: Optimizer) -> None:
+    """Tell the user that this optimizer's state cannot be split, unless it has no dense parameters."""
+    name = type(optimizer).__name__
+    if all(table_of(parameter) for parameter in parameters_of(optimizer)):
+        return
+    if type(optimizer).__module__.startswith("torch.optim"):
+        raise ValueError(f"partition_optimizer=True needs an element-wise optimizer, but {name} uses whole tensors.")
+    warnings.warn(
+        f"partition_optimizer=True splits the state of torch's element-wise optimizers, such as AdamW. {name} may give "
+        "another result when a tensor is split, so each rank keeps all of its state for the dense parameters.",
+        stacklevel=2,
+    )
+
+
+def _entries_of_shape(state: Mapping[str, object], shape: tuple[int, ...]) -> list[str]:
+    """Arrays are found by shape and not by name, since a setting such as momentum can be turned on during a run."""
     return [name for name, value in state.items() if name != "step" and getattr(value, "shape", None) == shape]
 
 

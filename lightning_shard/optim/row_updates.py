@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,82 +11,121 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard import compat
-from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.optim.known import Group
+from lightning_shard.optim.row_norms import mean_squares
 from lightning_shard.optim.rules import RowRule
-from lightning_shard.optim.table_state import TableState
-from lightning_shard.store.gradients import collect, gradient_values
+from lightning_shard.optim.table_state import Entries, TableState
+from lightning_shard.store.base import StateBlock
+from lightning_shard.store.gradients import collect
 from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import constant, join
 from lightning_shard.weight.remote.service import engine_of
 
 
-class _TouchedRowsHeader(NamedTuple):
-    counts: Sequence[int]  # for each table that two ranks hold columns of
+class _Batch(NamedTuple):
+    """What the tables that one kernel call steps have in common."""
+
+    block: StateBlock
+    group_id: int
+    rule: type[RowRule]
+    step: int
+    needs_row_norms: bool  # the rule needs whole rows, and the table is cut into columns
+    half_table: Table | None  # a half-size table has its own rounding noise, and so a batch of its own
 
 
 def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
     """Step tables that have a gradient and a `RowRule`. Every rank passes the same tables."""
-    kinds: dict[tuple[int, Any], list[Table]] = {}  # by group and rule
-    for table, group in groups.items():
-        kinds.setdefault((id(group), table.rule), []).append(table)
-    batches: dict[tuple[Any, ...], list[Table]] = {}  # the tables that one kernel call steps
-    split: list[Table] = []
-    seeds = {table: table.seeds.next() for table in groups if table.codec.rounds}  # each of these is a batch of its own
-    for (_, rule), tables in kinds.items():
-        group = groups[tables[0]]
-        states = _make_state(optimizer, state, tables, group, rule)
-        if rule.counts_steps:
-            _count_step(states)
-        steps = _read_steps(states) if rule.reads_step(group) else [1] * len(tables)
-        split += [table for table in tables if len(table.bands) > 1] if rule.needs_whole_rows else []
-        for table, step in zip(tables, steps, strict=True):
-            if table.store is not None:
-                key = state.blocks[table][0], id(group), rule, step, rule.needs_whole_rows and len(table.bands) > 1
-                batches.setdefault((*key, table) if table.codec.rounds else key, []).append(table)
+    seeds = {table: table.seeds.next() for table in groups if table.codec.rounds}
+    batches, column_sharded = _begin_step(optimizer, state, groups)
 
-    unsummed, scale = engine_of(next(iter(groups))).unsummed, getattr(optimizer, "grad_scale", None)
-    for tables in batches.values():
-        tables.sort(key=attrgetter("start"))
-    if split or scale is not None or not all(map(unsummed.suits, batches.values())):
+    # Mostly the kernel sums the gradients as they arrived: see Note [Gradients are built on demand].
+    unsummed = engine_of(next(iter(groups))).unsummed
+    grad_scale = getattr(optimizer, "grad_scale", None)  # a GradScaler leaves the unscaling to a fused optimizer
+    if column_sharded or grad_scale is not None or not all(map(unsummed.suits, batches.values())):
         unsummed.build()
-    squares = _mean_squares(split, channel)
-    for (block, _, rule, step, is_split, *_), tables in batches.items():
-        store, settings = tables[0].store, rule.for_step(optimizer, groups[tables[0]], step)
+    row_norms = mean_squares(column_sharded, channel) if column_sharded else {}
+
+    for batch, tables in batches.items():
+        first = tables[0]
+        store = first.store
         assert store is not None
-        if arrived := unsummed.stores.get(store):
-            store.sum_and_update(settings, block, arrived.gradients, arrived.scale, arrived.padding)
+        rule = batch.rule.for_step(optimizer, groups[first], batch.step)
+        arrived = unsummed.stores.get(store)
+        if arrived is not None:
+            store.sum_and_update(rule, batch.block, arrived.gradients, arrived.scale, arrived.padding)
             continue
-        slots, gradients, *_ = collect(tables, block.span.start, store.device)
-        if scale is not None:  # a fused optimizer unscales for itself
-            gradients = gradients / scale.to(gradients.device)
-        own_squares = join([squares[x] for x in tables]) if is_split else None
-        noise = _noise(tables[0], seeds[tables[0]], slots + block.span.start) if store.kind.codec.rounds else None
-        store.update_rows(settings, block, slots, gradients, own_squares, noise)
+        summed = collect(tables, batch.block.span.start, store.device)
+        gradients = summed.rows
+        if grad_scale is not None:
+            gradients = gradients / grad_scale.to(gradients.device)
+        squares = noise = None
+        if batch.needs_row_norms:
+            squares = join([row_norms[table] for table in tables])
+        if store.kind.codec.rounds:
+            noise = _noise(first, seeds[first], summed.slots + batch.block.span.start)
+        store.update_rows(rule, batch.block, summed.slots, gradients, squares, noise)
+
+
+def _begin_step(
+    optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group]
+) -> tuple[dict[_Batch, list[Table]], list[Table]]:
+    """Make the tables' state and count the step.
+
+    Returns the tables that this rank has rows of, in batches, and all the tables that need their rows' norms.
+    """
+    alike: dict[tuple[int, type], list[Table]] = {}  # by group and rule
+    for table, group in groups.items():
+        alike.setdefault((id(group), table.rule), []).append(table)
+
+    batches: dict[tuple[Any, ...], list[Table]] = {}  # by the fields of a `_Batch`, which is slow to make for each
+    column_sharded = []
+    for (group_id, rule), tables in alike.items():
+        assert issubclass(rule, RowRule)
+        group = groups[tables[0]]
+        entries = _make_state(optimizer, state, tables, group, rule)
+        if rule.counts_steps:
+            _count_step(entries)
+        steps = _read_steps(entries) if rule.reads_step(group) else [1] * len(tables)
+        for table, step in zip(tables, steps, strict=True):
+            needs_row_norms = rule.needs_whole_rows and len(table.bands) > 1
+            if needs_row_norms:
+                column_sharded.append(table)
+            if table.store is not None:
+                block, _ = state.blocks[table]
+                half_table = table if table.codec.rounds else None
+                batches.setdefault((block, group_id, rule, step, needs_row_norms, half_table), []).append(table)
+    in_slot_order = {_Batch(*fields): sorted(tables, key=attrgetter("start")) for fields, tables in batches.items()}
+    return in_slot_order, column_sharded
 
 
 def _noise(table: Table, seed: int, slots: Tensor) -> Noise:
     assert table.shard is not None
-    return Noise.of(seed, slots + (table.shard.rows.start - table.start), table.shard.cols)
+    rows = slots + (table.shard.rows.start - table.start)
+    return Noise.of(seed, rows, table.shard.cols)
 
 
 def _make_state(
     optimizer: Optimizer, state: TableState, tables: list[Table], group: Group, rule: type[RowRule]
-) -> list[dict[str, Any]]:
-    """Returns each table's entry in `optimizer.state`."""
-    layout, states = rule.for_step(optimizer, group).state_layout, [optimizer.state[x.weight] for x in tables]
-    loose = [(table, own) for table, own in zip(tables, states, strict=True) if not state.is_packed(table, own, layout)]
-    for table, own in loose:
+) -> list[Entries]:
+    """Give the tables the state that the optimizer would make. Returns each one's entries in `optimizer.state`."""
+    layout = rule.for_step(optimizer, group).state_layout
+    entries_by_table = [optimizer.state[table.weight] for table in tables]
+    unpacked = []
+    for table, entries in zip(tables, entries_by_table, strict=True):
+        if state.is_packed(table, entries, layout):
+            continue
+        unpacked.append(table)
+        start = group.get("initial_accumulator_value", 0)
         for name, dimensions in layout.items():
-            start = group.get("initial_accumulator_value", 0)
-            own.setdefault(name, constant(start, (table.rows, table.cols)[:dimensions], table.held_dtype))
+            shape = (table.rows, table.cols)[:dimensions]
+            entries.setdefault(name, constant(start, shape, table.held_dtype))
         if rule.counts_steps:
-            own.setdefault("step", _new_step_counter(optimizer, group, table.local.device))
-    if loose:
-        state.pack({table: state.loose(table, layout) for table, _ in loose})
-    return states
+            entries.setdefault("step", _new_step_counter(optimizer, group, table.local.device))
+    if unpacked:
+        state.pack({table: state.loose(table, layout) for table in unpacked})
+    return entries_by_table
 
 
 def _new_step_counter(optimizer: Optimizer, group: Group, device: torch.device) -> Tensor | int:
@@ -97,58 +136,26 @@ def _new_step_counter(optimizer: Optimizer, group: Group, device: torch.device) 
     return torch.zeros((), dtype=torch.float32, device=device if is_on_device else "cpu")
 
 
-def _count_step(states: list[dict[str, Any]]) -> None:
+def _count_step(entries_by_table: list[Entries]) -> None:
     counters = []
-    for own in states:
-        if isinstance(own["step"], Tensor):
-            counters.append(own["step"])
+    for entries in entries_by_table:
+        if isinstance(entries["step"], Tensor):
+            counters.append(entries["step"])
         else:
-            own["step"] += 1
+            entries["step"] += 1
     for device in {counter.device for counter in counters}:
         compat.increment([counter for counter in counters if counter.device == device])
 
 
-def _read_steps(states: list[dict[str, Any]]) -> list[int]:
-    """With one wait for each device that holds counters."""
-    steps = dict(enumerate(own["step"] for own in states))
-    counters = {index: step for index, step in steps.items() if isinstance(step, Tensor)}
-    for device in {counter.device for counter in counters.values()}:
-        there = {index: counter for index, counter in counters.items() if counter.device == device}
-        steps.update(zip(there, map(int, torch.stack(list(there.values())).tolist()), strict=True))
-    return list(steps.values())
-
-
-def _mean_squares(tables: list[Table], channel: Channel) -> dict[Table, Tensor]:
-    """For tables cut into columns, each touched row's mean squared gradient over all its columns.
-
-    The shards of a row band have the same touched rows, so they only need to swap their sums.
-    """
-    if not tables:
-        return {}
-    alike: dict[tuple[Any, ...], list[Table]] = {}  # the peers, then what makes their pieces fit in one tensor
-    for table in tables:
-        if table.plan and table.shard:
-            band = [shard for shard in table.plan.shards if shard.rows == table.shard.rows]
-            peers, widths = tuple(shard.rank for shard in band), tuple(len(shard.cols) for shard in band)
-            alike.setdefault((peers, widths, table.dtype, table.plan.storage), []).append(table)
-    outgoing: list[list[Tensor]] = [[] for _ in channel.mesh.ranks]
-    sizes: list[list[int]] = [[] for _ in channel.mesh.ranks]
-    counts: dict[Table, int] = {}
-    for (peers, *_), members in alike.items():
-        pieces = [gradient_values(table.local) for table in members]
-        counts.update(zip(members, (piece.shape[0] for piece in pieces), strict=True))
-        sums = join(pieces).to(torch.promote_types(pieces[0].dtype, torch.float32)).square().sum(1)
-        for rank in peers:
-            outgoing[rank].append(sums)
-            sizes[rank] += (counts[table] for table in members)
-    what = "the row norms of RowWiseAdagrad"
-    headers = [_TouchedRowsHeader(own) for own in sizes]
-    if channel.all_to_all_headers(what, headers) != headers:
-        raise RuntimeError("The column shards of a table have gradients for different rows; did a hook edit only one?")
-    expected = [[wire.TensorSpec(tuple(sums.shape), sums.dtype) for sums in message] for message in outgoing]
-    incoming = [iter(message) for message in wire.all_to_all(channel, what, outgoing, expected)]
-    squares: dict[Table, Tensor] = {}
-    for (peers, widths, dtype, _), members in alike.items():
-        means = torch.stack([next(incoming[rank]) for rank in peers]).sum(0).div_(sum(widths)).to(dtype)
-        squares.update(zip(members, means.split_with_sizes([counts[table] for table in members]), strict=True))
-    return squares
+def _read_steps(entries_by_table: list[Entries]) -> list[int]:
+    """Each table's count of steps, with one wait for each device that holds counters."""
+    steps = [entries["step"] for entries in entries_by_table]
+    places_by_device: dict[torch.device, list[int]] = {}
+    for place, step in enumerate(steps):
+        if isinstance(step, Tensor):
+            places_by_device.setdefault(step.device, []).append(place)
+    for places in places_by_device.values():
+        values = torch.stack([steps[place] for place in places]).tolist()
+        for place, value in zip(places, values, strict=True):
+            steps[place] = int(value)
+    return steps

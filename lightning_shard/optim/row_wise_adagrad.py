@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -55,11 +56,17 @@ class RowWiseAdagrad(Optimizer):
                     self._step(parameter, parameter.grad, group)
         return loss
 
-    def _step(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _step(self, parameter: Tensor, gradient: Tensor, group: dict[str, float]) -> None:
         state = self.state[parameter]
         if not state:
             state["sum"] = parameter.new_full(parameter.shape[:1], group["initial_accumulator_value"])
-        rows, values = touched_rows(gradient) if gradient.is_sparse else (..., gradient)
-        state["sum"][rows] += values.square().flatten(1).mean(1) if values.dim() > 1 else values.square()
-        spread = state["sum"][rows].sqrt().add_(group["eps"])
-        parameter[rows] -= group["lr"] * values / spread.view(spread.shape + (1,) * (values.dim() - 1))
+        rows: Tensor | EllipsisType = ...
+        if gradient.is_sparse:
+            rows, gradient = touched_rows(gradient)
+        squares = gradient.square()
+        if gradient.dim() > 1:
+            squares = squares.flatten(1).mean(1)
+        state["sum"][rows] += squares
+        root = state["sum"][rows].sqrt().add_(group["eps"])
+        root = root.view(root.shape + (1,) * (gradient.dim() - 1))  # [rows, 1, ...]
+        parameter[rows] -= group["lr"] * gradient / root

@@ -13,21 +13,20 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, optim
+from torch.optim.adagrad import adagrad
 
-from lightning_shard import compat
 from lightning_shard.optim.known import Group
 from lightning_shard.optim.row_wise_adagrad import RowWiseAdagrad
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.devices import takes_cpu_path
 
-_FIRST_STEP = torch.ones((), dtype=torch.float32, device="cpu")
-
 
 class DenseRule(UpdateRule):
     """No rule stands for the optimizer, so it steps every row itself."""
 
-    name, needs_dense_gradient = "dense", True
+    name = "dense"
+    needs_dense_gradient = True
 
 
 class RowRule(UpdateRule):
@@ -37,6 +36,7 @@ class RowRule(UpdateRule):
 
     @classmethod
     def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
+        """Whether it can take the place of this optimizer with this group's settings."""
         raise NotImplementedError
 
     @classmethod
@@ -46,6 +46,7 @@ class RowRule(UpdateRule):
 
     @classmethod
     def for_step(cls, optimizer: optim.Optimizer, group: Group, step: int = 1) -> Self:
+        """The rule with the group's present settings. Steps count from 1."""
         return cls(**cls._settings(group))
 
     @staticmethod
@@ -54,7 +55,8 @@ class RowRule(UpdateRule):
 
 
 class SgdRule(RowRule):
-    name, fbgemm_optimizer = "sgd", "EXACT_SGD"
+    name = "sgd"
+    fbgemm_optimizer = "EXACT_SGD"
 
     @classmethod
     def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
@@ -65,7 +67,9 @@ class SgdRule(RowRule):
 
 
 class AdagradRule(RowRule):
-    name, fbgemm_optimizer, counts_steps = "adagrad", "EXACT_ADAGRAD", True
+    name = "adagrad"
+    fbgemm_optimizer = "EXACT_ADAGRAD"
+    counts_steps = True
 
     @classmethod
     def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
@@ -77,22 +81,39 @@ class AdagradRule(RowRule):
 
     @classmethod
     def for_step(cls, optimizer: optim.Optimizer, group: Group, step: int = 1) -> Self:
-        return cls(**cls._settings(group) | {"lr": float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])})
+        settings = cls._settings(group)
+        settings["lr"] /= 1 + (step - 1) * group["lr_decay"]
+        return cls(**settings)
 
     @property
     def state_layout(self) -> dict[str, int]:
         return {"sum": 2}
 
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
-        if takes_cpu_path(weight) and weight.itemsize >= 4:  # the fused operator fails on 16-bit rows
-            compat.fused_adagrad(weight, gradient, state[0], _FIRST_STEP, self.lr, self.eps)  # `lr` is decayed already
+        (sums,) = state
+        if takes_cpu_path(weight) and weight.itemsize >= 4:
+            # The fused form makes one pass over the memory, and fails on 16-bit rows. `lr` has been decayed already.
+            adagrad(
+                [weight],
+                [gradient],
+                [sums],
+                [torch.zeros((), dtype=torch.float32, device="cpu")],
+                fused=True,
+                lr=self.lr,
+                lr_decay=0.0,
+                weight_decay=0.0,
+                eps=self.eps,
+                maximize=False,
+            )
         else:
-            state[0].addcmul_(gradient, gradient)
-            weight.addcdiv_(gradient, state[0].sqrt().add_(self.eps), value=-self.lr)
+            sums.addcmul_(gradient, gradient)
+            weight.addcdiv_(gradient, sums.sqrt().add_(self.eps), value=-self.lr)
 
 
 class RowWiseAdagradRule(RowRule):
-    name, fbgemm_optimizer, needs_whole_rows = "row_wise_adagrad", "EXACT_ROWWISE_ADAGRAD", True
+    name = "row_wise_adagrad"
+    fbgemm_optimizer = "EXACT_ROWWISE_ADAGRAD"
+    needs_whole_rows = True
 
     @classmethod
     def stands_for(cls, optimizer: optim.Optimizer, group: Group, sparse_updates: bool) -> bool:
@@ -103,13 +124,18 @@ class RowWiseAdagradRule(RowRule):
         return {"sum": 1}
 
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
-        state[0].add_(gradient.square().mean(1) if squares is None else squares)
-        weight.addcdiv_(gradient, state[0].sqrt().add_(self.eps)[:, None], value=-self.lr)
+        (sums,) = state  # [rows]
+        if squares is None:
+            squares = gradient.square().mean(1)
+        sums.add_(squares)
+        weight.addcdiv_(gradient, sums.sqrt().add_(self.eps)[:, None], value=-self.lr)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdamRule(RowRule):
-    name, counts_steps, moves_rows_without_gradient = "adam", True, True
+    name = "adam"
+    counts_steps = True
+    moves_rows_without_gradient = True
 
     betas: tuple[float, ...]
     step: int
@@ -127,43 +153,58 @@ class AdamRule(RowRule):
 
     @classmethod
     def for_step(cls, optimizer: optim.Optimizer, group: Group, step: int = 1) -> Self:
-        settings, betas = cls._settings(group), tuple(map(float, group["betas"]))
+        settings = cls._settings(group)
+        betas = tuple(map(float, group["betas"]))
         if type(optimizer) is optim.SparseAdam:  # it adds `eps` before the bias correction
             settings["eps"] /= math.sqrt(1 - betas[1] ** step)
-        decay, decoupled = group.get("weight_decay", 0.0), group.get("decoupled_weight_decay", False)
-        amsgrad = group.get("amsgrad", False)
-        return cls(**settings, betas=betas, step=step, weight_decay=decay, decoupled=decoupled, amsgrad=amsgrad)
+        return cls(
+            **settings,
+            betas=betas,
+            step=step,
+            weight_decay=group.get("weight_decay", 0.0),
+            decoupled=group.get("decoupled_weight_decay", False),
+            amsgrad=group.get("amsgrad", False),
+        )
 
     @property
     def state_layout(self) -> dict[str, int]:
-        return dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if self.amsgrad else 2], 2)
+        layout = {"exp_avg": 2, "exp_avg_sq": 2}
+        if self.amsgrad:
+            layout["max_exp_avg_sq"] = 2
+        return layout
 
     @property
     def loop_settings(self) -> tuple[float, ...]:
-        (first, second), decay = self.betas, self.weight_decay
-        shrink, decay = (1 - self.lr * decay, 0.0) if self.decoupled else (1.0, decay)
-        rate, correction = self.lr / (1 - first**self.step), math.sqrt(1 - second**self.step)
-        return rate, self.eps, 1 - first, second, 1 - second, correction, shrink, decay
+        beta1, beta2 = self.betas
+        step_size = self.lr / (1 - beta1**self.step)
+        correction = math.sqrt(1 - beta2**self.step)
+        if self.decoupled:
+            weight_factor, l2_penalty = 1 - self.lr * self.weight_decay, 0.0
+        else:
+            weight_factor, l2_penalty = 1.0, self.weight_decay
+        return step_size, self.eps, 1 - beta1, beta2, 1 - beta2, correction, weight_factor, l2_penalty
 
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:
-        (first, second), mean, square = self.betas, state[0], state[1]
+        beta1, beta2 = self.betas
+        exp_avg, exp_avg_sq = state[:2]
         if self.weight_decay and self.decoupled:
             weight.mul_(1 - self.lr * self.weight_decay)
         elif self.weight_decay:
             gradient = gradient.add(weight, alpha=self.weight_decay)
-        mean.lerp_(gradient, 1 - first)
-        square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+        exp_avg.lerp_(gradient, 1 - beta1)
+        exp_avg_sq.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         if self.amsgrad:
-            square = torch.maximum(state[2], square, out=state[2])
-        spread = square.sqrt().div_(math.sqrt(1 - second**self.step)).add_(self.eps)
-        weight.addcdiv_(mean, spread, value=-self.lr / (1 - first**self.step))
+            exp_avg_sq = torch.maximum(state[2], exp_avg_sq, out=state[2])
+        denominator = exp_avg_sq.sqrt().div_(math.sqrt(1 - beta2**self.step)).add_(self.eps)
+        weight.addcdiv_(exp_avg, denominator, value=-self.lr / (1 - beta1**self.step))
 
 
 RULES: list[type[RowRule]] = [AdagradRule, RowWiseAdagradRule, SgdRule, AdamRule]
-FBGEMM_RULES: Any = tuple(rule for rule in RULES if rule.fbgemm_optimizer)
+FBGEMM_RULES: tuple[Any, ...] = tuple(rule for rule in RULES if rule.fbgemm_optimizer)
 
 
 def rule_for(optimizer: optim.Optimizer, group: Group, table: Table) -> type[UpdateRule]:
+    """The first rule that stands for the optimizer, or else `DenseRule`."""
     asked = table.options.sparse_updates
     sparse_updates = table.is_sparse if asked is None else asked
     for rule in RULES:
@@ -180,6 +221,7 @@ def rule_for(optimizer: optim.Optimizer, group: Group, table: Table) -> type[Upd
 
 def rules_for(optimizer: optim.Optimizer, groups: Mapping[Table, Group]) -> list[type[UpdateRule]]:
     """`rule_for` each table, worked out once for those that are alike."""
-    kinds = [(id(group), table.options.sparse_updates, table.is_sparse) for table, group in groups.items()]
-    rules = {kind: rule_for(optimizer, groups[x], x) for kind, x in dict(zip(kinds, groups, strict=True)).items()}
-    return [rules[kind] for kind in kinds]
+    cases = [(id(group), table.options.sparse_updates, table.is_sparse) for table, group in groups.items()]
+    example_of_case = dict(zip(cases, groups, strict=True))
+    rules = {case: rule_for(optimizer, groups[table], table) for case, table in example_of_case.items()}
+    return [rules[case] for case in cases]

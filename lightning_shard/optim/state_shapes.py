@@ -22,11 +22,13 @@ def array_shape(table: Table, shape: Sequence[int]) -> tuple[int, ...] | None:
     whole = (table.rows, table.cols)
     if tuple(shape) in (whole, (table.rows,), (table.rows, 1)):
         return tuple(shape)
-    return whole if tuple(shape) == (table.rows * table.cols,) else None
+    if tuple(shape) == (table.rows * table.cols,):
+        return whole
+    return None
 
 
 def dimensions_of(table: Table, shape: Sequence[int]) -> int:
-    """Of a rank's part."""
+    """Of a rank's part of such state: 2 if it has a value for each element, and 1 if one for each row."""
     return 2 if array_shape(table, shape) == (table.rows, table.cols) else 1
 
 
@@ -41,14 +43,13 @@ def read_array(table: Table, source: Any, target: Tensor, shard: Shard | None) -
         return
     if len(source.shape) == target.dim():
         read_shard(source, target, shard)
-    elif target.dim() == 1:
+    elif target.dim() == 1:  # the source is a column
         read_shard(source, target.unsqueeze(1), Shard(shard.rank, shard.rows, range(1)))
-    else:
+    else:  # the source is flattened
         height = max(1, _MOST_VALUES // table.cols)
         for start in range(0, len(shard.rows), height):
             rows = shard.rows[start : start + height]
-            flat = torch.empty(len(rows) * table.cols, dtype=target.dtype, device="cpu")
-            read_shard(
-                source, flat, Shard(shard.rank, range(rows.start * table.cols, rows.stop * table.cols), range(1))
-            )
+            elements = range(rows.start * table.cols, rows.stop * table.cols)
+            flat = torch.empty(len(elements), dtype=target.dtype, device="cpu")
+            read_shard(source, flat, Shard(shard.rank, elements, range(1)))
             target[start : start + height] = flat.view(len(rows), -1)[:, shard.cols.start : shard.cols.stop]

@@ -4,6 +4,7 @@ Note [State stays the optimizer's]
 `optimizer.state[weight]` has the optimizer's usual keys, and each array in it is whole, as the weight is. This rank's
 part is a view of a `StateBlock`, which a store allocates beside the rows of neighbouring tables, so that one kernel
 call steps them all. An array that anyone else has put there is *loose*, until the ranks next `pack` it into a block.
+The blocks come from `state_blocks.py`, and `loose_state.py` has the rules for loose arrays.
 """
 
 from __future__ import annotations
@@ -18,78 +19,57 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard import compat
-from lightning_shard.optim import known
+from lightning_shard.optim import known, loose_state
+from lightning_shard.optim.state_blocks import TableBlock, new_blocks, shortened_blocks
 from lightning_shard.optim.state_shapes import array_shape, dimensions_of, read_array
 from lightning_shard.plan import progress
 from lightning_shard.store.base import StateBlock, StateLayout
 from lightning_shard.store.layout import KeyLayout
-from lightning_shard.store.table import Table, read_shard
-from lightning_shard.tensors.arrays import constant, own_storage
-from lightning_shard.weight import writes
+from lightning_shard.store.table import Table
+from lightning_shard.tensors.arrays import constant
 from lightning_shard.weight.remote.arrays import beside
 from lightning_shard.weight.remote.encoding import digest
-from lightning_shard.weight.remote.nodes import Generated, OptimizerState
+from lightning_shard.weight.remote.nodes import OptimizerState
 from lightning_shard.weight.remote.service import engine_of, service_of
-from lightning_shard.weight.tensors import ShardedTensor, real, unwrap
+from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.views import View
 
 _PACKING = "an optimizer's new state"
 
+Entries = dict[str, Any]  # one parameter's item in `optimizer.state`
 
-class _Shown(NamedTuple):
-    """An entry of `optimizer.state`, as it was put there."""
+
+class _WholeArray(NamedTuple):
+    """The tensor that was put in `optimizer.state` to stand for a packed array."""
 
     tensor: ShardedTensor
-    lazy_view: View
+    lazy_view: View  # the tensor's at that time. Assigning to its `data` gives it another
 
-    def is_(self, value: Any) -> bool:
+    def is_entry(self, value: object) -> bool:
         return value is self.tensor and self.tensor.lazy_view is self.lazy_view
 
 
-class _Arrival(NamedTuple):
-    """A loose entry on its way into an array."""
-
-    value: Any
-    view: Tensor  # this rank's part of `target`
-    target: View
-    stays: bool  # `value` is to stand for the array afterwards
-
-    def fill(self) -> None:
-        table = self.target.storage.table
-        with compat.plain_torch_functions():
-            lazy_view = unwrap(self.value)
-            is_sharded = (
-                isinstance(lazy_view, View) and lazy_view.service is self.target.service and lazy_view.is_reshaped
-            )
-            if not is_sharded or lazy_view.storage.node.shape != self.target.shape:
-                read_array(table, real(self.value), self.view, table.shard)
-            elif isinstance(lazy_view.storage.node, Generated):
-                read_shard(lazy_view.storage.node.source, self.view, table.shard)
-            else:
-                writes.replace_values(self.target, lazy_view.storage.node)
-        if self.stays:  # its views follow, since they share its storage
-            lazy_view.storage.node, lazy_view.storage.table, lazy_view.storage.is_alias = (
-                self.target.storage.node,
-                table,
-                True,
-            )
-            lazy_view.service.storages.discard(lazy_view.storage)
-
-
 class TableState:
+    """One optimizer's packed arrays for all its tables."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self.blocks: dict[Table, tuple[StateBlock, dict[str, Tensor]]] = {}  # and the table's views of the block
-        self.state: dict[Tensor, dict[str, Tensor]] = {}  # those views by `Table.local`, as a `StateHolder` has them
-        self._shown: dict[Table, dict[str, _Shown]] = {}
+        self.blocks: dict[Table, TableBlock] = {}
+        self.state: dict[Tensor, dict[str, Tensor]] = {}  # the views by `Table.local`, as a `StateHolder` has them
+        self._wholes: dict[Table, dict[str, _WholeArray]] = {}
         self._places: dict[Table, KeyLayout] = {}  # where each table was when its arrays were made
 
-    def of(self, table: Table) -> dict[str, Any]:
+    def of(self, table: Table) -> Entries:
         return self._optimizer.state[table.weight]
 
-    def _entries(self, table: Table) -> dict[str, Any]:
+    def _entries(self, table: Table) -> Entries:
+        """`of`, without making an item for a table that has none."""
         entries = self._optimizer.state.get(table.weight)
         return entries if isinstance(entries, dict) else {}
+
+    def _views(self, table: Table) -> dict[str, Tensor]:
+        _, views = self.blocks[table]
+        return views
 
     def _is_in_place(self, table: Table) -> bool:
         """False if the table has no arrays yet, or another Trainer has moved it away from them."""
@@ -99,69 +79,53 @@ class TableState:
         """This rank's part of those that are not loose."""
         if not self._is_in_place(table):
             return {}
-        entries, views = self._entries(table), self.blocks[table][1]
-        return {name: views[name] for name, shown in self._shown[table].items() if shown.is_(entries.get(name))}
+        entries = self._entries(table)
+        _, views = self.blocks[table]
+        return {name: views[name] for name, whole in self._wholes[table].items() if whole.is_entry(entries.get(name))}
 
     def arrays_for_read(self, table: Table) -> dict[str, Tensor]:
         """`arrays`, with their current values. See Note [A store owns its memory]."""
         table.shard_for_read()
         return self.arrays(table)
 
-    def is_packed(self, table: Table, entries: Mapping[str, Any], names: Iterable[str]) -> bool:
+    def is_packed(self, table: Table, entries: Entries, names: Iterable[str]) -> bool:
         """Whether a kernel can step these arrays."""
-        if not self._is_in_place(table) or self.blocks[table][0].layout is None:
+        if not self._is_in_place(table):
             return False
-        shown = self._shown[table]
+        block, _ = self.blocks[table]
+        if block.layout is None:  # the optimizer made the arrays, and not a store
+            return False
+        wholes = self._wholes[table]
         for name in names:  # noqa: SIM110 (it runs for each table in each step)
-            if name not in shown or not shown[name].is_(entries.get(name)):
+            if name not in wholes or not wholes[name].is_entry(entries.get(name)):
                 return False
         return True
 
     def loose(self, table: Table, layout: Mapping[str, int] | None = None) -> dict[str, Tensor]:
         """The entries to `pack` before a step. `layout` is that of the table's `RowRule`, if it has one."""
         packed = self.arrays(table)
-        entries = {name: x for name, x in self._entries(table).items() if isinstance(x, Tensor) and name not in packed}
+        entries = self._entries(table)
+        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor) and name not in packed}
         if layout is None and known.is_known(self._optimizer):
             layout = dict.fromkeys(known.array_names(self._optimizer), known.dimensions(self._optimizer))
-        if layout is not None:
-            own = {name: entries[name] for name in layout if name in entries}
-            for name, value in own.items():
-                _check_shape(table, name, tuple(value.shape), layout[name])
-            return own
-        if not table.has_fixed_rows:  # a new key must not inherit the state of the one that it evicts
-            return {name: x for name, x in entries.items() if array_shape(table, x.shape)}
-        # Such an optimizer may refer to its tensors elsewhere too, so only those that can stay the same object move.
-        return {name: x for name, x in entries.items() if array_shape(table, x.shape) and _unstored_view(table, x)}
+        return loose_state.select(table, tensors, layout)
 
     # Memory
 
     def allocate(self, layouts: Mapping[Table, StateLayout]) -> None:
         """Give the tables new, unfilled arrays. The entries that had arrays of those names now stand for these."""
-        for table in layouts:  # the others keep their values in the earlier block
-            self._shown[table] = {
-                name: shown for name, shown in self._shown.get(table, {}).items() if name in layouts[table]
-            }
-        self._cut_out(layouts)
-        for run in _runs(layouts):
-            first, span = run[0], slice(run[0].start, run[-1].stop)
-            if first.store is None:  # this rank has none of its rows
-                block = StateBlock(span, {}, first.bands[0].store.layout)
-                for name, (dimensions, dtype) in layouts[first].items():
-                    block.arrays[name] = first.local.new_empty(first.local_shape[:dimensions], dtype=dtype)
-            else:
-                block = first.store.allocate_state(span, layouts[first])
-            for table in run:
-                rows = slice(table.start - first.start, table.stop - first.start)
-                views = {name: array[rows] for name, array in block.arrays.items()}
-                if not table.is_resident:  # `release_after` needs storages of their own
-                    views = {name: own_storage(view) for name, view in views.items()}
-                self.use_block(table, block, views)
+        for table, layout in layouts.items():
+            self._forget_all_but(table, layout)  # the other entries keep their values in the earlier block
+        self.blocks.update(shortened_blocks(self.blocks, leaving=layouts))
+        for table, (block, views) in new_blocks(layouts):
+            self.use_block(table, block, views)
 
     def use_block(self, table: Table, block: StateBlock, views: dict[str, Tensor]) -> None:
-        """For the table in its present place."""
-        self.blocks[table], self.state[table.local] = (block, views), views
+        """Make the table's entries stand for these views, which suit its present place."""
+        self.blocks[table] = block, views
+        self.state[table.local] = views
         self._places[table] = table.bands[0].store.layout
-        for name, (tensor, lazy_view) in self._shown.setdefault(table, {}).items():
+        for name, (tensor, lazy_view) in self._wholes.setdefault(table, {}).items():
             leaf = lazy_view.storage.node
             assert isinstance(leaf, OptimizerState)
             lazy_view.service.arrays.states[leaf.number] = beside(table, views[name])
@@ -170,88 +134,102 @@ class TableState:
                 with compat.plain_torch_functions():
                     tensor.become(lazy_view)
 
-    def _cut_out(self, tables: Collection[Table]) -> None:
-        """Shorten the offloaded blocks that these tables leave, or a cache would mirror old and new state."""
-        left = {(self.blocks[t][0], t.store) for t in tables if t in self.blocks and not t.is_resident}
-        staying = {t: block for t, (block, _) in self.blocks.items() if (block, t.store) in left and t not in tables}
-        for run in _runs(staying):
-            old, span = staying[run[0]], slice(run[0].start, run[-1].stop)
-            rows = slice(span.start - old.span.start, span.stop - old.span.start)
-            block = StateBlock(span, {name: array[rows] for name, array in old.arrays.items()}, old.layout)
-            self.blocks.update({table: (block, self.blocks[table][1]) for table in run})
+    def _forget_all_but(self, table: Table, names: Collection[str]) -> None:
+        wholes = self._wholes.get(table, {})
+        self._wholes[table] = {name: whole for name, whole in wholes.items() if name in names}
 
-    def _show(self, table: Table, name: str, shape: tuple[int, ...], same: ShardedTensor | None = None) -> View:
-        """Make an array an entry of the state. `same` is the tensor that is to stand for it, if there is one."""
-        view, service = self.blocks[table][1][name], service_of(table)
-        whole = same.lazy_view.storage.node.shape if same is not None else array_shape(table, shape)
-        assert whole is not None
-        leaf = service.new_state(table, whole, view.dtype)
+    def _add_entry(self, table: Table, name: str, shape: tuple[int, ...], tensor: ShardedTensor | None = None) -> View:
+        """Put a whole tensor for an array in the optimizer's state: `tensor`, or else a new one of `shape`."""
+        view = self._views(table)[name]
+        service = service_of(table)
+        whole_shape = array_shape(table, shape) if tensor is None else tensor.lazy_view.storage.node.shape
+        assert whole_shape is not None
+        leaf = service.new_state(table, whole_shape, view.dtype)
         service.arrays.states[leaf.number] = beside(table, view)
         lazy_view = View.to(table, leaf)
-        tensor = self.of(table)[name] = ShardedTensor.of(lazy_view.in_shape(shape)) if same is None else same
-        self._shown[table][name] = _Shown(tensor, tensor.lazy_view)
+        if tensor is None:
+            tensor = ShardedTensor.of(lazy_view.in_shape(shape))
+        self.of(table)[name] = tensor
+        self._wholes[table][name] = _WholeArray(tensor, tensor.lazy_view)
         return lazy_view
 
     # Values
 
     def pack_loose(self, tables: Iterable[Table]) -> None:
         """Every rank calls it."""
-        if loose := {table: entries for table in tables if (entries := self.loose(table))}:
+        loose = {}
+        for table in tables:
+            entries = self.loose(table)
+            if entries:
+                loose[table] = entries
+        if loose:
             self.pack(loose)
 
     @torch.no_grad()
     def pack(self, loose: Mapping[Table, Mapping[str, Tensor]]) -> None:
         """A collective. Move the tables' arrays, and these loose ones, into new blocks."""
         channel = engine_of(next(iter(loose))).channel
-        names = [(table.name, name, *x.shape) for table, entries in loose.items() for name, x in entries.items()]
-        if len(set(channel.all_gather_int(_PACKING, digest(repr(names).encode())))) > 1:
+        shapes = [(table.name, name, *value.shape) for table in loose for name, value in loose[table].items()]
+        digests = channel.all_gather_int(_PACKING, digest(repr(shapes).encode()))
+        if len(set(digests)) > 1:
             raise RuntimeError("The ranks' optimizers have different state. Change or load it on every rank.")
+
         kept = {table: self.arrays_for_read(table) for table in loose}
-        layouts = {table: layout_of(kept[table]) | self._layout_of(table, loose[table]) for table in loose}
         for table in loose:
-            self._shown[table] = {name: self._shown[table][name] for name in kept[table]}
-        self.allocate(layouts)
+            self._forget_all_but(table, kept[table])
+        self.allocate({table: layout_of(kept[table]) | self._layout_for(table, loose[table]) for table in loose})
         arrivals = []
         for table, entries in loose.items():
             for name in list(kept[table]):
-                self.blocks[table][1][name].copy_(kept[table].pop(name))
+                self._views(table)[name].copy_(kept[table].pop(name))  # which lets go of the old array at once
             arrivals += [self._make_room(table, name, value) for name, value in entries.items()]
         for arrival in arrivals:  # now that every rank knows all the new arrays
             arrival.fill()
         channel.exchange_headers(_PACKING)
 
-    def _make_room(self, table: Table, name: str, value: Any) -> _Arrival:
+    def _make_room(self, table: Table, name: str, value: Tensor) -> loose_state.Arrival:
         """A derived tensor stays the entry, unless its dtype changes or it is a view of another entry."""
-        view, lazy_view = self.blocks[table][1][name], _unstored_view(table, value)
-        taken = {shown.lazy_view.storage for shown in self._shown[table].values()}
-        stays = lazy_view is not None and lazy_view.dtype == view.dtype and lazy_view.storage not in taken
-        target = self._show(table, name, tuple(value.shape), value if stays else None)
-        return _Arrival(value, view, target, stays)
+        view = self._views(table)[name]
+        lazy_view = loose_state.derived_view(table, value)
+        taken = {whole.lazy_view.storage for whole in self._wholes[table].values()}
+        staying = None
+        if lazy_view is not None and lazy_view.dtype == view.dtype and lazy_view.storage not in taken:
+            assert isinstance(value, ShardedTensor)
+            staying = value
+        target = self._add_entry(table, name, tuple(value.shape), staying)
+        return loose_state.Arrival(value, target, view, stays=staying is not None)
 
-    def _layout_of(self, table: Table, entries: Mapping[str, Any]) -> dict[str, tuple[int, torch.dtype]]:
+    def _layout_for(self, table: Table, wholes: Mapping[str, Any]) -> dict[str, tuple[int, torch.dtype]]:
+        """Of the arrays that are to take these values. A known optimizer's state has the table's dtype."""
         is_cast = known.is_known(self._optimizer)
-        return {
-            name: (dimensions_of(table, x.shape), table.dtype if is_cast else x.dtype) for name, x in entries.items()
-        }
+        layout = {}
+        for name, whole in wholes.items():
+            dtype = table.dtype if is_cast else whole.dtype
+            layout[name] = dimensions_of(table, whole.shape), dtype
+        return layout
 
     def load(self, saved: Mapping[Table, Mapping[str, Any]]) -> None:
         """Every rank calls it. Fill the arrays from whole ones, in memory or on disk, reusing the blocks that fit."""
-        layouts = {table: self._layout_of(table, arrays) for table, arrays in saved.items()}
-        for table in saved:
-            self._shown[table] = {}
-        self.allocate(
-            {t: x for t, x in layouts.items() if not self._is_in_place(t) or layout_of(self.blocks[t][1]) != x}
-        )
-        sizes = [(t.plan, dims, x.itemsize) for t, own in layouts.items() if t.plan for dims, x in own.values()]
-        rank = next((engine_of(table).channel.mesh.rank for table in saved), 0)
+        layouts = {table: self._layout_for(table, arrays) for table, arrays in saved.items()}
+        new_layouts = {}
+        sizes = []
+        for table, layout in layouts.items():
+            self._wholes[table] = {}
+            if not self._is_in_place(table) or layout_of(self._views(table)) != layout:
+                new_layouts[table] = layout
+            if table.plan is not None:
+                sizes += [(table.plan, dimensions, dtype.itemsize) for dimensions, dtype in layout.values()]
+        self.allocate(new_layouts)
         for table, arrays in saved.items():
             for name, source in arrays.items():
-                self._show(table, name, tuple(source.shape))
+                self._add_entry(table, name, tuple(source.shape))
+
+        rank = next((engine_of(table).channel.mesh.rank for table in saved), 0)
         with progress.filling("Loading optimizer state", sizes, rank) as bar:
             for table, arrays in saved.items():
                 table.shard_for_write()
                 for name, source in arrays.items():
-                    for part, rectangle in bar.stretches(self.blocks[table][1][name], table.shard):
+                    for part, rectangle in bar.stretches(self._views(table)[name], table.shard):
                         read_array(table, source, part, rectangle)
 
     # This rank's part, in `optimizer.state` itself
@@ -259,100 +237,81 @@ class TableState:
     @contextmanager
     def lending(self, table: Table) -> Iterator[None]:
         """For a known optimizer's step on `table.local`, which finds the shard's state and may add to it."""
-        arrays, state = self.arrays(table), self._optimizer.state
-        state[table.local] = self._entries(table) | arrays
+        arrays = self.arrays(table)
+        self._optimizer.state[table.local] = self._entries(table) | arrays
         try:
             yield
         finally:
-            stepped = state.pop(table.local)
-            names = [name for name in known.array_names(self._optimizer) if stepped.get(name) is not None]
-            self.of(table).update(
-                {name: None if name in names else x for name, x in stepped.items() if name not in arrays}
-            )
-            if new := {name: stepped[name] for name in names if name not in arrays}:
-                self._keep(table, arrays, new)
+            self._take_back(table, arrays, self._optimizer.state.pop(table.local))
 
-    def _keep(self, table: Table, arrays: dict[str, Tensor], new: dict[str, Tensor]) -> None:
-        """Arrays that the optimizer has just made stay where they are. Its step needs no block."""
-        self._shown[table] = {name: self._shown[table][name] for name in arrays}
-        views = arrays | new
-        self.use_block(table, StateBlock(slice(table.start, table.stop), views), views)
-        for name in new:
-            self._show(table, name, (table.rows, table.cols))
+    def _take_back(self, table: Table, lent: dict[str, Tensor], stepped: Entries) -> None:
+        """Arrays that the optimizer has just made stay where they are, since its step needs no block."""
+        array_names = known.array_names(self._optimizer)
+        new = {name: stepped[name] for name in array_names if name not in lent and stepped.get(name) is not None}
+        entries = self.of(table)
+        for name, value in stepped.items():
+            if name in new:
+                entries[name] = None  # which holds its place in the order
+            elif name not in lent:
+                entries[name] = value
+        if new:
+            self._forget_all_but(table, lent)
+            views = lent | new
+            self.use_block(table, StateBlock(slice(table.start, table.stop), views), views)
+            for name in new:
+                self._add_entry(table, name, (table.rows, table.cols))
 
     @contextmanager
     def showing_shards(self, table: Table) -> Iterator[None]:
         """Around `local_shards()`. A shard that is assigned or loaded there is copied into its array."""
-        arrays, before = self.arrays(table), dict(self._entries(table))
-        if arrays:
-            self.of(table).update(arrays)
+        shown = self.arrays(table)
+        before = dict(self._entries(table))
+        if shown:
+            self.of(table).update(shown)
         try:
             yield
         finally:
-            self._take_shards(table, arrays, before)
+            self._take_shards(table, shown, before)
 
-    def _take_shards(self, table: Table, arrays: dict[str, Tensor], before: dict[str, Any]) -> None:
+    def _take_shards(self, table: Table, shown: dict[str, Tensor], before: Entries) -> None:
         """A collective, if there are shards for arrays that the optimizer has not made yet."""
-        entries, dimensions = self._entries(table), known.dimensions(self._optimizer)
-        shapes = dict.fromkeys(known.array_names(self._optimizer), table.local_shape[:dimensions])
-        shapes |= {name: view.shape for name, view in arrays.items()}
-        shards = {name: x for name, x in entries.items() if name in shapes and x is not before.get(name)}
-        shards = {name: x for name, x in shards.items() if getattr(x, "shape", None) == shapes[name]}
-        entries.update({name: before[name] for name in shards if name in arrays})
-        if new := [name for name in shards if name not in arrays]:
-            entries.update(dict.fromkeys(new, constant(0, (table.rows, table.cols)[:dimensions], table.dtype)))
+        entries = self._entries(table)
+        dimensions = known.dimensions(self._optimizer)
+        shard_shapes = dict.fromkeys(known.array_names(self._optimizer), table.local_shape[:dimensions])
+        shard_shapes |= {name: view.shape for name, view in shown.items()}
+        shards = {}
+        for name, value in entries.items():
+            has_changed = name in shard_shapes and value is not before.get(name)
+            if has_changed and getattr(value, "shape", None) == shard_shapes[name]:
+                shards[name] = value
+
+        # The entries become whole again. Arrays that are new are packed as zeros, and then filled like the others.
+        entries.update({name: before[name] for name in shards if name in shown})
+        new_names = [name for name in shards if name not in shown]
+        if new_names:
+            zeros = constant(0, (table.rows, table.cols)[:dimensions], table.dtype)
+            entries.update(dict.fromkeys(new_names, zeros))
             self.pack({table: self.loose(table)})
+
         for name, shard in shards.items():
-            if shard is arrays.get(name) and not new:
+            if shard is shown.get(name) and not new_names:
                 continue
-            if table.codec.rounds and shard.dtype != self.blocks[table][1][name].dtype:
+            if table.codec.rounds and shard.dtype != self._views(table)[name].dtype:
                 raise ValueError(
                     f"Inside `local_shards()`, torch rounds the state that it loads for half-size table '{table.name}' "
                     "to bf16, so it was not taken. Assign the shards to `optimizer.state`, or load whole state outside."
                 )
             with service_of(table).channel.pausing_answers():
                 table.shard_for_write()
-                self.blocks[table][1][name].copy_(shard.detach())
-
-
-def _check_shape(table: Table, name: str, shape: tuple[int, ...], dimensions: int) -> None:
-    whole = (table.rows, table.cols)[:dimensions]
-    if shape != whole:
-        raise ValueError(
-            f"The optimizer's state {name!r} for table '{table.name}' has shape {shape}, and needs the whole table's, "
-            f"{whole}. A rank's shard can be assigned only inside `strategy.local_shards()`."
-        )
-
-
-def _unstored_view(table: Table, value: Any) -> View | None:
-    """The lazy_view of a tensor that is derived from a table and laid out in its rows, and that no rank holds whole."""
-    if not isinstance(value, ShardedTensor):
-        return None
-    with compat.plain_torch_functions(), torch.no_grad():
-        lazy_view = unwrap(value)
-    if (
-        not isinstance(lazy_view, View)
-        or lazy_view.storage.is_alias
-        or lazy_view.service is not service_of(table)
-        or not lazy_view.is_reshaped
-    ):
-        return None
-    return lazy_view if array_shape(table, lazy_view.storage.node.shape) == lazy_view.storage.node.shape else None
-
-
-def _runs(labels: Mapping[Table, Any]) -> list[list[Table]]:
-    """Of neighbours in one store, with equal labels."""
-    runs: list[list[Table]] = []
-    for table in sorted(labels, key=lambda table: (id(table.store), table.start)):
-        last = runs[-1][-1] if runs else None
-        is_next = last and last.store and (last.store, last.stop) == (table.store, table.start)
-        if last and is_next and labels[last] == labels[table]:
-            runs[-1].append(table)
-        else:
-            runs.append([table])
-    return runs
+                self._views(table)[name].copy_(shard.detach())
 
 
 def layout_of(arrays: Mapping[str, Tensor], dtype: torch.dtype | None = None) -> dict[str, tuple[int, torch.dtype]]:
-    """With `dtype` in the place of theirs, for those that hold floating-point values."""
-    return {name: (x.dim(), dtype if dtype and x.is_floating_point() else x.dtype) for name, x in arrays.items()}
+    """Each array's dimensions and dtype. Those that hold floating-point values get `dtype`, if it is given."""
+    layout = {}
+    for name, array in arrays.items():
+        if dtype is not None and array.is_floating_point():
+            layout[name] = array.dim(), dtype
+        else:
+            layout[name] = array.dim(), array.dtype
+    return layout

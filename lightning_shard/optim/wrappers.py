@@ -38,7 +38,8 @@ def family_of(optimizer: Optimizer) -> list[Optimizer]:
 
 def leaves_of(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers that step its parameters: itself, unless it is a wrapper."""
-    leaves = [x for x in family_of(optimizer)[1:] if x.param_groups and next(_inside(x), None) is None]
+    _, *members = family_of(optimizer)
+    leaves = [member for member in members if member.param_groups and next(_inside(member), None) is None]
     if not leaves:
         return [optimizer]
     # One that keeps an optimizer for other tensors, such as master weights, steps the parameters itself.
@@ -47,15 +48,17 @@ def leaves_of(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _inside(optimizer: Optimizer) -> Iterator[Optimizer]:
-    if type(optimizer).__module__.startswith("torch.optim."):  # asked at every step
+    if type(optimizer).__module__.startswith("torch.optim."):  # a quick way out, since every step asks
         return iter(())
     return _optimizers_in(value for name, value in vars(optimizer).items() if name not in _OWN_DATA)
 
 
 def _optimizers_in(values: Iterable[Any]) -> Iterator[Optimizer]:
     for value in values:
-        if isinstance(value, dict | list | tuple):
-            yield from _optimizers_in(value.values() if isinstance(value, dict) else value)
+        if isinstance(value, dict):
+            yield from _optimizers_in(value.values())
+        elif isinstance(value, list | tuple):
+            yield from _optimizers_in(value)
         elif hasattr(type(value), "step") and hasattr(value, "param_groups"):  # not all inherit from Optimizer
             yield value
 
@@ -63,7 +66,8 @@ def _optimizers_in(values: Iterable[Any]) -> Iterator[Optimizer]:
 def refuse_across_ranks(optimizers: Iterable[Optimizer]) -> None:
     """For a model that has tables."""
     package = sys.modules.get("torch.distributed.optim")  # slow to import, and in use only if it has been
-    for member in (member for optimizer in optimizers for member in family_of(optimizer)):
+    members = [member for optimizer in optimizers for member in family_of(optimizer)]
+    for member in members:
         for name, advice in _ACROSS_RANKS.items():
             if isinstance(member, getattr(package, name, ())):
                 raise ValueError(
@@ -73,12 +77,16 @@ def refuse_across_ranks(optimizers: Iterable[Optimizer]) -> None:
 
 
 @contextmanager
-def replacing_method(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def replacing_method(optimizer: Optimizer, name: str, replacement: Callable[..., object]) -> Iterator[None]:
     """On this object alone. Whatever has wrapped the replacement meanwhile, such as a scheduler, is left in place."""
-    own = vars(optimizer)
-    earlier, own[name] = own.get(name), replacement
+    attributes = vars(optimizer)
+    earlier = attributes.get(name)
+    attributes[name] = replacement
     try:
         yield
     finally:
-        if own.get(name) is replacement:
-            own.pop(name) if earlier is None else own.update({name: earlier})
+        if attributes.get(name) is replacement:
+            if earlier is None:
+                del attributes[name]
+            else:
+                attributes[name] = earlier

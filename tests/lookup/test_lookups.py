@@ -81,7 +81,7 @@ def random_lookups_match(sharding, first_seed, **strategy):
     torch.testing.assert_close(model(7 + rank()), reference(7 + rank()), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("first_seed", [0, 40, 80])
+@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (40, 80))])
 @pytest.mark.parametrize("sharding", [*LAYOUTS, None])
 def test_random_lookups_of_every_kind_match_torch(ranks, sharding, first_seed):
     ranks(3).run(random_lookups_match, sharding, first_seed)
@@ -190,7 +190,9 @@ def use_matches(use, sharding):
     assert_same(trainer, train_plainly(reference, 4, ids_batch))
 
 
-@pytest.mark.parametrize("sharding", ["table_wise", "column_wise", "data_parallel"])
+@pytest.mark.parametrize(
+    "sharding", [pytest.param("table_wise", marks=pytest.mark.slow), "column_wise", "data_parallel"]
+)
 @pytest.mark.parametrize("use", USES)
 def test_a_pending_result_behaves_as_a_tensor(ranks, use, sharding):
     ranks(2).run(use_matches, use, sharding)

@@ -118,8 +118,22 @@ def operators(count, sharding, step):
     return Counter(x.name for x in events if is_launch(x) and not is_inner(x)), {event.name for event in events}
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("sharding", ["table_wise", "row_wise", "column_wise", "data_parallel"])
+def operator_cases():
+    """Each kind of step is quick under one plan, and each plan with one or two kinds."""
+    quick = {
+        "table_wise": ["fetch", "pool"],
+        "row_wise": STEPS,
+        "column_wise": ["row-wise Adagrad"],
+        "data_parallel": ["fetch"],
+    }
+    return [
+        pytest.param(sharding, step, marks=() if step in quick[sharding] else pytest.mark.slow)
+        for sharding in quick
+        for step in STEPS
+    ]
+
+
+@pytest.mark.parametrize(("sharding", "step"), operator_cases())
 def test_operators_a_step_do_not_grow_with_the_tables(ranks, sharding, step):
     few, many = (ranks(2).run(operators, count, sharding, step)[0][0] for count in (4, 24))
     assert few == many

@@ -41,7 +41,10 @@ def run_leg(optimizer, load, save, strategy, **options):
     leg(Shapes(OPTIMIZERS[optimizer], seed=int(load is not None)), ROWS, load, save, strategy=strategy, **options)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "optimizer",
+    [pytest.param(x, marks=() if x in ("adagrad", "fused", "row_wise") else pytest.mark.slow) for x in OPTIMIZERS],
+)
 def test_weights_and_state_equal_one_process_across_world_sizes_and_settings(ranks, tmp_path, optimizer):
     a, b, c = (tmp_path / name for name in "abc")
     ranks(3).run(run_leg, optimizer, None, a, ON)
@@ -84,7 +87,9 @@ def with_and_without(model, precision, folder):
         run(model(OPTIMIZERS["rmsprop"], seed=1), load=folder / name)
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "16-true"])
+@pytest.mark.parametrize(
+    "precision", ["bf16-true", *(pytest.param(x, marks=pytest.mark.slow) for x in ("32-true", "16-true"))]
+)
 def test_checkpoints_hold_no_padding_and_equal_unpartitioned_ones(ranks, tmp_path, precision):
     ranks(3).run(with_and_without, Tiny, precision, tmp_path)
     assert_identical(tmp_path / "on", tmp_path / "off")
@@ -97,7 +102,7 @@ def passed_on(precision, load, save, strategy):
     trainer.save_checkpoint(save)
 
 
-@pytest.mark.parametrize("precision", ["bf16-true", "16-true"])
+@pytest.mark.parametrize("precision", ["bf16-true", pytest.param("16-true", marks=pytest.mark.slow)])
 def test_odd_16_bit_slices_are_cut_anew_without_changing_a_bit(ranks, tmp_path, precision):
     ranks(3).run(passed_on, precision, None, tmp_path / "a", ON)
     ranks(2).run(passed_on, precision, tmp_path / "a", tmp_path / "b", ON)

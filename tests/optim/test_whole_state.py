@@ -76,7 +76,10 @@ def edits_state(layout):
                 check(layout, after_batch=edit, optimizer=optimizer, gathers=edit is save_and_load)
 
 
-@pytest.mark.parametrize("layout", ["row_wise", "column_wise", "cached", "data_parallel"])
+@pytest.mark.parametrize(
+    "layout",
+    ["row_wise", *(pytest.param(x, marks=pytest.mark.slow) for x in ("column_wise", "cached", "data_parallel"))],
+)
 def test_hooks_read_write_save_and_load_whole_state(ranks, layout):
     ranks(2).run(edits_state, layout)
 
@@ -276,7 +279,9 @@ def trains_moves_and_resumes(name, folder):
     close(contents(folder / "b.ckpt")["optimizer_states"][0]["state"], expected)
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in ("flattening", "adafactor") else pytest.mark.slow) for x in OTHERS]
+)
 def test_any_other_optimizer_is_exact_without_a_gather_and_its_state_is_sharded(ranks, name, tmp_path):
     ranks(2).run(trains_moves_and_resumes, name, tmp_path)
 

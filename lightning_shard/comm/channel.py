@@ -58,7 +58,8 @@ class Channel:
             connections = Connections.get(mesh)
         self.mesh = mesh
         self.link = Link(mesh, connections if mesh.size > 1 else None, polls)
-        self.data_group = mesh.data_group  # for one turn it may be another: see Note [Collectives of the user's]
+        # For one turn this may be another group: see Note [Answers avoid pending collectives].
+        self.data_group = mesh.data_group
         self._failures = FailureReporter(self.link)
 
         # The model sets these. The second returns the ranks whose requests it has served.

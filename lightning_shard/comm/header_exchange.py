@@ -61,7 +61,7 @@ def has_pending_collectives(link: Link, point: str, complaint: str | None) -> bo
     """A collective. Whether some ranks have started a gloo collective that others have not.
 
     If it is one of NCCL's, no rank can be answered, and all raise the `complaint` of a rank that asks.
-    See Note [Collectives of the user's].
+    See Note [Answers avoid pending collectives].
     """
     connections = link.connections
     assert connections is not None

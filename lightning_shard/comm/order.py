@@ -1,6 +1,6 @@
 """Whether the ranks have started the same collectives, the user's included.
 
-Note [Collectives of the user's]
+Note [Answers avoid pending collectives]
 A rank that reads a table alone needs the others to answer, and they may have gone on to a collective that it has yet to
 start. If that blocks them, they send no header: see Note [Freeing blocked ranks]. If it does not, they arrive with the
 collective pending, and the answer's data would be paired with it. So each header carries a count of collectives. Where

@@ -1,4 +1,4 @@
-"""Routes on which each distinct row travels once, and the requester pools. See Note [Two ways to answer]."""
+"""Routes on which each distinct row travels once, and the requester pools. See Note [Rows are fetched or pooled]."""
 
 from __future__ import annotations
 

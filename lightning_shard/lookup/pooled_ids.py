@@ -1,4 +1,4 @@
-"""Routes on which all ids travel, and the owners sum the bags. See Note [Two ways to answer]."""
+"""Routes on which all ids travel, and the owners sum the bags. See Note [Rows are fetched or pooled]."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """What every route does with its lookups: flatten and check their ids, and join their results and gradients.
 
-There is a subclass for each way to answer: see Note [Two ways to answer].
+There is a subclass for each way to answer. See Note [Rows are fetched or pooled].
 """
 
 from __future__ import annotations

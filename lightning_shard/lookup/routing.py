@@ -1,6 +1,6 @@
 """Grouping a round's lookups into routes, and choosing how each is answered.
 
-Note [Two ways to answer]
+Note [Rows are fetched or pooled]
 *Fetch*: duplicate ids are removed, each distinct row travels once, and the requester sums its bags. *Pool*: all ids
 travel, and each owner returns one sum for its part of each bag. Either way the result is a linear map of the rows
 that arrive, and the gradients that travel back are that map's transpose.

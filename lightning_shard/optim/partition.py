@@ -1,6 +1,6 @@
 """Splitting the dense parameters' optimizer state over the ranks.
 
-Note [Slices]
+Note [Each rank steps one slice of the dense parameters]
 Parameters of one dtype are thought of as laid end to end, padded, and cut into equal slices. For the length of a step
 each parameter shows the optimizer only its part of this rank's slice, often nothing, so the optimizer makes and steps
 state for that part alone. Groups, step counts and missing gradients stay per parameter. The padding exists only in

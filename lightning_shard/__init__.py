@@ -17,6 +17,7 @@ from lightning_shard.serving.export import consolidate
 from lightning_shard.serving.loading import load_from_checkpoint, load_quantized
 from lightning_shard.serving.tables import read_table
 from lightning_shard.strategy import ShardedEmbeddingStrategy
+from lightning_shard.trainer import import_patches
 
 __all__ = [
     "CheckpointError",
@@ -45,3 +46,4 @@ __all__ = [
 ]
 
 ShardedEmbeddingStrategy.register_strategies(StrategyRegistry)
+import_patches.install()  # so that `Model.load_from_checkpoint` opens a directory

@@ -1,4 +1,7 @@
-"""The private torch names that the package uses, apart from patched ones. `tests/test_compat.py` watches them."""
+"""The private torch names that the package uses, apart from patched ones.
+
+`tests/trainer/private_names.py` lists each with its reason, and `tests/test_compat.py` fails when one moves.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from operator import attrgetter
 from sys import _current_frames as current_frames
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd.graph import Node
+from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint.filesystem import _StorageInfo as StorageInfo
 from torch.distributed.distributed_c10d import _world
+from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import record_function
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,16 +31,15 @@ __all__ = ["StorageInfo", "current_frames", "no_dispatch", "tree_leaves", "tree_
 DDP_IGNORE = "_ddp_params_and_buffers_to_ignore"
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 plain_torch_functions = torch._C.DisableTorchFunctionSubclass
-without_autocast = torch._C._DisableAutocast
 # `autograd.Function.apply` without its Python wrapper, which is slow, is for `torch.func`, and is patched during a run.
 direct_apply: Any = vars(torch._C._FunctionBase)["apply"]
 in_function_transform = torch._C._are_functorch_transforms_active  # whether `torch.vmap` or its like is running
-is_tracing = torch._C._is_tracing
+is_tracing = torch.jit.is_tracing
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def wrapper_tensor(
-    cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device, like: Tensor | None = None
+    cls: type[Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device, like: Tensor | None = None
 ) -> Any:
     """An instance of a tensor subclass that has a shape and no storage. `like` lends its strides."""
     if like is None:
@@ -42,7 +48,12 @@ def wrapper_tensor(
 
 
 def strided_wrapper_tensor(
-    cls: Any, shape: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+    cls: type[Tensor],
+    shape: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> Any:
     """It is never an inference tensor, since it may be kept beyond an evaluation."""
     with torch.inference_mode(False):
@@ -68,23 +79,42 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
 
 version = attrgetter("_version")  # of a tensor: a count that rises with every in-place change
 _UNLABELLED = nullcontext()
-labeller: Callable[[str], AbstractContextManager[Any]] | None = None  # takes the profiler's place, in benchmarks
+labeller: Callable[[str], AbstractContextManager[object]] | None = None  # takes the profiler's place, in benchmarks
 
 
-def profiler_label(name: str) -> AbstractContextManager[Any]:
+def profiler_label(name: str) -> AbstractContextManager[object]:
     """A label for `torch.profiler`, which costs nothing while no profiler runs."""
     if labeller is not None:
         return labeller(name)
-    return record_function(f"lightning_shard::{name}") if torch.autograd._profiler_enabled() else _UNLABELLED
+    if torch.autograd._profiler_enabled():
+        return record_function(f"lightning_shard::{name}")
+    return _UNLABELLED
 
 
 def is_shared(tensor: Tensor, known: int = 1) -> bool:
     """Whether more tensors use its storage than the `known` ones, itself included."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > known + 1  # and the object just made
+    users = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return users > known + 1  # the storage's Python object counts too
 
 
-def outside_function_transforms() -> AbstractContextManager[Any]:
-    return temporarily_clear_interpreter_stack() if in_function_transform() else nullcontext()
+class without_autocast:
+    """`torch.autocast(enabled=False)` for both kinds of device, at a fraction of its cost."""
+
+    def __enter__(self) -> None:
+        self._on_cpu = torch.is_autocast_enabled("cpu")
+        self._on_cuda = torch.is_autocast_enabled("cuda")
+        torch.set_autocast_enabled("cpu", False)
+        torch.set_autocast_enabled("cuda", False)
+
+    def __exit__(self, *_: object) -> None:
+        torch.set_autocast_enabled("cpu", self._on_cpu)
+        torch.set_autocast_enabled("cuda", self._on_cuda)
+
+
+def outside_function_transforms() -> AbstractContextManager[object]:
+    if in_function_transform():
+        return temporarily_clear_interpreter_stack()
+    return nullcontext()
 
 
 @contextmanager
@@ -109,12 +139,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def will_accumulate(node: Any) -> bool:
+def will_accumulate(node: Node | None) -> bool:
     """Whether the running backward pass feeds this leaf's node. `torch.autograd.grad` for other inputs does not."""
     return node is not None and torch._C._will_engine_execute_node(node)
 
 
-def feeds_leaf(node: Any) -> bool:
+def feeds_leaf(node: Node | None) -> bool:
     """`will_accumulate`, also where `torch.autograd.grad` asks for this very leaf, which torch refuses to answer."""
     try:
         return will_accumulate(node)
@@ -127,9 +157,10 @@ def with_gradient_hooks(parameters: Sequence[Tensor]) -> list[int]:
     return [index for index, x in enumerate(parameters) if x._backward_hooks or x._post_accumulate_grad_hooks]
 
 
-def gradient_hooks(parameter: Tensor) -> tuple[list[Any], list[Any]]:
+def gradient_hooks(parameter: Tensor) -> tuple[list[Callable], list[Callable]]:
     """Those of `register_hook`, and those of `register_post_accumulate_grad_hook`."""
-    before, after = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+    before = parameter._backward_hooks or {}
+    after = parameter._post_accumulate_grad_hooks or {}
     return list(before.values()), list(after.values())
 
 
@@ -211,12 +242,12 @@ def any_in_backward_optimizers(parameters: Sequence[Tensor]) -> bool:
     return bool([x for x in parameters if "_in_backward_optimizers" in x.__dict__])
 
 
-def in_backward_arguments(parameter: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def in_backward_arguments(parameter: Tensor, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """What one of them was built with."""
     return vars(parameter)["_optimizer_kwargs"][in_backward_optimizers(parameter).index(optimizer)]
 
 
-def _in_backward_registry() -> Any:
+def _in_backward_registry() -> ModuleType:
     from torch.distributed.optim import apply_optimizer_in_backward  # slow, and needed only if it is in use
 
     return apply_optimizer_in_backward
@@ -227,7 +258,8 @@ def without_in_backward_hooks(parameter: Tensor) -> Iterator[None]:
     """Set aside the hooks from which torch steps those optimizers."""
     with ExitStack() as stack:
         for handle in _in_backward_registry().param_to_optim_hook_handle_map.get(parameter, ()):
-            if handle.id in (hooks := handle.hooks_dict_ref() or {}):
+            hooks = handle.hooks_dict_ref() or {}
+            if handle.id in hooks:
                 stack.callback(hooks.update, {handle.id: hooks.pop(handle.id)})
         yield
 
@@ -235,7 +267,7 @@ def without_in_backward_hooks(parameter: Tensor) -> Iterator[None]:
 @contextmanager
 def rehooking_in_backward(parameter: Tensor) -> Iterator[None]:
     """Around `swap_tensors`, which refuses a tensor that torch's registry refers to, and would orphan its hooks."""
-    hooks: list[Any] = []
+    hooks: list[Callable] = []
     if in_backward_optimizers(parameter):
         registry = _in_backward_registry()
         hooks = [x.hooks_dict_ref()[x.id] for x in registry.param_to_optim_hook_handle_map.pop(parameter, ())]
@@ -243,11 +275,12 @@ def rehooking_in_backward(parameter: Tensor) -> Iterator[None]:
     yield
     if hooks and parameter.requires_grad:
         with torch.inference_mode(False), torch.enable_grad():
-            node = registry.param_to_acc_grad_map[parameter] = torch.autograd.graph.get_gradient_edge(parameter).node
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
+        registry.param_to_acc_grad_map[parameter] = node
         registry.param_to_optim_hook_handle_map[parameter] = [node.register_hook(hook) for hook in hooks]
 
 
-def process_groups() -> list[tuple[Any, str]]:
+def process_groups() -> list[tuple[ProcessGroup, str]]:
     """Those that this rank is in, each with the name that all its ranks know it by."""
     return list(_world.pg_names.items())
 
@@ -262,19 +295,20 @@ def collectives_started(group: Any) -> int:
 
 def ranks_of_running_ddp() -> int:
     """1 outside the forward of a DistributedDataParallel wrapper."""
-    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    wrapper = DistributedDataParallel._get_active_ddp_module()
     return 1 if wrapper is None else wrapper.process_group.size()
 
 
-def release_ddp(wrapper: Any) -> None:
+def release_ddp(wrapper: DistributedDataParallel) -> None:
     """Stop a DistributedDataParallel wrapper from reducing its parameters' gradients."""
     wrapper._remove_autograd_hooks()
 
 
-def ddp_forward_may_wait(wrapper: Any) -> bool:
+def ddp_forward_may_wait(wrapper: DistributedDataParallel) -> bool:
     """Whether its next forward may start with a collective: a broadcast of buffers or, once, of the buckets' order."""
-    return wrapper.will_sync_module_buffers() or not (wrapper._has_rebuilt_buckets or wrapper.find_unused_parameters)
+    will_rebuild_buckets = not (wrapper._has_rebuilt_buckets or wrapper.find_unused_parameters)
+    return will_rebuild_buckets or wrapper.will_sync_module_buffers()
 
 
-def sync_ddp_buffers(wrapper: Any) -> None:
+def sync_ddp_buffers(wrapper: DistributedDataParallel) -> None:
     wrapper._sync_buffers()

@@ -89,7 +89,8 @@ class _Entering:
     """A class, since a generator's context costs several times as much, and a step enters many."""
 
     def __init__(self, phases: Phases, activity: Phase) -> None:
-        self._phases, self._activity = phases, activity
+        self._phases = phases
+        self._activity = activity
 
     def __enter__(self) -> None:
         activities = self._phases.activities

@@ -9,7 +9,6 @@ from lightning_shard import strategy
 from lightning_shard.callbacks.resharding import RebalanceMixin, ReshardMixin
 from lightning_shard.callbacks.table_stats import TableStatsMixin
 from lightning_shard.callbacks.warm_start import WarmStartMixin
-from lightning_shard.trainer.import_patches import patch_imported_packages
 
 if compare_version("pytorch_lightning", operator.lt, "2.5.2"):  # `lightning` installs it, but accepts any version
     raise ImportError(f"lightning_shard needs pytorch-lightning 2.5.2 or later, not {pl.__version__}. Upgrade it.")
@@ -36,4 +35,3 @@ class WarmStart(WarmStartMixin, pl.Callback):  # type: ignore[misc]
 
 
 ShardedEmbeddingStrategy.register_strategies(pl.strategies.StrategyRegistry)
-patch_imported_packages()

@@ -1,4 +1,4 @@
-"""The public strategy: its arguments and methods. Its hooks are in `trainer/hooks.py`."""
+"""The public strategy: its arguments and methods. Its hooks start in `trainer/hooks.py`."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.reshard.planning import Settings
+from lightning_shard.runtime import gathering, shards
 from lightning_shard.runtime.runtime import Options, Runtime
 from lightning_shard.trainer.checkpoint_patches import find_only_whole_checkpoints
 from lightning_shard.trainer.hooks import StrategyHooks
 from lightning_shard.trainer.packages import PACKAGES, package_of
+from lightning_shard.trainer.padding import Padding
 
 _WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -86,11 +88,11 @@ class ShardedEmbeddingMixin(StrategyHooks):
         super().__init__(**ddp_options)
         if not isinstance(batch_size, int) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
-        for name, flag in {"async": async_checkpoints, "incremental": incremental_checkpoints}.items():
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name}_checkpoints must be True or False, not {flag!r}.")
-        if not isinstance(pad_evaluation, bool):
-            raise TypeError(f"pad_evaluation must be True or False, not {pad_evaluation!r}.")
+        _require_bools(
+            async_checkpoints=async_checkpoints,
+            incremental_checkpoints=incremental_checkpoints,
+            pad_evaluation=pad_evaluation,
+        )
         state_dict_type = choice("state_dict_type", state_dict_type, ["sharded", "full"])
         if state_dict_type == "full" and (async_checkpoints or incremental_checkpoints):
             raise ValueError(
@@ -99,17 +101,19 @@ class ShardedEmbeddingMixin(StrategyHooks):
             )
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict for fsspec, not a {type(storage_options).__name__}.")
+        if plan is not None and not isinstance(plan, ShardingPlan):
+            plan = ShardingPlan.read(plan)
+
         settings = Settings(
             tables=parse_tables(tables),
-            plan=plan if plan is None or isinstance(plan, ShardingPlan) else ShardingPlan.read(plan),
+            plan=plan,
             memory_per_rank=None if memory_per_rank is None else parse_size(memory_per_rank),
             kernel=choice("kernel", kernel, KERNELS),
             partition_optimizer=partition_optimizer,
             batch_size=batch_size,
         )
-        wire = (wire_dtype and _WIRE_DTYPES[choice("wire_dtype", wire_dtype, list(_WIRE_DTYPES))]) or None
         options = Options(
-            wire_dtype=wire,
+            wire_dtype=_parse_wire_dtype(wire_dtype),
             lazy_lookups=lazy_lookups,
             tune_process=tune_process,
             async_checkpoints=async_checkpoints,
@@ -119,10 +123,14 @@ class ShardedEmbeddingMixin(StrategyHooks):
             pad_evaluation=pad_evaluation,
         )
         self.runtime = Runtime(settings, options)
-        self._storage_dir, self._log_traffic, self._restore, self._said = storage_dir, log_traffic, Restore(), set()
+        self._storage_dir = storage_dir
+        self._log_traffic = log_traffic
+        self._restore = Restore()
+        self._logged_messages = set()
+        self._padding = Padding(pad_evaluation)
         find_only_whole_checkpoints(package_of(self))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         find_only_whole_checkpoints(package_of(self))  # in a spawned rank
 
@@ -151,14 +159,14 @@ class ShardedEmbeddingMixin(StrategyHooks):
     @torch.compiler.disable
     def full_state_dict(self) -> dict[str, Any]:
         """A collective. The state dict of the plain module, with whole tables, on CPU, on every rank."""
-        return self.runtime.full_state_dict()
+        return gathering.full_state_dict(self.runtime)
 
     def local_shards(self) -> AbstractContextManager[None]:
         """Inside it, each table's `weight`, `weight.grad`, `state_dict()` entry and optimizer state are shards.
 
         They may be read and written. `plan.tables[name].shard_on(rank)` says which rows and columns they are.
         """
-        return self.runtime.local_shards()
+        return shards.local_shards(self.runtime.sharded, self.runtime.adapters)
 
     def wait_for_checkpoints(self) -> None:
         """A collective. Returns once every background save has been committed, or raises its error on all ranks."""
@@ -168,7 +176,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
         """A collective, for after training. Turns the model back into the plain one, with whole tables on CPU."""
         if self.runtime.phases.is_running:
             raise RuntimeError("`unshard()` is for after the Trainer has returned. Until then use `full_state_dict()`.")
-        self.runtime.unshard(range(self.world_size))
+        gathering.unshard(self.runtime, range(self.world_size))
 
     @torch.compiler.disable
     def reshard(self, tables: Mapping[str, TableOptions | Mapping[str, Any]] | ShardingPlan) -> ReshardResult:
@@ -189,7 +197,19 @@ class ShardedEmbeddingStrategy(ShardedEmbeddingMixin, DDPStrategy):  # see Note 
     __doc__ = ShardedEmbeddingMixin.__doc__
 
 
-def _check_ddp_options(options: Mapping[str, Any], ddp_strategy: type) -> None:
+def _require_bools(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}.")
+
+
+def _parse_wire_dtype(name: str | None) -> torch.dtype | None:
+    if not name:
+        return None
+    return _WIRE_DTYPES[choice("wire_dtype", name, list(_WIRE_DTYPES))]
+
+
+def _check_ddp_options(options: Mapping[str, object], ddp_strategy: type) -> None:
     """DDPStrategy keeps unknown arguments for DDP, which sees them only once the ranks are running, if at all."""
     kinds = (ShardedEmbeddingMixin, ddp_strategy, DistributedDataParallel)
     valid = [name for kind in kinds for name in inspect.signature(kind).parameters]

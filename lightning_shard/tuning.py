@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -17,6 +17,14 @@ import numpy as np
 _LONGEST_POLL = 0.003
 _LONGEST_ABSENCE = 0.0015  # from the core while polling; more means that other processes want it
 _PAUSE = 0.1  # in polling, after that
+
+
+class _Work(Protocol):
+    """A collective that has been started."""
+
+    def is_completed(self) -> bool: ...
+
+    def wait(self) -> object: ...
 
 
 class Poller:
@@ -27,25 +35,28 @@ class Poller:
     """
 
     def __init__(self, polls: bool = True) -> None:
-        # Through ctypes, which lets go of the interpreter lock. `os.sched_yield` keeps it in Python 3.11.
-        self._yield_core = ctypes.CDLL(None).sched_yield if polls and sys.platform == "linux" else None
+        self._yield_core = None
+        if polls and sys.platform == "linux":
+            # Through ctypes, which lets go of the interpreter lock. `os.sched_yield` keeps it in Python 3.11.
+            self._yield_core = ctypes.CDLL(None).sched_yield
         self._paused_until = 0.0
 
-    def wait(self, work: Any) -> None:
+    def wait(self, work: _Work) -> None:
         try:
             self.poll(work)
         finally:  # even if a signal's handler raises, gloo must be done with the memory
             work.wait()
 
-    def poll(self, work: Any) -> None:
+    def poll(self, work: _Work) -> None:
         start = now = time.monotonic()
         if self._yield_core is None or start < self._paused_until or work.is_completed():
             return
-        used = time.process_time()
+        cpu_time_before = time.process_time()
         while now - start < _LONGEST_POLL and not work.is_completed():
             self._yield_core()
             now = time.monotonic()
-        if now - start - (time.process_time() - used) > _LONGEST_ABSENCE:
+        on_the_core = time.process_time() - cpu_time_before
+        if now - start - on_the_core > _LONGEST_ABSENCE:
             self._paused_until = now + _PAUSE
 
 

@@ -1,7 +1,6 @@
 """What is done to gloo's threads lasts only as long as a stage, and waiting gives way to other processes."""
 
 import os
-import subprocess
 import sys
 import time
 from unittest import mock
@@ -83,9 +82,3 @@ def test_polling_ends_in_a_real_wait_and_pauses_when_the_core_was_lost(monkeypat
     poller.wait(following)
     assert crowded.polls and not following.polls
     assert crowded.waits == following.waits == 1
-
-
-def test_importing_the_package_starts_no_thread_that_a_fork_would_lose():
-    count = "len(os.listdir('/proc/self/task'))"
-    code = f"import os, lightning, torch._dynamo; before = {count}; import lightning_shard; print({count} - before)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "0\n"

@@ -36,7 +36,9 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _without_arrays(state: Any) -> Any:
+def _without_arrays(state: object) -> object:
     if isinstance(state, dict):
         return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
+    if isinstance(state, np.ndarray):
+        return state.tolist()
+    return state

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from lightning_shard.kinds import by_kind
 from lightning_shard.lookup.backward import Delivered
 from lightning_shard.nn.kind import BackwardHooks
 from lightning_shard.nn.model import ShardedModel
+from lightning_shard.runtime.dense import DenseBackend
 from lightning_shard.store.table import Table
 from lightning_shard.weight.gradients import has_direct_gradients, run_gradient_hooks
 from lightning_shard.weight.remote.nodes import is_gradient
@@ -25,11 +26,13 @@ class _OpeningHeader(NamedTuple):
 
 
 @contextmanager
-def backward_pass(sharded: ShardedModel, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
-    """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
-    engine, service = sharded.engine, sharded.service
+def backward_pass(sharded: ShardedModel, loss: Tensor, is_one_pass: bool, dense: DenseBackend | None) -> Iterator[None]:
+    """A collective, around autograd's pass."""
+    engine = sharded.engine
+    service = sharded.service
     hooked = _meet(sharded)
-    before()
+    if dense is not None:
+        dense.before_backward(loss)
     kinds = _hooks_of_kinds(sharded)
 
     with ExitStack() as stack:
@@ -56,7 +59,8 @@ def backward_pass(sharded: ShardedModel, loss: Tensor, is_one_pass: bool, before
 
 def _meet(sharded: ShardedModel) -> list[Table]:
     """Answer the ranks that are still in their forward pass. Returns the tables with gradient hooks on any rank."""
-    engine, service = sharded.engine, sharded.service
+    engine = sharded.engine
+    service = sharded.service
     with compat.plain_torch_functions():
         own = _OpeningHeader(service.has_to_materialize(is_gradient), compat.with_gradient_hooks(engine.weights))
     headers = sharded.channel.all_gather_headers("the backward pass", own)

@@ -1,8 +1,8 @@
-"""One model on one set of ranks, and its phase. It knows nothing of Lightning: `trainer/hooks.py` drives it."""
+"""One model on one set of ranks, and its phase. It knows nothing of Lightning. The hooks in `trainer/` drive it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,20 +17,20 @@ from lightning_shard.checkpoint.saver import Saver
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.kinds import KINDS
-from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.optim import in_backward, wrappers
+from lightning_shard.optim import in_backward
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard import moves, placement, planning
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.runtime.backward import backward_pass
-from lightning_shard.store.table import TableModule
+from lightning_shard.runtime.dense import DenseBackend
+from lightning_shard.runtime.optimizers import AdaptedOptimizers
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.arrays import clear_tensor_caches
 from lightning_shard.tensors.devices import takes_cpu_path
-from lightning_shard.weight import copies, reads, showing, writes
+from lightning_shard.weight import reads, writes
 from lightning_shard.weight.remote.nodes import Gradient, is_gradient
 
 
@@ -50,20 +50,19 @@ class Options:
 
 class Runtime:
     def __init__(self, settings: planning.Settings, options: Options) -> None:
-        self.settings, self.options = settings, options
+        self.settings = settings
+        self.options = options
         self.model: nn.Module | None = None
         self.phases = Phases()
         self.saver = Saver(options.async_checkpoints, options.incremental_checkpoints)
-        self.adapters: tuple[OptimizerAdapter, ...] = ()  # see Note [Only leaves are adapted]
-        self.optimizers: Sequence[Optimizer] = ()  # the Trainer's
         self.last_plan: ShardingPlan | None = None  # outlives the shards, for `strategy.plan`
         self.is_accumulating = False  # gradients wait for a later batch's optimizer step
+        self._adapted = AdaptedOptimizers(settings.partition_optimizer)
         self._channel: Channel | None = None
         self._directory = Path()  # for tables on disk
-        self._deferred_plan: ShardingPlan | None = None
-        self._outer: tuple[Channel, Phases] | None = None  # of the run whose hook has started this one
+        self._deferred_plan: ShardingPlan | None = None  # of a reshard that waits for the step to end
+        self._outer_run: tuple[Channel, Phases] | None = None  # the one whose hook has started this one
         self._cleanup = ExitStack()  # undoes `connect` and `start`
-        self._optimizer_hooks: ExitStack | None = None  # while optimizers are followed
 
     @property
     def is_connected(self) -> bool:
@@ -86,7 +85,8 @@ class Runtime:
 
     @property
     def sharded(self) -> ShardedModel:
-        if (sharded := self.attached) is None or sharded.plan is None:
+        sharded = self.attached
+        if sharded is None or sharded.plan is None:
             raise RuntimeError(
                 "The model is not sharded in this process. Call this on every rank, from `on_fit_start` onwards."
             )
@@ -94,14 +94,12 @@ class Runtime:
 
     @property
     def plan(self) -> ShardingPlan:
-        plan = (self.attached and self.attached.plan) or self.last_plan
-        if plan is None:
+        sharded = self.attached
+        if sharded is not None and sharded.plan is not None:
+            return sharded.plan
+        if self.last_plan is None:
             raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
-        return plan
-
-    @property
-    def _engine(self) -> LookupEngine:
-        return self.sharded.engine
+        return self.last_plan
 
     # A run, in the order of its calls
 
@@ -119,10 +117,12 @@ class Runtime:
         self._cleanup.enter_context(context)
 
     def attach(self) -> ShardedModel:
-        """A collective."""
+        """A collective. Finds the model's tables and connects them to this run. Calling it again changes nothing."""
         assert self.model is not None
-        if (earlier := self.attached) and earlier.engine.phases is not self.phases and earlier.engine.phases.is_running:
-            self._outer = earlier.engine.channel, earlier.engine.phases
+        if earlier := self.attached:
+            engine = earlier.engine
+            if engine.phases is not self.phases and engine.phases.is_running:
+                self._outer_run = engine.channel, engine.phases
         sharded = ShardedModel.attach(self.model, KINDS, self.channel, self.phases)
         if sharded.plan is not None:  # this run may load or move the tables
             sharded.service.prepare_change("the tables to be taken over")
@@ -130,7 +130,7 @@ class Runtime:
 
     def start(self, trains: bool) -> None:
         """A collective. Takes over the tables, which have no memory of their own until `place`."""
-        self._drop_stale_adapters()
+        self.drop_stale_adapters()
         if self.phases.state is not Phase.RESTORING:
             self.phases.move_to(Phase.BETWEEN_STEPS)
         self.is_accumulating = False
@@ -139,48 +139,52 @@ class Runtime:
             self._cleanup.enter_context(tuning.batch_policy_for_socket_threads())
         sharded = self.attach()
         planning.assign_options(sharded, self.settings)
-        sharded.engine.wire_dtype, sharded.engine.lazy = self.options.wire_dtype, self.options.lazy_lookups
+        sharded.engine.wire_dtype = self.options.wire_dtype
+        sharded.engine.lazy = self.options.lazy_lookups
         if trains:
             sharded.warn_if_torn()
             sharded.forget_updates()
             self.phases.torn_in = None
 
     def adopt_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
-        assert self.model is not None and self.attached
-        if self.attached.tables:
-            wrappers.refuse_across_ranks(optimizers)
-        self.optimizers, leaves = list(optimizers), self._leaves(optimizers)
-        sparse = {m.weight for m in self.model.modules() if isinstance(m, TableModule) and m.sparse}
-        known, partition = {x.optimizer: x for x in self.adapters}, self.settings.partition_optimizer
-        self._unhook_optimizers()
-        self._optimizer_hooks = ExitStack()
-        self._cleanup.callback(self._unhook_optimizers)
-        self.adapters = tuple(known.get(o) or OptimizerAdapter(o, self.channel, partition, sparse) for o in leaves)
-        in_backward.adopt(self.attached, self.adapters)
-        for adapter in self.adapters:
-            self._optimizer_hooks.enter_context(adapter.hooked(self._count_update))
+        assert self.attached is not None
+        self._cleanup.callback(self._adapted.unhook)
+        self._adapted.adopt(optimizers, self.attached, self.channel, on_update=self._count_update)
 
     def place(self, directory: Path, saved: tuple[ShardingPlan, str] | None) -> None:
         """A collective. Plans for the present optimizers. `saved` is a checkpoint's plan and fingerprint."""
-        sharded, self._directory = self.attached, directory
+        sharded = self.attached
         assert sharded is not None
+        self._directory = directory
         cluster = planning.measure_cluster(sharded, self.settings, directory)
         cluster = planning.with_dense_model(cluster, sharded.model, self.adapters)
-        kept = None if sharded.plan is None else (sharded.plan, sharded.fingerprint)
-        earlier = (kept or saved) if self._optimizer_hooks is None else (saved or kept)
+        earlier = self._earlier_plan(sharded, saved)
         plan, fingerprint = planning.choose_plan(sharded, self.settings, cluster, self.adapters, earlier)
-        if self.mesh.rank == 0 and (sharded.plan is None or sharded.plan.tables != plan.tables):
+        is_new = sharded.plan is None or sharded.plan.tables != plan.tables
+        if is_new and self.mesh.rank == 0:
             print(plan, *self.saver.memory_notes(plan), sep="\n", flush=True)
             planning.advise_on_dense_updates(plan)
+
         if sharded.plan is not None:
             sharded.service.prepare_change("the tables to be placed")  # which frees the state of earlier optimizers
         with self.phases.entering(Phase.PLACING), torch.no_grad():
             placement.place(sharded, plan, in_backward.with_resting(sharded, self.adapters), directory)
         for adapter in self.adapters:  # the state that its constructor has made
             adapter.state.pack_loose(adapter.groups())
-        sharded.fingerprint, self.last_plan, sharded.service.budget = fingerprint, plan, cluster.memory
+
+        self.last_plan = plan
+        sharded.fingerprint = fingerprint
+        sharded.service.budget = cluster.memory
         if self.options.tune_process and takes_cpu_path(self.mesh.device):
             tuning.keep_freed_memory()
+
+    def _earlier_plan(
+        self, sharded: ShardedModel, saved: tuple[ShardingPlan, str] | None
+    ) -> tuple[ShardingPlan, str] | None:
+        """The plan to keep if it still suits. A fit prefers its checkpoint's, and an evaluation moves no table."""
+        if sharded.plan is None or (saved is not None and self.follows_optimizers):
+            return saved
+        return sharded.plan, sharded.fingerprint
 
     def begin_restore(self) -> None:
         if self.phases.state in (Phase.CONNECTED, Phase.BETWEEN_STEPS):
@@ -198,13 +202,15 @@ class Runtime:
         """Raise it on the other ranks too, and note what it left unfinished. Calling it again changes nothing."""
         if self._channel is not None:
             self._channel.explain_or_report(error)
-        if self.phases.state not in (Phase.IDLE, Phase.FAILED):
-            self.saver.note_failure()
-            self.phases.move_to(Phase.FAILED)
-            for adapter in self.adapters:
-                adapter.restore_parameters()
-            if (sharded := self.attached) and any(adapter.is_partway for adapter in self.adapters):
-                sharded.is_partly_updated = True
+        if self.phases.state in (Phase.IDLE, Phase.FAILED):
+            return
+        self.saver.note_failure()
+        self.phases.move_to(Phase.FAILED)
+        for adapter in self.adapters:
+            adapter.restore_parameters()
+        sharded = self.attached
+        if sharded is not None and any(adapter.is_partway for adapter in self.adapters):
+            sharded.is_partly_updated = True
 
     def end(self) -> None:
         """A collective, after the last hook of a run that has not failed."""
@@ -216,45 +222,55 @@ class Runtime:
         scratch.release()
         clear_tensor_caches()
         self.phases.move_to(Phase.IDLE)
-        self.is_accumulating, self._deferred_plan = False, None
+        self.is_accumulating = False
+        self._deferred_plan = None
         if sharded := self.attached:
             self.last_plan = sharded.plan or self.last_plan
             sharded.release()
-        outer, self._outer = self._outer, None
-        if (sharded := self.attached) and sharded.engine.phases is self.phases:
-            sharded.stand_by(Phases()) if outer is None else sharded.connect(*outer)
+        self._hand_back_tables()
         for adapter in self.adapters:
             adapter.mark_stepped()
+
+    def _hand_back_tables(self) -> None:
+        """To the run whose hook has started this one, or else to the thread that answers between runs."""
+        outer_run = self._outer_run
+        self._outer_run = None
+        sharded = self.attached
+        if sharded is None or sharded.engine.phases is not self.phases:
+            return
+        if outer_run is None:
+            sharded.stand_by(Phases())
+        else:
+            sharded.connect(*outer_run)
 
     # Optimizers
 
     @property
+    def optimizers(self) -> Sequence[Optimizer]:
+        """The Trainer's."""
+        return self._adapted.optimizers
+
+    @property
+    def adapters(self) -> tuple[OptimizerAdapter, ...]:
+        return self._adapted.adapters
+
+    @property
     def follows_optimizers(self) -> bool:
         """From the set-up of a fit's optimizers until that fit stops."""
-        return self._optimizer_hooks is not None
+        return self._adapted.is_hooked
 
     def follow_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         """Callbacks may replace the optimizers during a fit, and another Trainer may move the tables after it."""
         if not self.phases.is_running:
-            self._drop_stale_adapters()
-        elif self._optimizer_hooks and [adapter.optimizer for adapter in self.adapters] != self._leaves(optimizers):
+            self.drop_stale_adapters()
+            return
+        sharded = self.attached
+        if sharded is not None and self._adapted.is_hooked and not self._adapted.are_adopted(optimizers, sharded):
             self.adopt_optimizers(optimizers)
             planning.table_specs(self.sharded, self.adapters)  # which gives each table its new update rule
 
-    def _leaves(self, optimizers: Sequence[Optimizer]) -> list[Optimizer]:
-        assert self.attached
-        return in_backward.with_leaves_of(optimizers, self.attached)
-
-    def _drop_stale_adapters(self) -> None:
-        sharded = self.attached
-        tables = set(sharded.tables.values()) if sharded else set()
-        unmoved = self.last_plan and sharded and sharded.plan and sharded.plan.tables == self.last_plan.tables
-        self.adapters = tuple(adapter for adapter in self.adapters if unmoved and adapter.groups().keys() <= tables)
-
-    def _unhook_optimizers(self) -> None:
-        hooks, self._optimizer_hooks = self._optimizer_hooks, None
-        if hooks is not None:
-            hooks.close()
+    def drop_stale_adapters(self) -> None:
+        self._adapted.drop_stale_adapters(self.attached, self.last_plan)
 
     def _count_update(self) -> None:
         if sharded := self.attached:
@@ -270,7 +286,8 @@ class Runtime:
         self.phases.move_to(Phase.IN_BATCH)
         for adapter in self.adapters:  # for a step that Lightning does not make
             adapter.order_hooks()
-        if not self.is_accumulating and (sharded := self.attached) and sharded.service.storages:
+        sharded = self.attached
+        if sharded is not None and sharded.service.storages and not self.is_accumulating:
             reads.age_graphs(sharded.service)
         self.channel.clock += 1
 
@@ -285,7 +302,7 @@ class Runtime:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        engine = self._engine
+        engine = self.sharded.engine
         self.channel.clock += 1
         with self.phases.entering(Phase.FORWARD):
             try:
@@ -296,29 +313,15 @@ class Runtime:
                 self.channel.clock += 1
 
     @contextmanager
-    def backward(self, loss: Tensor, is_one_pass: bool, before: Callable[[], None]) -> Iterator[None]:
-        """A collective, around autograd's pass. `before` is called once all ranks have arrived."""
+    def backward(self, loss: Tensor, is_one_pass: bool, dense: DenseBackend | None) -> Iterator[None]:
+        """A collective, around autograd's pass."""
         sharded = self.sharded
-        with in_backward.stepping(sharded), backward_pass(sharded, loss, is_one_pass, before):
-            yield
-
-    @contextmanager
-    def local_shards(self) -> Iterator[None]:
-        """One rank may enter it alone."""
-        sharded = self.sharded
-        with ExitStack() as stack:
-            if sharded.tables and Phase.SHARDS not in sharded.engine.phases:
-                stack.enter_context(showing.changing_shards(sharded.service))
-                for adapter in self.adapters:
-                    for table in adapter.groups():
-                        stack.enter_context(adapter.state.showing_shards(table))
-                for table in sharded.tables.values():
-                    stack.enter_context(showing.showing_shard(table))
+        with in_backward.stepping(sharded), backward_pass(sharded, loss, is_one_pass, dense):
             yield
 
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
         """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""
-        self._engine.flush()
+        self.sharded.engine.flush()
         if activity is Phase.STEPPING:
             for adapter in self.adapters:
                 adapter.order_hooks()
@@ -339,11 +342,13 @@ class Runtime:
     @property
     def at_step_boundary(self) -> bool:
         """Whether a move would leave no lookup and no gradient behind."""
+        if self.is_accumulating or self.phases.in_step or Phase.BACKWARD in self.phases:
+            return False
         tables = [table for adapter in self.adapters for table in adapter.groups()]
-        waiting = any(table.gradient.awaits_step for table in tables)
-        return not (self.is_accumulating or waiting or self.phases.in_step or Phase.BACKWARD in self.phases)
+        return not any(table.gradient.awaits_step for table in tables)
 
     def reshard(self, tables: Mapping[str, Any] | ShardingPlan) -> ReshardResult:
+        """A collective. Inside a step the move is only checked, and `finish_deferred_reshard` makes it."""
         with self.sharded.together("a reshard, which all ranks must ask for"):
             target = moves.checked_target(self.sharded, self._deferred_plan or self.plan, tables, self.adapters)
             if self.at_step_boundary:
@@ -363,33 +368,7 @@ class Runtime:
             writes.let_go(table, Gradient, service)
         service.prepare_change("the tables to move", is_gradient)  # which also answers any rank that is still asking
         with service.engine.phases.entering(Phase.PLACING):
-            result = moves.reshard(
-                self.sharded, target, in_backward.with_resting(self.sharded, self.adapters), self._directory
-            )
+            adapters = in_backward.with_resting(self.sharded, self.adapters)
+            result = moves.reshard(self.sharded, target, adapters, self._directory)
         self.last_plan = self.plan
         return result
-
-    # The whole model
-
-    def full_state_dict(self) -> dict[str, Any]:
-        if self.model is None:
-            raise RuntimeError("There is no model yet. Call this during or after `fit`.")
-        if not self.attached:
-            return copies.whole_on_cpu(self.model.state_dict(), {})
-        sharded = self.sharded
-        with sharded.together(placement.GATHERING):
-            wholes = placement.gather(sharded, sharded.mesh.ranks)
-        with sharded.service.quietly():
-            return copies.whole_on_cpu(self.model.state_dict(), wholes)
-
-    def unshard(self, ranks: Sequence[int]) -> None:
-        """A collective. `ranks` get the whole tables, and the others empty ones."""
-        if not self.attached:
-            return
-        self.last_plan, sharded = self.plan, self.sharded
-        with sharded.together(placement.GATHERING):
-            copies.keep_values(sharded.service)
-            with sharded.engine.phases.entering(Phase.PLACING):
-                sharded.detach(placement.gather(sharded, ranks))
-        in_backward.drop_state(sharded)
-        self.adapters = ()

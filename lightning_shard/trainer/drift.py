@@ -43,7 +43,8 @@ class DriftCheck:
         if channel.mesh.size == 1 or self._has_warned:
             return
         own = self._checksums()
-        if len(set(channel.all_gather_int(point, zlib.crc32(repr(sorted(own.items())).encode())))) == 1:
+        digest = zlib.crc32(repr(sorted(own.items())).encode())
+        if len(set(channel.all_gather_int(point, digest))) == 1:
             return
         self._has_warned = True
         if by_rank := channel.gather_unannounced(point, own):
@@ -52,8 +53,13 @@ class DriftCheck:
     def _checksums(self) -> dict[str, int]:
         model = self._runtime.sharded.model
         ignored = set(getattr(model, compat.DDP_IGNORE, ()))
-        sums = {n: checksum(p) for n, p in model.named_parameters() if n not in ignored and table_of(p) is None}
-        return {name: value for name, value in sums.items() if isinstance(value, int)}  # tensor subclasses have none
+        sums = {}
+        for name, parameter in model.named_parameters():
+            if name not in ignored and table_of(parameter) is None:
+                value = checksum(parameter)
+                if isinstance(value, int):  # tensor subclasses have none
+                    sums[name] = value
+        return sums
 
 
 def _describe(by_rank: list[dict[str, int]], global_step: int) -> str:

@@ -9,12 +9,16 @@ import inspect
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
-from typing import IO, Any
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import IO
 
 import fsspec
 from fsspec.core import split_protocol
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_utilities import compare_version
 
 from lightning_shard.checkpoint.destinations import local_path
@@ -23,11 +27,53 @@ from lightning_shard.serving import loading as serving
 from lightning_shard.trainer.packages import PACKAGES, Package
 
 
+def install() -> None:
+    """Patch the Lightning packages that have been imported, and any other as soon as it is."""
+    patch_imported_packages()
+    waiting = {package.name for package in PACKAGES} - sys.modules.keys()
+    if waiting:
+        sys.meta_path.insert(0, _ImportWatcher(waiting))
+
+
 def patch_imported_packages() -> None:
     for package in PACKAGES:
         # `lightning` accepts any version of the standalone package beside it.
         if package.name in sys.modules and compare_version(package.name, operator.ge, "2.5.2"):
             _patch(package)
+
+
+class _ImportWatcher(MetaPathFinder):
+    """Python has no hook after an import. Importing the other package here would slow down every program's start."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        for finder in sys.meta_path:
+            if isinstance(finder, _ImportWatcher) or not hasattr(finder, "find_spec"):
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is not None and spec.loader is not None:
+                spec.loader = _PatchingLoader(spec.loader)
+                return spec
+        return None
+
+
+class _PatchingLoader(Loader):
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> object:
+        """For tools that only look at the package, and ask its loader for files."""
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        patch_imported_packages()
 
 
 @cache
@@ -40,15 +86,17 @@ def _patch(package: Package) -> None:
     callback._ModelCheckpoint__init_ckpt_dir = _connecting_later(callback._ModelCheckpoint__init_ckpt_dir)
 
 
-def _opening_directories(stock: Callable[..., Any], load_directory: Callable[..., Any]) -> Callable[..., Any]:
+def _opening_directories(stock: Callable[..., object], load_directory: Callable[..., object]) -> Callable[..., object]:
     """`Model.load_from_checkpoint` opens only files."""
 
     @wraps(stock)
-    def load(cls: type, checkpoint_path: Any, /, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def load(
+        cls: type, checkpoint_path: object, /, map_location: object = None, *args: object, **kwargs: object
+    ) -> object:
         if not isinstance(checkpoint_path, str | os.PathLike) or not has_data_files(checkpoint_path):
             return stock(cls, checkpoint_path, map_location, *args, **kwargs)
 
-        def build(file: IO[bytes]) -> Any:
+        def build(file: IO[bytes]) -> object:
             return stock(cls, file, None, *args, **kwargs)
 
         arguments = inspect.signature(stock).bind(cls, checkpoint_path, map_location, *args, **kwargs).arguments
@@ -65,7 +113,7 @@ def _connecting_later(stock: Callable[..., None]) -> Callable[..., None]:
     """
 
     @wraps(stock)
-    def init_ckpt_dir(callback: Any, dirpath: Any, filename: str | None) -> None:
+    def init_ckpt_dir(callback: ModelCheckpoint, dirpath: str | os.PathLike | None, filename: str | None) -> None:
         try:
             stock(callback, dirpath, filename)
         except (TypeError, ValueError):

@@ -1,36 +1,46 @@
-"""Loaders for ranks with unequal amounts of data."""
+"""Training loaders for ranks with unequal amounts of data."""
 
 from __future__ import annotations
 
 import copy
-import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from lightning.pytorch import Trainer
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.reshard.planning import log
-from lightning_shard.trainer.packages import Package, package_of
 from lightning_shard.trainer.resuming import is_stateful, set_epoch
 
 _END = object()
+_NO_LENGTH = -1
 _RAN_OUT = "a rank ran out of data"
 
 
-def prepare(loader: Any, trainer: Any, channel: Channel, said: set[str], pads: bool) -> Any:
-    """A collective in training. `said` has the messages that have been logged already. `pads` is `pad_evaluation`."""
-    if not trainer.training:
-        if channel.mesh.size > 1:
-            _set_loader_padding(loader, package_of(trainer), pads)
-        return loader
+def for_training(loader: Iterable[object], trainer: Trainer, channel: Channel, logged: set[str]) -> Iterable[object]:
+    """A collective. `logged` has the messages that have been given already."""
     set_epoch(loader, trainer)
     # On one rank, the wrapper only keeps the batch that Lightning reads ahead out of the loader's saved position.
     reads_ahead = is_stateful(loader) and sized_len(loader) is None
-    return stop_together(loader, channel, said) if channel.mesh.size > 1 or reads_ahead else loader
+    if channel.mesh.size == 1 and not reads_ahead:
+        return loader
+    if isinstance(loader, EvenLoader):
+        loader = loader.loader
+
+    own_length = sized_len(loader)
+    if own_length is None:
+        own_length = _NO_LENGTH
+    lengths = channel.all_gather_int("the lengths of the training loaders", own_length)
+    if _NO_LENGTH in lengths:
+        return EvenLoader(loader, channel, None, logged)
+    if channel.mesh.rank == 0:
+        _log_unused_batches(lengths, logged)
+    if all(channel.all_gather_int("the kinds of the training loaders", _has_exact_length(loader))):
+        return ExactEvenLoader(loader, channel, min(lengths), logged)
+    return SizedEvenLoader(loader, channel, min(lengths), logged)
 
 
 class EvenLoader:
@@ -39,62 +49,70 @@ class EvenLoader:
     An exception from the loader is never taken for its end: it is raised before the ranks compare, so on all.
     """
 
-    _length: Any
-    _said: set[str]
-    _behind: Any
+    loader: Any
+    _channel: Channel
+    _length: int | None  # the shortest of the ranks', if all have one
+    _logged: set[str]
+    _state_before_read_ahead: object
 
-    def __init__(self, loader: Iterable[Any], channel: Channel, length: int | None, said: set[str]) -> None:
-        vars(self).update(loader=loader, _channel=channel, _length=length, _said=said, _behind=None)
-        if is_stateful(loader):
-            vars(self).update(state_dict=self._state_dict, load_state_dict=self.loader.load_state_dict)
+    def __init__(self, loader: Iterable[object], channel: Channel, length: int | None, logged: set[str]) -> None:
+        own = vars(self)  # an assignment would reach the loader
+        own.update(loader=loader, _channel=channel, _length=length, _logged=logged, _state_before_read_ahead=None)
+        if is_stateful(loader):  # Lightning tells a stateful loader by these two attributes
+            own.update(state_dict=self._state_dict, load_state_dict=loader.load_state_dict)
 
-    def __getattr__(self, name: str) -> Any:
-        if "loader" not in vars(self):
+    def __getattr__(self, name: str) -> object:
+        if "loader" not in vars(self):  # while it is being copied
             raise AttributeError(name)
         return getattr(self.loader, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in vars(self):
             vars(self)[name] = value
         else:
             setattr(self.loader, name, value)
 
-    def __iter__(self) -> Iterator[Any]:
-        self._behind = None
-        return self._in_step(islice(self.loader, self._length))
+    def __iter__(self) -> Iterator[object]:
+        self._state_before_read_ahead = None
+        return self._until_any_rank_ends(islice(self.loader, self._length))
 
-    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _until_any_rank_ends(self, batches: Iterator[object]) -> Iterator[object]:
         while True:
             if self._length is None and "state_dict" in vars(self):
                 # Lightning reads an unsized loader one batch ahead, which a checkpoint must not count as seen.
-                self._behind = copy.deepcopy(self.loader.state_dict())
+                self._state_before_read_ahead = copy.deepcopy(self.loader.state_dict())
             batch = next(batches, _END)
-            have = self._channel.all_gather_int("the next training batch", batch is not _END)
-            if not all(have):
+            have_batch = self._channel.all_gather_int("the next training batch", batch is not _END)
+            if not all(have_batch):
                 break
             yield batch
-        if any(have) and self._channel.mesh.rank == 0 and _RAN_OUT not in self._said:
-            self._said.add(_RAN_OUT)
-            longer = [rank for rank, has in enumerate(have) if has]
-            log.warning(f"The epoch ends because rank {have.index(0)} is out of data. Ranks {longer} had more.")
+        if any(have_batch) and self._channel.mesh.rank == 0 and _RAN_OUT not in self._logged:
+            self._logged.add(_RAN_OUT)
+            longer = [rank for rank, has_batch in enumerate(have_batch) if has_batch]
+            log.warning(f"The epoch ends because rank {have_batch.index(0)} is out of data. Ranks {longer} had more.")
 
-    def _state_dict(self) -> Any:
-        return self.loader.state_dict() if self._behind is None else self._behind
+    def _state_dict(self) -> object:
+        if self._state_before_read_ahead is not None:
+            return self._state_before_read_ahead
+        return self.loader.state_dict()
 
 
 class SizedEvenLoader(EvenLoader):
     """Reports the shortest length, so that Lightning knows the last batch when it comes."""
 
+    _length: int
+
     def __len__(self) -> int:
-        return int(self._length)
+        return self._length
 
 
 class ExactEvenLoader(SizedEvenLoader):
     """For loaders whose length can be trusted, which saves a header exchange on every batch."""
 
-    def _in_step(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _until_any_rank_ends(self, batches: Iterator[object]) -> Iterator[object]:
         count = 0
-        for count, batch in enumerate(batches, 1):  # noqa: B007
+        for batch in batches:
+            count += 1
             yield batch
         if count < self._length:
             raise RuntimeError(
@@ -103,60 +121,22 @@ class ExactEvenLoader(SizedEvenLoader):
             )
 
 
-def _has_exact_length(loader: Any) -> bool:
+def _has_exact_length(loader: object) -> bool:
     if hasattr(loader, "state_dict"):  # it may resume in the middle
         return False
     if not isinstance(loader, DataLoader):
         return True
-    is_stock = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
-    return is_stock and not isinstance(loader.dataset, IterableDataset)
+    has_stock_batches = loader.batch_sampler is None or type(loader.batch_sampler) is BatchSampler
+    return has_stock_batches and not isinstance(loader.dataset, IterableDataset)
 
 
-def stop_together(loader: Iterable[Any], channel: Channel, said: set[str]) -> EvenLoader:
-    loader = loader.loader if isinstance(loader, EvenLoader) else loader
-    own = sized_len(loader)
-    lengths = channel.all_gather_int("the lengths of the training loaders", -1 if own is None else own)
-    if min(lengths) < 0:
-        return EvenLoader(loader, channel, None, said)
-    left_over = sum(lengths) - min(lengths) * len(lengths)
+def _log_unused_batches(lengths: list[int], logged: set[str]) -> None:
+    shortest = min(lengths)
+    unused = sum(lengths) - shortest * len(lengths)
     message = (
-        f"The ranks have {min(lengths)} to {max(lengths)} training batches. All stop after {min(lengths)}, which "
-        f"leaves {left_over} batches unused in each epoch."
+        f"The ranks have {shortest} to {max(lengths)} training batches. All stop after {shortest}, which "
+        f"leaves {unused} batches unused in each epoch."
     )
-    if left_over and channel.mesh.rank == 0 and message not in said:
-        said.add(message)
+    if unused and message not in logged:
+        logged.add(message)
         log.warning(message)
-    is_exact = all(channel.all_gather_int("the kinds of the training loaders", _has_exact_length(loader)))
-    return (ExactEvenLoader if is_exact else SizedEvenLoader)(loader, channel, min(lengths), said)
-
-
-def resolve_sampler(trainer: Any, pads: bool, resolve: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Around Lightning's choice of a loader's sampler. It warns of repeated samples, which only padding keeps."""
-    try:
-        with warnings.catch_warnings():
-            if not pads:
-                warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
-            sampler = resolve(*args, **kwargs)
-    except AssertionError:  # the sampler for predictions insists on a sample for every rank
-        if not trainer.predicting:
-            raise
-        return []
-    if trainer.validating or trainer.testing:  # now, since a batch sampler of the user's may hide it
-        _set_padding(sampler, package_of(trainer), pads)
-    return sampler
-
-
-def _set_loader_padding(loader: Any, package: Package, pads: bool) -> None:
-    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        _set_padding(sampler, package, pads)
-
-
-def _set_padding(sampler: Any, package: Package, pads: bool) -> None:
-    """A DistributedSampler evens the ranks out by repeating samples, which evaluation then counts twice."""
-    wrapper = package.get_from_fabric("utilities.distributed.DistributedSamplerWrapper")
-    if type(sampler) not in (DistributedSampler, wrapper) or sampler.drop_last:
-        return
-    sampler.total_size = len(sampler.dataset)
-    if pads:  # as it was built, since an earlier Trainer may have taken the padding off the user's own sampler
-        sampler.total_size = math.ceil(sampler.total_size / sampler.num_replicas) * sampler.num_replicas
-    sampler.num_samples = len(range(sampler.rank, sampler.total_size, sampler.num_replicas))

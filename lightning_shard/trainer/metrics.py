@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from lightning.pytorch import Trainer
 
 from lightning_shard.runtime.runtime import Runtime
-from lightning_shard.store.table import by_store
+from lightning_shard.store.table import Table, by_store
 
 _COUNTS = ("lookups", "unique_ids", "rows_served", "bytes", "rounds")
 
@@ -22,64 +22,84 @@ def log_values(trainer: Trainer, values: dict[str, float]) -> None:
             logger.log_metrics(values, step=trainer.global_step)
 
 
+@dataclass
+class _Counts:
+    """Of one rank, or summed over all."""
+
+    traffic: Counter[str] = field(default_factory=Counter)
+    cache_hits: Counter[str] = field(default_factory=Counter)  # by table, as are the rest
+    cache_reads: Counter[str] = field(default_factory=Counter)
+    events: dict[str, Counter[str]] = field(default_factory=dict)
+
+    def add(self, other: _Counts) -> None:
+        self.traffic += other.traffic
+        self.cache_hits += other.cache_hits
+        self.cache_reads += other.cache_reads
+        for name, events in other.events.items():
+            self.events[name] = self.events.get(name, Counter()) + events
+
+
 class TrafficLogger:
     """Adds up the training batches since it last logged."""
 
     def __init__(self, runtime: Runtime, log_traffic: bool) -> None:
-        self._runtime, self._log_traffic = runtime, log_traffic
+        self._runtime = runtime
+        self._log_traffic = log_traffic
         self._batches = 0
-        self._counts: Counter[Any] = Counter()
-        self._start: Counter[str] | None = None
+        self._traffic: Counter[str] = Counter()
+        self._start: Counter[str] | None = None  # the running totals when counting last began; None during a pause
 
-    def _now(self) -> Counter[str]:
+    def _running_totals(self) -> Counter[str]:
         return self._runtime.sharded.engine.counts + Counter(bytes=self._runtime.channel.bytes_sent)
 
     def begin_batch(self) -> None:
         self._batches += 1
         if self._start is None:
-            self._start = self._now()
+            self._start = self._running_totals()
 
     def pause(self) -> None:
+        """Until the next training batch, so that a validation is not counted."""
         if self._start is not None:
-            self._counts += self._now() - self._start
+            self._traffic += self._running_totals() - self._start
         self._start = None
 
     def log(self, trainer: Trainer, at_least: int) -> None:
         """A collective, if there is anything to log and `at_least` batches have run."""
-        if self._batches < at_least:
+        batches = self._batches
+        if batches < at_least:
             return
-        self.pause()
-        batches, counts, self._batches, self._counts = self._batches, self._counts, 0, Counter()
-        cached = [
-            table for table in self._runtime.sharded.tables.values() if table.plan and table.plan.storage != "device"
-        ]
-        events = {
-            table: own
-            for table in self._runtime.sharded.tables.values()
-            if (own := table.take_event_counts()) is not None
-        }
-        if not (cached or events or self._log_traffic):
+        tables = self._runtime.sharded.tables
+        cached = [table for table in tables.values() if table.plan and table.plan.storage != "device"]
+        own = self._take_counts(cached)
+        if not (cached or own.events or self._log_traffic):
             return
-        for table, own in events.items():
-            counts.update({(table.name, event): count for event, count in own.items()})
-        for store in by_store(cached):
-            for table, (hits, reads) in store.take_cache_counts().items():
-                counts.update({f"hits/{table.name}": hits, f"reads/{table.name}": reads})
-        by_rank = self._runtime.channel.all_gather_object("the tables' metrics", counts)
-        total: Counter[Any] = sum(by_rank, Counter())
-        values = {
-            f"cache_hit_rate/{table.name}": total[f"hits/{table.name}"] / reads
-            for table in cached
-            if (reads := total[f"reads/{table.name}"])
-        }
-        for table in events:
-            summary = table.summarize_events(_events_of(table.name, total), warns=trainer.is_global_zero)
-            values |= {f"{name}/{table.name}": value for name, value in summary.items()}
+        by_rank: list[_Counts] = self._runtime.channel.all_gather_object("the tables' metrics", own)
+        total = _Counts()
+        for counts in by_rank:
+            total.add(counts)
+
+        values = {f"cache_hit_rate/{name}": total.cache_hits[name] / reads for name, reads in total.cache_reads.items()}
+        for name in own.events:
+            summary = tables[name].summarize_events(total.events[name], warns=trainer.is_global_zero)
+            values |= {f"{event}/{name}": value for event, value in summary.items()}
         if self._log_traffic:
-            values |= {name: total[name] / batches / len(by_rank) for name in _COUNTS}
-            values["busiest_rank_share"] = max(own["rows_served"] for own in by_rank) / max(total["rows_served"], 1)
+            values |= {name: total.traffic[name] / batches / len(by_rank) for name in _COUNTS}
+            busiest = max(counts.traffic["rows_served"] for counts in by_rank)
+            values["busiest_rank_share"] = busiest / max(total.traffic["rows_served"], 1)
         log_values(trainer, values)
 
-
-def _events_of(name: str, total: Counter[Any]) -> Counter[str]:
-    return Counter({key[1]: count for key, count in total.items() if isinstance(key, tuple) and key[0] == name})
+    def _take_counts(self, cached: list[Table]) -> _Counts:
+        """This rank's, which then start again from zero."""
+        self.pause()
+        counts = _Counts(traffic=self._traffic)
+        self._batches = 0
+        self._traffic = Counter()
+        for name, table in self._runtime.sharded.tables.items():
+            events = table.take_event_counts()
+            if events is not None:
+                counts.events[name] = events
+        for store in by_store(cached):
+            for table, (hits, reads) in store.take_cache_counts().items():
+                counts.cache_hits[table.name] += hits
+                counts.cache_reads[table.name] += reads
+        return counts

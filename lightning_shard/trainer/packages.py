@@ -14,6 +14,8 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
+from lightning.pytorch import Callback, Trainer
+
 
 @dataclass(frozen=True)
 class Package:
@@ -53,13 +55,18 @@ def _package_of_class(own: type) -> Package:
     raise TypeError(f"{own.__name__} extends no class of lightning.pytorch or pytorch_lightning")
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it, and Trainer does not declare it
+
+
 def is_stock(thing: object, method: str) -> bool:
     """Whether its class has left a method, such as "LightningModule.backward", as Lightning wrote it."""
-    kind: Any = type(thing)
+    kind: type = type(thing)
     name, stock = _stock(kind, method)
     return getattr(kind, name) is stock
 
 
 @lru_cache(maxsize=64)
-def _stock(kind: Any, method: str) -> tuple[str, Any]:
+def _stock(kind: type, method: str) -> tuple[str, object]:
+    """The method's name, and Lightning's own function."""
     return method.rpartition(".")[2], _package_of_class(kind).get(method)

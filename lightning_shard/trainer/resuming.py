@@ -1,76 +1,144 @@
-"""Making stateful loaders resume where training stopped.
+"""Making a resumed fit go on from the point at which it was saved.
 
-Left to Lightning, a resumed loader would repeat the first epoch's order, lose the batch that was read ahead or that
-failed, and spend a whole epoch on nothing if it was saved after an epoch's last batch.
+Note [A resumed fit finishes its batch]
+`every_n_train_steps` and the signals save from `on_train_batch_end`. Lightning would resume such a checkpoint with the
+next batch, and drop the validation that was due, and at an epoch's last batch also the next `on_train_epoch_start`.
+Here the loop is entered at the end of the saved batch instead. Only `on_train_epoch_end` is still left out after an
+epoch's last batch, because it commonly reduces outputs of the epoch, of which this process has none.
 """
 
 from __future__ import annotations
 
-import copy
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeGuard
 
+import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch import Trainer
+from torch import Tensor
 
-from lightning_shard.checkpoint import contents
-from lightning_shard.trainer.packages import package_of
+from lightning_shard.trainer import patches
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _FitLoop
+
+RESUME_POINT = "lightning_shard.resume_point"  # a key in the fit loop's state, which Lightning ignores
 
 
-def is_stateful(loader: Any) -> bool:
+class ResumePoint(TypedDict):
+    # "batch_start": see Note [A checkpoint resumes at the start of its step]. "batch_end": see the Note above.
+    # "epoch_end" is "batch_end" at an epoch's last batch, for a checkpoint that was saved without this entry.
+    at: Literal["batch_start", "batch_end", "epoch_end"]
+    buffers: dict[str, Tensor]  # as they were at that point, if that is not when the state dict was taken
+    metrics: dict[str, float]  # `callback_metrics`, which callbacks and schedulers may monitor before the next batch
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: object, /) -> None: ...
+
+
+def is_stateful(loader: object) -> TypeGuard[Stateful]:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
-def set_epoch(loader: Any, trainer: Any) -> None:
-    _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
+def stateful_loaders(trainer: Trainer) -> list[Stateful]:
+    """Of the training loaders."""
+    combined = trainer.fit_loop._combined_loader
+    if combined is None:
+        return []
+    return [loader for loader in combined.flattened if is_stateful(loader)]
 
 
-def skip_finished_epoch(trainer: Any) -> bool:
-    """Returns whether it has started the loaders again."""
-    loop = trainer.fit_loop
-    epoch_is_over = loop.epoch_loop.restarted_on_train_batch_end and loop.epoch_loop.batch_progress.is_last_batch
-    if epoch_is_over and any(map(is_stateful, loop._combined_loader.flattened)):
-        for loader in loop._combined_loader.flattened:
-            set_epoch(loader, trainer)
-        iter(loop._data_fetcher)
-        return True
-    return False
+def set_epoch(loader: object, trainer: Trainer) -> None:
+    """Lightning starts a resumed fit's loaders before it tells their samplers the epoch."""
+    _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.state_dict()["current"]["processed"])
 
 
-def count_epoch_as_started(loop: Any) -> None:
-    """Before an epoch's batches. Lightning forgets that for the one after a save at an epoch's last batch.
-
-    A second such save would then pass for one of an epoch that is counted already, and its run would train one more.
-    """
+def count_epoch_as_started(loop: _FitLoop) -> None:
+    """Before an epoch's batches, if Lightning has entered the epoch without counting it."""
     progress = loop.epoch_progress
-    if loop.restarted_mid_epoch and progress.total.started == progress.total.processed:
+    counts = progress.state_dict()["total"]
+    if loop.restarted_mid_epoch and counts["started"] == counts["processed"]:
         progress.increment_ready()
         progress.increment_started()
 
 
-class LoaderPositions:
-    """Where the stateful loaders stood after the last finished batch, if a callback may save on a failure."""
+class Resumer:
+    def __init__(self, trainer: Trainer, cleanup: ExitStack) -> None:
+        """`cleanup` is closed when the fit ends."""
+        self._trainer = trainer
+        self._cleanup = cleanup
+        self._point: ResumePoint | None = None  # from the restore until the loop gets there
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._epoch = trainer, -1
-        self._states: list[Any] | None = None
-        rescuer = package_of(trainer).get("callbacks.OnExceptionCheckpoint")
-        self.is_wanted = any(
-            getattr(callback, "save_on_exception", False) or isinstance(callback, rescuer)
-            for callback in trainer.callbacks
-        )
+    def _is_at_batch_end(self) -> bool:
+        counts = self._trainer.fit_loop.epoch_loop.batch_progress.state_dict()["current"]
+        return counts["ready"] == counts["started"] == counts["processed"] == counts["completed"] + 1
 
-    def note(self) -> None:
-        if self.is_wanted:
-            loaders = filter(is_stateful, self._trainer.fit_loop._combined_loader.flattened)
-            self._states = [copy.deepcopy(loader.state_dict()) for loader in loaders]
-            self._epoch = self._trainer.current_epoch
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        """For a checkpoint that has not been rewound."""
+        loop_state = checkpoint["loops"]["fit_loop"]["state_dict"]
+        if self._point is not None:  # the fit has not moved since it was resumed
+            loop_state[RESUME_POINT] = self._point
+        elif self._is_at_batch_end():
+            logged = self._trainer.callback_metrics.items()
+            metrics = {name: float(value) for name, value in logged if torch.is_tensor(value) and value.numel() == 1}
+            loop_state[RESUME_POINT] = ResumePoint(at="batch_end", buffers={}, metrics=metrics)
 
-    def rewind(self, checkpoint: dict[str, Any]) -> bool:
-        """Put those positions in a checkpoint. Returns False if it needs them and they were not kept."""
-        state = contents.fit_loop_state(checkpoint)
-        if not state.get(contents.LOADERS):
-            return True
-        if self._epoch == self._trainer.current_epoch:
-            state[contents.LOADERS] = self._states
-        elif self.is_wanted and not self._trainer.fit_loop.epoch_loop.batch_progress.current.processed:
-            del state[contents.LOADERS]  # an epoch's first batch failed, so the loaders start afresh
-        return self.is_wanted
+    def load(self, checkpoint: Mapping[str, Any]) -> None:
+        """Once Lightning has restored the model and the loops."""
+        fit_loop = self._trainer.fit_loop
+        progress = fit_loop.epoch_loop.batch_progress
+        self._point = None
+        if "loops" not in checkpoint or not fit_loop.restarting:  # the fit goes on with a new epoch
+            return
+        point = checkpoint["loops"]["fit_loop"].get("state_dict", {}).get(RESUME_POINT)
+        if point is None and self._is_at_batch_end() and progress.is_last_batch:
+            point = ResumePoint(at="epoch_end", buffers={}, metrics={})
+        if point is None:
+            return
+        self._point = point
+        if self._is_at_batch_end():
+            progress.increment_completed()  # which keeps Lightning from skipping ahead by itself
+        if progress.current.completed == 0:
+            # The loaders start afresh. Until its first batch, a loader may still report the last epoch's end.
+            fit_loop.on_load_checkpoint({})
+        for name, buffer in self._trainer.lightning_module.named_buffers():
+            saved = point["buffers"].get(name)
+            if saved is not None and saved.shape == buffer.shape:
+                buffer.detach().copy_(saved)
+
+    def skips_batch(self) -> bool:
+        """Before a batch is fetched. If it returns True, the loop must go on with what follows a batch.
+
+        Raises StopIteration, as Lightning's loop does, if nothing is left of the epoch.
+        """
+        point = self._point
+        self._point = None
+        epoch_loop = self._trainer.fit_loop.epoch_loop
+        if point is None or not epoch_loop.restarting:
+            return False
+        epoch_loop.restarting = False  # or it would skip or shorten a validation
+        if point["at"] == "batch_start":
+            return False
+
+        if epoch_loop.batch_progress.is_last_batch:
+            self._end_epoch_without_hooks()
+        if point["at"] == "epoch_end":
+            raise StopIteration
+        metrics = {name: torch.tensor(value, device="cpu") for name, value in point["metrics"].items()}
+        self._trainer.callback_metrics.update(metrics)
+        return True
+
+    def _end_epoch_without_hooks(self) -> None:
+        fit_loop = self._trainer.fit_loop
+        patch = self._cleanup.enter_context(ExitStack())
+
+        def end_epoch(_: Callable[[], None]) -> None:
+            patch.close()  # later epochs end as usual
+            fit_loop.epoch_progress.increment_processed()
+            fit_loop.epoch_progress.increment_completed()
+
+        patch.enter_context(patches.around(fit_loop, "on_advance_end", end_epoch))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -11,24 +10,27 @@ from torch import Tensor
 from lightning_shard.comm.channel import Channel, outside_inference
 from lightning_shard.weight.remote.encoding import digest
 
-PADDING_ADVICE = (
-    "In evaluation the strategy counts each sample once, so the ranks' batches can differ in size and number. "
-    "`ShardedEmbeddingStrategy(pad_evaluation=True)` keeps DistributedSampler's repeated samples, as DDP does."
-)
+
+class UnequalTensorsError(ValueError):
+    """Every rank raises it, before any values have been sent."""
 
 
 def describe(tensor: Tensor) -> str:
     return f"{list(tensor.shape)} of {tensor.dtype}"
 
 
-def announce(channel: Channel, point: str, tensor: Tensor) -> None:
+def announce(channel: Channel, point: str, description: str) -> None:
     """The header before a collective of all ranks. It carries a digest, so comparing takes no further exchange."""
-    own = describe(tensor)
-    if len(set(channel.all_gather_int(point, digest(own.encode())))) > 1:
-        require_equal(point, channel.all_gather_unannounced(point, own))
+    digests = channel.all_gather_int(point, digest(description.encode()))
+    if len(set(digests)) > 1:
+        require_equal(point, channel.all_gather_unannounced(point, description))
 
 
-def compare_in_group(group: Any, point: str, tensor: Tensor) -> None:
+def is_default(group: dist.ProcessGroup | None) -> bool:
+    return group is None or group is dist.group.WORLD
+
+
+def compare_in_group(group: dist.ProcessGroup | None, point: str, tensor: Tensor) -> None:
     """For a process group of the user's, which has no headers."""
     if dist.get_rank(group) < 0:  # not a member
         return
@@ -46,4 +48,4 @@ def require_equal(point: str, descriptions: Sequence[str | None]) -> None:
             ranks_with.setdefault(description, []).append(rank)
     if len(ranks_with) > 1:
         found = "; ".join(f"ranks {ranks} have {description}" for description, ranks in ranks_with.items())
-        raise ValueError(f"The ranks need tensors of one shape and dtype for {point}, but {found}. {PADDING_ADVICE}")
+        raise UnequalTensorsError(f"The ranks need tensors of one shape and dtype for {point}, but {found}.")

@@ -11,27 +11,33 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightning_shard.comm.channel import Channel
 from lightning_shard.reshard.planning import log
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer import patches
-from lightning_shard.trainer.loops import END_OF_LOADER, REQUEUE, joining_reductions
+from lightning_shard.trainer.reductions import END_OF_LOADER, REQUEUE, joining_reductions
 
-_INTERRUPT, _REQUEUE = 1, 2
+# The bits in `Channel.own_signals` and `shared_signals`
+_INTERRUPT = 1
+_REQUEUE = 2
+
 LONGEST_HOLD = 4.0  # seconds that Ctrl-C waits for the batch to end
 _SAME_REQUEUE = 60.0  # seconds within which another SLURM signal is a late copy of the one that was handled
 
 
 class DeferredSignals:
-    def __init__(self, trainer: Any, channel: Channel) -> None:
-        self._trainer, self._channel = trainer, channel
-        self._save_and_requeue = trainer._signal_connector._slurm_sigusr_handler_fn
-        self._holding = False
+    def __init__(self, trainer: Trainer, runtime: Runtime) -> None:
+        self._trainer = trainer
+        self._channel = runtime.channel
+        self._saver = runtime.saver
+        self._save_and_requeue: Callable[..., None] = trainer._signal_connector._slurm_sigusr_handler_fn
+        self._holding = False  # whether Ctrl-C waits for the batch to end
         self._timer: threading.Timer | None = None
         self._requeued_at = -_SAME_REQUEUE
 
@@ -43,15 +49,15 @@ class DeferredSignals:
         finally:
             self._stop_holding()
 
-    def _on_interrupt(self, *_: Any) -> None:
+    def _on_interrupt(self, signum: int, frame: FrameType | None) -> None:
         """A second Ctrl-C, or a batch that does not end, interrupts at once and counts as any other failure."""
-        if not self._holding or self._channel.own_signals & _INTERRUPT or self._trainer.interrupted:
+        is_second = self._channel.own_signals & _INTERRUPT
+        if is_second or not self._holding or self._trainer.interrupted:
             self._interrupt()
         self._channel.own_signals |= _INTERRUPT
         if self._channel.mesh.rank == 0:
-            os.write(
-                2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n"
-            )  # `print` is not reentrant
+            # Not `print`, which is not reentrant.
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
         self._timer = threading.Timer(LONGEST_HOLD, self._repeat_interrupt, [threading.get_ident()])
         self._timer.daemon = True
         self._timer.start()
@@ -60,24 +66,27 @@ class DeferredSignals:
         if not self._trainer.interrupted:  # or it would cut short a save on that failure
             signal.pthread_kill(thread, signal.SIGINT)
 
-    def _on_terminate(self, signum: int, _: Any) -> None:
+    def _on_terminate(self, signum: int, frame: FrameType | None) -> None:
         """Lightning's handler without its broadcast. Lightning raises at the end of the batch, as a failure."""
-        connector, launcher = self._trainer._signal_connector, self._trainer.strategy.launcher
+        connector = self._trainer._signal_connector
+        launcher = self._trainer.strategy.launcher
         log.info(f"Rank {self._channel.mesh.rank} received SIGTERM, and stops after this batch.")
         if not connector.received_sigterm and launcher is not None:
             launcher.kill(signum)
         connector.received_sigterm = True
 
-    def _on_requeue(self, signum: int, frame: Any) -> None:
+    def _on_requeue(self, signum: int, frame: FrameType | None) -> None:
         if self._trainer.state.fn != TrainerFn.FITTING:  # no weight has changed, so there is nothing to save
-            with patches.skipping_saves(self._trainer):
+            with patches.disabling(self._trainer, "save_checkpoint"):  # Lightning cannot requeue without a save
                 self._save_and_requeue(signum, frame)
         elif time.monotonic() - self._requeued_at >= _SAME_REQUEUE:
             self._channel.own_signals |= _REQUEUE
 
     def _is_shared(self, bit: int) -> bool:
-        channel = self._channel
-        return bool((channel.own_signals if channel.mesh.size == 1 else channel.shared_signals) & bit)
+        """Whether all ranks know of it."""
+        if self._channel.mesh.size == 1:
+            return bool(self._channel.own_signals & bit)
+        return bool(self._channel.shared_signals & bit)
 
     def _clear(self, bit: int) -> None:
         self._channel.own_signals &= ~bit
@@ -98,9 +107,12 @@ class DeferredSignals:
         if self._is_shared(_REQUEUE):
             self._requeued_at = time.monotonic()
             self._clear(_REQUEUE)
-            strategy = self._trainer.strategy
-            with strategy.runtime.saver.in_foreground():  # SLURM kills the job as soon as it is requeued
-                self._save_and_requeue(strategy.cluster_environment.requeue_signal, None)
+            with self._saver.in_foreground():  # SLURM kills the job as soon as it is requeued
+                self._save_and_requeue(self._requeue_signal(), None)
+
+    def _requeue_signal(self) -> int:
+        environment = getattr(self._trainer.strategy, "cluster_environment", None)
+        return getattr(environment, "requeue_signal", signal.SIGUSR1)
 
     def requeue_during_validation(self) -> None:
         """Serve the others until each has ended its own batch, or its loader, and come here."""
@@ -112,7 +124,7 @@ class DeferredSignals:
         self._holding = True
 
     def on_train_batch_end(self, is_accumulating: bool) -> None:
-        if is_accumulating:  # a checkpoint holds no gradients
+        if is_accumulating:  # a resumed fit would have to repeat the window
             return
         self.requeue_if_asked()
         if self._is_shared(_INTERRUPT):

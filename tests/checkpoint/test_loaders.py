@@ -15,6 +15,7 @@ from tests.models import (
     zoo_batch,
 )
 from tests.ranks import rank, world
+from tests.trainer.helpers import quick_and_slow
 
 
 class Recorder(Zoo):
@@ -80,20 +81,26 @@ def samples_after(kind, folder, step, saving):
     assert samples(kind, folder / f"step={step}.ckpt", validate) == straight[step:]
 
 
-@pytest.mark.parametrize(
-    ("step", "saving"),
-    [
-        (6, {"every_n_train_steps": 6}),
-        (4, {"every_n_train_steps": 4}),
-        (4, {"every_n_epochs": 1}),
-        (4, {"save_on_train_epoch_end": False}),
-    ],
-    ids=["mid-epoch", "last-batch", "epoch-end", "validation-end"],
-)
-@pytest.mark.parametrize("kind", ["shuffled", "uneven", "unsized"])
-@pytest.mark.parametrize("size", [1, 2])
-def test_the_same_samples_follow_on_each_rank(ranks, tmp_path, size, kind, step, saving):
-    ranks(size).run(samples_after, kind, tmp_path, step, saving)
+SAVES = {
+    "mid-epoch": (6, {"every_n_train_steps": 6}),
+    "last-batch": (4, {"every_n_train_steps": 4}),
+    "epoch-end": (4, {"every_n_epochs": 1}),
+    "validation-end": (4, {"save_on_train_epoch_end": False}),
+}
+CASES = [f"{size} {kind} {save}" for size in (1, 2) for kind in ("shuffled", "uneven", "unsized") for save in SAVES]
+QUICK = [
+    "1 unsized mid-epoch",
+    "2 shuffled mid-epoch",
+    "2 uneven last-batch",
+    "2 unsized epoch-end",
+    "2 shuffled validation-end",
+]
+
+
+@pytest.mark.parametrize("case", quick_and_slow(CASES, QUICK))
+def test_the_same_samples_follow_on_each_rank(ranks, tmp_path, case):
+    size, kind, save = case.split()
+    ranks(int(size)).run(samples_after, kind, tmp_path, *SAVES[save])
 
 
 def samples_and_warnings(ckpt_path):
@@ -117,7 +124,9 @@ def resumes_again_and_again(kind, folder, steps):
         assert samples(kind, folder / f"step={step}.ckpt", **saving) == straight[step:]
 
 
-@pytest.mark.parametrize(("kind", "steps"), [("shuffled", [4, 8, 12]), ("unsized", [4, 6, 8, 12])])
+@pytest.mark.parametrize(
+    ("kind", "steps"), [pytest.param("shuffled", [4, 8, 12], marks=pytest.mark.slow), ("unsized", [4, 6, 8, 12])]
+)
 def test_a_run_that_is_resumed_twice_at_an_epochs_last_batch_trains_no_extra_epoch(ranks, tmp_path, kind, steps):
     ranks(1).run(resumes_again_and_again, kind, tmp_path, steps)
 

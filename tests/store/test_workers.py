@@ -1,9 +1,13 @@
 """A DataLoader's forked workers do not double the tables, and no forked process reads wrong values."""
 
 import gc
+import math
 import multiprocessing
+import pickle
 import sys
+import warnings
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import lightning as L
@@ -36,8 +40,13 @@ class WorkerMemory(L.Callback):
             self.bytes = psutil.Process(worker.pid).memory_full_info().uss
 
 
+class Collating(Large):
+    def collate(self, ids):
+        return ids
+
+
 def worker_bytes(rows, optimizer, storage, is_keyed):
-    model, memory = Large(rows, optimizer, count=4), WorkerMemory()
+    model, memory = Collating(rows, optimizer, count=4), WorkerMemory()
     if is_keyed:
         model.tables = torch.nn.ModuleList(KeyedEmbedding(rows, 64) for _ in range(4))
     # Each step writes to most pages. The second epoch's worker is forked when all state and a gradient exist.
@@ -45,7 +54,7 @@ def worker_bytes(rows, optimizer, storage, is_keyed):
     cache = 0.01 if storage == "host" else None  # so small that the writes reach host memory
     tables = everywhere("row_wise", storage=storage, cache_load_factor=cache)
     trainer = make_trainer(tables, max_epochs=2, limit_train_batches=2, callbacks=[memory])
-    trainer.fit(model, forked_loader(batches))
+    trainer.fit(model, forked_loader(batches, collate_fn=model.collate))  # through which a worker has the model
     planned = trainer.strategy.plan.memory(0)
     return memory.bytes, planned.weights + planned.optimizer_state + planned.host
 
@@ -131,6 +140,76 @@ def uses_a_table_in_a_worker(storage):
 @pytest.mark.parametrize("storage", ["device", "host"])
 def test_a_worker_reads_the_right_rows_or_raises(ranks, storage):
     ranks(1).run(uses_a_table_in_a_worker, storage)
+
+
+@mock.patch.object(workers, "SMALLEST", 0)
+def keeps_an_alias(optimizer, storage):
+    model = Large(2000, optimizer)
+    trainer = fit(model, everywhere("row_wise", storage=storage), 2, ids_below(2000))
+    weight = model.tables[0].weight
+    state, name = trainer.optimizers[0].state, {"adamw": "exp_avg", "adagrad": "sum"}[optimizer]
+    aliases = [lambda: state[weight][name], lambda: state[weight][name][100:].numpy(), lambda: weight.data]
+    if optimizer == "adamw":  # whose gradient is dense
+        aliases += [lambda: weight.grad, lambda: weight.grad.view(-1)]
+    for take in aliases:
+        with trainer.strategy.local_shards():
+            kept = [take()]
+        with pytest.warns(UserWarning, match="local_shards.*double"):
+            result = in_worker(partial(sum_of, kept))
+        assert result == sum_of(kept) != 0
+        kept.clear()
+        with warnings.catch_warnings(action="error", category=UserWarning):  # once it has gone, all is withheld again
+            assert "cannot be used" in in_worker(partial(look_up, model.tables[0]))
+
+    with trainer.strategy.local_shards():
+        kept = [weight.data]
+    trainer.strategy.reshard(everywhere("column_wise", storage="device" if storage == "host" else "host"))
+    with warnings.catch_warnings(action="ignore"):
+        assert in_worker(partial(sum_of, kept)) == sum_of(kept)
+
+
+def sum_of(kept):
+    return math.fsum(abs(kept[0]).flatten().tolist())
+
+
+@pytest.mark.parametrize(("optimizer", "storage"), [("adamw", "device"), ("adagrad", "device"), ("adamw", "host")])
+def test_a_worker_can_read_a_kept_shard_of_the_state_or_the_gradient(ranks, optimizer, storage):
+    ranks(1).run(keeps_an_alias, optimizer, storage)
+
+
+class Reporting(Large):
+    def collate(self, ids):
+        uses = [partial(look_up, self.tables[0]), lambda: self.tables[0].weight[0], lambda: self.tables[0].weight.sum()]
+        return [str(Calling(use)[0]) for use in uses], self.head.bias.item()
+
+
+@mock.patch.object(workers, "SMALLEST", 0)
+def starts_a_worker_by_pickling():
+    model = Reporting(2000)
+    fit(model, everywhere("row_wise"), 1, ids_below(2000))
+    options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": model.collate}
+    ((errors, bias),) = DataLoader([0], **options)
+    assert all("cannot be used in this DataLoader's worker" in error for error in errors), errors
+    assert bias == model.head.bias.item()
+    assert pickle.loads(ForkingPickler.dumps(model)).tables[0].weight.tolist() == model.tables[0].weight.tolist()
+
+
+@pytest.mark.slow  # the worker imports torch again
+def test_a_spawned_worker_gets_no_gathered_table_with_the_model(ranks):
+    ranks(2).run(starts_a_worker_by_pickling)
+
+
+@mock.patch.object(workers, "SMALLEST", 0)
+def pickles_for_a_worker():
+    model = Reporting(2000)
+    fit(model, everywhere("row_wise"), 1, ids_below(2000))
+    with mock.patch.object(workers, "_starting_loader", lambda: DataLoader([0])):
+        errors, _ = pickle.loads(ForkingPickler.dumps(model.collate))(0)
+    assert all("cannot be used in this DataLoader's worker" in error for error in errors), errors
+
+
+def test_a_model_that_is_pickled_for_a_worker_leaves_its_tables_behind(ranks):
+    ranks(2).run(pickles_for_a_worker)
 
 
 def uses_a_disk_table_in_a_worker(directory):

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from itertools import count
 from unittest import mock
 
+import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
 from lightning_shard.weight.remote.service import Service
@@ -24,6 +25,12 @@ def rescuer(folder, name="rescued"):
     if "save_on_exception" in inspect.signature(ModelCheckpoint).parameters:
         return ModelCheckpoint(folder, name, save_on_exception=True)
     return OnExceptionCheckpoint(folder, name)
+
+
+def quick_and_slow(cases, quick):
+    """The parameters of a sweep, of which `make test` runs only the `quick` ones."""
+    assert all(case in cases for case in quick)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def mean_loss(model, step):

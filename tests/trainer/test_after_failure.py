@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import threading
-import warnings
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 from lightning_shard import CheckpointError, consolidate
 from lightning_shard.comm import connections
@@ -122,17 +122,31 @@ def test_a_stateful_loader_resumes_with_the_batch_that_failed(ranks, tmp_path, s
     ranks(size).run(repeats_the_failed_batch, tmp_path, step)
 
 
-def says_what_is_lost(folder):
-    trainer = make_trainer(MIXED, accumulate_grad_batches=2, callbacks=[fails_at("on_train_batch_end", 0, 0)])
-    error_of(trainer.fit, Zoo(), Cursor())
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        trainer.save_checkpoint(folder / "late.ckpt")
-    return " ".join(str(warning.message) for warning in caught)
+def saves_after_the_fit_has_failed(folder, hook, accumulate):
+    trainer = make_trainer(MIXED, accumulate_grad_batches=accumulate, callbacks=[fails_at(hook, 1, 0)])
+    assert "no luck" in error_of(trainer.fit, Zoo(), Cursor())
+    trainer.save_checkpoint(folder / "late.ckpt")
+    resumed = make_trainer(MIXED, accumulate_grad_batches=accumulate)
+    resumed.fit(Zoo(seed=1), Cursor(), ckpt_path=folder / "late.ckpt")
+    assert_same(resumed, train_plainly(Zoo(), 3, accumulate=accumulate))
 
 
-def test_a_late_save_says_what_it_cannot_hold(ranks, tmp_path):
-    (said,) = ranks(1).run(says_what_is_lost, tmp_path)
-    assert "a resumed run would skip" in said and "accumulation window" in said
+@pytest.mark.parametrize(("hook", "accumulate"), [("on_before_backward", 1), ("on_train_batch_start", 2)])
+def test_a_save_in_an_except_block_loses_no_batch(ranks, tmp_path, hook, accumulate):
+    ranks(1).run(saves_after_the_fit_has_failed, tmp_path, hook, accumulate)
+
+
+def saves_a_window_that_has_trained(folder):
+    model = Zoo()
+    _apply_optimizer_in_backward(torch.optim.SGD, model.user.parameters(), {"lr": 0.1})
+    model.configure_optimizers = lambda: torch.optim.SGD(model.head.parameters())
+    saver = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.save_checkpoint(folder / "a.ckpt"))
+    with pytest.warns(UserWarning, match="cannot repeat the window"):
+        fit(model, MIXED, 2, accumulate_grad_batches=2, callbacks=[saver])
+
+
+def test_a_save_says_if_its_window_cannot_be_repeated(ranks, tmp_path):
+    ranks(1).run(saves_a_window_that_has_trained, tmp_path)
 
 
 def restarts():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed import all_gather
 from torch.utils.data import DataLoader, DistributedSampler
 
 from lightning_shard import ShardedEmbeddingStrategy
@@ -24,12 +25,25 @@ class Gathering(Zoo):
     def validation_step(self, ids, batch_idx):
         self.seen.append(ids)
         self.log("mean", self.user(ids).mean(), sync_dist=True, batch_size=len(ids))
+        if self.where == "raw gather":
+            parts = [torch.empty_like(ids) for _ in range(world())]
+            all_gather(parts, ids)
+            self.gathered.append(torch.cat(parts).tolist())
+        if self.where == "raw sum":
+            dist.all_reduce(self.user(ids).sum())
         if self.where == "step":
             self.gathered.append(self.all_gather(ids).tolist())
 
     def on_validation_epoch_end(self):
         if self.where == "epoch end":
             self.gathered.append(self.all_gather(torch.cat(self.seen)).tolist())
+        if self.where == "list at the epoch's end":
+            self.all_gather(self.seen)
+        if self.where == "raw at the epoch's end":
+            dist.broadcast(torch.cat(self.seen), 0)
+
+    def predict_step(self, ids):
+        self.all_gather(ids)
 
 
 def gathers_unevenly(where, batch_size):
@@ -42,13 +56,39 @@ def gathers_unevenly(where, batch_size):
         ("step", 2, "ranks [0] have [2] of torch.int64; ranks [1] have [1] of torch.int64"),
         ("epoch end", 2, "ranks [0] have [4] of torch.int64; ranks [1] have [3] of torch.int64"),
         ("step", 3, "The ranks are out of step"),
+        ("list at the epoch's end", 3, "ranks [0] are waiting for an all-gather"),
+        ("raw gather", 2, "ranks [0] have [2, 2] elements of torch.int64; ranks [1] have [1, 1] elements"),
+        ("raw sum", 3, "ranks [0] are waiting for a `torch.distributed` collective"),
+        ("raw at the epoch's end", 2, "ranks [0] have [4] elements of torch.int64; ranks [1] have [3] elements"),
     ],
-    ids=["a shorter batch", "at the epoch's end", "one batch fewer"],
+    ids=[
+        "a shorter batch",
+        "at the epoch's end",
+        "one batch fewer",
+        "a list",
+        "raw, shorter",
+        "raw, fewer",
+        "raw, end",
+    ],
 )
 def test_an_uneven_all_gather_raises_on_all_ranks_and_names_the_option(ranks, where, batch_size, message):
     for error in ranks(2).run(gathers_unevenly, where, batch_size):
         assert message in error
         assert "pad_evaluation=True" in error
+
+
+def errors_that_padding_would_not_mend():
+    own_batches = Batches([torch.arange(1 + rank())])
+    errors = [error_of(make_trainer().validate, Gathering("step"), own_batches, verbose=False)]
+    for pads in (False, True):
+        trainer = make_trainer(strategy={"pad_evaluation": pads})
+        errors.append(error_of(trainer.predict, Gathering(None), DataLoader(range(7), 2)))
+    return errors
+
+
+def test_the_option_is_not_named_where_it_would_not_help(ranks):
+    for errors in ranks(2).run(errors_that_padding_would_not_mend):
+        assert all("one shape and dtype" in error and "pad_evaluation" not in error for error in errors), errors
 
 
 def pads_as_ddp_does(where):
@@ -67,7 +107,7 @@ def pads_as_ddp_does(where):
         assert outcome(make_trainer(strategy={"pad_evaluation": True}), loader) == (gathered, pytest.approx(mean))
 
 
-@pytest.mark.parametrize("where", ["step", "epoch end"])
+@pytest.mark.parametrize("where", ["step", "epoch end", "raw gather"])
 def test_padded_evaluation_has_the_batches_and_results_of_ddp(ranks, where):
     ranks(2).run(pads_as_ddp_does, where)
 

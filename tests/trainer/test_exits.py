@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.ranks import free_port
+from tests.trainer.helpers import quick_and_slow
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 
@@ -28,7 +29,7 @@ def run(folder, ending, launcher):
     )
 
 
-@pytest.mark.parametrize("launcher", ["popen", "torchrun", "fork"])
+@pytest.mark.parametrize("launcher", quick_and_slow(["popen", "torchrun", "fork"], ["popen"]))
 def test_one_rank_saves_the_model_after_the_other_has_ended(tmp_path, launcher):
     result = run(tmp_path, "save", launcher)
     assert result.returncode == 0, result.stderr
@@ -37,7 +38,12 @@ def test_one_rank_saves_the_model_after_the_other_has_ended(tmp_path, launcher):
 
 
 @pytest.mark.parametrize(
-    ("ending", "sign"), [("error", "on purpose"), ("interrupt", "KeyboardInterrupt"), ("barrier", "barrier")]
+    ("ending", "sign"),
+    [
+        ("error", "on purpose"),
+        pytest.param("interrupt", "KeyboardInterrupt", marks=pytest.mark.slow),
+        pytest.param("barrier", "barrier", marks=pytest.mark.slow),
+    ],
 )
 def test_the_program_ends_when_a_rank_fails_or_waits_for_one_that_has_ended(tmp_path, ending, sign):
     result = run(tmp_path, ending, "popen")

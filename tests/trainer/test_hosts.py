@@ -60,6 +60,7 @@ def job(hosts, folder, function, port):
         yield launchers, lambda number: (folder / f"{number}.log").read_text()
 
 
+@pytest.mark.slow  # `test_torchrun_joins_two_nodes_on_loopback` is the quick case
 def test_two_hosts_train_save_lose_one_and_resume(hosts, tmp_path):
     with job(hosts, tmp_path, "trains_until_killed", 29500) as (launchers, output):
         deadline = time.monotonic() + 150

@@ -7,6 +7,7 @@ import zlib
 import pytest
 
 from tests.ranks import Ranks
+from tests.trainer.helpers import quick_and_slow
 from tests.trainer.injection import FAULTS, ON_RANK_0, PHASES, Case, run_case
 
 SEED = int(os.environ.get("INJECTION_SEED", 0))
@@ -25,13 +26,21 @@ def drawn_case(phase, everyone):
     return Case(phase, draw.choices(FAULTS, weights=[3, 3, 1, 1])[0], victims)
 
 
-@pytest.mark.parametrize("everyone", [False, True], ids=["one rank", "all ranks"])
-@pytest.mark.parametrize("phase", [phase for phases in PHASES.values() for phase in phases])
+def sweep():
+    """Every fourth phase is a quick case, on one rank and on all in turn."""
+    phases = [phase for own in PHASES.values() for phase in own]
+    for index, phase in enumerate(phases):
+        for everyone, ranks in ((False, "one rank"), (True, "all ranks")):
+            is_quick = index % 8 == (5 if everyone else 1)
+            yield pytest.param(phase, everyone, id=f"{phase}-{ranks}", marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("phase", "everyone"), list(sweep()))
 def test_a_failure_at_any_phase_of_a_step_a_reshard_or_a_save(pool, tmp_path, phase, everyone):
     run_case(pool, drawn_case(phase, everyone), tmp_path)
 
 
-@pytest.mark.parametrize("number", range(12))
+@pytest.mark.parametrize("number", quick_and_slow(range(12), [1, 2]))
 def test_an_exception_at_any_call_at_all(pool, tmp_path, number):
     draw = random.Random(1000 * SEED + number)
     run_case(pool, Case(draw.randrange(CALLS), draw.choice(FAULTS[:2]), draw.choice([(0,), (1,), (0, 1)])), tmp_path)

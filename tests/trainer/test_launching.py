@@ -53,6 +53,7 @@ def test_torchrun_joins_two_nodes_on_loopback(tmp_path):
             assert f"rank {node} on node {node} matches" in output and process.returncode == 0, output
 
 
+@pytest.mark.slow  # the notebook's test is the quick case
 def test_fork_and_spawn_give_the_parent_the_trained_tables_even_from_the_meta_device(tmp_path):
     with started(tmp_path, SCRIPT, "from_a_notebook") as process:
         output = output_of(process)

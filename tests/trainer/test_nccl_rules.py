@@ -12,7 +12,7 @@ from lightning_shard import RankError
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
-from lightning_shard.trainer.ddp import DenseReplicas
+from lightning_shard.trainer.ddp import DDPBackend
 
 CAUSE = "Rank 1 failed with ValueError: no luck"
 
@@ -49,7 +49,7 @@ def test_ddp_is_built_between_two_waits_for_the_device():
     events = []
     mesh = Mesh(size=2, device=torch.device("cuda", 1))
     runtime = SimpleNamespace(mesh=mesh, channel=mock.Mock(mesh=mesh))
-    dense = DenseReplicas(SimpleNamespace(lightning_module=nn.Linear(1, 1)), runtime)
+    dense = DDPBackend(SimpleNamespace(lightning_module=nn.Linear(1, 1)), runtime)
     with mock.patch("torch.cuda.synchronize", events.append):
         dense.configure(lambda: events.append("built"))
     assert events == [runtime.mesh.device, "built", runtime.mesh.device]

@@ -1,4 +1,4 @@
-"""Each patch finds its target, with the arguments that it expects, and leaves nothing behind."""
+"""The patches leave nothing behind. `tests/test_compat.py` checks that each finds its target."""
 
 import inspect
 import signal
@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, model_checkpoint
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.connectors import checkpoint_connector
 from torch._dynamo import config
 from torch._dynamo.variables import TorchInGraphFunctionVariable
@@ -18,47 +18,11 @@ from torchmetrics import Metric
 
 import lightning_shard
 from lightning_shard.nn.patching import replacing
-from lightning_shard.trainer.patches import passing_whole_tables
-from tests.models import Zoo, loader, make_trainer
+from lightning_shard.trainer.torch_patches import passing_whole_tables
+from tests.models import Zoo, fit, loader, make_trainer
+from tests.trainer.private_names import PATCHES
 
-TARGETS = {
-    "_no_grad_trunc_normal_": (lambda _: torch.nn.init, "tensor mean std a b"),
-    "__init__": (lambda _: torch.nn.Embedding, "self num_embeddings embedding_dim"),
-    "_sync_dist": (lambda _: Metric, "self dist_sync_fn"),
-    "clip_grad_by_norm": (lambda _: Precision(), "optimizer clip_val"),
-    "clip_grad_by_value": (lambda _: Precision(), "optimizer clip_val"),
-    "_unscale_grads_": (lambda _: torch.amp.GradScaler("cpu"), "optimizer inv_scale found_inf"),
-    "update_lr_schedulers": (lambda t: t.fit_loop.epoch_loop, "interval update_plateau_schedulers"),
-    "_broadcast_sigterm_tensor": (lambda t: t.fit_loop.epoch_loop, ""),
-    "_should_check_val_fx": (lambda t: t.fit_loop.epoch_loop, "data_fetcher"),
-    "on_batch_end": (lambda t: t._logger_connector, ""),
-    "_resolve_sampler": (lambda t: t._data_connector, "dataloader"),
-    "register_signal_handlers": (lambda t: t._signal_connector, ""),
-    "_sigterm_notifier_fn": (lambda t: t._signal_connector, "signum"),
-    "_slurm_sigusr_handler_fn": (lambda t: t._signal_connector, "signum"),
-    "_interrupt": (lambda _: L.pytorch.trainer.call, "trainer exception"),
-    "_call_teardown_hook": (lambda _: L.pytorch.trainer.call, "trainer"),
-    "save_checkpoint": (lambda t: t, "filepath"),
-    "advance": (lambda t: t.fit_loop, ""),
-    "on_run_end": (lambda t: t.fit_loop, ""),
-    "_parse_ckpt_path": (lambda t: t._checkpoint_connector, "state_fn ckpt_path"),
-    "_find_last_checkpoints": (lambda _: ModelCheckpoint(), "trainer"),
-    "file_exists": (lambda _: ModelCheckpoint(), "filepath trainer"),
-    "_link_checkpoint": (lambda _: ModelCheckpoint, "trainer filepath linkpath"),
-    "_remove_checkpoint": (lambda _: ModelCheckpoint(), "trainer filepath"),
-    "_should_remove_checkpoint": (lambda _: ModelCheckpoint(), "trainer previous current"),
-    "get_filesystem": (lambda _: model_checkpoint, "path"),
-    "url_to_fs": (lambda _: checkpoint_connector, "url"),
-    "cpu": (lambda _: L.LightningModule(), ""),
-}
-
-
-@pytest.mark.parametrize("name", TARGETS)
-def test_a_target_is_where_it_was_and_takes_the_same_first_arguments(name):
-    owner, arguments = TARGETS[name]
-    trainer = L.Trainer(accelerator="cpu", devices=1, barebones=True)
-    parameters = list(inspect.signature(getattr(owner(trainer), name)).parameters)
-    assert parameters[: len(arguments.split())] == arguments.split()
+TARGETS = {patch.name for patch in PATCHES}
 
 
 @pytest.mark.parametrize("kind", [torch.nn.Embedding, torch.nn.EmbeddingBag])
@@ -84,7 +48,7 @@ def patched_things(trainer, model):
     owners = [trainer, model, loop, plugin, plugin.scaler, loop.val_loop, trainer.predict_loop, trainer.fit_loop]
     owners += [trainer._logger_connector, trainer._data_connector, trainer._signal_connector]
     return (
-        [(type(owner), sorted(set(vars(owner)) & {*TARGETS, "duties"})) for owner in owners],
+        [(type(owner), sorted(set(vars(owner)) & {*TARGETS, "peers"})) for owner in owners],
         model.allow_zero_length_dataloader_with_multiple_devices,
         L.pytorch.trainer.call._interrupt,
         L.pytorch.trainer.call._call_teardown_hook,
@@ -100,6 +64,7 @@ def patched_things(trainer, model):
             for name in ("file_exists", "_link_checkpoint", "_remove_checkpoint", "_should_remove_checkpoint")
         ],
         (model_checkpoint.get_filesystem, checkpoint_connector.url_to_fs),
+        vars(torch.distributed.ProcessGroup)["allreduce"],
     )
 
 
@@ -111,12 +76,13 @@ def patches_and_restores(fails):
 
     plugin, model, during = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")), Zoo(), []
     trainer = make_trainer(plugins=[plugin], callbacks=[LambdaCallback(on_train_batch_end=look)])
+    model.validation_step = lambda batch, batch_idx: None
     before = patched_things(trainer, model)
     try:
-        trainer.fit(model, loader(1))
+        trainer.fit(model, loader(1), loader(1))
     except ValueError:
         assert fails
-    expected = [False] * 3 + [True] + [False] * 5 + [True] + [False] * 3  # two are patched only at the end or the start
+    expected = [False] * 3 + [True] + [False] * 5 + [True] + [False] * 3 + [True]  # three are patched at other times
     assert [now == then for now, then in zip(during[0], before, strict=True)] == expected
     assert patched_things(trainer, model) == before
 
@@ -131,20 +97,58 @@ def test_a_patch_of_a_name_that_has_gone_is_an_error():
         pass
 
 
-def test_importing_the_package_changes_nothing_in_torch_or_its_compiler_and_loads_one_lightning():
-    code = """
-import lightning, torch, torch._dynamo as dynamo
+IMPORTS = """
+import lightning, os, sys, torch, torch._dynamo as dynamo
 def look():
     owners = [torch, torch.Tensor, torch.nn.init, torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.Parameter]
     functions = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
     handlers = dict(dynamo.variables.TorchInGraphFunctionVariable._get_handlers())
     return functions, handlers, set(dynamo.config.nontraceable_tensor_subclasses)
-before = look()
-import lightning_shard, sys
-assert look() == before
-assert "pytorch_lightning" not in sys.modules
+def threads():
+    return len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+before, threads_before = look(), threads()
+import lightning_shard
+print("torch is unchanged:", look() == before)
+print("new threads:", threads() - threads_before)
+print("one Lightning:", "pytorch_lightning" not in sys.modules)
+
+import importlib.util
+assert importlib.util.find_spec("pytorch_lightning")  # as libraries do that only ask whether it is installed
+import pytorch_lightning as pl
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.user = torch.nn.Embedding(37, 10)
+print("loaded:", Model.load_from_checkpoint(sys.argv[1], strict=False).user.weight.sum().item())
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def saves(path):
+    trainer = fit(Zoo(), steps=1)
+    trainer.save_checkpoint(path)
+    return trainer.strategy.full_state_dict()["user.weight"].sum().item()
+
+
+@pytest.fixture(scope="module")
+def new_process(ranks, tmp_path_factory):
+    """The lines that a process prints as it imports the package, and the sum of the table that it then loads."""
+    path = tmp_path_factory.mktemp("imports") / "a.ckpt"
+    (total,) = ranks(1).run(saves, path)
+    result = subprocess.run([sys.executable, "-c", IMPORTS, path], capture_output=True, text=True)
+    return result.stdout.splitlines() + result.stderr.splitlines(), total
+
+
+def test_importing_the_package_changes_nothing_in_torch_or_its_compiler_and_loads_one_lightning(new_process):
+    assert {"torch is unchanged: True", "one Lightning: True"} <= set(new_process[0])
+
+
+def test_importing_the_package_starts_no_thread_that_a_fork_would_lose(new_process):
+    assert "new threads: 0" in new_process[0]
+
+
+def test_a_directory_opens_if_the_standalone_lightning_is_imported_after_the_package(new_process):
+    lines, total = new_process
+    assert f"loaded: {total}" in lines
 
 
 def test_the_package_does_not_use_mock():

@@ -1,0 +1,278 @@
+"""Every patch that the package makes and every private name that it uses, each with its reason.
+
+`tests/test_compat.py` fails when one of them moves, and when the package's source has one that is not listed here.
+"""
+
+import inspect
+import sys
+from collections import namedtuple
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from operator import attrgetter
+from typing import NamedTuple
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.logger_connector import result as results
+from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import Metric
+from torchmetrics.classification import BinaryAUROC
+
+
+@cache
+def trainer():
+    return L.Trainer(accelerator="cpu", devices=1, barebones=True)
+
+
+def in_trainer(path):
+    return lambda: attrgetter(path)(trainer())
+
+
+def imported(module, path=None):
+    return lambda: attrgetter(path)(import_module(module)) if path else import_module(module)
+
+
+def lightning(module, path=None):
+    return imported(f"lightning.pytorch.{module}", path)
+
+
+def logged_result():
+    meta = results._Metadata("validation_step", "loss")
+    meta.sync = results._Sync(fn=None, _should=True)
+    return results._ResultMetric(meta, is_tensor=True)
+
+
+def tensor():
+    return torch.zeros(1)
+
+
+def launcher():
+    return L.pytorch.strategies.launchers._MultiProcessingLauncher(DDPStrategy())
+
+
+EPOCH_LOOP = in_trainer("fit_loop.epoch_loop")
+SIGNALS = in_trainer("_signal_connector")
+CONNECTOR = lightning("trainer.connectors.checkpoint_connector")
+
+
+class Patch(NamedTuple):
+    owner: Callable[[], object]
+    name: str
+    arguments: str | None  # the first ones, which the replacement relies on; None if Python cannot see them
+    reason: str
+
+
+# fmt: off
+PATCHES = [
+    # torch, for good
+    Patch(lambda: torch.Tensor, "data", None, "`other.data = weight` would leave a tensor without memory"),
+    Patch(lambda: torch.Tensor, "set_", None, "so would `other.set_(weight)`"),
+    # torch, while a model is built
+    Patch(lambda: torch.nn.Embedding, "__init__", "self num_embeddings embedding_dim", "it allocates the whole table"),
+    Patch(lambda: torch.nn.EmbeddingBag, "__init__", "self num_embeddings embedding_dim", "it does too"),
+    Patch(lambda: torch.nn.Parameter, "data", None, "writes through it to a meta table leave no other trace"),
+    Patch(lambda: torch.nn.init, "_no_grad_trunc_normal_", "tensor mean std a b", "it reads its samples back"),
+    # torch, during a run
+    Patch(lambda: torch.autograd.Function, "apply", None, "it bypasses `__torch_function__`"),
+    Patch(lambda: torch.jit.ScriptFunction, "__call__", None, "it bypasses `__torch_function__`"),
+    Patch(lambda: torch.ScriptMethod, "__call__", None, "it bypasses `__torch_function__`"),
+    Patch(imported("torch.nested._internal.nested_tensor", "NestedTensor"), "__torch_function__", "func types",
+          "it turns the other classes' `__torch_function__` off"),
+    Patch(imported("torch._dynamo.variables", "TorchInGraphFunctionVariable"), "_get_handlers", "",
+          "its entry for `torch.is_tensor` denies that an untraceable subclass is a tensor"),
+    Patch(lambda: torch.amp.GradScaler("cpu"), "_unscale_grads_", "optimizer inv_scale found_inf",
+          "an overflow in a shard shows only on its owner"),
+    Patch(lambda: torch.distributed.ProcessGroup, "allreduce", None,
+          "with the rest of `raw_collectives.METHODS`: uneven evaluation batches would hang or abort them"),
+    # torchmetrics
+    Patch(lambda: Metric, "_sync_dist", "self dist_sync_fn", "a rank that waits in its gather answers no lookup"),
+    # Lightning, for good
+    Patch(lightning("core.module"), "_load_from_checkpoint", "cls checkpoint_path map_location",
+          "it opens only files, and needs no strategy. An import hook reaches a late `pytorch_lightning`"),
+    Patch(lightning("core.datamodule"), "_load_from_checkpoint", "cls checkpoint_path map_location", "it does too"),
+    Patch(ModelCheckpoint, "_ModelCheckpoint__init_ckpt_dir", "dirpath filename",
+          "it connects to a bucket before any strategy has given it `storage_options`"),
+    Patch(in_trainer("_checkpoint_connector"), "_parse_ckpt_path", "state_fn ckpt_path",
+          "it resolves 'last' and 'hpc' before any hook of the strategy's"),
+    # Lightning's loops, during a run. `trainer/patches.py` says why no callback stands in for these.
+    Patch(EPOCH_LOOP, "advance", "data_fetcher", "no hook comes before a batch is fetched"),
+    Patch(EPOCH_LOOP, "update_lr_schedulers", "interval update_plateau_schedulers",
+          "a step is whole only after it, and before any callback saves"),
+    Patch(in_trainer("_logger_connector"), "on_batch_end", "", "no hook follows the module's `on_train_batch_end`"),
+    Patch(EPOCH_LOOP, "_broadcast_sigterm_tensor", "", "a collective before every batch, without a header"),
+    Patch(EPOCH_LOOP, "_should_check_val_fx", "data_fetcher", "each rank reads its own clock"),
+    Patch(in_trainer("fit_loop"), "advance", "", "Lightning may enter a resumed epoch without counting it"),
+    Patch(in_trainer("fit_loop"), "on_advance_end", "", "a resumed epoch without batches has no outputs for its hooks"),
+    Patch(in_trainer("fit_loop"), "on_run_end", "", "background saves must end before the `on_train_end` hooks"),
+    Patch(in_trainer("_data_connector"), "_resolve_sampler", "dataloader", "a batch sampler may hide its result"),
+    Patch(L.LightningModule, "allow_zero_length_dataloader_with_multiple_devices", None, "a rank may have no batch"),
+    Patch(lightning("trainer.call"), "_interrupt", "trainer exception", "a failing hook would skip the strategy's"),
+    Patch(lightning("trainer.call"), "_call_teardown_hook", "trainer", "no hook of the strategy's follows it"),
+    Patch(L.LightningModule, "cpu", "", "it fails on meta tables, and would hide why their set-up failed"),
+    Patch(Precision, "clip_grad_by_norm", "optimizer clip_val", "a subclass would change its key in checkpoints"),
+    Patch(Precision, "clip_grad_by_value", "optimizer clip_val", "a subclass would change its key in checkpoints"),
+    # Lightning's signals, during a run
+    Patch(SIGNALS, "register_signal_handlers", "", "Ctrl-C's handler must be set after it, to be restored with them"),
+    Patch(SIGNALS, "_sigterm_notifier_fn", "signum", "it broadcasts wherever the rank is"),
+    Patch(SIGNALS, "_slurm_sigusr_handler_fn", "signum", "it saves wherever the rank is"),
+    Patch(trainer, "save_checkpoint", "filepath", "SLURM's handler cannot requeue an evaluation without it"),
+    # Lightning's checkpoints, during a run or a load
+    Patch(ModelCheckpoint, "_find_last_checkpoints", "trainer", "it drops a URL's protocol"),
+    Patch(ModelCheckpoint, "_fs", None, "it takes a failed request for an empty folder"),
+    Patch(ModelCheckpoint, "file_exists", "filepath trainer", "it knows of no save in the background"),
+    Patch(lambda: ModelCheckpoint, "_link_checkpoint", "trainer filepath linkpath", "it would link before the commit"),
+    Patch(ModelCheckpoint, "_remove_checkpoint", "trainer filepath", "it removes a link's target too early"),
+    Patch(ModelCheckpoint, "_should_remove_checkpoint", "trainer previous current", "it spares no URL of another run"),
+    Patch(lightning("callbacks.model_checkpoint"), "get_filesystem", "path", "it takes no `storage_options`"),
+    Patch(CONNECTOR, "get_filesystem", "path", "it takes a partial directory for a checkpoint"),
+    Patch(CONNECTOR, "url_to_fs", "url", "it takes no `storage_options`"),
+    Patch(lambda: Logger, "after_save_checkpoint", "self checkpoint_callback", "it would run before the commit"),
+    Patch(L.LightningModule, "on_load_checkpoint", "checkpoint", "no other hook gets the module that is being loaded"),
+]
+# fmt: on
+
+
+class Private(NamedTuple):
+    owner: Callable[[], object]
+    names: str  # also public names of private classes
+    reason: str
+
+
+# fmt: off
+PRIVATE = [
+    # Python
+    Private(lambda: sys, "_current_frames", "to see from another thread whether a rank waits in a collective"),
+    Private(lambda: namedtuple("Any", "field"), "_fields _replace _asdict", "documented, despite the underscore"),
+    # Tensor subclasses
+    Private(lambda: torch, "_C _dynamo", "the homes of the names below"),
+    Private(tensor, "_make_wrapper_subclass", "the only way to a tensor with a shape and no memory"),
+    Private(lambda: torch._C, "_disabled_torch_function_impl DisableTorchFunctionSubclass", "to get below a subclass"),
+    Private(lambda: torch._C, "_swap_tensor_impl", "`swap_tensors` refuses a tensor with a view or a weak reference"),
+    Private(lambda: torch._C, "_set_throw_on_mutable_data_ptr", "C++ would get a null pointer"),
+    Private(imported("torch.utils._mode_utils"), "no_dispatch", "to get below `__torch_dispatch__`"),
+    Private(imported("torch.utils._pytree"), "tree_leaves tree_map_only", "to walk arguments as torch does"),
+    Private(tensor, "_base _cdata _is_view _use_count _typed_storage _values _grad",
+            "torch asks a subclass for these, which must answer for the whole table"),
+    Private(lambda: torch, "_has_compatible_shallow_copy_type", "torch asks a subclass for it"),
+    Private(lambda: torch.ops.aten, "_unsafe_view _to_copy _embedding_bag", "operators that reach a subclass"),
+    Private(lambda: torch._dynamo.config, "nontraceable_tensor_subclasses", "to break the graph at a subclass"),
+    Private(imported("torch._dynamo.variables"), "ConstantVariable", "the result of the patched `torch.is_tensor`"),
+    Private(lambda: torch._C, "_are_functorch_transforms_active", "collectives cannot run under `vmap`"),
+    Private(imported("torch._functorch.pyfunctorch"), "temporarily_clear_interpreter_stack", "to leave `vmap`"),
+    # Memory
+    Private(tensor, "_version", "to notice a write"),
+    Private(lambda: torch._C, "_storage_Use_Count _is_alias_of", "to notice that the user holds a view"),
+    Private(lambda: tensor().untyped_storage(), "_cdata", "the argument of `_storage_Use_Count`"),
+    # Autograd
+    Private(lambda: torch._C, "_current_graph_task_id _will_engine_execute_node", "what the running pass will do"),
+    Private(lambda: torch.autograd.Variable, "_execution_engine", "to run something when that pass ends, as DDP does"),
+    Private(lambda: torch._C, "_FunctionBase _autograd", "`Function.apply` without its slow Python wrapper"),
+    Private(lambda: torch._C._autograd, "_top_saved_tensors_default_hooks", "to notice activation checkpointing"),
+    Private(tensor, "_backward_hooks _post_accumulate_grad_hooks", "a table's hooks run on its complete gradient"),
+    Private(lambda: torch.autograd, "_profiler_enabled", "`record_function` is slow even when no profiler runs"),
+    # Modules, optimizers and loaders
+    Private(torch.nn.Identity, "_parameters _buffers _apply _save_to_state_dict _load_from_state_dict",
+            "what a module overrides to keep its own kind of state"),
+    Private(lambda: torch.nn.Linear(1, 1).state_dict(), "_metadata", "the modules' versions in a state dict"),
+    Private(lambda: torch.nn.MultiheadAttention, "_reset_parameters", "some of torch's modules spell it so"),
+    Private(lambda: torch.optim.SGD([tensor()]), "_optimizer_state_dict_pre_hooks _optimizer_step_pre_hooks",
+            "to tell a wrapper that skips `Optimizer.__init__`"),
+    Private(lambda: torch.optim.Adam([tensor()], fused=True), "_step_supports_amp_scaling", "it unscales by itself"),
+    Private(lambda: torch, "_foreach_add_ _foreach_mul_ _foreach_copy_ _foreach_clamp_min_ _foreach_clamp_max_",
+            "one call for all tables, where the public operators take one for each"),
+    Private(lambda: torch, "_fused_adagrad_", "one pass over the rows, where the public operators take four"),
+    Private(lambda: torch.utils.data.DataLoader([]), "_iterator", "whether persistent workers are running"),
+    # torch.distributed
+    Private(imported("torch.distributed.distributed_c10d"), "_world", "the only list of this rank's groups"),
+    Private(imported("torch.distributed.distributed_c10d", "_world"), "pg_names", "the names that all ranks share"),
+    Private(lambda: torch.distributed.ProcessGroup, "_get_sequence_number_for_group abort",
+            "to find and free a rank that waits in a collective which another will never start"),
+    Private(lambda: DistributedDataParallel, "_remove_autograd_hooks _sync_buffers will_sync_module_buffers",
+            "to rebuild DDP, and to announce its collectives"),
+    Private(lambda: DistributedDataParallel, "_get_active_ddp_module", "a plain keyed table must refuse DDP"),
+    Private(imported("torch.distributed.checkpoint.filesystem"), "_StorageInfo", "what torch's reader unpickles"),
+    # torchmetrics
+    Private(BinaryAUROC, "_reductions _computed", "a rank without batches must join a metric's gather"),
+    # Lightning: set-up
+    Private(trainer, "_data_connector _signal_connector _logger_connector", "the owners of patches"),
+    Private(trainer, "_teardown", "Lightning skips it if an `on_exception` hook raises"),
+    Private(L.LightningModule, "_trainer", "`trainer` raises if there is none"),
+    Private(DDPStrategy, "_timeout _start_method _launcher _layer_sync _configure_launcher", "what a subclass uses"),
+    Private(lightning("overrides.distributed"), "_sync_module_states", "DDP's first broadcast, for a run without DDP"),
+    Private(lightning("trainer.connectors.accelerator_connector"), "_IS_INTERACTIVE", "Lightning's view of a notebook"),
+    Private(lightning("strategies.launchers"), "_MultiProcessingLauncher", "the parent must get whole tables"),
+    Private(launcher, "_strategy _collect_rank_zero_results _recover_results_in_main_process _wrapping_function",
+            "what that launcher's subclass overrides"),
+    Private(lightning("core.optimizer"), "_init_optimizers_and_lr_schedulers", "to plan without a Trainer"),
+    Private(SIGNALS, "received_sigterm", "the replaced handler sets it"),
+    # Lightning: callbacks and checkpoints
+    Private(L.Callback, "_generate_state_key", "the form of Lightning's own keys"),
+    Private(ModelCheckpoint, "_last_checkpoint_saved _last_global_step_saved _ModelCheckpoint__resolve_ckpt_dir",
+            "read by the patches of its methods"),
+    Private(CONNECTOR, "_CheckpointConnector", "the owner of a patch"),
+    Private(lambda: StochasticWeightAveraging(0.1), "_average_model", "its copy of the model gets sharded tables"),
+    # Lightning: loops
+    Private(in_trainer("fit_loop"), "_combined_loader _data_fetcher _skip_backward restarted_mid_epoch",
+            "to resume the loaders, and to tell a batch without a backward pass"),
+    Private(EPOCH_LOOP, "_num_ready_batches_reached val_loop batch_progress restarting", "where a fit stands"),
+    Private(imported("lightning.fabric.utilities.data"), "_set_sampler_epoch", "Lightning sets the epoch too late"),
+    Private(in_trainer("validate_loop"),
+            "_results _is_sequential _evaluation_step _store_dataloader_outputs num_dataloaders skip",
+            "overridden, so that ranks may have different numbers of batches"),
+    Private(in_trainer("predict_loop"), "_predict_step skip", "overridden for the same reason"),
+    Private(in_trainer("validate_loop._results"), "valid_items dataloader_idx", "a rank without batches logs nothing"),
+    Private(lambda: results, "_ResultMetric _Sync", "that rank is given stand-ins, so that reductions pair up"),
+    Private(logged_result, "_update_count has_reset is_tensor value cumulated_batch_size meta", "of a stand-in"),
+    Private(lambda: logged_result().meta, "_sync on_epoch is_mean_reduction metric_attribute", "of a stand-in"),
+    Private(lambda: logged_result().meta.sync, "should group rank_zero_only", "of a stand-in"),
+]
+# fmt: on
+
+
+class Unset(NamedTuple):
+    """Names that no object has until something sets them. The source that does so is searched instead."""
+
+    source: Callable[[], object]
+    names: str
+    reason: str
+
+
+# fmt: off
+UNSET = [
+    Unset(lambda: torch.nn.parameter, "_is_param", "by it `isinstance` takes a subclass for a Parameter"),
+    Unset(lambda: torch.nn.Embedding, "_weight", "the argument by which a table is built without memory"),
+    Unset(lambda: torch.nn.modules.module, "_extra_state", "the end of a state dict's key that is no tensor"),
+    Unset(lambda: DistributedDataParallel, "_ddp_params_and_buffers_to_ignore _has_rebuilt_buckets _comm_hooks",
+          "to keep DDP off the tables, and to announce its collectives"),
+    Unset(imported("torch.distributed.optim.apply_optimizer_in_backward"), "_in_backward_optimizers _optimizer_kwargs",
+          "to find the optimizers that step in backward"),
+    Unset(lightning("core.saving"), "_instantiator", "a checkpoint's entry that would import code"),
+    Unset(lightning("loggers.wandb"), "_log_model", "to warn that a directory will not be uploaded"),
+    Unset(lightning("loggers.mlflow"), "_log_model", "to warn that a directory will not be uploaded"),
+]
+# fmt: on
+
+# The package does without these where they are missing, so no test can demand them.
+OPTIONAL = {
+    "_val_check_time_interval": "new in Lightning 2.6; with it, each rank reads its own clock",
+    "_log_model_checkpoints": "the Neptune logger's `_log_model`",
+    "_allgather_base": "`all_gather_single` before torch 2.13",
+    "_reduce_scatter_base": "`reduce_scatter_single` before torch 2.13",
+    "_cache": "numba's cache on disk, which is patched so that ranks can share it, and otherwise turned off",
+    "_cache_file": "the part of that cache which is replaced",
+}
+
+
+def all_names():
+    names = {patch.name for patch in PATCHES} | set(OPTIONAL)
+    return names | {name for entry in (*PRIVATE, *UNSET) for name in entry.names.split()}
+
+
+def first_arguments(patch):
+    parameters = inspect.signature(getattr(patch.owner(), patch.name)).parameters
+    return list(parameters)[: len(patch.arguments.split())]

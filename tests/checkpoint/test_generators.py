@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_shard import RankError, consolidate
 from tests.keyed.models import Keyed, crowded, keyed_batch
@@ -30,6 +30,14 @@ def draw():
     return torch.rand(()).item(), random.gauss(0, 1), np.random.standard_normal()
 
 
+class Drawing(Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return int(torch.randint(30, ())) + random.randrange(5)
+
+
 class Noisy(Zoo):
     """Three batches an epoch. It records each step's samples and random numbers."""
 
@@ -43,6 +51,8 @@ class Noisy(Zoo):
             from torchdata.stateful_dataloader import StatefulDataLoader  # which a GPU machine may lack
 
             return StatefulDataLoader(ids, 2, sampler=DistributedSampler(ids, world(), rank()))
+        if self.data == "drawn in workers":
+            return DataLoader(Drawing(), 2, num_workers=1, multiprocessing_context="fork")
         return DataLoader(range(6), 2, shuffle=True, **self.workers())
 
     def val_dataloader(self):
@@ -107,6 +117,8 @@ CASES = {
     "epoch end, by steps": (3, SHUFFLED, {}, {"max_steps": 8, "max_epochs": -1}),
     "epoch end, new loaders": (3, SHUFFLED, {}, {"reload_dataloaders_every_n_epochs": 1}),
     "epoch end, persistent workers": (3, {"data": "persistent"}, {}, {}),
+    "epoch end, workers that draw": (3, {"data": "drawn in workers"}, {}, {}),
+    "last batch, workers that draw": (3, {"data": "drawn in workers"}, EACH_STEP, {}),
     "validation end": (3, SHUFFLED, {"save_on_train_epoch_end": False}, {}),
 }
 

@@ -148,6 +148,7 @@ PRIVATE = [
     # Python
     Private(lambda: sys, "_current_frames", "to see from another thread whether a rank waits in a collective"),
     Private(lambda: namedtuple("Any", "field"), "_fields _replace _asdict", "documented, despite the underscore"),
+    Private(imported("argparse"), "_SubParsersAction", "the type of what `add_subparsers` returns"),
     # Tensor subclasses
     Private(lambda: torch, "_C _dynamo", "the homes of the names below"),
     Private(tensor, "_make_wrapper_subclass", "the only way to a tensor with a shape and no memory"),

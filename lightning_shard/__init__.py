@@ -2,9 +2,11 @@
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_shard import deferred, kinds
 from lightning_shard.callbacks import Rebalance, Reshard, TableStats, WarmStart
 from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.comm.channel import RankError
+from lightning_shard.checkpoint.moved_modules import register_old_paths
+from lightning_shard.comm.link import RankError
 from lightning_shard.keyed.modules import KeyedEmbedding, KeyedEmbeddingBag
 from lightning_shard.optim.clipping import clip_grad_norm_
 from lightning_shard.optim.combined import CombinedOptimizer, dense_parameters, table_parameters
@@ -47,3 +49,5 @@ __all__ = [
 
 ShardedEmbeddingStrategy.register_strategies(StrategyRegistry)
 import_patches.install()  # so that `Model.load_from_checkpoint` opens a directory
+register_old_paths()
+deferred.watch_meta_tables(kinds.is_table)  # a model is often built before its strategy

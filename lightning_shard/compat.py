@@ -34,7 +34,6 @@ plain_torch_functions = torch._C.DisableTorchFunctionSubclass
 # `autograd.Function.apply` without its Python wrapper, which is slow, is for `torch.func`, and is patched during a run.
 direct_apply: Any = vars(torch._C._FunctionBase)["apply"]
 in_function_transform = torch._C._are_functorch_transforms_active  # whether `torch.vmap` or its like is running
-is_tracing = torch.jit.is_tracing
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -204,28 +203,13 @@ def increment(counters: list[Tensor]) -> None:
     torch._foreach_add_(counters, 1)
 
 
-def add_each(targets: list[Tensor], terms: list[Tensor]) -> None:
-    torch._foreach_add_(targets, terms)
-
-
 def clamp_each(tensors: list[Tensor], limit: float) -> None:
     torch._foreach_clamp_min_(tensors, -limit)
     torch._foreach_clamp_max_(tensors, limit)
 
 
-def scale_each(tensors: list[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
-
-
-def fused_adagrad(weights: Tensor, gradients: Tensor, sums: Tensor, step: Tensor, lr: float, eps: float) -> None:
-    """One pass over CPU memory, where the public operators need four."""
-    torch._fused_adagrad_(
-        [weights], [gradients], [sums], [step], lr=lr, lr_decay=0.0, weight_decay=0.0, eps=eps, maximize=False
-    )
 
 
 def has_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -7,10 +7,9 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from lightning_shard import deferred
 from lightning_shard.keyed.kind import KeyedKind
 from lightning_shard.nn.kind import TableKind, kind_of
-from lightning_shard.nn.patching import recording_initializers, replacing
+from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.store.table import Table
 
 KINDS = (KeyedKind(), TableKind())
@@ -46,7 +45,6 @@ def deferring_tables(draws: bool = True) -> Iterator[None]:
     """
     with ExitStack() as stack:
         stack.enter_context(recording_initializers())
-        stack.enter_context(replacing(nn.Parameter, "data", deferred.counting_meta_writes))
         for kind in KINDS:
             stack.enter_context(kind.deferring_memory(draws))
         yield

@@ -18,7 +18,7 @@ from lightning_shard.plan.options import KERNELS, TableOptions, choice, parse_ta
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
 from lightning_shard.reshard.moves import ReshardResult
-from lightning_shard.reshard.planning import Settings
+from lightning_shard.reshard.settings import Settings
 from lightning_shard.runtime import gathering, shards
 from lightning_shard.runtime.runtime import Options, Runtime
 from lightning_shard.trainer.checkpoint_patches import find_only_whole_checkpoints

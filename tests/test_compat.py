@@ -162,15 +162,12 @@ def test_the_autograd_engine_says_what_it_is_doing():
     assert events == [(True, True, False), True] and not compat.in_backward()
 
 
-def test_the_fused_and_foreach_operators_compute_what_their_public_forms_do():
-    weights, gradients, sums = torch.ones(3), torch.tensor([1.0, -2.0, 0.0]), torch.ones(3)
+def test_the_foreach_operators_compute_what_their_public_forms_do():
+    weights, gradients = torch.ones(3), torch.tensor([1.0, -2.0, 0.0])
     before = compat.version(weights)
-    compat.fused_adagrad(weights, gradients, sums, torch.ones(()), lr=0.5, eps=0.1)
-    torch.testing.assert_close(weights, 1 - 0.5 * gradients / ((1 + gradients**2).sqrt() + 0.1))
     compat.copy_each([weights], [gradients])
     compat.increment([weights])
-    compat.scale_each([weights], torch.tensor(2.0))
-    assert weights.tolist() == [4, -2, 2] and compat.version(weights) > before
+    assert weights.tolist() == [2, -1, 1] and compat.version(weights) > before
 
 
 def test_autocast_is_turned_off_and_on_again():

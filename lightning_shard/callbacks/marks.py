@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard.checkpoint.writer import TensorPart
+from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.placement import Shard
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.base import RowStore
-from lightning_shard.store.table import Source, Table, read_shard
+from lightning_shard.store.source import Source, read_shard
+from lightning_shard.store.table import Table
 from lightning_shard.store.unsummed import UnsummedGradients
 
 PURPOSE = "the tables' statistics"  # what an error says that the ranks were waiting for

@@ -1,6 +1,6 @@
 """How Lightning's checkpoint dict and the optimizers' state map to stored tensors and objects, in both directions.
 
-Note [State belongs to the model]
+Note [Checkpoints do not depend on the plan]
 Tensors are stored whole-shaped under the plain module's parameter names, whichever ranks wrote which parts. The rest
 of the dict is stored as it is, with a reference in each tensor's place. The plan is kept only as a hint for the next
 run: no value depends on it.
@@ -135,16 +135,6 @@ def saved_plan(reader: Reader) -> ShardingPlan | None:
         return ShardingPlan.from_dict(reader.manifest["plan"])
     except ValueError:
         return None
-
-
-def add_loaders(checkpoint: dict[str, Any], reader: Reader, rank: int, size: int, weights_only: bool | None) -> bool:
-    """Add this rank's loader states. Returns False if there are some, but for another count of ranks."""
-    objects = reader.manifest["objects"]
-    if reader.manifest["world_size"] != size:
-        return not any(key.startswith("loaders.") for key in objects)
-    if f"loaders.{rank}" in objects:
-        fit_loop_state(checkpoint)[LOADERS] = reader.load_object(f"loaders.{rank}", weights_only)
-    return True
 
 
 def load_tensors(value: Any, read: Callable[[StoredTensor], object] = StoredTensor.load) -> Any:

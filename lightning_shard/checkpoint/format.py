@@ -1,6 +1,6 @@
 """The `.metadata` file of a checkpoint directory. docs/checkpoints.md has the whole format.
 
-Note [The manifest]
+Note [Only the JSON index is read]
 `.metadata` starts with the pickle that torch.distributed.checkpoint reads, and ends with the same index as JSON. Only
 the JSON is read here: a pickle can run code, and names classes that a later torch may move.
 """

@@ -1,6 +1,6 @@
 """Deciding what a rank must write, given what it has saved before.
 
-Note [Every directory stands alone]
+Note [Incremental checkpoints share files]
 A chunk that was saved before is not written again. The new checkpoint gets the file that holds it, as a hard link or a
 copy inside the store, and a patch with the rows that have changed since. A shared file gets a name of the new save's,
 so the rules for committing and deleting files know nothing of sharing.

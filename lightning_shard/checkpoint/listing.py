@@ -11,8 +11,8 @@ from fsspec.core import url_to_fs
 
 from lightning_shard.checkpoint import renames
 from lightning_shard.checkpoint.destinations import destination_for, local_path
-from lightning_shard.checkpoint.files import Location, is_web_address, publishing
-from lightning_shard.checkpoint.format import StorageOptions, explaining_write_errors, token_in
+from lightning_shard.checkpoint.files import Location, publishing
+from lightning_shard.checkpoint.format import StorageOptions, explaining_write_errors
 
 _REQUEUE_POINTER = "requeue_checkpoint.txt"
 
@@ -34,16 +34,6 @@ def names_in(folder: Location, options: StorageOptions) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     return [posixpath.basename(path.rstrip("/")) for path in paths]
-
-
-def has_data_files(path: Location) -> bool:
-    """Whether it is a directory that this package wrote, whole or not. False if it cannot be listed."""
-    if is_web_address(path):
-        return False
-    try:
-        return any(map(token_in, names_in(path, None)))
-    except Exception:  # back ends have error classes of their own. Whoever opens the path next reports the error
-        return False
 
 
 def commit_time(path: Location, options: StorageOptions) -> float | None:

@@ -1,6 +1,6 @@
 """Taking Lightning's checkpoint dict apart into what one rank writes.
 
-See Note [State belongs to the model].
+See Note [Checkpoints do not depend on the plan].
 """
 
 from __future__ import annotations

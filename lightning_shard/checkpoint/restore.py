@@ -48,7 +48,7 @@ class Restore:
         path, self._reader = files.find(path, storage_options, channel)
         with channel.raising_on_all("the other ranks to read the checkpoint"):
             if self._reader is None:
-                saved = _open_file(path, weights_only, storage_options)
+                saved = _open_file(path, weights_only, storage_options, channel.mesh)
             else:
                 saved = _open_directory(self._reader, weights_only)
             self.plan = _take_plan(saved)
@@ -97,10 +97,10 @@ class Restore:
         self._reader = None
 
 
-def _open_file(path: Location, weights_only: bool | None, storage_options: StorageOptions) -> Saved:
+def _open_file(path: Location, weights_only: bool | None, storage_options: StorageOptions, mesh: Mesh) -> Saved:
     if files.is_web_address(path):  # the strategy's options are for its bucket
         storage_options = None
-    saved = files.from_file(path, weights_only, storage_options)
+    saved = files.from_file(path, weights_only, storage_options, mesh)
     if "pytorch-lightning_version" not in saved.contents:
         raise CheckpointError(f"{path} holds only weights, so no run resumes from it. Use `WarmStart`.")
     return saved

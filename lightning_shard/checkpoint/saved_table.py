@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_shard.checkpoint.contents import load_tensors
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.keyed.resizing import CANDIDATES, SCALARS
+from lightning_shard.keyed.entries import CANDIDATES, SCALARS
 
 BOOKKEEPING = ("slot_keys", "last_used", "uses", *CANDIDATES, *SCALARS)  # what a keyed table may save beside its rows
 

@@ -1,6 +1,6 @@
 """One run's saves and removals, in order, each in the foreground or in the background.
 
-Note [At most one step is in flight]
+Note [One step is saved at a time]
 A background save first waits for those of earlier steps, so the host holds one step's snapshot at most. A foreground
 save waits for all. A removal is queued behind the saves before it, and is dropped if one of them fails, so the
 checkpoint that a failed save should have replaced stays.

@@ -16,11 +16,12 @@ from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.numbered_states import Shape, State
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.keyed.admission import reset_state
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.known import Group
 from lightning_shard.plan.placement import Shard, overlap
-from lightning_shard.store.table import Table, read_shard, table_of
+from lightning_shard.store.kernels.rule import initial_state_value
+from lightning_shard.store.source import read_shard
+from lightning_shard.store.table import Table, table_of
 
 
 @dataclass(frozen=True)
@@ -161,9 +162,7 @@ class _GroupLoader:
 
     def _initial_value(self, name: str) -> float:
         """What an array of state holds for a row that was never stepped."""
-        array = torch.zeros(1, dtype=torch.float64, device="cpu")
-        reset_state({name: array}, self._group, 1, torch.zeros(1, dtype=torch.int64, device="cpu"))
-        return array.item()
+        return float(initial_state_value(name, self._group))
 
 
 def _sample_shape(dimensions: int) -> Shape:

@@ -25,10 +25,10 @@ from lightning_shard.checkpoint.saved_table import BOOKKEEPING, SavedTable, is_b
 from lightning_shard.checkpoint.warm_optimizers import Grown, OldParameter, load_states
 from lightning_shard.checkpoint.warm_renaming import Renames, first_few, old_keys_for
 from lightning_shard.checkpoint.warm_report import Outcome, report
-from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.wrappers import parameters_of
+from lightning_shard.store.source import read_rows
 from lightning_shard.store.table import Table
 
 

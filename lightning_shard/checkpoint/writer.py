@@ -60,7 +60,7 @@ def write_directory(
 ) -> None:
     """A collective, in which rank 0's `destination` counts.
 
-    With a `history`, only what has changed is written. See Note [Every directory stands alone].
+    With a `history`, only what has changed is written. See Note [Incremental checkpoints share files].
     """
     rank = writers.mesh.rank
     own_options = destination.options  # credentials do not travel between ranks
@@ -185,7 +185,7 @@ def _check_stored(destination: Destination, sizes: Mapping[str, int]) -> None:
 def _write_metadata(destination: Destination, tensors: Mapping[str, TensorPart], manifest: dict[str, Any]) -> None:
     """Write the index for torch.distributed.checkpoint, followed by the manifest.
 
-    See Note [The manifest].
+    See Note [Only the JSON index is read].
     """
     entries: dict[str, dcp.TensorStorageMetadata | dcp.BytesStorageMetadata] = {}
     items: dict[dcp.MetadataIndex, Item] = {}

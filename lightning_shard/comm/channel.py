@@ -20,15 +20,15 @@ from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
 from lightning_shard.comm import objects
-from lightning_shard.comm.asking import LOOKUP_PRIORITY, LookupHeader, RequestHeader  # noqa: F401
 from lightning_shard.comm.connections import Connections
 from lightning_shard.comm.encoding import Header, decode, encode
 from lightning_shard.comm.failures import GRACE, FailureReporter
-from lightning_shard.comm.forks import refuse_if_withheld
+from lightning_shard.comm.fork_memory import refuse_if_withheld
 from lightning_shard.comm.header_exchange import ReceivedHeaders, exchange_once, has_pending_collectives
 from lightning_shard.comm.headers import Payloads
-from lightning_shard.comm.link import Link, RankError, WaitingFor, outside_inference, point_code  # noqa: F401
+from lightning_shard.comm.link import Link, RankError, WaitingFor, point_code
 from lightning_shard.comm.mesh import Mesh
+from lightning_shard.comm.request_headers import LookupHeader, RequestHeader
 from lightning_shard.comm.turns import ASKING_CODES, LOOKING_UP, REQUESTING, Turn, lookup_headers, next_turn
 
 OTHER_THREAD = (

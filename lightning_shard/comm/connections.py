@@ -28,8 +28,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from lightning_shard import compat
+from lightning_shard.comm.collective_counts import CollectiveCounter, Counts, place_of_wait
 from lightning_shard.comm.mesh import Mesh
-from lightning_shard.comm.order import CollectiveCounter, Counts, place_of_wait
 from lightning_shard.comm.sockets import HostSockets
 from lightning_shard.tensors import devices
 

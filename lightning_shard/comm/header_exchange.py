@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lightning_shard.comm import objects
+from lightning_shard.comm.collective_counts import uneven_groups
 from lightning_shard.comm.failures import FAILED, share_failures
 from lightning_shard.comm.headers import FIXED_WORDS, Headers, Payloads
 from lightning_shard.comm.link import Link, RankError, WaitingFor, point_code
-from lightning_shard.comm.order import uneven_groups
 
 # A header's status word has the signals in its lowest bits, then a count of collectives, and then the clock.
 _COUNT_SHIFT = 8

@@ -37,7 +37,7 @@ from lightning_shard.comm.connections import Connections
 from lightning_shard.comm.link import RankError
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.stall_detector import StallDetector
-from lightning_shard.comm.wishes import WAY_OUT, AccessRequest, ProgramState, Status, reason_to_end, refusal_of
+from lightning_shard.comm.standby_status import WAY_OUT, AccessRequest, ProgramState, Status, reason_to_end, refusal_of
 
 _POLL = 0.2  # seconds between the calls of a rank that waits for the others
 _DROP_PATIENCE = 0.5  # seconds for which the garbage collector waits for the other ranks to drop a model too

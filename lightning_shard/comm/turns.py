@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lightning_shard.comm.asking import LOOKUP_PRIORITY, LookupHeader, RequestHeader
 from lightning_shard.comm.encoding import decode
 from lightning_shard.comm.header_exchange import ReceivedHeaders
 from lightning_shard.comm.link import point_code
+from lightning_shard.comm.request_headers import LOOKUP_PRIORITY, LookupHeader, RequestHeader
 
 # The points in the headers of ranks that ask for something.
 LOOKING_UP = "the answer to a lookup"

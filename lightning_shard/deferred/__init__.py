@@ -6,8 +6,6 @@ copies are recorded. Any other operation builds the values, and the tensor becom
 A table on the meta device records nothing. It gets a deferred weight when a run takes the model over.
 """
 
-from torch import nn
-
 from lightning_shard.deferred.draws import LARGEST_DRAW
 from lightning_shard.deferred.initializers import initializer, recipe_from, recording_truncated_normal
 from lightning_shard.deferred.meta_modules import materialize
@@ -33,10 +31,3 @@ __all__ = [
     "swap_data",
     "watch_meta_tables",
 ]
-
-
-def counting_meta_writes(stock: object) -> object:
-    return stock
-
-
-watch_meta_tables(lambda module: isinstance(module, nn.Embedding | nn.EmbeddingBag))

@@ -236,7 +236,7 @@ def _call_ordinarily(
 ) -> object:
     """Call a torch function once its deferred arguments have become ordinary tensors."""
     found = [tensor for tensor in tensors_in([args, kwargs]) if isinstance(tensor, Deferred)]
-    if not found or compat.is_tracing():  # it is in a container of another kind, or the tracer holds on to it
+    if not found or torch.jit.is_tracing():  # it is in a container of another kind, or the tracer holds on to it
         with compat.plain_torch_functions():
             return func(*args, **kwargs)
     for tensor in found:

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from lightning_shard.keyed.hashing import SortedPairs
 from lightning_shard.keyed.index import KeyIndex, SeenKeys
-from lightning_shard.keyed.optimizers import reset_state as reset_state
 from lightning_shard.store.gradients import sparse_rows, touched_rows
 from lightning_shard.store.kernels.stock import TorchKernel
 from lightning_shard.tensors.arrays import join, where_true

@@ -12,10 +12,6 @@ import torch
 from torch import Tensor
 
 from lightning_shard.keyed.entries import CANDIDATES, Entries, last_used_to_load, read_history
-from lightning_shard.keyed.entries import REQUIRED as REQUIRED
-from lightning_shard.keyed.entries import SCALARS as SCALARS
-from lightning_shard.keyed.entries import SETTINGS as SETTINGS
-from lightning_shard.keyed.entries import history_entries as history_entries
 from lightning_shard.keyed.hashing import POINTS, bucket_at, first_slots
 from lightning_shard.keyed.policy import History, Policy
 from lightning_shard.plan.placement import BUCKET

@@ -22,7 +22,7 @@ from lightning_shard.store.source import as_tensor
 from lightning_shard.weight.remote.nodes import Bookkeeping
 from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.tensors import ShardedTensor, on_cpu
-from lightning_shard.weight.tracing import refuse_tracing
+from lightning_shard.weight.tracing import check_before_use
 from lightning_shard.weight.views import View
 
 
@@ -39,7 +39,7 @@ class ShardedKeyed(ComputingWithWeight):
         return self._look_up(bag_lookup(self.sharded_table, keys, offsets, per_sample_weights, self.mode, has_end))
 
     def _look_up(self, lookup: Lookup) -> Tensor:
-        refuse_tracing(lookup.table)
+        check_before_use(lookup.table)
         lookup.is_by_key = True
         lookup.skip = self.padding_key
         return look_up(engine_of(lookup.table), lookup)

@@ -19,7 +19,7 @@ from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.lookup.pending import Pending, plain
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.phase import Phase
-from lightning_shard.store.gradients import read_replica
+from lightning_shard.store.replicas import read_replica
 from lightning_shard.tensors.arrays import cast
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.comm.asking import RouteSize
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.request_headers import RouteSize
 from lightning_shard.compat import plain_torch_functions, profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, gradient_dtype, label_routes, read_requests, route_sizes

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.comm.asking import LookupHeader
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.request_headers import LookupHeader
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass, ForwardRecord, TableUse
-from lightning_shard.lookup.call_sites import CallSite, call_site, users_frame  # noqa: F401
+from lightning_shard.lookup.call_sites import call_site
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting

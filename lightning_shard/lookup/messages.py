@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm import wire
-from lightning_shard.comm.asking import RouteSize
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.request_headers import RouteSize
 from lightning_shard.lookup.routed_ids import KINDS, RoutedIds, RouteKind
 from lightning_shard.store.base import FoundSlots, RowStore
 from lightning_shard.store.kernels.gradients import RowGradients

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lightning_shard.comm.asking import LookupHeader
 from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.request_headers import LookupHeader
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, ServedRoute, label_routes, read_requests, route_sizes, row_dtype

@@ -22,7 +22,6 @@ from lightning_shard.nn.discovery import Found, find_tables
 from lightning_shard.nn.kind import TableKind
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.tensors.arrays import constant
 from lightning_shard.tensors.wrappers import guard_data_assignment
@@ -216,9 +215,8 @@ class ShardedModel:
         self.updates = 0  # optimizer steps that this rank has applied
         self.is_partly_updated = False  # a failure cut one short
         read_step = partial(getattr, self.model, "global_step", 0)  # unlike `updates`, checkpoints restore it
-        for name, table in self.tables.items():
-            table.seeds = NoiseSeeds(name, read_step)
-            table.write_seeds = NoiseSeeds(f"writes to {name}", read_step)
+        for table in self.tables.values():
+            table.restart_noise(read_step)
 
     def torn_ranks(self) -> list[int]:
         """A collective. The ranks that a failure left ahead of the others. Raises if a move left tables unfilled."""

@@ -8,15 +8,18 @@ from typing import Any, NoReturn, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
-from lightning_shard.store.table import Source, Table, table_of
+from lightning_shard.store.source import Source
+from lightning_shard.store.table import Table, table_of
+from lightning_shard.weight.assignment import watch_assigned
 from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.showing import show_whole
 from lightning_shard.weight.tensors import ShardedTensor
-from lightning_shard.weight.tracing import refuse_tracing
+from lightning_shard.weight.tracing import check_before_use, tracing_error
 
 
 class Sharded(nn.Module):
@@ -81,9 +84,12 @@ class Sharded(nn.Module):
         }
         for name, table in tables.items():
             value = state_dict.pop(prefix + name)
-            if local_metadata.get("assign_to_params_buffers") and not table.shows_shard:
+            is_assigned = local_metadata.get("assign_to_params_buffers") and not table.shows_shard
+            if is_assigned:
                 _cast(table, value.dtype)
             load_weight(table, value)
+            if is_assigned and table.plan is not None:
+                watch_assigned(table, value)
         with self._hiding_parameters(tables):
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
@@ -132,13 +138,13 @@ class ComputingWithWeight(Sharded):
     def __call__(self, *args: object, **kwargs: object) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             for table in self._own_tables().values():
-                refuse_tracing(table)
+                check_before_use(table)
         return super().__call__(*args, **kwargs)
 
 
 def _is_plain_lookup(module: Any, table: Table) -> bool:
     """Whether the lookup engine gives what the module's own `forward` would. If not, that computes with `weight`."""
-    refuse_tracing(table)
+    check_before_use(table)
     if module.max_norm is not None or module.scale_grad_by_freq or compat.in_function_transform():
         return False
     return not table.others or module.padding_idx == table.padding_idx
@@ -147,6 +153,8 @@ def _is_plain_lookup(module: Any, table: Table) -> bool:
 class _ShardedEmbedding(Sharded):
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):
+            raise tracing_error(self.sharded_table)
         if getattr(input, "is_nested", False) and input.layout == torch.jagged:
             rows = self.forward(input.values()).clone()
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
@@ -159,6 +167,8 @@ class _ShardedEmbedding(Sharded):
 class _ShardedBag(Sharded):
     @torch.compiler.disable
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy):
+            raise tracing_error(self.sharded_table)
         assert isinstance(self, nn.EmbeddingBag)
         table = self.sharded_table
         if not _is_plain_lookup(self, table):

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.optim.state_shapes import array_shape, read_array
-from lightning_shard.store.table import Table, read_shard
+from lightning_shard.store.source import read_shard
+from lightning_shard.store.table import Table
 from lightning_shard.weight import writes
 from lightning_shard.weight.remote.nodes import Generated
 from lightning_shard.weight.remote.service import service_of

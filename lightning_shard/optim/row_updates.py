@@ -18,7 +18,6 @@ from lightning_shard.optim.rules import RowRule
 from lightning_shard.optim.table_state import Entries, TableState
 from lightning_shard.store.base import StateBlock
 from lightning_shard.store.gradients import collect
-from lightning_shard.store.kernels.half import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import constant, join
 from lightning_shard.weight.remote.service import engine_of
@@ -64,7 +63,7 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         if batch.needs_row_norms:
             squares = join([row_norms[table] for table in tables])
         if store.kind.codec.rounds:
-            noise = _noise(first, seeds[first], summed.slots + batch.block.span.start)
+            noise = first.noise_at(seeds[first], summed.slots + batch.block.span.start)
         store.update_rows(rule, batch.block, summed.slots, gradients, squares, noise)
 
 
@@ -98,12 +97,6 @@ def _begin_step(
                 batches.setdefault((block, group_id, rule, step, needs_row_norms, half_table), []).append(table)
     in_slot_order = {_Batch(*fields): sorted(tables, key=attrgetter("start")) for fields, tables in batches.items()}
     return in_slot_order, column_sharded
-
-
-def _noise(table: Table, seed: int, slots: Tensor) -> Noise:
-    assert table.shard is not None
-    rows = slots + (table.shard.rows.start - table.start)
-    return Noise.of(seed, rows, table.shard.cols)
 
 
 def _make_state(

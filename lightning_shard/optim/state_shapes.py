@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_shard.plan.placement import Shard
-from lightning_shard.store.table import Table, read_shard
+from lightning_shard.store.source import read_shard
+from lightning_shard.store.table import Table
 
 _MOST_VALUES = 1 << 22  # of a flattened array that are read at a time
 

@@ -26,7 +26,8 @@ from lightning_shard.reshard.offloaded import Vacancies, find_steppings
 from lightning_shard.reshard.relocation import relocate
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.build import build_stores
-from lightning_shard.store.table import Table, read_shard
+from lightning_shard.store.source import read_shard
+from lightning_shard.store.table import Table
 from lightning_shard.weight.showing import show_whole
 
 GATHERING = "the whole tables, which all ranks must gather"

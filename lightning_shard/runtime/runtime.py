@@ -27,6 +27,7 @@ from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.runtime.backward import backward_pass
 from lightning_shard.runtime.dense import DenseBackend
 from lightning_shard.runtime.optimizers import AdaptedOptimizers
+from lightning_shard.scoring.handlers import PRODUCT_HANDLERS
 from lightning_shard.tensors import scratch
 from lightning_shard.tensors.arrays import clear_tensor_caches
 from lightning_shard.tensors.devices import takes_cpu_path
@@ -124,6 +125,7 @@ class Runtime:
             if engine.phases is not self.phases and engine.phases.is_running:
                 self._outer_run = engine.channel, engine.phases
         sharded = ShardedModel.attach(self.model, KINDS, self.channel, self.phases)
+        sharded.service.extra_handlers = PRODUCT_HANDLERS
         if sharded.plan is not None:  # this run may load or move the tables
             sharded.service.prepare_change("the tables to be taken over")
         return sharded

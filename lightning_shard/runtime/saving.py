@@ -7,7 +7,7 @@ from typing import Any
 from lightning_shard.checkpoint import full
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError
-from lightning_shard.checkpoint.optimizers import in_backward_states
+from lightning_shard.checkpoint.optimizers import in_backward_states, wrapped_groups
 from lightning_shard.checkpoint.payload import ALL_RANKS_SAVE, build_payload
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.phase import Phase
@@ -39,6 +39,7 @@ def save(
         require_whole_step(sharded, adapters, step, is_uncounted=is_after_update or has_failed_after_update)
         if has_optimizers:
             checkpoint = checkpoint | in_backward_states(sharded, runtime.adapters)
+            checkpoint = checkpoint | wrapped_groups(sharded, runtime.optimizers)
         payload = build_payload(checkpoint, sharded, runtime.adapters, runtime.optimizers)
         if runtime.options.state_dict_type == "full":
             full.write_file(destination, payload, sharded.channel)

@@ -18,7 +18,6 @@ from lightning_shard.scoring.formula import Formula
 from lightning_shard.scoring.product import Product, whole
 from lightning_shard.scoring.tensor import Scores
 from lightning_shard.weight import maps
-from lightning_shard.weight.dispatch import HANDLERS
 from lightning_shard.weight.reads import read
 from lightning_shard.weight.views import Call, View
 
@@ -147,6 +146,7 @@ def _linear_cross_entropy(call: Call) -> object:
     return Scores.__torch_function__(F.cross_entropy, (), (scores, targets), kwargs)
 
 
+# The runtime gives these to the model's `Service`, where `weight/dispatch.py` finds them.
 PRODUCT_HANDLERS: dict[str, Callable[[Call], object]] = {
     **dict.fromkeys(("matmul", "mm", "__matmul__", "__rmatmul__"), _matmul),
     "addmm": _addmm,
@@ -154,4 +154,3 @@ PRODUCT_HANDLERS: dict[str, Callable[[Call], object]] = {
     "einsum": _einsum,
     "linear_cross_entropy": _linear_cross_entropy,
 }
-HANDLERS.update(PRODUCT_HANDLERS)

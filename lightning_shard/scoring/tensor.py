@@ -20,6 +20,7 @@ from lightning_shard.scoring.formula import Formula
 from lightning_shard.tensors.function_names import LIKE_FACTORIES, NEW_FACTORIES
 from lightning_shard.tensors.wrappers import Wrapper
 from lightning_shard.weight import tensors
+from lightning_shard.weight.names import name_of
 from lightning_shard.weight.views import Call, View
 
 
@@ -76,7 +77,7 @@ class Scores(Wrapper):
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        name, access = tensors.name_of(func)
+        name, access = name_of(func)
         kwargs = kwargs or {}
         given = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Scores)]
         if len(given) == 1 and given[0]._aliases.values is None and access in ("", "__get__"):

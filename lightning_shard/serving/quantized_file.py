@@ -18,8 +18,8 @@ from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.files import blocks
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.reader import StoredTensor
-from lightning_shard.keyed.resizing import read_rows
 from lightning_shard.serving.packed_rows import factors, pack, packed_width
+from lightning_shard.store.source import read_rows
 
 _FORMAT = 1
 

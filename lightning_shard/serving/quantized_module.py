@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from lightning_shard import deferred
 from lightning_shard.checkpoint.files import Location
-from lightning_shard.checkpoint.saved_table import SavedTable
-from lightning_shard.keyed.base import KeyedModule
-from lightning_shard.keyed.resizing import CANDIDATES, REQUIRED, SETTINGS, Restored, history_entries, read_rows
-from lightning_shard.keyed.settings import Settings
+from lightning_shard.kinds import table_modules
+from lightning_shard.nn.kind import TableKind
 from lightning_shard.serving.quantized_file import Packed
 from lightning_shard.serving.quantized_weight import QuantizedWeight
 
@@ -27,36 +25,27 @@ def load_packed(module: nn.Module, saved: Mapping[str, object], file: Location) 
     module_state = module.state_dict(keep_vars=True)
 
     # All is checked before the module changes, so that a server keeps its model if the new file is wrong.
-    keyed = {name: x for name, x in module.named_modules(remove_duplicate=False) if isinstance(x, KeyedModule)}
-    for name, table in keyed.items():
-        _fit_to_capacity(table, name, state)
+    tables = list(table_modules(module))
+    for name, table, kind in tables:
+        _fit_to_capacity(kind, table, name, state)
     _check_fit(module, module_state, state, file)
-    for name, table in keyed.items():
-        key = f"{name}.{SETTINGS}"
-        table.saved_settings().check_initial_rows(Settings.from_entry(state[key]), f"Table '{name}'", key)
+    for name, table, kind in tables:
+        kind.check_saved_entries(table, name, state)
 
     _replace_tensors(module, module_state, state)
     state._metadata = getattr(module_state, "_metadata", None)  # type: ignore[attr-defined]
     module.load_state_dict(state)
 
 
-def _fit_to_capacity(table: KeyedModule, name: str, state: dict[str, Any]) -> None:
-    """Rearrange a keyed table's entries in `state` for the module's capacity, while the rows are still packed."""
-    prefix = f"{name}."
-    if any(prefix + key not in state for key in REQUIRED):
-        return  # which `_check_fit` reports
-    state.setdefault(prefix + SETTINGS, table.saved_settings().to_entry())  # a file of release 0.2.0 has none
-    weight = state[f"{prefix}weight"]
-    entries = SavedTable(state, f"{prefix}weight").bookkeeping()
-    entries["weight"] = weight.rows if isinstance(weight, Packed) else weight
-    restored = Restored(f"Table '{name}'", entries, table.policy, table.capacity)
-
-    for key in CANDIDATES:  # the module has them only with a `min_count`
-        state.pop(prefix + key, None)
-    for key, array in (restored.arrays | history_entries(restored.history)).items():
-        state[prefix + key] = array if isinstance(array, Tensor) else read_rows(array, range(table.capacity))
+def _fit_to_capacity(kind: TableKind, table: nn.Module, name: str, state: dict[str, Any]) -> None:
+    """Let a table that can change its size rearrange its entries in `state`, while the rows are still packed."""
+    key = f"{name}.weight"
+    weight = state.get(key)
     if isinstance(weight, Packed):
-        state[f"{prefix}weight"] = weight._replace(rows=state[f"{prefix}weight"])
+        state[key] = weight.rows
+    kind.fit_saved_entries(table, name, state)
+    if isinstance(weight, Packed):
+        state[key] = weight._replace(rows=state[key])
 
 
 def _check_fit(

@@ -20,10 +20,11 @@ from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
 from lightning_shard.checkpoint.saved_table import SavedTable
+from lightning_shard.keyed.entries import SETTINGS
 from lightning_shard.keyed.policy import Policy
-from lightning_shard.keyed.resizing import SETTINGS, read_rows
 from lightning_shard.keyed.settings import Settings
-from lightning_shard.plan.plan_file import whole_number
+from lightning_shard.plan.typed_values import whole_number
+from lightning_shard.store.source import read_rows
 
 
 def weight_key(saved: Saved, name: str, path: Location) -> str:

@@ -11,13 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from lightning_shard.comm.forks import refuse_if_withheld
+from lightning_shard.comm.fork_memory import refuse_if_withheld
 from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.half import Noise
@@ -108,11 +108,6 @@ class RowStore:
         self.index: SlotIndex | None = None
         self.is_in_worker = False  # this process is a DataLoader's forked worker
         _stores[id(self)] = self
-
-    def tables(self) -> list[Any]:
-        """Those that have a shard here now."""
-        members: list[Any] = list(self.layout.bands)
-        return [table for table in members if getattr(table, "store", None) is self]
 
     def check_usable(self) -> None:
         """Raise in a DataLoader's worker that cannot read the rows. See Note [Loader workers get no tables]."""
@@ -225,7 +220,7 @@ class RowStore:
         """Memory for a dense gradient."""
         return self._weights.new_zeros(rows, self.kind.width, dtype=self.kind.dtype)
 
-    def take_cache_counts(self) -> dict[Any, tuple[int, int]]:
+    def take_cache_counts(self) -> dict[StoredTable, tuple[int, int]]:
         """Each table's hits and reads in a cache since the last call."""
         return {}
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients, merge
-from lightning_shard.store.replicas import read_replica as read_replica
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import as_one, cast, counts_between, join, repeat, repeat_again, where_true
 from lightning_shard.tensors.devices import takes_cpu_path

@@ -22,6 +22,7 @@ from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
 from lightning_shard.runtime import saving
+from lightning_shard.store.saved_noise import NOISE, noise_entry, resume_noise
 from lightning_shard.trainer import averaging, checkpoints
 from lightning_shard.trainer.base import StrategyBase
 from lightning_shard.trainer.packages import package_of
@@ -72,9 +73,11 @@ class CheckpointHooks(StrategyBase):
         runtime = self.runtime
         trainer = self.lightning_module.trainer
         if hasattr(self, "_stage"):
-            self._stage.rewind_after_failure(checkpoint)
+            self._stage.save_resume_point(checkpoint)
             if "optimizer_states" in checkpoint:  # no fit resumes from the weights alone
                 checkpoint = checkpoint | {GENERATORS: self._stage.randomness.for_checkpoint()}
+                if self.runtime.attached is not None:
+                    checkpoint |= noise_entry(self.runtime.attached.tables)
         failure = sys.exception() if runtime.phases.state is Phase.FAILED else None
 
         sharded = runtime.attached
@@ -131,3 +134,4 @@ class CheckpointHooks(StrategyBase):
             progress.hidden(self.lightning_module.trainer.progress_bar_callback is None),
         ):
             self._restore.load_optimizers(self.runtime.sharded, self.optimizers, self.runtime.adapters, checkpoint)
+            resume_noise(self.runtime.sharded.tables, checkpoint.get(NOISE, {}))

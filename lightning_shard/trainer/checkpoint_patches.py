@@ -21,21 +21,13 @@ from lightning_shard.checkpoint import listing
 from lightning_shard.checkpoint.destinations import destination_for
 from lightning_shard.checkpoint.files import Location
 from lightning_shard.checkpoint.format import StorageOptions
-from lightning_shard.nn.patching import replacing
 from lightning_shard.runtime.runtime import Runtime
-from lightning_shard.trainer import resuming
 from lightning_shard.trainer.base import StrategyBase
 from lightning_shard.trainer.checkpoint_loggers import notifying_after_commit
-from lightning_shard.trainer.import_patches import patch_imported_packages
 from lightning_shard.trainer.packages import Package, package_of
+from lightning_shard.trainer.patches import setting
 
 _CONNECTOR = "trainer.connectors.checkpoint_connector"
-
-patch_imported_packages()
-
-
-def _setting(owner: object, name: str, value: object) -> AbstractContextManager[None]:
-    return replacing(owner, name, lambda _: value)
 
 
 # Choosing the checkpoint to resume from
@@ -48,7 +40,6 @@ def find_only_whole_checkpoints(package: Package) -> None:
     Lightning resolves them before it calls any hook of the strategy's, so this patch is never undone. It changes
     nothing for a Trainer with another strategy.
     """
-    patch_imported_packages()  # `package` may have been imported after this one
     module = package.get(_CONNECTOR)
     stock_parse = module._CheckpointConnector._parse_ckpt_path
 
@@ -67,9 +58,9 @@ def find_only_whole_checkpoints(package: Package) -> None:
             return set() if newest is None else {newest}
 
         with (
-            _setting(package.get("callbacks.ModelCheckpoint"), "_find_last_checkpoints", find_last_checkpoints),
-            _setting(module, "get_filesystem", lambda path: _CommitTimes(options)),
-            _setting(module, "url_to_fs", lambda folder: (_WholeCheckpoints(options), folder)),
+            setting(package.get("callbacks.ModelCheckpoint"), "_find_last_checkpoints", find_last_checkpoints),
+            setting(module, "get_filesystem", lambda path: _CommitTimes(options)),
+            setting(module, "url_to_fs", lambda folder: (_WholeCheckpoints(options), folder)),
         ):
             return stock_parse(connector, *args, **kwargs)
 
@@ -129,26 +120,13 @@ def checkpoint_callbacks(strategy: StrategyBase) -> Iterator[None]:
 
     with (
         notifying_after_commit(loggers, runtime.saver),
-        _counting_resumed_epochs(trainer),
         _counting_pending_saves(module.ModelCheckpoint, strategy),
         _linking_after_commit(module.ModelCheckpoint, strategy),
         _sparing_other_runs(module.ModelCheckpoint, strategy),
-        _setting(module, "get_filesystem", lambda path: url_to_fs(path)[0]),
-        _setting(package.get(_CONNECTOR), "url_to_fs", url_to_fs),
+        setting(module, "get_filesystem", lambda path: url_to_fs(path)[0]),
+        setting(package.get(_CONNECTOR), "url_to_fs", url_to_fs),
     ):
         yield
-
-
-def _counting_resumed_epochs(trainer: Trainer) -> AbstractContextManager[None]:
-    """Keep the epoch counts right that a checkpoint stores. A strategy has no hook at the start of an epoch."""
-    loop = trainer.fit_loop
-    stock = loop.advance
-
-    def advance() -> None:
-        resuming.count_epoch_as_started(loop)
-        stock()
-
-    return _setting(loop, "advance", advance)
 
 
 def _counting_pending_saves(
@@ -166,7 +144,7 @@ def _counting_pending_saves(
             is_taken = runtime.saver.will_exist(destination_for(filepath, runtime.options.storage_options))
         return strategy.reduce_boolean_decision(is_taken, all=False)
 
-    return _setting(callback_class, "file_exists", file_exists)
+    return setting(callback_class, "file_exists", file_exists)
 
 
 def _linking_after_commit(
@@ -183,7 +161,7 @@ def _linking_after_commit(
             strategy.runtime.saver.link(linkpath, target=filepath)
         strategy.barrier()
 
-    return _setting(callback_class, "_link_checkpoint", staticmethod(link_checkpoint))
+    return setting(callback_class, "_link_checkpoint", staticmethod(link_checkpoint))
 
 
 def _sparing_other_runs(callback_class: type[ModelCheckpoint], strategy: StrategyBase) -> AbstractContextManager[None]:
@@ -203,7 +181,7 @@ def _sparing_other_runs(callback_class: type[ModelCheckpoint], strategy: Strateg
         in_use = [_without_protocol(other) for other in (current, trainer.ckpt_path) if other is not None]
         return _without_protocol(folder) in path.parents and path not in in_use
 
-    return _setting(callback_class, "_should_remove_checkpoint", should_remove_checkpoint)
+    return setting(callback_class, "_should_remove_checkpoint", should_remove_checkpoint)
 
 
 def _without_protocol(url: Location) -> PurePosixPath:

@@ -18,7 +18,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 from typing_extensions import override
 
-from lightning_shard.comm.channel import RankError
+from lightning_shard.comm.link import RankError
 from lightning_shard.nn.patching import replacing
 from lightning_shard.scoring.tensor import LAZY_CLASSES, real
 from lightning_shard.trainer import reductions, shapes

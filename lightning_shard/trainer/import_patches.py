@@ -22,20 +22,20 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_utilities import compare_version
 
 from lightning_shard.checkpoint.destinations import local_path
-from lightning_shard.checkpoint.listing import has_data_files
 from lightning_shard.serving import loading as serving
+from lightning_shard.serving.loading import names_a_directory
 from lightning_shard.trainer.packages import PACKAGES, Package
 
 
 def install() -> None:
     """Patch the Lightning packages that have been imported, and any other as soon as it is."""
-    patch_imported_packages()
+    _patch_imported_packages()
     waiting = {package.name for package in PACKAGES} - sys.modules.keys()
     if waiting:
         sys.meta_path.insert(0, _ImportWatcher(waiting))
 
 
-def patch_imported_packages() -> None:
+def _patch_imported_packages() -> None:
     for package in PACKAGES:
         # `lightning` accepts any version of the standalone package beside it.
         if package.name in sys.modules and compare_version(package.name, operator.ge, "2.5.2"):
@@ -73,7 +73,7 @@ class _PatchingLoader(Loader):
         assert module.__spec__ is not None
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        patch_imported_packages()
+        _patch_imported_packages()
 
 
 @cache
@@ -93,7 +93,7 @@ def _opening_directories(stock: Callable[..., object], load_directory: Callable[
     def load(
         cls: type, checkpoint_path: object, /, map_location: object = None, *args: object, **kwargs: object
     ) -> object:
-        if not isinstance(checkpoint_path, str | os.PathLike) or not has_data_files(checkpoint_path):
+        if not isinstance(checkpoint_path, str | os.PathLike) or not names_a_directory(checkpoint_path):
             return stock(cls, checkpoint_path, map_location, *args, **kwargs)
 
         def build(file: IO[bytes]) -> object:

@@ -99,7 +99,7 @@ class TrafficLogger:
             if events is not None:
                 counts.events[name] = events
         for store in by_store(cached):
-            for table, (hits, reads) in store.take_cache_counts().items():
-                counts.cache_hits[table.name] += hits
-                counts.cache_reads[table.name] += reads
+            for stored, (hits, reads) in store.take_cache_counts().items():
+                counts.cache_hits[stored.name] += hits
+                counts.cache_reads[stored.name] += reads
         return counts

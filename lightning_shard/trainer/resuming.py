@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict, TypeGuard
+from typing import Any, Literal, Protocol, TypedDict, TypeGuard
 
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch
@@ -19,9 +19,6 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_shard.trainer import patches
-
-if TYPE_CHECKING:
-    from lightning.pytorch.loops import _FitLoop
 
 RESUME_POINT = "lightning_shard.resume_point"  # a key in the fit loop's state, which Lightning ignores
 
@@ -55,15 +52,6 @@ def stateful_loaders(trainer: Trainer) -> list[Stateful]:
 def set_epoch(loader: object, trainer: Trainer) -> None:
     """Lightning starts a resumed fit's loaders before it tells their samplers the epoch."""
     _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.state_dict()["current"]["processed"])
-
-
-def count_epoch_as_started(loop: _FitLoop) -> None:
-    """Before an epoch's batches, if Lightning has entered the epoch without counting it."""
-    progress = loop.epoch_progress
-    counts = progress.state_dict()["total"]
-    if loop.restarted_mid_epoch and counts["started"] == counts["processed"]:
-        progress.increment_ready()
-        progress.increment_started()
 
 
 class Resumer:

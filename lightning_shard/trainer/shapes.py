@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_shard.comm.channel import Channel, outside_inference
+from lightning_shard.comm.channel import Channel
+from lightning_shard.comm.link import outside_inference
 from lightning_shard.weight.remote.encoding import digest
 
 

@@ -60,7 +60,7 @@ class Stage(ExitStack):
 
     # Checkpoints
 
-    def rewind_after_failure(self, checkpoint: dict[str, Any]) -> None:
+    def save_resume_point(self, checkpoint: dict[str, Any]) -> None:
         """Write into a checkpoint where a resumed fit must go on. Call it before `randomness.for_checkpoint`."""
         has_loop = "state_dict" in checkpoint.get("loops", {}).get("fit_loop", {})
         can_resume = has_loop and "optimizer_states" in checkpoint and self._trainer.state.fn == TrainerFn.FITTING

@@ -15,10 +15,10 @@ from typing import NoReturn
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_shard.comm.forks import Withheld
+from lightning_shard.comm.fork_memory import Withheld
 from lightning_shard.store import base, memory
 from lightning_shard.store.loans import lent_storages
-from lightning_shard.store.table import Table, table_of
+from lightning_shard.store.table import Table, table_of, tables_in
 from lightning_shard.weight.remote.service import engine_of
 from lightning_shard.weight.tensors import ShardedTensor
 
@@ -86,7 +86,7 @@ class _Fork:
 
 
 def _storages_to_withhold(loader: DataLoader) -> list[UntypedStorage]:
-    tables = [table for store in base.live_stores() for table in store.tables()]
+    tables = [table for store in base.live_stores() for table in tables_in(store)]
     by_address = {storage.data_ptr(): storage for storage in (*memory.tracked_storages(), *_gradient_storages(tables))}
     storages = list(by_address.values())
     if sum(storage.nbytes() for storage in storages) < SMALLEST:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard import compat
-from lightning_shard.store.table import Source, Table, read_shard, table_of
+from lightning_shard.store.source import Source, read_shard
+from lightning_shard.store.table import Table, table_of
 from lightning_shard.weight.reads import GraphStorage, pin
 from lightning_shard.weight.remote.arrays import Array
 from lightning_shard.weight.remote.encoding import digest

@@ -65,7 +65,12 @@ def _handler_for(call: Call) -> Handler | None:
         return indexing.add_sparse
     if name in names.POINTWISE_IN_PLACE or (name == "renorm_" and maps.renorms_rows(call)):
         return writes.in_place
-    return HANDLERS.get(name)
+    if name in HANDLERS:
+        return HANDLERS[name]
+    for view in views_in((call.args, call.kwargs)):
+        if name in view.service.extra_handlers:
+            return view.service.extra_handlers[name]
+    return None
 
 
 def _by_position(call: Call) -> Call:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
-from lightning_shard.lookup.engine import users_frame
+from lightning_shard.lookup.call_sites import users_frame
 from lightning_shard.lookup.pending import plain
 from lightning_shard.weight.reads import read, read_rows
 from lightning_shard.weight.remote.nodes import Weight

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard import compat
-from lightning_shard.comm.channel import RankError
+from lightning_shard.comm.link import RankError
 from lightning_shard.store.table import table_of
 from lightning_shard.tensors.wrappers import Wrapper
 from lightning_shard.weight import maps
@@ -17,7 +17,7 @@ from lightning_shard.weight.dispatch import dispatch
 from lightning_shard.weight.reads import ALWAYS_FITS, pin, read
 from lightning_shard.weight.remote.nodes import Weight
 from lightning_shard.weight.remote.service import LazyStorage
-from lightning_shard.weight.tracing import refuse_tracing
+from lightning_shard.weight.tracing import check_before_use
 from lightning_shard.weight.views import Call, View, contiguous_strides
 
 _CPU = torch.device("cpu")
@@ -64,7 +64,7 @@ def unwrap(tensor: Any) -> Any:
         return tensor
     table = table_of(tensor)
     if table is not None:
-        refuse_tracing(table)
+        check_before_use(table)
         return view_of(tensor)
     view = tensor.lazy_view
     if tensor.hooked_stand_in is not None and torch.is_grad_enabled():

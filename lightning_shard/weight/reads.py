@@ -12,10 +12,11 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.compat import plainly
-from lightning_shard.lookup.engine import call_site
+from lightning_shard.lookup.call_sites import call_site
 from lightning_shard.lookup.pending import plain
 from lightning_shard.plan.sizes import format_size
-from lightning_shard.store.gradients import read_replica
+from lightning_shard.store.loans import lend
+from lightning_shard.store.replicas import read_replica
 from lightning_shard.weight.remote.gradients import Backpropagate, RowGradient
 from lightning_shard.weight.remote.nodes import (
     Constant,
@@ -113,6 +114,8 @@ def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | 
     if whole is None and (is_replica or mesh.size == 1):
         block = service.arrays.of(leaf).block
         if not block.is_sparse and block.device == mesh.device and block.dtype == leaf.dtype:
+            if not isinstance(leaf, Weight):  # which `Table.has_alias` watches
+                block = lend(block)
             return block.view(leaf.shape)
         if is_replica and block.is_sparse:
             return block.to_dense()

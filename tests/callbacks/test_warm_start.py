@@ -165,21 +165,36 @@ class Both:
         raise AssertionError("A warm start fills the leaves itself.")
 
 
-def without_wrapped_names(model):
-    """Its checkpoint is like one of release 0.2.0, or of another strategy."""
-    model.on_save_checkpoint = lambda checkpoint: checkpoint.update({WRAPPED_GROUPS: {}})
-    return model
+def through_named_wrappers(folder):
+    old_rows, rows = {"user": 20, "shop": 20, "item": 20}, {"item": 31, "user": 22, "city": 5}
+    save_monday(Split(old_rows, Both), folder / "a", ROWS)
+    old = train_plainly(Split(old_rows, Both), 3, shop_batch)
+    trainer, _ = warm_fit(Split(rows, Both, seed=1), [WarmStart(folder / "a")], ROWS, strategy=PARTITIONED)
+    assert_trains_like(trainer, by_hand(Split(rows, Both, seed=1), old, first_sum=0.25))
+
+
+def test_state_inside_a_wrapper_follows_its_parameters_names(ranks, tmp_path):
+    ranks(2).run(through_named_wrappers, tmp_path)
+
+
+def save_without_names(model, path):
+    """As release 0.2.0 saved a wrapper, or as another strategy does."""
+    save_monday(model, sharded := path.with_suffix(".sharded"), ROWS)
+    if rank() == 0:
+        consolidate(sharded, path)
+        torch.save({key: value for key, value in torch.load(path).items() if key != WRAPPED_GROUPS}, path)
+    torch.distributed.barrier()
 
 
 def through_wrappers(folder):
     old_rows, rows = {"user": 20, "shop": 7, "item": 20}, {"item": 31, "user": 22, "city": 5}
-    save_monday(without_wrapped_names(Split(old_rows, Both)), folder / "a", ROWS)
+    save_without_names(Split(old_rows, Both), folder / "a")
     old = train_plainly(Split(old_rows, Both), 3, shop_batch)
     trainer, _ = warm_fit(Split(rows, Both, seed=1), [WarmStart(folder / "a")], ROWS, strategy=PARTITIONED)
     assert_trains_like(trainer, by_hand(Split(rows, Both, seed=1), old, first_sum=0.25))
 
     # The dropped table has the shape of the others, and could have been anywhere in the list.
-    save_monday(without_wrapped_names(Split(MONDAY, Both)), folder / "b", ROWS)
+    save_without_names(Split(MONDAY, Both), folder / "b")
     _, lines = warm_fit(Split(rows, Both), [WarmStart(folder / "b")], ROWS)
     assert rank() or any(line.startswith("tables.user") and "cannot be told from others" in line for line in lines)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from lightning_shard.comm.asking import LookupHeader, RouteSize
 from lightning_shard.comm.encoding import decode, encode
+from lightning_shard.comm.request_headers import LookupHeader, RouteSize
 
 
 class Colour(IntEnum):

@@ -71,3 +71,16 @@ def test_files_without_the_settings_still_open(trained, tmp_path):
     consolidate(old, tmp_path / "int8.ckpt", "int8", tables=["user", "words"])
     served = load_quantized(Catalog("meta"), tmp_path / "int8.ckpt")
     torch.testing.assert_close(served.user.items(), trained.user.items(), atol=0.05, rtol=0)
+
+
+def test_a_quantized_file_is_checked_for_its_padding_key_if_it_records_one(trained, tmp_path):
+    state = trained.state_dict()
+    for name, settings in (("new", state["user.settings"]), ("old", state["user.settings"][:18].clone())):
+        torch.save({"state_dict": state | {"user.settings": settings}}, tmp_path / "floats.ckpt")
+        consolidate(tmp_path / "floats.ckpt", tmp_path / f"{name}.ckpt", "int8", tables=["user", "words"])
+    model = Catalog()
+    model.user = KeyedEmbedding(256, 7)
+    with pytest.raises(ValueError, match="has padding_key=None and was saved with padding_key=-1"):
+        load_quantized(model, tmp_path / "new.ckpt")
+    keys, _ = load_quantized(model, tmp_path / "old.ckpt").user.items()
+    assert set(keys.tolist()) == set(trained.user.items()[0].tolist())

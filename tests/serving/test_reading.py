@@ -55,10 +55,10 @@ def test_lightnings_own_method_opens_a_directory(saved, trained, map_location):
         assert_equal(dict(model.state_dict()), dict(trained.state_dict()))
 
 
-def test_lightnings_own_method_opens_a_url_and_keeps_its_errors_for_other_paths(saved, trained, tmp_path):
+def test_lightnings_own_method_opens_a_url_and_refuses_other_paths(saved, trained, tmp_path):
     fsspec.filesystem("memory").put(str(saved), url := f"memory://{tmp_path.name}/a.ckpt", recursive=True)
     assert_equal(Catalog.load_from_checkpoint(url).item.weight, trained.item.weight)
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(CheckpointError, match="is not a checkpoint directory"):
         Catalog.load_from_checkpoint(tmp_path)
     with pytest.raises(FileNotFoundError):
         Catalog.load_from_checkpoint(tmp_path / "absent.ckpt")
@@ -70,7 +70,11 @@ def test_a_folder_of_checkpoints_is_named_with_what_it_holds(saved, tmp_path):
     (tmp_path / "logs").mkdir()
     fsspec.filesystem("memory").put(str(tmp_path), url := f"memory://{tmp_path.name}", recursive=True)
     for folder in (tmp_path, url):
-        for attempt in (partial(load_from_checkpoint, Catalog), partial(read_table, name="item")):
+        for attempt in (
+            Catalog.load_from_checkpoint,
+            partial(load_from_checkpoint, Catalog),
+            partial(read_table, name="item"),
+        ):
             with pytest.raises(CheckpointError, match=r"folder of checkpoints\. .*: 'best\.ckpt', 'monday'\.$"):
                 attempt(folder)
 

@@ -15,6 +15,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -26,7 +28,6 @@ from torch import nn
 
 import lightning_shard
 from lightning_shard import KeyedEmbedding, load_from_checkpoint, load_quantized, read_table
-from lightning_shard.checkpoint import moved_modules
 from tests.models import Batches, make_trainer
 
 HERE = Path(__file__).parent
@@ -43,7 +44,6 @@ both_releases = pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
 
 
 def unpack(version, folder):
-    moved_modules.register_old_paths()
     shutil.unpack_archive(HERE / f"release_{version}.tar.gz", folder)
     return json.loads((folder / "values.json").read_text())
 
@@ -86,8 +86,13 @@ def test_a_checkpoint_opens_with_the_packages_objects_among_its_hyperparameters(
         assert hparams.table.min_count == 2 and hparams.table(torch.tensor([7])).tolist() == [[0.5] * 4]
 
 
+def test_lightnings_own_loader_opens_a_consolidated_file(tmp_path):
+    values = unpack("0.2.0", tmp_path)
+    with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
+        assert Stored.load_from_checkpoint(tmp_path / "whole.ckpt").item.weight.tolist() == values["item"]
+
+
 def resume(path, version):
-    moved_modules.register_old_paths()
     callbacks = [lightning_shard.Reshard(at={1: {"item": {"sharding": "table_wise"}}}), lightning_shard.Rebalance(2)]
     others = {}
     if version == "0.2.0":
@@ -121,6 +126,14 @@ def test_modules_and_state_dicts_open_with_torch_load(tmp_path):
     served = torch.load(tmp_path / "served.pt", weights_only=False)
     assert served["item"](torch.arange(5)).tolist() == values["served"]
     assert torch.load(tmp_path / "served_state.pt", weights_only=True)["item.weight"].tolist() == values["served"]
+
+
+@pytest.mark.slow
+def test_a_pickle_opens_in_a_program_that_has_not_imported_the_package(tmp_path):
+    values = unpack("0.2.0", tmp_path)
+    program = "import sys, torch; print(torch.load(sys.argv[1], weights_only=False).items()[0].tolist())"
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "keyed.pt"], text=True)
+    assert json.loads(output) == values["keys"]
 
 
 def test_a_keyed_table_of_0_2_0_is_read_only_with_its_max_idle_steps(tmp_path):

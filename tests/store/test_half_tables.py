@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
 
-from lightning_shard import Rebalance, Reshard, WarmStart, load_from_checkpoint
+from lightning_shard import Rebalance, Reshard, WarmStart, consolidate, load_from_checkpoint
 from tests.examples import as_a_program
 from tests.half import assert_rounded_alike, half, rounding, rounding_writes, tables_in, to_nearest
 from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.models import Batches, Zoo, everywhere, fit, loader, make_trainer, train_plainly
-from tests.ranks import SIMULATED, world
+from tests.ranks import SIMULATED, rank, world
 from tests.whole import LAYOUTS, Recommender, batch_of, calling, gathering, named, small_tiles, tie, tied_loss
 
 NO_COMPILING = {"kernel": "torch"}  # of numba's loops, for tables that are not half-size
@@ -146,6 +146,36 @@ def checkpoints(folder):
 
 def test_a_resume_continues_exactly_and_checkpoints_load_across_dtypes(ranks, tmp_path):
     ranks(2).run(checkpoints, tmp_path)
+
+
+def shrink(model):
+    with torch.no_grad():
+        model.item.weight.mul_(0.999)
+
+
+def writes_around_a_save(folder):
+    def writing(**hooks):
+        """The write at a batch's end and that at the next one's start have the same `global_step`."""
+        return [calling(on_train_batch_start=shrink, on_train_batch_end=shrink, **hooks)]
+
+    def save(model):
+        if model.global_step == 2:
+            model.trainer.save_checkpoint(folder / "a")
+
+    expected = weights(fit(Zoo(), half(), callbacks=writing()))
+    assert_equal(weights(fit(Zoo(), half(), callbacks=[*writing(), calling(on_train_batch_end=save)])), expected)
+    fit(Zoo(), half(), steps=2, callbacks=writing()).save_checkpoint(folder / "b")
+    if rank() == 0:
+        consolidate(folder / "b", folder / "b.ckpt")
+    torch.distributed.barrier()
+    for name, layout, check in (("b", "row_wise", assert_equal), ("b.ckpt", "column_wise", assert_rounded_alike)):
+        trainer = make_trainer(half(layout), max_epochs=2, callbacks=writing())
+        trainer.fit(Zoo(seed=1), loader(2, first=2), ckpt_path=folder / name)
+        check(weights(trainer), expected)
+
+
+def test_a_resume_between_two_writes_of_one_step_continues_exactly(ranks, tmp_path):
+    ranks(2).run(writes_around_a_save, tmp_path)
 
 
 def moves():

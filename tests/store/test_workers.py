@@ -161,6 +161,11 @@ def keeps_an_alias(optimizer, storage):
         with warnings.catch_warnings(action="error", category=UserWarning):  # once it has gone, all is withheld again
             assert "cannot be used" in in_worker(partial(look_up, model.tables[0]))
 
+    for whole in (weight.detach(), state[weight][name], weight.grad.to_dense()):
+        kept = [whole.numpy()]
+        with warnings.catch_warnings(action="ignore"):
+            assert in_worker(partial(sum_of, kept)) == sum_of(kept)
+
     with trainer.strategy.local_shards():
         kept = [weight.data]
     trainer.strategy.reshard(everywhere("column_wise", storage="device" if storage == "host" else "host"))

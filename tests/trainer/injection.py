@@ -51,17 +51,17 @@ PHASES = {
         "lightning_shard.reshard.relocation.build_stores",
         "lightning_shard.reshard.relocation.layout_of",
         "lightning_shard.reshard.relocation.transfer",
-        "lightning_shard.reshard.transfer._swap",
+        "lightning_shard.reshard.transfer.exchange",
         "lightning_shard.lookup.engine.LookupEngine.reset",
     ],
     "save": [
         "on_save_checkpoint",
-        "lightning_shard.checkpoint.local.prepare",
+        "lightning_shard.checkpoint.local.LocalDirectory.prepare",
         "lightning_shard.checkpoint.writer._write_items",
         "lightning_shard.comm.channel.Channel.gather_unannounced",
         "lightning_shard.checkpoint.writer._write_metadata",
-        "lightning_shard.checkpoint.local._move_into",
-        "lightning_shard.checkpoint.local.clean_up",
+        "lightning_shard.checkpoint.local.LocalDirectory._move_into",
+        "lightning_shard.checkpoint.local.LocalDirectory.clean_up",
     ],
 }
 ON_RANK_0 = ("prepare", "_write_metadata", "_move_into", "clean_up")

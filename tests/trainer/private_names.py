@@ -72,10 +72,14 @@ PATCHES = [
     # torch, for good
     Patch(lambda: torch.Tensor, "data", None, "`other.data = weight` would leave a tensor without memory"),
     Patch(lambda: torch.Tensor, "set_", None, "so would `other.set_(weight)`"),
+    # torch, for good from the first meta table on. See Note [Writes to meta tables are counted].
+    Patch(lambda: torch.nn.Embedding, "reset_parameters", "self", "a table's own: later writes must be told from it"),
+    Patch(lambda: torch.Tensor, "data", None, "writes through it leave no other trace"),
+    Patch(lambda: torch.nn.init, "_no_grad_trunc_normal_", "tensor mean std a b", "it skips a meta tensor"),
+    Patch(lambda: torch.Tensor, "ndimension", None, "`orthogonal_` and `sparse_` ask nothing else of a meta tensor"),
     # torch, while a model is built
     Patch(lambda: torch.nn.Embedding, "__init__", "self num_embeddings embedding_dim", "it allocates the whole table"),
     Patch(lambda: torch.nn.EmbeddingBag, "__init__", "self num_embeddings embedding_dim", "it does too"),
-    Patch(lambda: torch.nn.Parameter, "data", None, "writes through it to a meta table leave no other trace"),
     Patch(lambda: torch.nn.init, "_no_grad_trunc_normal_", "tensor mean std a b", "it reads its samples back"),
     # torch, during a run
     Patch(lambda: torch.autograd.Function, "apply", None, "it bypasses `__torch_function__`"),
@@ -106,7 +110,6 @@ PATCHES = [
     Patch(in_trainer("_logger_connector"), "on_batch_end", "", "no hook follows the module's `on_train_batch_end`"),
     Patch(EPOCH_LOOP, "_broadcast_sigterm_tensor", "", "a collective before every batch, without a header"),
     Patch(EPOCH_LOOP, "_should_check_val_fx", "data_fetcher", "each rank reads its own clock"),
-    Patch(in_trainer("fit_loop"), "advance", "", "Lightning may enter a resumed epoch without counting it"),
     Patch(in_trainer("fit_loop"), "on_advance_end", "", "a resumed epoch without batches has no outputs for its hooks"),
     Patch(in_trainer("fit_loop"), "on_run_end", "", "background saves must end before the `on_train_end` hooks"),
     Patch(in_trainer("_data_connector"), "_resolve_sampler", "dataloader", "a batch sampler may hide its result"),
@@ -123,10 +126,8 @@ PATCHES = [
     Patch(trainer, "save_checkpoint", "filepath", "SLURM's handler cannot requeue an evaluation without it"),
     # Lightning's checkpoints, during a run or a load
     Patch(ModelCheckpoint, "_find_last_checkpoints", "trainer", "it drops a URL's protocol"),
-    Patch(ModelCheckpoint, "_fs", None, "it takes a failed request for an empty folder"),
     Patch(ModelCheckpoint, "file_exists", "filepath trainer", "it knows of no save in the background"),
     Patch(lambda: ModelCheckpoint, "_link_checkpoint", "trainer filepath linkpath", "it would link before the commit"),
-    Patch(ModelCheckpoint, "_remove_checkpoint", "trainer filepath", "it removes a link's target too early"),
     Patch(ModelCheckpoint, "_should_remove_checkpoint", "trainer previous current", "it spares no URL of another run"),
     Patch(lightning("callbacks.model_checkpoint"), "get_filesystem", "path", "it takes no `storage_options`"),
     Patch(CONNECTOR, "get_filesystem", "path", "it takes a partial directory for a checkpoint"),
@@ -184,9 +185,8 @@ PRIVATE = [
     Private(lambda: torch.optim.SGD([tensor()]), "_optimizer_state_dict_pre_hooks _optimizer_step_pre_hooks",
             "to tell a wrapper that skips `Optimizer.__init__`"),
     Private(lambda: torch.optim.Adam([tensor()], fused=True), "_step_supports_amp_scaling", "it unscales by itself"),
-    Private(lambda: torch, "_foreach_add_ _foreach_mul_ _foreach_copy_ _foreach_clamp_min_ _foreach_clamp_max_",
+    Private(lambda: torch, "_foreach_add_ _foreach_copy_ _foreach_clamp_min_ _foreach_clamp_max_",
             "one call for all tables, where the public operators take one for each"),
-    Private(lambda: torch, "_fused_adagrad_", "one pass over the rows, where the public operators take four"),
     Private(lambda: torch.utils.data.DataLoader([]), "_iterator", "whether persistent workers are running"),
     # torch.distributed
     Private(imported("torch.distributed.distributed_c10d"), "_world", "the only list of this rank's groups"),
@@ -218,7 +218,7 @@ PRIVATE = [
     Private(CONNECTOR, "_CheckpointConnector", "the owner of a patch"),
     Private(lambda: StochasticWeightAveraging(0.1), "_average_model", "its copy of the model gets sharded tables"),
     # Lightning: loops
-    Private(in_trainer("fit_loop"), "_combined_loader _data_fetcher _skip_backward restarted_mid_epoch",
+    Private(in_trainer("fit_loop"), "_combined_loader _data_fetcher _skip_backward",
             "to resume the loaders, and to tell a batch without a backward pass"),
     Private(EPOCH_LOOP, "_num_ready_batches_reached val_loop batch_progress restarting", "where a fit stands"),
     Private(imported("lightning.fabric.utilities.data"), "_set_sampler_epoch", "Lightning sets the epoch too late"),

@@ -56,7 +56,7 @@ def test_ctrl_c_during_backward_lets_the_batch_end_and_saves_it(pool, tmp_path, 
 
 
 def test_a_reshard_that_fails_on_all_ranks_is_undone_and_the_step_before_it_is_saved(pool, tmp_path):
-    endings, steps = run_case(pool, Case("lightning_shard.reshard.transfer._swap", "error", (0, 1)), tmp_path)
+    endings, steps = run_case(pool, Case("lightning_shard.reshard.transfer.exchange", "error", (0, 1)), tmp_path)
     assert (endings, steps["last.ckpt"]) == (("ValueError: no luck",) * 2, 3)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard.comm import connections
-from lightning_shard.comm.order import CollectiveCounter, Counts
+from lightning_shard.comm.collective_counts import CollectiveCounter, Counts
 from lightning_shard.weight.remote.requests import Reduce
 from tests.models import assert_same, fit, train_plainly
 from tests.ranks import SIMULATED, Hardware, Ranks, rank

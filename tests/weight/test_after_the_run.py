@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_shard import KeyedEmbedding, RankError, cross_entropy, top_k
-from lightning_shard.comm import standby, wishes
+from lightning_shard.comm import standby, standby_status
 from lightning_shard.weight import reads
 from lightning_shard.weight.remote import requests
 from tests.legs import contents
@@ -241,7 +241,7 @@ def writes_alone():
         (model.item if rank() else model.user).weight.data.zero_()
     dist.barrier()
     if rank() == 1:
-        with refused("did not get there"), mock.patch.object(wishes, "WRITE_PATIENCE", 0.3):
+        with refused("did not get there"), mock.patch.object(standby_status, "WRITE_PATIENCE", 0.3):
             model.item.weight.data.zero_()
     else:
         time.sleep(1.5)

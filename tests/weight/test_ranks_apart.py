@@ -165,6 +165,8 @@ def after_the_run():
     for capture in captures:
         with pytest.raises(Exception, match=r"unshard\(\)"):
             capture(model.item, (ids,))
+    with pytest.raises(RuntimeError, match=r"unshard\(\)"):
+        torch.fx.symbolic_trace(model.item)
     with pytest.raises(ValueError, match=r"To resize a table, call `strategy.unshard\(\)`"):
         model.item.weight.data = torch.zeros(ITEMS + 1, WIDTH)
     trainer.strategy.unshard()

@@ -105,6 +105,12 @@ def fill_after_assigning_the_gradient(model):
     values.add_(1)
 
 
+def fill_after_loading(model):
+    values = torch.zeros(ITEMS, WIDTH)
+    model.item.load_state_dict({"weight": values}, assign=True)
+    values.add_(1)
+
+
 def assign_one_buffer_again(model):
     buffer = torch.zeros(ITEMS, WIDTH)
     for value in (0.1, 0.2):
@@ -117,6 +123,7 @@ def assign_one_buffer_again(model):
 def writes_to_what_was_assigned():
     hooks = [
         calling(on_train_start=fill_after_assigning),
+        calling(on_train_start=fill_after_loading),
         calling(on_train_start=fill_the_array_after_assigning),
         calling(on_after_backward=fill_after_assigning_the_gradient),
     ]

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from lightning_shard.store.table import Source, Table
+from lightning_shard.store.source import Source
+from lightning_shard.store.table import Table
 
 
 class Local:

@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.lookup.engine import CallSite
+from lightning_shard.lookup.call_sites import CallSite
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.weight.remote.encoding import decode
 from lightning_shard.weight.remote.requests import Request

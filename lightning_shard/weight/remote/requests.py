@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm import wire
-from lightning_shard.comm.channel import LOOKUP_PRIORITY
 from lightning_shard.comm.rectangles import Delivery, deliver
+from lightning_shard.comm.request_headers import LOOKUP_PRIORITY
 from lightning_shard.plan.placement import Shard
 from lightning_shard.store.gradients import touched_rows
 from lightning_shard.weight.remote.arrays import Array, Arrays, shape_of, shard_on, whole, within

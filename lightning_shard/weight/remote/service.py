@@ -19,10 +19,11 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
-from lightning_shard.comm.asking import RequestHeader
 from lightning_shard.comm.channel import Channel, JointWrite
+from lightning_shard.comm.request_headers import RequestHeader
 from lightning_shard.compat import plainly
-from lightning_shard.lookup.engine import CallSite, LookupEngine, call_site
+from lightning_shard.lookup.call_sites import CallSite, call_site
+from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.phase import Phase
 from lightning_shard.store.table import Table
 from lightning_shard.tensors import scratch
@@ -119,6 +120,8 @@ class Service:
         self.budget: int | None = None  # the bytes that the plan may use of a device
         self.gradients: dict[Hashable, Any] = {}  # requests that the running backward pass has recorded
         self.queries: Counter[str] = Counter()  # that this rank has scored against each table
+        # For torch functions, by name, from the layers above `weight/`. The runtime sets them.
+        self.extra_handlers: Mapping[str, Callable[..., object]] = {}
         self.is_quiet = False  # gathers do not warn
         self.is_stepping_whole = False  # see Note [Other optimizers step whole tables]
         self.is_closed = False  # the model is plain again

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -137,7 +138,8 @@ def test_one_rank_resumes_exactly_too(ranks, tmp_path):
 
 @pytest.mark.gpu
 def test_dropout_on_cuda_resumes_exactly(gpus, tmp_path):
-    gpus.run(resumes_exactly, tmp_path, *CASES["mid-epoch"])
+    case = "mid-epoch" if find_spec("torchdata") else "last batch, shuffled"
+    gpus.run(resumes_exactly, tmp_path, *CASES[case])
 
 
 def repeats_a_failed_batch(folder):

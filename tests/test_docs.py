@@ -43,6 +43,17 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def test_the_notes_and_files_that_are_cited_exist():
+    package = ROOT / "lightning_shard"
+    sources = "\n".join(file.read_text() for file in package.rglob("*.py"))
+    architecture = (ROOT / "docs/architecture.md").read_text()
+    defined = set(re.findall(r'^ *(?:"""|# )?Note \[(.+)\]$', sources, flags=re.MULTILINE))
+    unwrapped = re.sub(r"\s*\n\s*(# )?", " ", sources + architecture)
+    assert set(re.findall(r"Note \[(.+?)\]", unwrapped)) - defined == {"..."}
+    paths = re.findall(r"`([\w/]+\.py|[\w/]+/)`", architecture)
+    assert [path for path in paths if not (package / path).exists() and not (ROOT / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

@@ -1,6 +1,6 @@
 """Patches of Lightning that stay for good, because what they mend can run before any strategy is built, or with none.
 
-Each changes only a call that would otherwise raise.
+Each changes only a call that would otherwise raise, or pass over a checkpoint because it is a directory.
 """
 
 from __future__ import annotations
@@ -13,24 +13,32 @@ from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from tempfile import NamedTemporaryFile
 from types import ModuleType
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 import fsspec
+import torch
 from fsspec.core import split_protocol
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_utilities import compare_version
 
+from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.destinations import local_path
+from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.serving import loading as serving
 from lightning_shard.serving.loading import names_a_directory
 from lightning_shard.trainer.packages import PACKAGES, Package
+
+if TYPE_CHECKING:
+    from lightning.pytorch.cli import LightningCLI
 
 
 def install() -> None:
     """Patch the Lightning packages that have been imported, and any other as soon as it is."""
     _patch_imported_packages()
-    waiting = {package.name for package in PACKAGES} - sys.modules.keys()
+    names = {name for package in PACKAGES for name in (package.name, f"{package.name}.cli")}
+    waiting = names - sys.modules.keys()
     if waiting:
         sys.meta_path.insert(0, _ImportWatcher(waiting))
 
@@ -40,10 +48,12 @@ def _patch_imported_packages() -> None:
         # `lightning` accepts any version of the standalone package beside it.
         if package.name in sys.modules and compare_version(package.name, operator.ge, "2.5.2"):
             _patch(package)
+            if cli := getattr(sys.modules.get(f"{package.name}.cli"), "LightningCLI", None):
+                _patch_cli(cli)
 
 
 class _ImportWatcher(MetaPathFinder):
-    """Python has no hook after an import. Importing the other package here would slow down every program's start."""
+    """Python has no hook after an import. Importing those modules here would slow down every program's start."""
 
     def __init__(self, names: set[str]) -> None:
         self._names = names
@@ -84,6 +94,34 @@ def _patch(package: Package) -> None:
         module._load_from_checkpoint = _opening_directories(module._load_from_checkpoint, load_directory)
     callback = package.get("callbacks.ModelCheckpoint")
     callback._ModelCheckpoint__init_ckpt_dir = _connecting_later(callback._ModelCheckpoint__init_ckpt_dir)
+
+
+@cache
+def _patch_cli(cli: type[LightningCLI]) -> None:
+    """LightningCLI takes the model's hyperparameters from `--ckpt_path`, but only if that is a file."""
+    stock = getattr(cli, "_parse_ckpt_path", None)
+    if stock is None:  # older releases take them from no checkpoint
+        return
+
+    @wraps(stock)
+    def parse_ckpt_path(self: LightningCLI) -> None:
+        subcommand = self.config.get("subcommand")
+        path = subcommand and self.config[subcommand].get("ckpt_path")
+        if not path or not os.path.isdir(path):
+            stock(self)
+            return
+        try:
+            with files.opened(path, self.config[subcommand].get("weights_only"), None) as saved:
+                outline = {"hyper_parameters": saved.contents.get("hyper_parameters", {})}
+        except CheckpointError:  # the Trainer reports it, when it loads the checkpoint
+            return
+        with NamedTemporaryFile() as file:
+            torch.save(outline, file.name)
+            self.config[subcommand]["ckpt_path"] = file.name
+            stock(self)
+        self.config[subcommand]["ckpt_path"] = path
+
+    cli._parse_ckpt_path = parse_ckpt_path  # type: ignore[method-assign]
 
 
 def _opening_directories(stock: Callable[..., object], load_directory: Callable[..., object]) -> Callable[..., object]:

@@ -140,6 +140,27 @@ def test_a_fit_resumes_on_another_number_of_devices(ranks, tmp_path):
     torch.testing.assert_close(resumed["weights"], uninterrupted["weights"], atol=1e-5, rtol=0)
 
 
+class Scaled(Model):
+    def __init__(self, scale: float = 1.0):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def scale_in_a_fit(folder, *arguments):
+    with as_a_program(folder):
+        return LightningCLI(
+            Scaled, args=["fit", *QUIET, STRATEGY, "--trainer.devices=1", *arguments]
+        ).model.hparams.scale
+
+
+@pytest.mark.skipif(not hasattr(LightningCLI, "_parse_ckpt_path"), reason="this Lightning reads no hyperparameters")
+def test_a_resume_takes_the_models_hyperparameters_from_the_directory(ranks, tmp_path):
+    ranks(1).run(scale_in_a_fit, tmp_path, "--model.scale=3", "--trainer.max_epochs=1")
+    (checkpoint,) = tmp_path.glob("lightning_logs/*/checkpoints/*.ckpt")
+    assert ranks(1).run(scale_in_a_fit, tmp_path, f"--ckpt_path={checkpoint}", "--trainer.max_epochs=2") == [3]
+    assert len(list(tmp_path.glob("lightning_logs/*/checkpoints/epoch=1-step=24.ckpt"))) == 1
+
+
 def help_for(folder, key, kind):
     return " ".join(output_of(folder, f"--trainer.{key}.help=lightning_shard.{kind.__name__}").split())
 

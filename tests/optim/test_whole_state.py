@@ -345,11 +345,13 @@ def evicts_keys():
     def batch(rank, step):
         return {"user": torch.arange(60) % 19, "item": torch.arange(60) + 100 * rank + 1000 * step}
 
-    for name in ("subclass", "adafactor"):
-        build = lambda model: setattr(model, "item", KeyedEmbedding(256, WIDTH))  # noqa: E731
-        model, reference = (Recommender(build=build, optimizer=OTHERS[name]) for _ in range(2))
-        assert_same(fit(model, {"item": LAYOUTS["row_wise"]}, 5, batch), train_plainly(reference, 5, batch), 1e-4)
+    build = lambda model: setattr(model, "item", KeyedEmbedding(256, WIDTH))  # noqa: E731
+    tables = {"item": LAYOUTS["row_wise"]}
+    model, reference = (Recommender(build=build, optimizer=OTHERS["subclass"]) for _ in range(2))
+    assert_same(fit(model, tables, 5, batch), train_plainly(reference, 5, batch), 1e-4)
+    with pytest.raises(ValueError, match="cannot be trained by Adafactor"):
+        fit(Recommender(build=build, optimizer=OTHERS["adafactor"]), tables, 5, batch)
 
 
-def test_a_new_key_starts_with_fresh_state_under_any_optimizer(ranks):
+def test_a_new_key_starts_with_fresh_state_under_any_optimizer_that_keeps_rows_apart(ranks):
     ranks(2).run(evicts_keys)

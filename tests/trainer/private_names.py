@@ -4,6 +4,7 @@
 """
 
 import inspect
+import operator
 import sys
 from collections import namedtuple
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.logger_connector import result as results
+from lightning_utilities import compare_version
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import Metric
 from torchmetrics.classification import BinaryAUROC
@@ -145,6 +147,10 @@ class Private(NamedTuple):
 
 
 # fmt: off
+if compare_version("lightning", operator.ge, "2.6.0"):
+    PATCHES.append(Patch(lightning("cli", "LightningCLI"), "_parse_ckpt_path", "self",
+                         "for good: it takes the model's hyperparameters only from a file"))
+
 PRIVATE = [
     # Python
     Private(lambda: sys, "_current_frames", "to see from another thread whether a rank waits in a collective"),

@@ -24,7 +24,7 @@ class Phase(Enum):
     FAILED = "the run has failed"
     # Activities
     EVALUATING = "an evaluation batch and its hooks are running"
-    FORWARD = "a step is running"
+    FORWARD = "a forward pass is running"
     ROUND = "rows are being exchanged"
     BACKWARD = "a backward pass and its hooks are running"
     AUTOGRAD = "gradients are being computed and sent"
@@ -71,7 +71,7 @@ class Phases:
         return self.state is not Phase.IDLE
 
     @property
-    def in_step(self) -> bool:
+    def in_forward_or_evaluation(self) -> bool:
         return Phase.FORWARD in self.activities or Phase.EVALUATING in self.activities
 
     def move_to(self, state: Phase) -> None:

@@ -42,7 +42,7 @@ def test_a_state_is_left_only_along_its_transitions():
 def test_activities_nest_unwind_on_an_error_and_refuse_a_move_inside_a_step():
     phases = Phases()
     with (
-        pytest.raises(RuntimeError, match="cannot enter PLACING while a step is running"),
+        pytest.raises(RuntimeError, match="cannot enter PLACING while a forward pass is running"),
         phases.entering(Phase.STEPPING),
         phases.entering(Phase.FORWARD),
         phases.entering(Phase.ROUND),

@@ -62,7 +62,8 @@ class Channel:
         self.data_group = mesh.data_group
         self._failures = FailureReporter(self.link)
 
-        # The model sets these. The second returns the ranks whose requests it has served.
+        # `LookupEngine.connect` and `Service.connect` set these to their own `_serve`. The second returns the ranks
+        # whose requests it has served.
         self.serve_lookups: Callable[[Sequence[LookupHeader]], None] | None = None
         self.serve_requests: Callable[[Mapping[int, RequestHeader]], Collection[int]] | None = None
         self._is_serving_requests = False
@@ -101,7 +102,7 @@ class Channel:
         """Around a change to this rank's shards that no other rank takes part in."""
         return _NOTHING
 
-    def request_rows(self, headers: Sequence[LookupHeader], where: str | None = None) -> list[LookupHeader]:
+    def open_round(self, headers: Sequence[LookupHeader], where: str | None = None) -> list[LookupHeader]:
         """Open a round. Returns what each rank asks of this one. `where` is the user's line, if it may ask alone."""
         payloads = [encode(header) for header in headers]
         while True:

@@ -321,7 +321,7 @@ class Responder:
         channel = self._open_channel(model)
         try:
             with self.lock, channel.on_own_stream():
-                channel.exchange_headers(_END_OF_SESSION)
+                channel.exchange_headers(_END_OF_SESSION)  # a rank that waits for headers answers those who ask
         except Exception as error:  # the ranks that asked raise it
             channel.report_failure(error)
 

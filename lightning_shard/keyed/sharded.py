@@ -63,7 +63,7 @@ class ShardedKeyed(ComputingWithWeight):
         arrays: dict[str, Tensor] = {}
         for name, dtype in table.policy.layout.items():
             leaf = Bookkeeping((table.rows,), dtype, table.name, name)
-            arrays[name] = ShardedTensor.of(View.to(table, leaf))
+            arrays[name] = ShardedTensor.of(View.of_table(table, leaf))
         return arrays
 
     def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:

@@ -35,8 +35,8 @@ def look_up(engine: LookupEngine, lookup: Lookup) -> Tensor:
 
     if table.replicated:
         # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
-        in_step = in_forward or engine.backward_pass is not None
-        if not (engine.lazy and in_step and lookup.pooling is None):
+        in_forward_or_evaluation = in_forward or engine.backward_pass is not None
+        if not (engine.lazy and in_forward_or_evaluation and lookup.pooling is None):
             with compat.plain_torch_functions():
                 return look_up_with_torch(lookup)
         # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
@@ -100,11 +100,11 @@ class _LookupFunction(torch.autograd.Function):
                     if ctx.engine.captured is not None:
                         ctx.engine.captured.append((ctx.lookup, gradient))
                     record = _record_once if torch.is_grad_enabled() else _record
-                    (learned_gradient,) = record(ctx, gradient)
+                    learned_gradient = record(ctx, gradient)
         return weight_gradient, learned_gradient, None, None, None, None
 
 
-def _record(ctx: Any, gradient: Tensor) -> tuple[Tensor | None]:
+def _record(ctx: Any, gradient: Tensor) -> Tensor | None:
     """Give the result's gradient to the backward pass, past autograd. Returns that of learned sample weights."""
     lookup: Lookup = ctx.lookup
     engine: LookupEngine = ctx.engine
@@ -125,7 +125,7 @@ def _record(ctx: Any, gradient: Tensor) -> tuple[Tensor | None]:
             lookup.check_inputs()
             backward_pass = engine.backward_pass or engine.require_backward_pass(table.name)
             backward_pass.record(lookup, gradient)
-    return (learned_gradient,)
+    return learned_gradient
 
 
 _record_once = once_differentiable(_record)  # under `create_graph`, it makes a second derivative raise

@@ -17,7 +17,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.request_headers import RouteSize
 from lightning_shard.compat import plain_torch_functions, profiler_label
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.messages import Message, gradient_dtype, label_routes, read_requests, route_sizes
+from lightning_shard.lookup.messages import Message, gradient_dtype, label_routes, route_sizes, served_routes
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.round import SavedRouting
 from lightning_shard.lookup.routed_ids import RoutedIds
@@ -73,14 +73,14 @@ class BackwardPass:
         forward: ForwardRecord,
         replicas: ReplicaGradients,
         is_one_pass: bool,
-        has_direct_gradients: Callable[[], bool],
+        collect_direct_gradients: Callable[[], bool],
     ) -> None:
-        """`is_one_pass` says that autograd runs just once. `has_direct_gradients` is asked when it has ended."""
+        """`is_one_pass` says that autograd runs just once. `collect_direct_gradients` is called when it has ended."""
         self._forward = forward
         self._channel = forward.channel
         self._replicas = replicas
         self.is_one_pass = is_one_pass
-        self._has_direct_gradients = has_direct_gradients
+        self._collect_direct_gradients = collect_direct_gradients
         self._recorded: dict[Lookup, Tensor] = {}  # [bags, cols] for each lookup in a sharded table
         self._routes: dict[int, RoutedIds] = {}  # by label
         self._rows: list[Tensor] | None = None  # each route's gradients, ready to travel
@@ -122,7 +122,7 @@ class BackwardPass:
             bits |= 1 << use_bits[TableUse(lookup.table, lookup.is_by_key)]
         uses = [(bits >> start) & _FIELD_MASK for start in range(0, len(use_bits), _BITS_IN_A_FIELD)]
         follows = self._routes is self._forward.last_round.routes
-        has_direct = self._has_direct_gradients()
+        has_direct = self._collect_direct_gradients()
         replica_sizes = self._replicas.sizes()
         return [
             GradientHeader(follows, has_direct, uses, replica_sizes, route_sizes(self._routes, rank))
@@ -160,7 +160,7 @@ class BackwardPass:
         # If every rank follows the last round, the owners still have the keys. Otherwise those travel again.
         with_keys = not all(header.follows_last_round for header in received)
         if with_keys:
-            requests = read_requests([header.routes for header in received], forward.stores)
+            requests = served_routes([header.routes for header in received], forward.stores)
         else:
             requests = forward.last_round.requests
 

@@ -64,10 +64,10 @@ class LookupEngine:
         self.saved_routing = SavedRouting()
         self.replicated_tables = [table for table in self.tables if table.replicated]
         self.saved_replica_routes: list[RoutedIds] = []
-        self.end_step()
+        self.end_forward()
 
-    def end_step(self) -> None:
-        """Drop the lookups that a failed step left queued."""
+    def end_forward(self) -> None:
+        """Begin new queues. A forward pass that has failed leaves lookups in the old ones."""
         self._queue = LookupQueue(self.flush)
         self._replica_queue = LookupQueue(self.flush_replicas)  # apart, since answering these takes no other rank
         self._rounds_in_step = 0
@@ -93,9 +93,9 @@ class LookupEngine:
             round_.route([*queue.lookups, *replica_queue.lookups])
             if replica_queue.lookups:  # first, since serving the other ranks may change their weights
                 self._answer_replicas(replica_queue, round_)
-            where = None if self.phases.in_step else str(call_site())
+            where = None if self.phases.in_forward_or_evaluation else str(call_site())
             with self.channel.session():
-                received = self.channel.request_rows(round_.headers(), where)
+                received = self.channel.open_round(round_.headers(), where)
                 self._exchange(round_, received)
             answers = round_.receive()
             queue.receive(answers)
@@ -169,14 +169,14 @@ class LookupEngine:
 
     @contextmanager
     def recording_gradients(
-        self, loss: Tensor, is_one_pass: bool, has_direct_gradients: Callable[[], bool]
+        self, loss: Tensor, is_one_pass: bool, collect_direct_gradients: Callable[[], bool]
     ) -> Iterator[BackwardPass]:
         """Around autograd's pass and the sending of its gradients. For the arguments, see `BackwardPass`."""
         record = ForwardRecord(
             self.channel, self.stores, self.wire_dtype, self.use_bits, self.unsummed, self.saved_routing
         )
         replicas = ReplicaGradients(self.replicated_tables, self.saved_replica_routes, self.unsummed)
-        running = BackwardPass(record, replicas, is_one_pass, has_direct_gradients)
+        running = BackwardPass(record, replicas, is_one_pass, collect_direct_gradients)
         self.saved_routing = SavedRouting()
         self.saved_replica_routes = []
         with ExitStack() as stack:

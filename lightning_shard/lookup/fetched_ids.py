@@ -36,7 +36,7 @@ class FetchedIds(RoutedIds):
             assert store.index is not None
             self._groups, distinct = store.index.group(keys, self._ids, store.layout.key_limit)
             uses = lengths_of(self._groups.offsets, len(keys))
-            self.sent_keys = torch.stack([distinct, uses], dim=1)
+            self.table_keys = torch.stack([distinct, uses], dim=1)
             return torch.searchsorted(self._groups.keys, edges).tolist()
 
         order = store.kernel.sort(keys, store.layout.key_limit)

@@ -65,18 +65,18 @@ class ServedRoute:
     slots: Tensor | None = None  # [keys]
     lengths: Tensor | None = None  # [rows]: of the bags, if this rank is to sum them
     per_sample_weights: Tensor | None = None  # [keys]
-    keys: Tensor | None = None  # [keys, 2]: see `RoutedIds.sent_keys`. `slots` then has their buckets
+    table_keys: Tensor | None = None  # [keys, 2]: see `RoutedIds.table_keys`. `slots` then has their buckets
 
     # What is kept for the gradients:
     order: KeyOrder | None = None  # of `slots`
-    found: FoundSlots | None = None  # for `keys`
+    found: FoundSlots | None = None  # for `table_keys`
 
     def answer(self) -> Tensor:
         """[rows, width]: the rows that were asked for, or the sums of their bags."""
         assert self.slots is not None
-        if self.keys is not None:
+        if self.table_keys is not None:
             assert self.store.index is not None
-            rows, self.found = self.store.index.read(self.store, self.slots, self.keys[:, 0].contiguous())
+            rows, self.found = self.store.index.read(self.store, self.slots, self.table_keys[:, 0].contiguous())
             return rows
         offsets = None if self.lengths is None else offsets_of(self.lengths)
         return self.store.read_rows(self.slots, offsets, self.per_sample_weights)
@@ -89,8 +89,8 @@ class ServedRoute:
 
     def pass_to_index(self, gradients: Tensor) -> None:
         """For the gradients of a lookup by key, whose keys may have no slots yet."""
-        assert self.slots is not None and self.keys is not None and self.store.index is not None
-        keys, counts = self.keys.T.contiguous()
+        assert self.slots is not None and self.table_keys is not None and self.store.index is not None
+        keys, counts = self.table_keys.T.contiguous()
         self.store.index.add_gradients(self.slots, keys, counts, gradients, self.found)
 
     def row_gradients(self, gradients: Tensor) -> RowGradients:
@@ -100,7 +100,7 @@ class ServedRoute:
         return RowGradients(self.slots, gradients, bag_of_slot, self.per_sample_weights, self.order)
 
 
-def read_requests(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence[RowStore]) -> dict[int, ServedRoute]:
+def served_routes(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence[RowStore]) -> dict[int, ServedRoute]:
     """What this rank is asked, by label."""
     ranks = len(sizes_by_rank)
     requests: dict[int, ServedRoute] = {}
@@ -135,21 +135,21 @@ class Message:
 
     def put_keys(self, route: RoutedIds) -> None:
         self.put(route.keys.to(route.store.layout.key_dtype), route.key_counts)
-        if route.sent_keys is not None:
-            self.put(route.sent_keys, route.key_counts)
+        if route.table_keys is not None:
+            self.put(route.table_keys, route.key_counts)
         if route.sent_lengths is not None:
             self.put(route.sent_lengths.int(), route.row_counts)
         if route.sent_weights is not None:
             self.put(route.sent_weights, route.key_counts)
 
-    def expect_keys(self, request: ServedRoute) -> None:
-        self.expect(request.key_counts, request.store.layout.key_dtype)
-        if request.kind.by_key:
-            self.expect(request.key_counts, torch.int64, 2)
-        if request.kind.pooled:
-            self.expect(request.row_counts, torch.int32)
-            if request.kind.weighted:
-                self.expect(request.key_counts, request.store.kind.dtype)
+    def expect_keys(self, served: ServedRoute) -> None:
+        self.expect(served.key_counts, served.store.layout.key_dtype)
+        if served.kind.by_key:
+            self.expect(served.key_counts, torch.int64, 2)
+        if served.kind.pooled:
+            self.expect(served.row_counts, torch.int32)
+            if served.kind.weighted:
+                self.expect(served.key_counts, served.store.kind.dtype)
 
     def send(self, meanwhile: Callable[[], None] | None = None) -> None:
         """The collective. Afterwards `take` gives what was expected, in the same order."""
@@ -160,12 +160,12 @@ class Message:
     def take(self) -> Tensor:
         return next(self._arrived)
 
-    def take_keys(self, request: ServedRoute) -> None:
-        first_key = self._channel.mesh.rank * request.store.layout.stride  # that of this rank's slot 0
-        request.slots = self.take().to(torch.int64, copy=True).sub_(first_key)
-        if request.kind.by_key:
-            request.keys = self.take()
-        if request.kind.pooled:
-            request.lengths = self.take().long()
-            if request.kind.weighted:
-                request.per_sample_weights = self.take()
+    def take_keys(self, served: ServedRoute) -> None:
+        first_key = self._channel.mesh.rank * served.store.layout.stride  # that of this rank's slot 0
+        served.slots = self.take().to(torch.int64, copy=True).sub_(first_key)
+        if served.kind.by_key:
+            served.table_keys = self.take()
+        if served.kind.pooled:
+            served.lengths = self.take().long()
+            if served.kind.weighted:
+                served.per_sample_weights = self.take()

@@ -17,7 +17,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.request_headers import LookupHeader
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.messages import Message, ServedRoute, label_routes, read_requests, route_sizes, row_dtype
+from lightning_shard.lookup.messages import Message, ServedRoute, label_routes, route_sizes, row_dtype, served_routes
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.lookup.routing import route_ids
 from lightning_shard.store.base import RowStore
@@ -42,7 +42,7 @@ class Round:
         self._lookups: Sequence[Lookup] = ()
         self.routes: list[RoutedIds] = []
         self._outgoing: dict[int, RoutedIds] = {}  # the routes that travel, by label
-        self._requests: dict[int, ServedRoute] = {}  # what this rank is asked, by label
+        self._served: dict[int, ServedRoute] = {}  # what this rank is asked, by label
         self._reply = Message(channel, "the rows of a lookup")
 
     def route(self, lookups: Sequence[Lookup]) -> None:
@@ -59,20 +59,20 @@ class Round:
 
     def send_ids(self, received: Sequence[LookupHeader]) -> None:
         """A collective. `received` has each rank's header for this one."""
-        self._requests = read_requests([header.routes for header in received], self._stores)
+        self._served = served_routes([header.routes for header in received], self._stores)
         with profiler_label("send_ids"):
             message = Message(self._channel, "the ids of a lookup")
             for route in self._outgoing.values():
                 message.put_keys(route)
-            for request in self._requests.values():
+            for request in self._served.values():
                 message.expect_keys(request)
             message.send()
-            for request in self._requests.values():
+            for request in self._served.values():
                 message.take_keys(request)
 
     def serve(self) -> int:
         """A collective: read the rows that were asked for, and send them back. Returns their count."""
-        requests = self._requests.values()
+        requests = self._served.values()
         with profiler_label("read_rows"):
             if not takes_cpu_path(self._channel.mesh.device):
                 self._stage_cached_rows()
@@ -88,13 +88,13 @@ class Round:
     def _stage_cached_rows(self) -> None:
         """Have the stores with a cache bring in the rows that are asked for, sharing their waits for the device."""
         slots_by_store: dict[RowStore, list[Tensor]] = {}
-        for request in self._requests.values():
+        for request in self._served.values():
             if request.slots is not None and not request.kind.by_key:
                 slots_by_store.setdefault(request.store, []).append(request.slots)
         read_together(store.stage(slots) for store, slots in slots_by_store.items())
 
     def _sort_for_backward(self) -> None:
-        trained = [request for request in self._requests.values() if request.kind.differentiable]
+        trained = [request for request in self._served.values() if request.kind.differentiable]
         stores = [request.store for request in trained]
         for request in trained:
             if stores.count(request.store) == 1:  # several requests' gradients for one store are sorted together, later
@@ -118,5 +118,5 @@ class Round:
         return SavedRouting(
             [lookup for lookup in self._lookups if lookup.differentiable and not lookup.table.replicated],
             {label: route for label, route in self._outgoing.items() if route.kind.differentiable},
-            {label: request for label, request in self._requests.items() if request.kind.differentiable},
+            {label: request for label, request in self._served.items() if request.kind.differentiable},
         )

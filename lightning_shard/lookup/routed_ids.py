@@ -58,7 +58,7 @@ class RoutedIds:
     row_counts: list[int]  # the rows that each owner returns, and so the gradients that it gets
     sent_lengths: Tensor | None = None  # [rows]: of the bags that the owners sum
     sent_weights: Tensor | None = None  # [keys]: the sample weights in those bags
-    sent_keys: Tensor | None = None  # [keys, 2]: each of a keyed table's own keys, and how often it was looked up
+    table_keys: Tensor | None = None  # [keys, 2]: each of a keyed table's own keys, and how often it was looked up
 
     trained: list[tuple[Table, slice]]  # in a replicated store: the parts of `keys` that get gradients
 

@@ -146,7 +146,7 @@ class TableState:
         assert whole_shape is not None
         leaf = service.new_state(table, whole_shape, view.dtype)
         service.arrays.states[leaf.number] = beside(table, view)
-        lazy_view = View.to(table, leaf)
+        lazy_view = View.of_table(table, leaf)
         if tensor is None:
             tensor = ShardedTensor.of(lazy_view.in_shape(shape))
         self.of(table)[name] = tensor

@@ -16,7 +16,7 @@ from lightning_shard.nn.kind import BackwardHooks
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.runtime.dense import DenseBackend
 from lightning_shard.store.table import Table
-from lightning_shard.weight.gradients import has_direct_gradients, run_gradient_hooks
+from lightning_shard.weight.gradients import collect_direct_gradients, run_gradient_hooks
 from lightning_shard.weight.remote.nodes import is_gradient
 
 
@@ -45,7 +45,7 @@ def backward_pass(sharded: ShardedModel, loss: Tensor, is_one_pass: bool, dense:
             for table in hooked:
                 stack.enter_context(compat.without_gradient_hooks(table.weight))
                 table.gradient.value = None
-        recording = engine.recording_gradients(loss, is_one_pass, partial(has_direct_gradients, service))
+        recording = engine.recording_gradients(loss, is_one_pass, partial(collect_direct_gradients, service))
         running = stack.enter_context(recording)
         with sharded.channel.waiting_for("the dense gradients"):
             yield

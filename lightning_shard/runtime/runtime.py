@@ -311,7 +311,7 @@ class Runtime:
                 yield
                 engine.flush()
             finally:
-                engine.end_step()
+                engine.end_forward()
                 self.channel.clock += 1
 
     @contextmanager
@@ -344,7 +344,7 @@ class Runtime:
     @property
     def at_step_boundary(self) -> bool:
         """Whether a move would leave no lookup and no gradient behind."""
-        if self.is_accumulating or self.phases.in_step or Phase.BACKWARD in self.phases:
+        if self.is_accumulating or self.phases.in_forward_or_evaluation or Phase.BACKWARD in self.phases:
             return False
         tables = [table for adapter in self.adapters for table in adapter.groups()]
         return not any(table.gradient.awaits_step for table in tables)

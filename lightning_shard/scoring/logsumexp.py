@@ -15,9 +15,9 @@ from lightning_shard.scoring.product import DenseParameter, Product, with_column
 from lightning_shard.scoring.requests import BackpropagateScores, Queries, Setting
 from lightning_shard.scoring.sharded_rows import ShardedRows
 from lightning_shard.scoring.tiles import LogSumExp, TiledScores, TileMasks
-from lightning_shard.weight.reads import GraphStorage, read
+from lightning_shard.weight.reads import GraphStorage, reached_tables, read
 from lightning_shard.weight.remote.gradients import Backpropagate
-from lightning_shard.weight.remote.nodes import Local, detached
+from lightning_shard.weight.remote.nodes import Local, tracking_only
 from lightning_shard.weight.remote.service import LazyStorage
 from lightning_shard.weight.views import View
 
@@ -26,6 +26,7 @@ class _Forward(NamedTuple):
     """What the backward pass needs of a logsumexp over sharded rows."""
 
     rows: GraphStorage
+    tables: list[str]  # that `rows` reads, and that are learned
     masks: TileMasks
     setting: Setting
     bias_parameter: DenseParameter | None
@@ -53,7 +54,7 @@ def logsumexp_of(product: Product) -> Tensor:
     if not (needs_gradient and torch.is_grad_enabled()):
         return totals
     rows = GraphStorage(service, sharded.view.storage.table, sharded.node)
-    forward = _Forward(rows, masks, sharded.setting, bias_parameter, totals, mean_rows)
+    forward = _Forward(rows, list(learned_tables), masks, sharded.setting, bias_parameter, totals, mean_rows)
     return _ShardedLogSumExp.apply(vectors, learned_bias, forward, *weights)
 
 
@@ -124,9 +125,7 @@ def _record_request(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor |
     bias_parameter = None
     if ctx.needs_input_grad[1] and compat.will_accumulate(ctx.next_functions[1][0]):
         bias_parameter = forward.bias_parameter
-    node = forward.rows.node
-    if not _reaches_a_table(ctx):
-        node = detached(node)
+    node = tracking_only(forward.rows.node, _reached_tables(ctx))
     of_vectors = of_bias = None
     with compat.plainly():
         if bias_parameter is not None or node.is_differentiable:
@@ -161,18 +160,18 @@ def _gradients_for_this_rank(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor
         of_vectors, of_rows = _through_dense_scores(vectors, rows, forward.masks, gradient)
     if engine.captured is not None:
         engine.captured.append((Backpropagate(kept.node, False, Local(None)), of_rows))
-    elif _reaches_a_table(ctx):
+    elif _reached_tables(ctx):
         engine.require_backward_pass(kept.table.name)
     if bias is None:
         return of_vectors, None
     return of_vectors, of_rows[:, -1].to(bias.dtype)
 
 
-def _reaches_a_table(ctx: Any) -> bool:
-    """Whether the running backward pass is meant to give one of the weights a gradient."""
+def _reached_tables(ctx: Any) -> set[str]:
+    forward: _Forward = ctx.forward_pass
     # `next_functions` has an entry for each input that is a tensor: the vectors, any bias, and then the weights.
-    first_weight = 1 if ctx.forward_pass.bias_parameter is None else 2
-    return any(compat.will_accumulate(node) for node, _ in ctx.next_functions[first_weight:])
+    first_weight = 1 if forward.bias_parameter is None else 2
+    return reached_tables(forward.rows.service, forward.tables, ctx.next_functions[first_weight:])
 
 
 def _gradient_of_vectors(mean_rows: Tensor, gradient: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ Backward only records. When it ends, the gradients travel once, are averaged ove
 `.grad` of each `Table.local`: sparse if the optimizer touches only used rows, dense otherwise. Accumulation,
 `zero_grad`, unscaling, clipping and `weight.grad` all find them there. A table that any rank used gets a gradient on
 every rank, even an empty one, or step counters would diverge. A store's gradients are views of one tensor.
+Under a row rule, that `.grad` is made only when someone asks: see Note [Gradients are built on demand].
 """
 
 from __future__ import annotations

@@ -49,6 +49,13 @@ def stateful_loaders(trainer: Trainer) -> list[Stateful]:
     return [loader for loader in combined.flattened if is_stateful(loader)]
 
 
+def _has_one_shot_loader(trainer: Trainer) -> bool:
+    """Whether a training loader is an iterator, such as a generator, which cannot start over."""
+    combined = trainer.fit_loop._combined_loader
+    assert combined is not None
+    return any(hasattr(loader, "__next__") for loader in combined.flattened)  # which an `EvenLoader` passes on
+
+
 def set_epoch(loader: object, trainer: Trainer) -> None:
     """Lightning starts a resumed fit's loaders before it tells their samplers the epoch."""
     _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.state_dict()["current"]["processed"])
@@ -128,5 +135,20 @@ class Resumer:
             patch.close()  # later epochs end as usual
             fit_loop.epoch_progress.increment_processed()
             fit_loop.epoch_progress.increment_completed()
+            if _has_one_shot_loader(self._trainer):
+                self._keep_loaders_running()
 
         patch.enter_context(patches.around(fit_loop, "on_advance_end", end_epoch))
+
+    def _keep_loaders_running(self) -> None:
+        """At the next epoch's start. Lightning has read a batch ahead, and would drop it if it started them again."""
+        epoch_loop = self._trainer.fit_loop.epoch_loop
+        patch = self._cleanup.enter_context(ExitStack())
+
+        def start_epoch(start: Callable[[object], None], data_fetcher: object) -> None:
+            patch.close()
+            epoch_loop.restarting = True
+            start(data_fetcher)
+            epoch_loop.restarting = False
+
+        patch.enter_context(patches.around(epoch_loop, "on_run_start", start_epoch))

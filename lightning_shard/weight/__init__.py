@@ -5,7 +5,8 @@ over the table, a `Node`. Torch calls `ShardedTensor.__torch_function__` (tensor
 view and calls `dispatch` (dispatch.py). That picks a handler by the function's name, or gathers (fallback.py).
 
 `weight.square().sum()`
-    1. `maps.pointwise` wraps the `Weight` leaf in a `Map` node, and returns a view of that. Nothing is computed.
+    1. `square` is in `names.POINTWISE`, so `maps.pointwise` wraps the `Weight` leaf in a `Map` node, and returns a view
+       of that. Nothing is computed.
     2. `reductions` calls `reads.reduce_rows`, which asks the ranks for a `Reduce` through `Service.ask`.
     3. On every rank, `Service._serve` calls `Reduce.run`, which evaluates the node on that rank's shard with a `Tiling`
        and exchanges the partial sums. The result is an ordinary tensor.

@@ -22,7 +22,7 @@ _ATTRIBUTES = {Weight: "data", Gradient: "grad"}
 def assign(table: Table, kind: type[Weight | Gradient], value: View | Tensor) -> None:
     """Call it under `plain_torch_functions`."""
     leaf = kind.of(table)
-    target = View.to(table, leaf).detach()
+    target = View.of_table(table, leaf).detach()
     service = target.service
     if isinstance(value, View) and _is_array_itself(value, service, leaf):
         return

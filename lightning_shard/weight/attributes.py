@@ -61,7 +61,7 @@ def _get_gradient(table: Table, tensor_class: type[LazyTensor]) -> Tensor | None
         return None
     gradient = _gradients.get(id(table))
     if gradient is None or not is_gradient_of_table(gradient):
-        gradient = tensor_class.of(View.to(table, Gradient.of(table)))
+        gradient = tensor_class.of(View.of_table(table, Gradient.of(table)))
         _gradients[id(table)] = gradient
     return gradient
 
@@ -140,7 +140,7 @@ def _set_data(tensor: LazyTensor, value: View | Tensor) -> None:
     if is_gradient_of_table(tensor):
         table = tensor.lazy_view.storage.table
         assign(table, Gradient, value)
-        tensor.become(View.to(table, Gradient.of(table)))
+        tensor.become(View.of_table(table, Gradient.of(table)))
         return
     if not _has_gradient_path(tensor.lazy_view):
         tensor.become(value.detach())

@@ -1,4 +1,4 @@
-"""What a backward pass does for whole tables: gradients of reads, hooks on weights, and `torch.autograd.grad`."""
+"""Gradients that autograd leaves on a table's parameter, hooks on weights, and `torch.autograd.grad`."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from lightning_shard.weight.writes import let_go
 _Read = Lookup | Backpropagate | RowGradient  # what a captured gradient belongs to
 
 
-def has_direct_gradients(service: Service) -> bool:
-    """When autograd has ended: whether this rank has gradients from computing with a table's `weight`."""
+def collect_direct_gradients(service: Service) -> bool:
+    """Record what autograd has left on the parameters. Returns whether this rank has gradients from any `weight`."""
     for table in service.engine.tables:
         # C++ code that was given a parameter itself, as by `torch.as_tensor`, leaves a whole gradient on it.
         if table.replicated:
@@ -124,7 +124,7 @@ def _table_gradient(
 def _gradient_of_reads(table: Table, captured: list[tuple[_Read, Tensor]], create_graph: bool) -> Tensor:
     """Each read of the table is made again, from its gathered weight."""
     with torch.enable_grad():
-        whole = read(View.to(table, Weight.of(table)))
+        whole = read(View.of_table(table, Weight.of(table)))
         results = [_read_again(source, table, whole) for source, _ in captured]
     gradients = [gradient.to(result.dtype) for result, (_, gradient) in zip(results, captured, strict=True)]
     return torch.autograd.grad(results, whole, gradients, create_graph=create_graph)[0]

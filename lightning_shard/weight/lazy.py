@@ -55,7 +55,7 @@ def view_of(tensor: LazyTensor) -> View:
     table = table_of(tensor)
     if table is None:
         return tensor.lazy_view
-    return View.to(table, Weight.of(table))
+    return View.of_table(table, Weight.of(table))
 
 
 def unwrap(tensor: Any) -> Any:

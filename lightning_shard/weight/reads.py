@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node as AutogradNode
 
 from lightning_shard import compat
 from lightning_shard.compat import plainly
@@ -34,6 +35,7 @@ from lightning_shard.weight.remote.nodes import (
     detached,
     evaluate,
     rows_of,
+    tracking_only,
 )
 from lightning_shard.weight.remote.requests import Fetch, Gather, Reduce, TouchedRows
 from lightning_shard.weight.remote.service import LazyStorage, Service
@@ -270,16 +272,32 @@ class _Read(NamedTuple):
     """What `_ReadFunction` keeps for the backward pass."""
 
     service: Service
-    table: str  # for errors
+    tables: list[str]  # whose weights are the function's inputs
     request_for: Callable[[Tensor], Backpropagate | RowGradient]  # takes the gradient of what was read
 
 
 def _link(
     service: Service, names: list[str], values: Tensor, request_for: Callable[[Tensor], Backpropagate | RowGradient]
 ) -> Tensor:
-    weights = [service.arrays.tables[name].weight for name in dict.fromkeys(names)]
+    names = list(dict.fromkeys(names))
+    weights = [service.arrays.tables[name].weight for name in names]
     with compat.outside_function_transforms():
-        return _ReadFunction.apply(_Read(service, names[0], request_for), [values], *weights)
+        return _ReadFunction.apply(_Read(service, names, request_for), [values], *weights)
+
+
+def reached_tables(
+    service: Service, names: Sequence[str], edges: Sequence[tuple[AutogradNode | None, int]]
+) -> set[str]:
+    """The tables that the running backward pass is meant to reach. `edges` lead to their weights, in the same order.
+
+    A table may have been frozen since the forward pass, or left out by `backward(inputs=...)`.
+    """
+    reached = set()
+    with compat.plain_torch_functions():
+        for name, (node, _) in zip(names, edges, strict=True):
+            if service.arrays.tables[name].weight.requires_grad and compat.will_accumulate(node):
+                reached.add(name)
+    return reached
 
 
 class _ReadFunction(torch.autograd.Function):
@@ -301,9 +319,17 @@ class _ReadFunction(torch.autograd.Function):
         if gradient is not None and engine.captured is not None:
             engine.captured.append((read.request_for(gradient), gradient))
         elif gradient is not None:
-            engine.require_backward_pass(read.table)
-            with plainly():
-                # A copy, since DDP may write to a dense gradient that autograd has aliased with this one.
-                copy = plain(gradient).to_dense().to(engine.channel.mesh.device, copy=True)
-                read.service.record(read.request_for(copy))
+            engine.require_backward_pass(read.tables[0])
+            if reached := reached_tables(read.service, read.tables, ctx.next_functions):
+                _record(read, gradient, reached)
         return (None,) * len(ctx.needs_input_grad)
+
+
+def _record(read: _Read, gradient: Tensor, tables: set[str]) -> None:
+    with plainly():
+        # A copy, since DDP may write to a dense gradient that autograd has aliased with this one.
+        copy = plain(gradient).to_dense().to(read.service.channel.mesh.device, copy=True)
+        request = read.request_for(copy)
+        if isinstance(request, Backpropagate):
+            request.node = tracking_only(request.node, tables)
+        read.service.record(request)

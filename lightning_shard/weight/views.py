@@ -33,7 +33,7 @@ class View:
         return View(storage, shape, contiguous_strides(shape), 0, True)
 
     @staticmethod
-    def to(table: Table, leaf: TableLeaf) -> View:
+    def of_table(table: Table, leaf: TableLeaf) -> View:
         """One of a table's own arrays."""
         storage = LazyStorage(service_of(table), table, leaf, is_alias=True)
         is_attached = isinstance(leaf, Weight) and table.weight.requires_grad

@@ -147,10 +147,9 @@ class Scaled(Model):
 
 
 def scale_in_a_fit(folder, *arguments):
+    arguments += (STRATEGY, "--trainer.strategy.kernel=torch", "--trainer.devices=1")
     with as_a_program(folder):
-        return LightningCLI(
-            Scaled, args=["fit", *QUIET, STRATEGY, "--trainer.devices=1", *arguments]
-        ).model.hparams.scale
+        return LightningCLI(Scaled, args=["fit", *QUIET, *arguments]).model.hparams.scale
 
 
 @pytest.mark.skipif(not hasattr(LightningCLI, "_parse_ckpt_path"), reason="this Lightning reads no hyperparameters")

@@ -31,7 +31,7 @@ PHASES = {
     "step": [
         "on_train_batch_start",
         "lightning_shard.lookup.round.route_ids",
-        "lightning_shard.lookup.round.read_requests",
+        "lightning_shard.lookup.round.served_routes",
         "lightning_shard.lookup.messages.ServedRoute.answer",
         "on_before_backward",
         "in_backward",

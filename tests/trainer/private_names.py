@@ -107,6 +107,7 @@ PATCHES = [
           "it resolves 'last' and 'hpc' before any hook of the strategy's"),
     # Lightning's loops, during a run. `trainer/patches.py` says why no callback stands in for these.
     Patch(EPOCH_LOOP, "advance", "data_fetcher", "no hook comes before a batch is fetched"),
+    Patch(EPOCH_LOOP, "on_run_start", "data_fetcher", "it would drop the batch read ahead from a resumed generator"),
     Patch(EPOCH_LOOP, "update_lr_schedulers", "interval update_plateau_schedulers",
           "a step is whole only after it, and before any callback saves"),
     Patch(in_trainer("_logger_connector"), "on_batch_end", "", "no hook follows the module's `on_train_batch_end`"),

@@ -152,7 +152,7 @@ def test_ctrl_c_ends_a_batch_that_is_stuck(ranks, tmp_path, presses):
 
 
 def saves_from_a_handler(folder):
-    trainer, real = make_trainer(MIXED), rounds.read_requests
+    trainer, real = make_trainer(MIXED), rounds.served_routes
 
     def signalled(*args):
         if rank() == 0 and trainer.global_step == 2:
@@ -160,7 +160,7 @@ def saves_from_a_handler(folder):
         return real(*args)
 
     signal.signal(signal.SIGUSR2, lambda *_: trainer.save_checkpoint(folder / "torn.ckpt"))
-    with mock.patch.object(rounds, "read_requests", signalled):
+    with mock.patch.object(rounds, "served_routes", signalled):
         return error_of(trainer.fit, Zoo(), loader(4))
 
 

@@ -8,7 +8,7 @@ rows of an expression from the same rows of its leaves, and nothing needs a whol
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -308,6 +308,15 @@ def detached(node: Node) -> Node:
     return Detached(node.shape, node.dtype, node)
 
 
+def tracking_only(node: Node, tables: Collection[str]) -> Node:
+    """`node`, with no gradient for any other table."""
+    tracked = {use.leaf.key: use.leaf for use in node.uses.values() if use.is_tracked}
+    for key, leaf in tracked.items():
+        if leaf.gradient_to not in tables:
+            node = substitute(node, key, detached(leaf))
+    return node
+
+
 def bare_leaf(node: Node) -> Leaf | None:
     """The node itself if it is a leaf, detached or not. None for any other expression."""
     if isinstance(node, Detached):
@@ -343,12 +352,12 @@ def _evaluate(node: Node, shift: int, known: dict[Hashable, Tensor], cols: range
     return known[node, shift]
 
 
-def substitute(node: Node, key: Hashable, leaf: Leaf) -> Node:
+def substitute(node: Node, key: Hashable, leaf: Node) -> Node:
     """`node`, with `leaf` in the place of the leaves that have this key."""
     return _substitute(node, key, leaf, {})
 
 
-def _substitute(node: Node, key: Hashable, leaf: Leaf, done: dict[Node, Node]) -> Node:
+def _substitute(node: Node, key: Hashable, leaf: Node, done: dict[Node, Node]) -> Node:
     if isinstance(node, Leaf):
         return leaf if node.key == key else node
     if node in done:

@@ -262,9 +262,7 @@ class Channel:
 
     def watching(self) -> AbstractContextManager[None]:
         """Around a run. See Note [Freeing blocked ranks]."""
-        if self.link.connections is None:
-            return _NOTHING
-        return self.link.connections.watching()
+        return _NOTHING if self.link.connections is None else self.link.connections.watching()
 
     def waiting_for(self, what: str) -> AbstractContextManager[None]:
         """Around a collective. Turns a transport error into a `RankError` that says what is known of the cause."""

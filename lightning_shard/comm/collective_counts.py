@@ -105,6 +105,4 @@ def place_of_wait(thread: int) -> tuple[FrameType, int] | None:
         return frame, instruction
     earlier = [step for step in dis.get_instructions(frame.f_code) if step.offset <= instruction]
     on_its_line = [step for step in earlier if step.positions and step.positions.lineno == frame.f_lineno]
-    if any(step.argval == "wait" for step in on_its_line):
-        return frame, instruction
-    return None
+    return (frame, instruction) if any(step.argval == "wait" for step in on_its_line) else None

@@ -199,10 +199,7 @@ class _WaitPublisher:
     def poll(self, key: str) -> None:
         question = self._connections.question
         was_published = self._polls >= _PATIENCE
-        if question and question is self._question:
-            self._polls += 1
-        else:
-            self._polls = 0
+        self._polls = self._polls + 1 if question and question is self._question else 0
         self._question = question
         if self._polls >= _PATIENCE:
             self._connections.store.set(key, json.dumps([question, self._connections.counter.now()]))
@@ -234,10 +231,8 @@ class _DeadlockDetector:
         place = place_of_wait(self._thread) if groups_ahead else None
         is_waiting = place is not None and place == self._place
         self._place = place
-        if is_waiting or any(counter.stalls_device(name) for name in groups_ahead):
-            self._polls += 1
-        else:
-            self._polls = 0
+        is_stuck = is_waiting or any(counter.stalls_device(name) for name in groups_ahead)
+        self._polls = self._polls + 1 if is_stuck else 0
         if self._polls < 2 * _PATIENCE:
             return False
         self._connections.post(complaint, groups=groups_ahead)

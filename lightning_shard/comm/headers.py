@@ -55,9 +55,8 @@ def relay_hops(ranks: int) -> list[list[Bundle]]:
 
 def header_cost(ranks: int, length: int | None = None) -> tuple[int, int]:
     """The messages and the bytes that a rank sends in one exchange."""
-    headers_in_message = [len(bundle.distances) for hop in relay_hops(ranks) for bundle in hop]
-    if not headers_in_message:
-        headers_in_message = [1] * (ranks - 1)
+    relayed = [len(bundle.distances) for hop in relay_hops(ranks) for bundle in hop]
+    headers_in_message = relayed or [1] * (ranks - 1)
     header_bytes = 8 * (length or header_length(ranks))
     return len(headers_in_message), sum(headers_in_message) * header_bytes
 

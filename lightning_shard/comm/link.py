@@ -39,9 +39,7 @@ def point_code(point: str) -> int:
 
 def outside_inference() -> AbstractContextManager[object]:
     """For making tensors that gloo fills. It writes from its own thread, which is never in inference mode."""
-    if torch.is_inference_mode_enabled():
-        return torch.inference_mode(False)
-    return nullcontext()
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 class Link:

@@ -274,16 +274,12 @@ def as_keys(keys: Tensor) -> Tensor:
         raise TypeError(f"A keyed table needs its keys as an int64, int32 or uint64 tensor, not {found}.")
     if keys.dtype == torch.int64:
         return keys
-    if keys.dtype == torch.uint64:
-        return keys.view(torch.int64)
-    return keys.long()
+    return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys.long()
 
 
 def _signed_padding_key(padding_key: object) -> int:
     key = _whole_number("padding_key", padding_key, _INT64_MIN, (1 << 64) - 1)
-    if key > _INT64_MAX:
-        return key - (1 << 64)
-    return key
+    return key - (1 << 64) if key > _INT64_MAX else key
 
 
 def _whole_number(name: str, value: object, least: int, most: int = _INT64_MAX) -> int:

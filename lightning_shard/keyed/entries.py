@@ -32,9 +32,7 @@ def read_history(entries: Entries) -> History:
 
 
 def read_settings(entries: Entries) -> Settings | None:
-    if SETTINGS not in entries:
-        return None
-    return Settings.from_entry(_scalar_entry(entries, SETTINGS))
+    return Settings.from_entry(_scalar_entry(entries, SETTINGS)) if SETTINGS in entries else None
 
 
 def _scalar_entry(entries: Entries, name: str) -> Tensor:

@@ -89,9 +89,7 @@ class SortedPairs(SortedKeys):
     def __init__(self, bucket_starts: Tensor, raw: Tensor, limit: int) -> None:
         """`bucket_starts` has the first slot of each key's bucket, in `range(limit)`."""
         scrambled = raw * GOLDEN
-        grouped = None
-        if takes_cpu_path(raw):
-            grouped = _by_fingerprint(bucket_starts.numpy(), scrambled.numpy(), limit)
+        grouped = _by_fingerprint(bucket_starts.numpy(), scrambled.numpy(), limit) if takes_cpu_path(raw) else None
         if grouped is not None:
             self._is_first, order = grouped
             self.order = torch.from_numpy(order)

@@ -92,9 +92,7 @@ class KeyIndex:
 
     def _least_stamp(self, stamps: str, slots: Tensor) -> Tensor | int:
         """The least value of the array `stamps` at which these slots are in use."""
-        if stamps == "last_used":
-            return self._oldest(slots)
-        return 1
+        return self._oldest(slots) if stamps == "last_used" else 1
 
     def initial_rows(self, bucket_starts: Tensor, keys: Tensor, width: int) -> Tensor:
         return initial_rows(self._pool, keys, self._seeds_at(bucket_starts), width)

@@ -18,20 +18,17 @@ Init = str | Callable[[Tensor], object]
 
 def draw_pool(init: Init, width: int) -> Tensor:
     """[rows, SEGMENTS, columns] of float64, on CPU. Tables may share it, so it must not be changed."""
-    if isinstance(init, str):
-        return _draw_named(init, width)
-    return _draw_in_new_thread(init, width)  # a function may be unhashable, or give other values next time
-
-
-@lru_cache(maxsize=16)
-def _draw_named(init: str, width: int) -> Tensor:
-    return _draw_in_new_thread(init, width)
+    draw = _draw_cached if isinstance(init, str) else _draw_in_new_thread
+    return draw(init, width)
 
 
 def _draw_in_new_thread(init: Init, width: int) -> Tensor:
     """A new thread is outside the caller's modes: `init_module(empty_init=True)` would skip the initialiser."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_draw, init, width).result()
+
+
+_draw_cached = lru_cache(maxsize=16)(_draw_in_new_thread)  # a function may be unhashable, or give other values later
 
 
 def _draw(init: Init, width: int) -> Tensor:

@@ -47,9 +47,7 @@ class Policy:
 
 def oldest_held(clock: int, max_idle_steps: int | None) -> int:
     """The least `last_used` of a slot that holds a key. Idle keys are forgotten by this test, with no sweep."""
-    if max_idle_steps is None:
-        return 1
-    return max(1, clock - max_idle_steps)
+    return 1 if max_idle_steps is None else max(1, clock - max_idle_steps)
 
 
 @dataclass

@@ -160,11 +160,10 @@ def bag_lookup(
 
     if not bags:
         lookup.ids = flat_ids[:0]
+    lookup.offsets = offsets
     if offsets is not None and has_end:
         lookup.offsets = offsets[:-1]
         lookup.end = offsets[-1:]
-    else:
-        lookup.offsets = offsets
     lookup.mode = mode
     lookup.skip = table.padding_idx
     return lookup
@@ -189,11 +188,9 @@ def _check_bag_arguments(
     table: Table, mode: str, ids: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool
 ) -> None:
     _check_integers(table, "ids", ids)
-    if offsets is None:
-        has_right_dimensions = ids.ndim == 2
-    else:
+    if offsets is not None:
         _check_integers(table, "offsets", offsets)
-        has_right_dimensions = ids.ndim == 1 and offsets.ndim == 1
+    has_right_dimensions = ids.ndim == 2 if offsets is None else ids.ndim == offsets.ndim == 1
     if mode not in ("sum", "mean", "max"):
         problem = f"its mode is {mode!r}, not 'sum', 'mean' or 'max'"
     elif not has_right_dimensions:

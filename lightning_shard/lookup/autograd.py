@@ -85,9 +85,7 @@ class _LookupFunction(torch.autograd.Function):
         ctx.engine = engine
         ctx.replicated = lookup.table.replicated
         ctx.set_materialize_grads(False)
-        if is_lazy:
-            return Pending.of(lookup, queue)
-        return queue.value(lookup).clone()
+        return Pending.of(lookup, queue) if is_lazy else queue.value(lookup).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -184,11 +182,9 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor | None = None, sparse: boo
         padded = None if lookup.skip is None else ids == lookup.skip
         pooling = LocalPooling("max", offsets.long(), include_last_offset=False, padded=padded)
 
-    if pooling is not None:
+    if pooling is not None or is_gather:
         rows = F.embedding(ids, weight, table.padding_idx, sparse=sparse)
-        result = pooling(rows, lookup.learned_weights)
-    elif is_gather:
-        result = F.embedding(ids, weight, table.padding_idx, sparse=sparse)
+        result = rows if pooling is None else pooling(rows, lookup.learned_weights)
     else:
         result = F.embedding_bag(
             ids,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_shard.lookup.routed_ids import RoutedIds, compose
 from lightning_shard.store.table import Table
-from lightning_shard.tensors.arrays import join, lengths_of, max_of_bags, offsets_of, repeat_again
+from lightning_shard.tensors.arrays import join, lengths_of, max_of_bags, offsets_of, upload_once
 from lightning_shard.tensors.grouping import SortedKeys
 from lightning_shard.tensors.scratch import gather_rows
 from lightning_shard.tensors.waits import Reading, values_of
@@ -21,7 +21,7 @@ class FetchedIds(RoutedIds):
     def _group_by_owner(self, keys: Tensor) -> Reading[None]:
         if self.store.kind.replicated:  # nothing travels, but the gradients are needed table by table
             tables, ends = self._trained_spans()
-            places = yield from self._deduplicate(keys, repeat_again(ends, (1,) * len(ends), keys.device))
+            places = yield from self._deduplicate(keys, upload_once(ends, keys.device))
             spans = zip(tables, places[0::2], places[1::2], strict=True)
             self.trained = [(table, slice(start, stop)) for table, start, stop in spans]
         else:
@@ -48,20 +48,17 @@ class FetchedIds(RoutedIds):
         self._groups = SortedKeys(order, count=places[-1])
         return places
 
-    def _trained_spans(self) -> tuple[list[Table], tuple[int, ...]]:
+    def _trained_spans(self) -> tuple[list[Table], list[int]]:
         """The ranges of slots that leave out padding rows: each one's table, and each one's start and stop in turn."""
         tables = []
         ends = []
         for table in sorted({lookup.table for lookup in self._lookups}, key=lambda table: table.start):
-            padding_idx = table.padding_idx
-            if padding_idx is None:
-                spans = [(0, table.rows)]
-            else:
-                spans = [(0, padding_idx), (padding_idx + 1, table.rows)]
+            padding = table.padding_idx
+            spans = [(0, table.rows)] if padding is None else [(0, padding), (padding + 1, table.rows)]
             for start, stop in spans:
                 tables.append(table)
                 ends += [table.start + start, table.start + stop]
-        return tables, tuple(ends)
+        return tables, ends
 
     def _pool(self, rows: Tensor) -> Tensor:
         kernel = self.store.kernel

@@ -23,7 +23,7 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.results import LookupQueue
-from lightning_shard.tensors.arrays import cast, repeat_again
+from lightning_shard.tensors.arrays import cast, upload_once
 from lightning_shard.tensors.wrappers import Wrapper
 
 _aten = torch.ops.aten
@@ -176,12 +176,12 @@ def _joined(func: object, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | N
         return None
     joined = cast(joined, first.device, first.dtype)
 
-    other_places = tuple([place for place, lookup in enumerate(lookups) if lookup is None])
+    other_places = [place for place, lookup in enumerate(lookups) if lookup is None]
     others = [plain(tensors[place]).reshape(-1, cols) for place in other_places]
     if len(others) == 1:
         joined[:, other_places[0]] = others[0]
     elif others:
-        places = repeat_again(other_places, (1,) * len(others), first.device)
+        places = upload_once(other_places, first.device)
         joined.index_copy_(1, places, torch.stack(others, dim=1).to(first.dtype))
     if is_stack:
         return joined.view(*leading, len(tensors), cols)

@@ -24,9 +24,7 @@ class PooledIds(RoutedIds):
 
     def _group_by_owner(self, keys: Tensor) -> Reading[None]:
         ranks = len(self.store.layout.sizes)
-        if self.kind.split:
-            return self._split_bags(keys, ranks)
-        return self._count_whole_bags(keys, ranks)
+        return self._split_bags(keys, ranks) if self.kind.split else self._count_whole_bags(keys, ranks)
 
     def _count_whole_bags(self, keys: Tensor, ranks: int) -> Reading[None]:
         """Each piece has one owner, and the pieces are in the owners' order already."""

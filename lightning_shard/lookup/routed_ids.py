@@ -17,7 +17,7 @@ from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.strided_rows import as_one_matrix, interleaved
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import ColumnBand, Table
-from lightning_shard.tensors.arrays import bag_of_each, count_each, lengths_of, repeat_again, where_true
+from lightning_shard.tensors.arrays import bag_of_each, count_each, lengths_of, repeat_again, upload_once, where_true
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.waits import Reading
 
@@ -129,8 +129,8 @@ class RoutedIds:
         lengths = lengths_of(offsets + self._per_bag(first_ids), self._id_total)
 
         *first_bags, _ = accumulate(self.bag_counts, initial=0)
-        places = tuple([first for first, bags in zip(first_bags, self.bag_counts, strict=True) if bags])
-        first_offsets = offsets.index_select(0, repeat_again(places, (1,) * len(places), offsets.device))
+        places = [first for first, bags in zip(first_bags, self.bag_counts, strict=True) if bags]
+        first_offsets = offsets.index_select(0, upload_once(places, offsets.device))
         self._has_bad_offsets = (lengths < 0).any() | first_offsets.any()
         return lengths if self.bags else offsets
 
@@ -139,10 +139,7 @@ class RoutedIds:
         store = self.store
         # A key is an id plus a number for its piece. Where tables are cut into rows, the layout then maps those sums.
         has_row_shards = not store.kind.replicated and max([len(band.shards) for _, band in self.pieces]) > 1
-        if has_row_shards:
-            shifts = tuple([band.base for _, band in self.pieces])
-        else:
-            shifts = tuple([band.first_keys[0] for _, band in self.pieces])
+        shifts = tuple([band.base if has_row_shards else band.first_keys[0] for _, band in self.pieces])
         limits = tuple([lookup.table.rows for lookup in self._lookups])
 
         ids = self._ids
@@ -195,9 +192,7 @@ class RoutedIds:
     @cached_property
     def _bag_of_key(self) -> Tensor | None:
         """[ids]; None if each is a bag of its own."""
-        if self._lengths is None:
-            return None
-        return bag_of_each(self._lengths, self._id_total)
+        return None if self._lengths is None else bag_of_each(self._lengths, self._id_total)
 
     def _per_id(self, values: Sequence[int]) -> Tensor:
         """[ids], from a value for each piece."""
@@ -228,10 +223,7 @@ class RoutedIds:
             first_bag += lookup.bags
 
         filler = next(lookup for lookup in lookups if lookup is not None)  # is read in the places of the Nones
-        first_bags = []
-        for wanted in lookups:
-            for _, first in sorted(bands_of.get(wanted or filler, ())):
-                first_bags.append(first)
+        first_bags = [first for wanted in lookups for _, first in sorted(bands_of.get(wanted or filler, ()))]
         if len(first_bags) * self.store.kind.width != len(lookups) * filler.table.cols:  # some are in other routes
             return None
         bags = interleaved(tuple(first_bags), filler.bags, rows.device)

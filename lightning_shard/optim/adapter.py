@@ -110,10 +110,8 @@ class OptimizerAdapter:
     @contextmanager
     def without_table_state(self) -> Iterator[None]:
         state = self.optimizer.state
-        aside: dict[Tensor, object] = {}
-        for table in self.groups():
-            if table.weight in state:
-                aside[table.weight] = state.pop(table.weight)
+        weights = [table.weight for table in self.groups() if table.weight in state]
+        aside: dict[Tensor, object] = {weight: state.pop(weight) for weight in weights}
         try:
             yield
         finally:

@@ -96,9 +96,7 @@ def _norm_over_ranks(sharded: list[Tensor], replicated: list[Tensor], order: flo
 
 
 def _norm(gradients: list[Tensor], order: float, device: torch.device) -> Tensor:
-    if not gradients:
-        return torch.zeros((), device=device)
-    return nn.utils.get_total_norm(gradients, order).to(device)
+    return nn.utils.get_total_norm(gradients, order).to(device) if gradients else torch.zeros((), device=device)
 
 
 def _holders_of(gradients: list[Tensor]) -> list[Tensor]:

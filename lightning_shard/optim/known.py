@@ -51,6 +51,4 @@ def dimensions(optimizer: optim.Optimizer) -> int:
 
 
 def count_arrays(optimizer: optim.Optimizer, group: Group) -> int:
-    if not is_known(optimizer):
-        return ASSUMED_ARRAYS
-    return len(array_names(optimizer, group))
+    return len(array_names(optimizer, group)) if is_known(optimizer) else ASSUMED_ARRAYS

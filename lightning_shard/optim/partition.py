@@ -96,10 +96,8 @@ class Partition:
 
     def whole_arrays(self, states: Mapping[Tensor, Mapping[str, object]]) -> dict[Tensor, list[str]]:
         """For each parameter, the entries of its unpartitioned state that are to be split."""
-        shaped = {}
-        for parameter, state in states.items():
-            if parameter in self.parts:
-                shaped[parameter] = _entries_of_shape(state, parameter.shape)
+        split = [parameter for parameter in states if parameter in self.parts]
+        shaped = {parameter: _entries_of_shape(states[parameter], parameter.shape) for parameter in split}
         # A scalar parameter's arrays are shaped like any counter, so they go by name.
         array_names = {name for parameter, names in shaped.items() if parameter.dim() for name in names}
         return {

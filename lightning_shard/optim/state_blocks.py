@@ -37,14 +37,10 @@ def shortened_blocks(blocks: Mapping[Table, TableBlock], leaving: Collection[Tab
 
     Otherwise a cache would mirror both the old and the new state of those that leave.
     """
-    left = set()
-    for table in leaving:
-        if table in blocks and not table.is_resident:
-            left.add((blocks[table][0], table.store))
-    staying = {}
-    for table, (block, _) in blocks.items():
-        if (block, table.store) in left and table not in leaving:
-            staying[table] = block
+    offloaded = [table for table in leaving if table in blocks and not table.is_resident]
+    left = {(blocks[table][0], table.store) for table in offloaded}
+    others = {table: block for table, (block, _) in blocks.items() if table not in leaving}
+    staying = {table: block for table, block in others.items() if (block, table.store) in left}
 
     shortened = {}
     for run in _runs(staying):

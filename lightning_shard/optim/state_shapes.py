@@ -23,9 +23,7 @@ def array_shape(table: Table, shape: Sequence[int]) -> tuple[int, ...] | None:
     whole = (table.rows, table.cols)
     if tuple(shape) in (whole, (table.rows,), (table.rows, 1)):
         return tuple(shape)
-    if tuple(shape) == (table.rows * table.cols,):
-        return whole
-    return None
+    return whole if tuple(shape) == (table.rows * table.cols,) else None
 
 
 def dimensions_of(table: Table, shape: Sequence[int]) -> int:

@@ -157,11 +157,7 @@ class TableState:
 
     def pack_loose(self, tables: Iterable[Table]) -> None:
         """Every rank calls it."""
-        loose = {}
-        for table in tables:
-            entries = self.loose(table)
-            if entries:
-                loose[table] = entries
+        loose = {table: entries for table in tables if (entries := self.loose(table))}
         if loose:
             self.pack(loose)
 
@@ -310,8 +306,6 @@ def layout_of(arrays: Mapping[str, Tensor], dtype: torch.dtype | None = None) ->
     """Each array's dimensions and dtype. Those that hold floating-point values get `dtype`, if it is given."""
     layout = {}
     for name, array in arrays.items():
-        if dtype is not None and array.is_floating_point():
-            layout[name] = array.dim(), dtype
-        else:
-            layout[name] = array.dim(), array.dtype
+        own_dtype = dtype if dtype is not None and array.is_floating_point() else array.dtype
+        layout[name] = array.dim(), own_dtype
     return layout

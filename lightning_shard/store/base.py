@@ -168,10 +168,8 @@ class RowStore:
             return
         origin = state.span.start
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
-        if spared is None:
-            self._sum_and_update(rule, arrays, origin, gradients, scale, None)
-        else:
-            self._sum_and_update(rule, arrays, origin, gradients, scale, spared - origin)
+        spared_rows = None if spared is None else spared - origin
+        self._sum_and_update(rule, arrays, origin, gradients, scale, spared_rows)
 
     def _sum_and_update(
         self,

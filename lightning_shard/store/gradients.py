@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients, merge
 from lightning_shard.store.table import Table
-from lightning_shard.tensors.arrays import as_one, cast, counts_between, join, repeat, repeat_again, where_true
+from lightning_shard.tensors.arrays import as_one, cast, counts_between, join, repeat, upload_once, where_true
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.grouping import KeyOrder
 
@@ -87,14 +87,7 @@ def padding_slots(store: RowStore, tables: Sequence[Table]) -> Tensor | None:
         row = table.padding_idx
         if row is not None and table.shard and row in table.shard.rows:
             slots.append(table.start + row - table.shard.rows.start)
-    if not slots:
-        return None
-    return _on_device(slots, store.device)
-
-
-def _on_device(values: Sequence[int], device: torch.device) -> Tensor:
-    """A read-only tensor of values that are the same in every step. It is uploaded once."""
-    return repeat_again(tuple(values), (1,) * len(values), device)
+    return upload_once(slots, store.device) if slots else None
 
 
 def add_arrived(
@@ -115,9 +108,7 @@ def add_arrived(
 
 def _gets_dense_gradient(table: Table) -> bool:
     present = table.gradient.value
-    if present is None:
-        return table.rule.needs_dense_gradient
-    return not present.is_sparse
+    return table.rule.needs_dense_gradient if present is None else not present.is_sparse
 
 
 def _sum_without_waiting(
@@ -141,7 +132,7 @@ def _is_in(values: Tensor, ascending: Tensor) -> Tensor:
 def count_by_table(store: RowStore, tables: Sequence[Table], slots: Tensor) -> list[int]:
     """How many of the slots each table has. The tables are in slot order, and have them all."""
     edges = [table.start for table in tables] + [store.layout.stride]
-    return counts_between(slots, _on_device(edges, store.device))
+    return counts_between(slots, upload_once(edges, store.device))
 
 
 def places_end_to_end(tables: Sequence[Table], slots: Tensor) -> Tensor:
@@ -151,9 +142,9 @@ def places_end_to_end(tables: Sequence[Table], slots: Tensor) -> Tensor:
     for table in tables:
         shifts.append(place - table.start)
         place += table.local_shape[0]
-    starts = _on_device([table.start for table in tables], slots.device)
+    starts = upload_once([table.start for table in tables], slots.device)
     table_numbers = torch.bucketize(slots, starts[1:], right=True)
-    return slots + _on_device(shifts, slots.device).index_select(0, table_numbers)
+    return slots + upload_once(shifts, slots.device).index_select(0, table_numbers)
 
 
 def add_rows(store: RowStore, tables: Sequence[Table], slots: Tensor, values: Tensor) -> None:

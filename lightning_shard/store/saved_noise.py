@@ -20,9 +20,7 @@ def noise_entry(tables: Mapping[str, Table]) -> dict[str, Positions]:
     positions = {
         name: [table.seeds.position, table.write_seeds.position] for name, table in tables.items() if table.codec.rounds
     }
-    if not positions:
-        return {}
-    return {NOISE: positions}
+    return {NOISE: positions} if positions else {}
 
 
 def resume_noise(tables: Mapping[str, Table], positions: Positions) -> None:

@@ -50,6 +50,4 @@ def read_rows(source: SavedArray, rows: range) -> Tensor:
 
 def as_tensor(source: SavedArray) -> Tensor:
     """Return a tensor as it is, and read any other source whole."""
-    if isinstance(source, Tensor):
-        return source
-    return read_rows(source, range(source.shape[0]))
+    return source if isinstance(source, Tensor) else read_rows(source, range(source.shape[0]))

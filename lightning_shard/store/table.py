@@ -95,9 +95,7 @@ class Table:
     def padding_idx(self) -> int | None:
         """The first module's, which a hook may change. Lookups give that row no gradient."""
         padding_idx = self.first.padding_idx
-        if padding_idx is None:
-            return None
-        return padding_idx % self.rows
+        return None if padding_idx is None else padding_idx % self.rows
 
     @property
     def is_sparse(self) -> bool:
@@ -109,9 +107,7 @@ class Table:
 
     def keys_of(self, array: str) -> list[str]:
         """An array's names in the model's state dict."""
-        if array == "weight":
-            return self.keys
-        return [f"{name}.{array}" for name in self.modules]
+        return self.keys if array == "weight" else [f"{name}.{array}" for name in self.modules]
 
     @property
     def is_resident(self) -> bool:
@@ -348,9 +344,7 @@ def table_of(parameter: Tensor) -> Table | None:
 def local_of(parameter: Tensor) -> Tensor:
     """The tensor that holds this rank's values and gradient for a parameter, be it a table's or not."""
     table = table_of(parameter)
-    if table is None:
-        return parameter
-    return table.local
+    return parameter if table is None else table.local
 
 
 def tables_in(store: RowStore) -> list[Table]:

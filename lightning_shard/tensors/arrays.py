@@ -46,6 +46,11 @@ def clear_tensor_caches() -> None:
 repeat_again = cache_tensors(repeat)  # `repeat` with a cache. Its arguments must be tuples
 
 
+def upload_once(values: Sequence[int], device: torch.device) -> Tensor:
+    """A read-only tensor of values that are the same in every step."""
+    return repeat_again(tuple(values), (1,) * len(values), device)
+
+
 def bag_of_each(lengths: Tensor, total: int) -> Tensor:
     """For bags of these lengths laid end to end, the bag that each item is in."""
     if takes_cpu_path(lengths):
@@ -109,9 +114,7 @@ def cut(whole: Tensor, rows: range, cols: range) -> Tensor:
 def join(pieces: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, without the copy when the pieces already lie end to end in one storage."""
     whole = as_one(pieces)
-    if whole is not None:
-        return whole
-    return torch.cat([piece for piece in pieces if piece.numel()])
+    return torch.cat([piece for piece in pieces if piece.numel()]) if whole is None else whole
 
 
 def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
@@ -134,9 +137,7 @@ def as_one(pieces: Sequence[Tensor]) -> Tensor | None:
 
 def own_storage(view: Tensor) -> Tensor:
     """The same memory, as a storage of its own that begins where the view does."""
-    if not view.numel():
-        return view.clone()
-    return torch.from_dlpack(to_dlpack(view))
+    return torch.from_dlpack(to_dlpack(view)) if view.numel() else view.clone()
 
 
 def sum_bags(rows: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -38,9 +38,7 @@ def _take_unused(purpose: str, nbytes: int) -> np.ndarray | None:
     if entry is None:
         return None
     buffer, given_out = entry
-    if given_out() is None and nbytes <= len(buffer) <= 2 * nbytes:
-        return buffer
-    return None
+    return buffer if given_out() is None and nbytes <= len(buffer) <= 2 * nbytes else None
 
 
 def release(purpose: str | None = None) -> None:

@@ -72,22 +72,16 @@ def run(loop: Callable[..., None], count: int, values: int, *arguments: object) 
 
 
 def _indices(tensor: Tensor | None) -> np.ndarray:
-    if tensor is None:
-        return _NO_INDICES
-    return np.ascontiguousarray(tensor.numpy(), np.int64)
+    return _NO_INDICES if tensor is None else np.ascontiguousarray(tensor.numpy(), np.int64)
 
 
 def _values(tensor: Tensor | None, dtype: np.dtype) -> np.ndarray:
-    if tensor is None:
-        return np.empty(0, dtype)
-    return np.ascontiguousarray(tensor.numpy(), dtype)
+    return np.empty(0, dtype) if tensor is None else np.ascontiguousarray(tensor.numpy(), dtype)
 
 
 def _matrix(array: Tensor) -> np.ndarray:
     """A view of weights or state, which has one column if there is one value a row."""
-    if array.ndim == 1:
-        return array.numpy().reshape(-1, 1)
-    return array.numpy()
+    return array.numpy().reshape(-1, 1) if array.ndim == 1 else array.numpy()
 
 
 def _sum_bags(

@@ -65,10 +65,7 @@ class NoiseSeeds:
     def next(self) -> int:
         step = self._read_step()
         last_step, repeats = self.position
-        if step == last_step:
-            repeats += 1
-        else:
-            repeats = 0
+        repeats = repeats + 1 if step == last_step else 0
         self.position = (step, repeats)
         return xxhash.xxh3_64_intdigest(ascii((self._name, step, repeats)).encode()) >> 1
 

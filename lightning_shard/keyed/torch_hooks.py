@@ -102,4 +102,6 @@ def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
         admit()
         return loss
 
-    return args[:1], kwargs | {"closure": closure_then_admit}
+    if len(args) > 1:
+        return (args[0], closure_then_admit, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_admit}

@@ -178,6 +178,17 @@ def test_a_closure_admits_too():
     torch.testing.assert_close(table(SPECIAL), KeyedEmbedding(32, 2)(SPECIAL) - 1)
 
 
+def test_a_step_keeps_the_arguments_after_its_closure():
+    class Scaled(torch.optim.Optimizer):
+        def step(self, closure, scale=1):
+            closure()
+            table.weight.data -= scale * table.weight.grad
+
+    table = KeyedEmbedding(32, 2)
+    Scaled(table.parameters(), {}).step(lambda: table(SPECIAL).sum().backward(), 3)
+    torch.testing.assert_close(table(SPECIAL), KeyedEmbedding(32, 2)(SPECIAL) - 3)
+
+
 @pytest.mark.parametrize("stride", [1, 2**40, 2**32, -(2**20), 1000, 0x9E3779B9])
 def test_keys_with_structure_spread_evenly(stride):
     loads = torch.bincount(first_slots(torch.arange(64_000) * stride, [1000]) // 32, minlength=1000).float()

@@ -4,16 +4,22 @@
        ^                    |                                     |
        +---- zero_grad -----+-------------------------------------+
 
-UNSUMMED means that the store holds it as it arrived, and SUMMED that it is the `.grad` of this rank's shard.
 A backward pass goes straight to SUMMED if the table's update rule needs a dense gradient, or if there already is one.
 See Note [Gradients wait in `.grad`] and Note [Gradients are built on demand].
 """
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import Protocol
 
 from torch import Tensor, nn
+
+
+class GradientState(Enum):
+    ABSENT = auto()
+    UNSUMMED = auto()  # the store holds it as it arrived: see `UnsummedGradients`
+    SUMMED = auto()  # it is the `.grad` of this rank's shard
 
 
 class _ShardOwner(Protocol):
@@ -31,8 +37,16 @@ class TableGradient:
         self.latest: Tensor | None = None
 
     @property
+    def state(self) -> GradientState:
+        if self._is_unsummed:
+            return GradientState.UNSUMMED
+        if self._table.local.grad is None:
+            return GradientState.ABSENT
+        return GradientState.SUMMED
+
+    @property
     def exists(self) -> bool:
-        return self._is_unsummed or self._table.local.grad is not None
+        return self.state is not GradientState.ABSENT
 
     @property
     def is_unsummed(self) -> bool:

@@ -89,8 +89,8 @@ class RemoteDirectory:
         sizes = {entry["name"].rstrip("/"): entry.get("size", 0) for entry in entries}
         return {posixpath.basename(path): size for path, size in sizes.items() if path != directory}
 
-    def _marker_names(self) -> list[str]:
-        return [name for name in self._list(self._folder) if staging.is_staging(name)]
+    def _markers(self) -> list[str]:
+        return [posixpath.join(self._folder, name) for name in self._list(self._folder) if staging.is_staging(name)]
 
     def _kind(self, path: str) -> str | None:
         """Unlike `exists` and `isfile`, it does not take a refused request for a missing file."""
@@ -137,24 +137,32 @@ class RemoteDirectory:
         self._put_marker(creating=self._folder)
 
     def _clear_abandoned_saves(self) -> None:
-        for name in self._marker_names():
-            marker = posixpath.join(self._folder, name)
+        for marker in self._markers():
             with suppress(Exception):  # another job may be clearing the same one
-                if staging.has_lost_its_process(name) or time.time() - self._time(marker) > _LONGEST_SAVE:
-                    self._clear_save(marker, staging.token_of(name))
+                if self._is_abandoned(marker):
+                    self._clear_save(marker)
 
-    def _clear_save(self, marker: str, token: str) -> None:
+    def _is_abandoned(self, marker: str) -> bool:
+        is_dead = staging.has_lost_its_process(posixpath.basename(marker))
+        return is_dead or time.time() - self._time(marker) > _LONGEST_SAVE
+
+    def _path_named_by(self, marker: str) -> str:
+        return posixpath.join(self._folder, posixpath.basename(self._store.cat_file(marker).decode()))
+
+    def _clear_save(self, marker: str) -> None:
         store = self._store
-        name = posixpath.basename(store.cat_file(marker).decode())
-        path = posixpath.join(self._folder, name)
+        path = self._path_named_by(marker)
+        # The upload of one ordinary file has no token in its name. It is listed before the markers, so if it is a live
+        # save's, that save's marker is seen. This marker then stays, for a later save to clear.
+        uploads = [upload for upload in stores.unfinished_uploads(store, path) if upload.path == path]
+        if uploads and any(self._path_named_by(x) == path and not self._is_abandoned(x) for x in self._markers()):
+            return
         store.rm_file(marker)  # first, so that a save which is alive after all does not commit
         self._delete_unused_files(path)
-        # The save may have been that of one ordinary file.
-        for upload in stores.unfinished_uploads(store, path):
-            if upload.path == path:
-                stores.abort_upload(store, upload)
+        for upload in uploads:
+            stores.abort_upload(store, upload)
         with suppress(FileNotFoundError):
-            store.rm_file(stores.staged_path(path, token))
+            store.rm_file(stores.staged_path(path, staging.token_of(posixpath.basename(marker))))
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
@@ -231,7 +239,7 @@ class RemoteDirectory:
         store = self._store
         names = self._list(directory)
         uploads = stores.unfinished_uploads(store, directory)
-        tokens_under_way = {staging.token_of(name) for name in self._marker_names()} - {self.token}
+        tokens_under_way = {staging.token_of(posixpath.basename(marker)) for marker in self._markers()} - {self.token}
         try:
             committed = json.loads(unseal(store.cat_file(f"{directory}/{METADATA}"), directory))["files"]
         except (FileNotFoundError, NotADirectoryError):

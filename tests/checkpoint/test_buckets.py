@@ -179,6 +179,24 @@ def test_the_next_save_aborts_the_upload_of_a_killed_save_and_no_other(s3, is_fi
     assert {upload["Key"] for upload in s3.store.list_multipart_uploads(bucket)} == others
 
 
+def test_a_killed_saves_upload_is_aborted_only_once_no_live_save_uploads_the_same_file(s3):
+    folder = s3.new_folder()
+    bucket = folder.split("/")[2]
+    running = destination_for(f"{folder}/last.ckpt", s3.options)
+    running.prepare_file()
+    with mock.patch.object(os, "getpid", lambda: 99999999):
+        killed = destination_for(f"{folder}/last.ckpt", s3.options)
+    killed.prepare_file()
+    live, _ = (s3.store.call_s3("create_multipart_upload", Bucket=bucket, Key="run/last.ckpt") for _ in range(2))
+    write(f"{folder}/next", values(1), s3.options)
+    assert len(s3.store.list_multipart_uploads(bucket)) == 2
+    s3.store.call_s3("abort_multipart_upload", Bucket=bucket, Key="run/last.ckpt", UploadId=live["UploadId"])
+    running.clean_up()
+    write(f"{folder}/next", values(2), s3.options)
+    assert s3.store.list_multipart_uploads(bucket) == []
+    assert all(name.startswith("next/") for name in s3.names(folder))
+
+
 def test_a_large_file_streams_in_parts_and_a_failed_upload_is_aborted(s3):
     path, large = f"{s3.new_folder()}/a", values(2, 3 << 19)
     write(path, values(1), s3.options)

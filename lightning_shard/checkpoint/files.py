@@ -24,7 +24,6 @@ from lightning_shard.checkpoint import contents, local, renames, staging, stores
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, StorageOptions, token_in
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
-from lightning_shard.checkpoint.zip_checksums import check_zip_checksums
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 
@@ -37,7 +36,7 @@ PLAN = "lightning_shard.plan"  # the plan and its fingerprint
 LOADERS_BY_RANK = "lightning_shard.loaders"  # the states of the ranks' stateful loaders
 QUANTIZED = "lightning_shard.quantized"  # the index of a quantized file
 
-_TORCH_STARTS = (b"PK\x03\x04", pickle.PROTO)  # of a zip archive, and of the pickle that torch wrote before 1.6
+_ZIP_START = b"PK\x03\x04"  # before 1.6, torch wrote a plain pickle instead
 _BLOCK_BYTES = 128 << 20  # several chunks, since one that straddles two blocks is read twice
 _BAR = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "leave": False, "delay": 2}  # none for short work
 
@@ -165,21 +164,41 @@ def _unpickle(file: Path, path: Location, weights_only: bool | None, mesh: Mesh)
     """`path` is where `file` came from."""
     with file.open("rb") as stream:
         start = stream.read(40)
-    if not start.startswith(_TORCH_STARTS):  # the unpickler would take text for opcodes, and fail in any way
+    if not start.startswith((_ZIP_START, pickle.PROTO)):  # the unpickler would take text for opcodes
         found = f"it starts with {start!r}" if start else "it is empty"
         raise CheckpointError(
             f"{path} is no checkpoint: {found}. Name a checkpoint directory, a file from `torch.save`, or one that "
             "ends in .safetensors."
         )
-    is_zip = zipfile.is_zipfile(file)
-    if is_zip:
-        check_zip_checksums(file, os.fspath(path), mesh)
+    can_map = False
+    if start.startswith(_ZIP_START):
+        members = check_zip_checksums(file, os.fspath(path), mesh)
+        can_map = all(member.compress_type == zipfile.ZIP_STORED for member in members)  # torch maps without unpacking
     try:
-        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=is_zip)
+        return torch.load(file, map_location="cpu", weights_only=weights_only, mmap=can_map)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is no checkpoint, or holds objects whose loading could run code. If you trust it, pass "
             f"weights_only=False. Before Lightning 2.6, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to resume. {error}"
+        ) from error
+
+
+def check_zip_checksums(file: Path, name: str, mesh: Mesh) -> list[zipfile.ZipInfo]:
+    """Check this rank's share of the CRC-32s that `torch.load` ignores. Returns all the archive's members."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # After `torch.serialization.set_crc32_options(False)`, torch writes 0 in place of each checksum.
+            members = [member for member in archive.infolist() if member.CRC]
+            members.sort(key=lambda member: member.file_size)  # so that the ranks get about as many bytes each
+            for member in members[mesh.rank :: mesh.size]:
+                with archive.open(member) as stream:
+                    while stream.read(1 << 20):  # zipfile compares the checksum at the member's end
+                        pass
+            return archive.infolist()
+    except zipfile.BadZipFile as error:
+        raise CheckpointError(
+            f"The checkpoint file {name} is damaged: {error}. If you edited it in place, write it anew with "
+            "`torch.save`."
         ) from error
 
 

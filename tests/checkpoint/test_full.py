@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+import zipfile
 from functools import partial
 from unittest import mock
 
@@ -17,7 +18,6 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from lightning_shard import CheckpointError, Reshard, ShardedEmbeddingStrategy, dense_parameters, table_parameters
 from lightning_shard.checkpoint import files, full, listing, renames, writer
 from lightning_shard.checkpoint.destinations import destination_for
-from lightning_shard.checkpoint.zip_checksums import check_zip_checksums
 from lightning_shard.comm.mesh import Mesh
 from tests.checkpoint.saves import read, write
 from tests.examples import as_a_program
@@ -245,10 +245,25 @@ def test_exactly_one_rank_checks_each_tensor_of_a_file(tmp_path, damaged):
     flip_a_bit_of(tensors[damaged], file)
     for own in range(2):
         try:
-            check_zip_checksums(file, "a.ckpt", Mesh(rank=own, size=2))
+            files.check_zip_checksums(file, "a.ckpt", Mesh(rank=own, size=2))
         except CheckpointError as error:
             errors.append(error)
     assert len(errors) == 1
+
+
+def test_a_file_that_was_compressed_afterwards_still_loads(tmp_path):
+    state = {"weight": torch.arange(5000.0), "bias": torch.zeros(5000)}
+    torch.save({"state_dict": state}, tmp_path / "a.ckpt")
+    with zipfile.ZipFile(tmp_path / "a.ckpt") as plain, zipfile.ZipFile(tmp_path / "b.ckpt", "w") as compressed:
+        for name in plain.namelist():
+            compressed.writestr(name, plain.read(name), zipfile.ZIP_DEFLATED)
+    torch.testing.assert_close(files.load_file(tmp_path / "b.ckpt", True, None)["state_dict"], state)
+
+
+def test_a_file_in_torchs_old_format_loads_although_its_values_end_like_an_archive(tmp_path):
+    state = {"codes": torch.tensor([*b"PK\x05\x06", *bytes(18)], dtype=torch.uint8)}
+    torch.save({"state_dict": state}, tmp_path / "a.ckpt", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(files.load_file(tmp_path / "a.ckpt", True, None)["state_dict"], state)
 
 
 def test_a_file_that_was_saved_without_checksums_still_loads(tmp_path):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,7 +15,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.placement import Shard
 from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.store.base import RowStore
-from lightning_shard.store.source import Source, read_shard
+from lightning_shard.store.source import SavedArray, read_shard
 from lightning_shard.store.table import Table
 from lightning_shard.store.unsummed import UnsummedGradients
 
@@ -26,21 +25,12 @@ EARLIER = 1  # touched, but not since the last log
 RECENT = 2  # touched since the last log
 
 
-class SavedMarks(Source, Protocol):
-    """A table's marks in a sharded checkpoint. Each rank reads only its own rows."""
-
-    @property
-    def shape(self) -> torch.Size: ...
-
-
 def rows_with_gradient(table: Table) -> Tensor | None:
     """The rows of this rank's shard that a sparse gradient lists, or in which a dense one is not all zero.
 
     Build unsummed gradients first. It runs for every table in every step, so it reads no sparse gradient's values.
     """
-    if table.shard is None:
-        return None
-    gradient = table.gradient.value
+    gradient = None if table.shard is None else table.gradient.value
     if gradient is None:
         return None
     if gradient.is_sparse:
@@ -77,7 +67,7 @@ class Marks:
             pieces = [((self.shard.rows.start, self.band), self.values[:, None])]
         return TensorPart(torch.Size((self.plan.rows, len(self.bands))), torch.uint8, pieces)
 
-    def load(self, saved: Tensor | SavedMarks) -> None:
+    def load(self, saved: SavedArray) -> None:
         """`saved` is [rows, column bands] under any plan. A row counts as touched if it was in any band."""
         if self.shard is not None:
             bands = self.values.new_empty(len(self.values), saved.shape[1])  # [this rank's rows, column bands]

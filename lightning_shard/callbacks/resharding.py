@@ -87,9 +87,7 @@ class RebalanceMixin(Base):
 
     def __init__(self, every_n_steps: int = 1000, horizon: int | None = None) -> None:
         self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
-        self.horizon = 20 * self.every_n_steps
-        if horizon is not None:
-            self.horizon = whole_number("horizon", horizon, 1)
+        self.horizon = 20 * self.every_n_steps if horizon is None else whole_number("horizon", horizon, 1)
         self._counter: TrafficCounter | None = None
         self._reset()
 

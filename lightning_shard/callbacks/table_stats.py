@@ -24,7 +24,6 @@ from lightning_shard.callbacks.marks import (
     PURPOSE,
     RECENT,
     Marks,
-    SavedMarks,
     StoreMarks,
     merge_columns,
     rows_with_gradient,
@@ -37,6 +36,7 @@ from lightning_shard.reshard.transfer import Move, transfer
 from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.gradients import touched_rows
 from lightning_shard.store.kernels.stock import tiles_of
+from lightning_shard.store.source import SavedArray
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.store.unsummed import UnsummedGradients
 from lightning_shard.strategy import ShardedEmbeddingMixin
@@ -87,7 +87,7 @@ class TableStatsMixin(Base):
         self.every_n_steps = whole_number("every_n_steps", every_n_steps, 1)
         self._marks: dict[str, Marks] = {}
         self._by_store = StoreMarks()
-        self._saved: dict[str, Tensor | SavedMarks] = {}  # from a checkpoint, until the tables have their places
+        self._saved: dict[str, SavedArray] = {}  # from a checkpoint, until the tables have their places
         self._gradients: dict[str, Sums] = {}  # of this batch, if it may be logged
         self._unconfirmed: _ScaledStep | None = None
         self._hooks: list[RemovableHandle] = []
@@ -337,9 +337,7 @@ def _scale(trainer: Trainer) -> float | None:
 
 def _remaining_scale(optimizer: Optimizer, scale: float | None) -> float:
     """Lightning has unscaled the gradients before the step, unless the optimizer does that itself."""
-    if scale and getattr(optimizer, "_step_supports_amp_scaling", False):
-        return scale
-    return 1.0
+    return scale if scale and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
 
 
 class TableStats(TableStatsMixin, Callback):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 import safetensors
@@ -91,15 +91,13 @@ def is_directory(path: Location, storage_options: StorageOptions) -> bool:
         return destination_for(path, storage_options).is_directory()
 
 
-def find(path: Location, storage_options: StorageOptions, channel: Channel | None) -> tuple[str, Reader | None]:
+def find(path: Location, storage_options: StorageOptions, channel: Channel) -> tuple[str, Reader | None]:
     """Rank 0's path, since a name with a metric in it can differ by rank, and a reader if it is a directory."""
-    channel = channel or Channel(Mesh())
     with channel.raising_on_all("the checkpoint to be found"):
         is_sharded = channel.mesh.rank == 0 and is_directory(path, storage_options)
     name, is_sharded = channel.broadcast_object("the checkpoint's path", (os.fspath(path), is_sharded))
-    if not is_sharded:
-        return name, None
-    return name, Reader(name, channel, storage_options)
+    reader = Reader(name, channel, storage_options) if is_sharded else None
+    return name, reader
 
 
 @contextmanager
@@ -261,17 +259,7 @@ def _upload(source: Path, url: Location, storage_options: StorageOptions, token:
         stores.replace_file(store, path, staged, lambda own, name: own.put_file(str(source), name, callback=bar))
 
 
-class _Matrix(Protocol):
-    """A tensor, in memory or stored."""
-
-    @property
-    def shape(self) -> torch.Size: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-
-def blocks(matrix: _Matrix, bar: Bar | None = None) -> Iterator[range]:
+def blocks(matrix: Tensor | StoredTensor, bar: Bar | None = None) -> Iterator[range]:
     """Ranges of rows that are small enough to hold in memory. The bar advances once the caller is done with each."""
     row_count = matrix.shape[0]
     row_bytes = matrix.shape[1:].numel() * matrix.dtype.itemsize

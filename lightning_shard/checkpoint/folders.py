@@ -28,10 +28,7 @@ def refuse_folder_of_checkpoints(path: str | os.PathLike[str], storage_options: 
 
 def _checkpoints_in(path: str | os.PathLike[str], storage_options: Mapping[str, object] | None) -> list[str]:
     local = local_path(path)
-    if local is None:
-        store, folder = url_to_fs(os.fspath(path), **(storage_options or {}))
-    else:
-        store, folder = url_to_fs(str(local))
+    store, folder = url_to_fs(str(local)) if local else url_to_fs(os.fspath(path), **(storage_options or {}))
     store.invalidate_cache()
     if not store.isdir(folder):
         return []

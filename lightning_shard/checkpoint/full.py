@@ -10,10 +10,9 @@ import psutil
 import torch
 from torch import Tensor
 
-from lightning_shard.checkpoint import contents, files
+from lightning_shard.checkpoint import contents, files, rank_states
 from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError, explaining_write_errors, incomplete_tensor
-from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.items import Chunk, TensorPart
 from lightning_shard.checkpoint.payload import Payload
 from lightning_shard.checkpoint.writer import CHUNK_BYTES, chunks_of
@@ -139,11 +138,6 @@ def _file_contents(
 
     ranks = range(summary["world_size"])
     generators = [objects.get(f"generators.{rank}") for rank in ranks]
-    if all(generators):
-        checkpoint[GENERATORS] = generators
     loaders = [objects.get(f"loaders.{rank}") for rank in ranks]
-    if any(loaders):
-        checkpoint[files.LOADERS_BY_RANK] = loaders
-        if len(ranks) == 1:  # where a Trainer with another strategy looks for them
-            contents.fit_loop_state(checkpoint)[contents.LOADERS] = loaders[0]
+    rank_states.add_to_file(checkpoint, loaders, generators)
     return checkpoint

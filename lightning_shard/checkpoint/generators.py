@@ -39,6 +39,4 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 def _without_arrays(state: object) -> object:
     if isinstance(state, dict):
         return {key: _without_arrays(value) for key, value in state.items()}
-    if isinstance(state, np.ndarray):
-        return state.tolist()
-    return state
+    return state.tolist() if isinstance(state, np.ndarray) else state

@@ -81,9 +81,7 @@ def check_state(adapter: OptimizerAdapter, parameter: Tensor, state: Mapping[str
 def _label(parameter: Tensor, name: str | None) -> str:
     if table := table_of(parameter):
         return f"table '{table.name}'"
-    if name:
-        return f"parameter '{name}'"
-    return "a parameter"
+    return f"parameter '{name}'" if name else "a parameter"
 
 
 def shape_of(value: object) -> tuple[int, ...]:

@@ -69,9 +69,7 @@ def build_payload(
     with sharded.channel.raising_on_all(ALL_RANKS_SAVE):
         skeleton = dict(rebuild(checkpoint, extractor.extract))
 
-    objects = {}
-    if mesh.rank == 0:
-        objects[contents.SKELETON] = skeleton
+    objects = {contents.SKELETON: skeleton} if mesh.rank == 0 else {}
     if loaders := contents.fit_loop_state(skeleton).pop(contents.LOADERS, None):
         objects[f"loaders.{mesh.rank}"] = loaders
     if generators := skeleton.pop(GENERATORS, None):
@@ -116,8 +114,6 @@ def _with_tensor_parts(checkpoint: dict[str, Any], sharded: ShardedModel) -> dic
         if identity not in parts:
             parts[identity] = _part_of(held, found[path], is_derived)
         replacements[path] = parts[identity]
-    if not replacements:
-        return checkpoint
     return rebuild(checkpoint, lambda path, value: replacements.get(path, value))
 
 
@@ -182,9 +178,7 @@ class _TensorExtractor:
 
     def _from_rank_zero(self, tensor: Tensor) -> TensorPart:
         """A dense tensor, of which every rank has a copy."""
-        pieces = []
-        if self._rank == 0:
-            pieces.append(((0,) * tensor.dim(), tensor))
+        pieces = [((0,) * tensor.dim(), tensor)] if self._rank == 0 else []
         return TensorPart(tensor.shape, tensor.dtype, pieces, tensor.dim_order())
 
     def _new_key(self, path: KeyPath) -> str:

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
+from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.files import LOADERS_BY_RANK, Saved
 from lightning_shard.checkpoint.generators import GENERATORS
 
 # A file has a list by rank under each of these keys. A directory has an object for each rank, such as "loaders.3".
 _OBJECT_NAMES = {LOADERS_BY_RANK: "loaders", GENERATORS: "generators"}
+
+
+def add_to_file(checkpoint: dict[str, Any], loaders: list[object], generators: list[object]) -> None:
+    """Put the ranks' states into the dict of an ordinary checkpoint file."""
+    if generators and all(generators):
+        checkpoint[GENERATORS] = generators
+    if any(loaders):
+        checkpoint[LOADERS_BY_RANK] = loaders
+        if len(loaders) == 1:  # where a Trainer with another strategy looks for them
+            contents.fit_loop_state(checkpoint)[contents.LOADERS] = loaders[0]
 
 
 class RankStates:

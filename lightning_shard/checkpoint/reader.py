@@ -36,9 +36,7 @@ class Replaced(CheckpointError):
 
 def files_to_check(files: Sequence[str], rank: int, ranks: int) -> Sequence[str]:
     """The files whose sizes this rank checks. Many are shared out among the ranks, so that each is looked up once."""
-    if len(files) <= _MOST_HELD:
-        return files
-    return files[rank::ranks]
+    return files if len(files) <= _MOST_HELD else files[rank::ranks]
 
 
 class Reader:

@@ -116,9 +116,8 @@ class SavedStates:
     def _names_in_group(self, group: Mapping[str, Any]) -> list[str] | None:
         """The names that torch saves for an optimizer that was built from `named_parameters()`."""
         names = group.get("param_names", [])
-        if len(names) == len(group["params"]) and all(name in self._saved.state for name in names):
-            return names
-        return None
+        are_keys = len(names) == len(group["params"]) and all(name in self._saved.state for name in names)
+        return names if are_keys else None
 
     def _names_in_wrapper(self, index: int, states: Sequence[State]) -> list[str] | None:
         """The names that the strategy saved for a group inside a wrapper, which may save its groups in any order."""

@@ -202,10 +202,8 @@ class Saver:
 
     def will_exist(self, destination: Destination) -> bool:
         """Whether the name is taken once the background work has ended. What a killed save left does not take it."""
-        if self._worker is not None:
-            expected = self._worker.will_exist(str(destination))
-            if expected is not None:
-                return expected
+        if self._worker is not None and (expected := self._worker.will_exist(str(destination))) is not None:
+            return expected
         return destination.saved_at() is not None
 
 

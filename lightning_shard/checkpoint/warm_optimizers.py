@@ -78,9 +78,7 @@ def load_states(adapters: Sequence[OptimizerAdapter], old: Mapping[Tensor, OldPa
 def _why_not(states: list[State] | None) -> str:
     if states is None:
         return "the checkpoint does not name its parameters, and this one cannot be told from others"
-    if states:
-        return "the saved state does not fit this optimizer"
-    return "none was saved"
+    return "the saved state does not fit this optimizer" if states else "none was saved"
 
 
 class _GroupLoader:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +24,7 @@ from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.saved_states import SavedStates
 from lightning_shard.checkpoint.saved_table import BOOKKEEPING, SavedTable, is_bookkeeping
 from lightning_shard.checkpoint.warm_optimizers import Grown, OldParameter, load_states
-from lightning_shard.checkpoint.warm_renaming import Renames, first_few, old_keys_for
-from lightning_shard.checkpoint.warm_report import Outcome, report
+from lightning_shard.checkpoint.warm_renaming import Renames, first_few, module_of, old_keys_for
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.wrappers import parameters_of
@@ -40,6 +40,13 @@ class _Entry:
     table: Table | None
     keys: list[str] = field(default_factory=list)
     old_keys: list[str] = field(default_factory=list)  # in the checkpoint. The first is the one that is loaded
+
+
+class _Outcome(NamedTuple):
+    """What happened to one tensor."""
+
+    values: str
+    optimizer_state: str | None = None  # None for a buffer, or if the optimizer keeps no state
 
 
 def warm_start(
@@ -79,7 +86,7 @@ def warm_start(
 
     used = {key for entry in matched for key in entry.old_keys}
     skipped = [key for key in saved.state if key not in used and not is_bookkeeping(key, saved.state)]
-    return report({entry.keys[0]: _outcome(entry, saved, notes) for entry in entries}, skipped)
+    return _report({entry.keys[0]: _outcome(entry, saved, notes) for entry in entries}, skipped)
 
 
 def _bookkeeping_keys(sharded: ShardedModel) -> set[str]:
@@ -174,19 +181,16 @@ def _old_parameters(
     adapters: Sequence[OptimizerAdapter],
     buffers: Collection[str],
 ) -> dict[Tensor, OldParameter]:
-    old_keys: dict[Tensor, str] = {}
-    for entry in matched:
-        if isinstance(entry.tensor, nn.Parameter):
-            old_keys[entry.tensor] = entry.old_keys[0]
+    old_keys: dict[Tensor, str] = {x.tensor: x.old_keys[0] for x in matched if isinstance(x.tensor, nn.Parameter)}
     states = SavedStates(saved, optimizers, old_keys)
     trained = [parameter for adapter in adapters for parameter in parameters_of(adapter.optimizer)]
     states.match_numbered(trained, buffers)
     return {parameter: OldParameter(shape_of(saved.state[key]), states.of(key)) for parameter, key in old_keys.items()}
 
 
-def _outcome(entry: _Entry, saved: Saved, notes: Mapping[Tensor, str]) -> Outcome:
+def _outcome(entry: _Entry, saved: Saved, notes: Mapping[Tensor, str]) -> _Outcome:
     if not entry.old_keys:
-        return Outcome("new, starts fresh")
+        return _Outcome("new, starts fresh")
     old_key = entry.old_keys[0]
     text = "loaded"
     if old_key not in entry.keys:
@@ -194,7 +198,7 @@ def _outcome(entry: _Entry, saved: Saved, notes: Mapping[Tensor, str]) -> Outcom
         is_module_renamed = old_module and entry.keys[0].endswith(f".{old_name}")
         text += f" from {old_module if is_module_renamed else old_key}"
     if entry.tensor is None:
-        return Outcome(text)
+        return _Outcome(text)
 
     old_shape = shape_of(saved.state[old_key])
     if old_shape != shape_of(entry.tensor):
@@ -202,4 +206,28 @@ def _outcome(entry: _Entry, saved: Saved, notes: Mapping[Tensor, str]) -> Outcom
         change = "grown" if old_rows < rows else "shrunk"
         unit = "slots" if SavedTable(saved.state, old_key).is_keyed else "rows"
         text += f", {change} from {old_rows:,} to {rows:,} {unit}"
-    return Outcome(text, notes.get(entry.tensor))
+    return _Outcome(text, notes.get(entry.tensor))
+
+
+def _report(outcomes: Mapping[str, _Outcome], skipped: Sequence[str]) -> list[str]:
+    """`outcomes` are by the model's keys. `skipped` are the checkpoint's keys that were not loaded."""
+    left_out = dict.fromkeys(skipped, _Outcome("only in the checkpoint, skipped"))
+    rows = [*_by_module(outcomes), *_by_module(left_out)]
+    width = max(len(name) for name, _ in rows)
+    return [f"{name:<{width}}  {'; '.join(filter(None, outcome))}" for name, outcome in rows]
+
+
+def _by_module(outcomes: Mapping[str, _Outcome]) -> list[tuple[str, _Outcome]]:
+    """A row for each module, or for each of its tensors if they fared differently."""
+    modules: dict[str, dict[str, _Outcome]] = {}
+    for key, outcome in outcomes.items():
+        modules.setdefault(module_of(key), {})[key] = outcome
+    rows = []
+    for module, tensors in modules.items():
+        values = {outcome.values for outcome in tensors.values()}
+        states = {outcome.optimizer_state for outcome in tensors.values() if outcome.optimizer_state}
+        if len(values) == 1 and len(states) <= 1:
+            rows.append((module, _Outcome(*values, *states)))
+        else:
+            rows.extend(tensors.items())
+    return rows

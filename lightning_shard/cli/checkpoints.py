@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import Protocol
 
 from lightning_shard.serving import export, summary, tables
 from lightning_shard.serving.packed_rows import BITS
@@ -12,13 +11,7 @@ from lightning_shard.serving.packed_rows import BITS
 _SOURCE = "a checkpoint directory or file, at a path or an fsspec URL"
 
 
-class _Commands(Protocol):
-    """What `ArgumentParser.add_subparsers` returns, whose class is private."""
-
-    def add_parser(self, name: str, *, help: str) -> argparse.ArgumentParser: ...
-
-
-def add_commands(commands: _Commands) -> None:
+def add_commands(commands: argparse._SubParsersAction) -> None:
     inspect = commands.add_parser("inspect", help="show a checkpoint's tables, plan, step and size")
     inspect.add_argument("directory", help="a path or an fsspec URL")
     inspect.add_argument("--verify", action="store_true", help="read all the data and check its checksums")

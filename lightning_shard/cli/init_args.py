@@ -71,6 +71,4 @@ def _scalar(what: str, text: str, declared: str | None) -> object:
 def _python_key(key: object) -> object:
     if not isinstance(key, Unquoted):
         return key
-    if re.fullmatch(r"0|-?[1-9]\d*", key):
-        return int(key)
-    return str(key)
+    return int(key) if re.fullmatch(r"0|-?[1-9]\d*", key) else str(key)

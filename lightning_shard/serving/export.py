@@ -18,7 +18,7 @@ from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.files import Location, Saved, StorageOptions, identity
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.generators import GENERATORS
-from lightning_shard.checkpoint.rank_states import RankStates
+from lightning_shard.checkpoint.rank_states import RankStates, add_to_file
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.plan.options import choice
 from lightning_shard.serving import quantized_file
@@ -52,9 +52,7 @@ def consolidate(
         storage_options: For the URLs' file system.
         target_options: For that of `file`, if it needs others.
     """
-    bits = None
-    if quantize is not None:
-        bits = BITS[choice("quantize", quantize, list(BITS))]
+    bits = None if quantize is None else BITS[choice("quantize", quantize, list(BITS))]
     if tables is not None and (bits is None or isinstance(tables, str)):
         raise ValueError(f"`tables` is a list of the tables to quantize, and needs `quantize` too. It is {tables!r}.")
     if target_options is None:
@@ -111,9 +109,7 @@ def _check_only_tensors(state: Mapping[str, object]) -> None:
 
 def _tables_to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> Collection[object]:
     """The `identity` of each, so that all the keys of a tied table go together."""
-    keys = saved.tables
-    if names is not None:
-        keys = [weight_key(saved, name, path) for name in names]
+    keys = saved.tables if names is None else [weight_key(saved, name, path) for name in names]
     if not keys:
         raise ValueError(
             f"{path} lists no tables, and a table's weight looks like any other matrix. To name the tables to "
@@ -127,12 +123,7 @@ def _whole_checkpoint(saved: Saved, weights_only: bool) -> dict[str, Any]:
     loaders = RankStates(saved, files.LOADERS_BY_RANK, weights_only).of_all_ranks()
     generators = RankStates(saved, GENERATORS, weights_only).of_all_ranks()
     checkpoint = saved.contents | {files.NAMES: {"tables": saved.tables, "parameters": saved.parameters}}
-    if loaders:
-        checkpoint[files.LOADERS_BY_RANK] = loaders
-    if len(loaders) == 1:  # where a Trainer with another strategy looks for them
-        contents.fit_loop_state(checkpoint)[contents.LOADERS] = loaders[0]
-    if generators and all(generators):
-        checkpoint[GENERATORS] = generators
+    add_to_file(checkpoint, loaders, generators)
     return checkpoint
 
 

@@ -101,9 +101,7 @@ def _quantized_like(present: Tensor, packed: Packed, name: str) -> nn.Parameter:
 
 def _empty_like(present: Tensor) -> Tensor:
     empty = torch.empty(present.shape, dtype=present.dtype, device=_device_for(present))
-    if isinstance(present, nn.Parameter):
-        return nn.Parameter(empty, present.requires_grad)
-    return empty
+    return nn.Parameter(empty, present.requires_grad) if isinstance(present, nn.Parameter) else empty
 
 
 def _device_for(present: Tensor) -> torch.device:

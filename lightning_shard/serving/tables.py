@@ -49,9 +49,7 @@ class _Rows:
     @property
     def shape(self) -> tuple[int, int]:
         count, width = self.weight.shape
-        if self.keys is not None:
-            count = len(self.keys)
-        return count, width
+        return (count if self.keys is None else len(self.keys)), width
 
     def in_blocks(self, bar: files.Bar) -> Iterator[Tensor]:
         for span in blocks(self.weight, bar):
@@ -202,9 +200,7 @@ def export_table(
 
 
 def _write_rows(rows: _Rows, file: Path, bar: files.Bar) -> None:
-    dtype = rows.weight.dtype
-    if dtype == torch.bfloat16:  # which NumPy lacks
-        dtype = torch.float32
+    dtype = torch.float32 if rows.weight.dtype == torch.bfloat16 else rows.weight.dtype  # NumPy has no bf16
     numpy_dtype = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
     header = {"descr": numpy_dtype.str, "fortran_order": False, "shape": rows.shape}
     with file.open("wb") as stream:

@@ -176,9 +176,7 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
 
     @override
     def on_train_start(self) -> None:
-        self._stage.randomness.on_train_start()
-        self._stage.signals.on_train_start()
-        self.runtime.saver.begin_training()
+        self._stage.on_train_start()
 
     @override
     def on_train_end(self) -> None:

@@ -9,7 +9,6 @@ fetched, and such a checkpoint gets that state instead. The resumed fit repeats 
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,10 +21,9 @@ from torch import Tensor
 from lightning_shard import compat
 from lightning_shard.trainer.packages import callbacks_of, package_of
 from lightning_shard.trainer.randomness import Randomness
-from lightning_shard.trainer.resuming import RESUME_POINT, ResumePoint, stateful_loaders
+from lightning_shard.trainer.resuming import LOADERS, RESUME_POINT, ResumePoint, loader_states
 
 _LARGEST_BUFFER = 1 << 20  # bytes. Larger ones are taken for constant data, which is too costly to copy at every step
-_LOADERS = "combined_loader"  # Lightning's key in the fit loop's state
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
@@ -64,7 +62,7 @@ class Rewinder:
         if self._start is not None:
             return
         trainer = self._trainer
-        loaders = stateful_loaders(trainer)
+        loaders = loader_states(trainer)
         accumulates = trainer.accumulate_grad_batches > 1
         if not (accumulates or loaders or self._may_save_on_failure):
             return
@@ -73,7 +71,7 @@ class Rewinder:
             global_step=trainer.global_step,
             batches_in_fit=progress.total.completed,
             batches_in_epoch=progress.current.completed,
-            loaders=[copy.deepcopy(loader.state_dict()) for loader in loaders],
+            loaders=loaders,
             buffers=self._copy_buffers() if accumulates or self._may_save_on_failure else {},
             callbacks={callback.state_key: callback.state_dict() for callback in trainer.early_stopping_callbacks},
         )
@@ -117,8 +115,8 @@ class Rewinder:
             "current": dict.fromkeys(_COUNTERS, start.batches_in_epoch),
             "is_last_batch": False,
         }
-        if _LOADERS in fit_loop["state_dict"]:
-            fit_loop["state_dict"][_LOADERS] = start.loaders
+        if LOADERS in fit_loop["state_dict"]:
+            fit_loop["state_dict"][LOADERS] = start.loaders
         # The state dict keeps the present buffers, which are those that a validation has just scored.
         buffers = {name: buffer.cpu() for name, buffer in start.buffers.items()}
         fit_loop["state_dict"][RESUME_POINT] = ResumePoint(at="batch_start", buffers=buffers, metrics={})

@@ -42,7 +42,7 @@ class Stage(ExitStack):
         self.enter_context(patches.around(trainer.fit_loop.epoch_loop, "advance", self._run_batch))
         self.enter_context(patches.reporting_batch_ends(trainer, self._on_batch_counted, self._on_batch_end))
         self.enter_context(patches.surviving_exception_hooks(trainer))
-        self.enter_context(patches.before_train_end(trainer, self._finish_background_saves))
+        self.enter_context(patches.before_train_end(trainer, self._before_train_end))
         if self._runtime.mesh.size > 1:
             duties = joining_reductions(self._runtime.channel) | {REQUEUE: self.signals.requeue_during_validation}
             self.enter_context(loops.allowing_uneven_data(trainer, self._runtime, duties))
@@ -71,7 +71,14 @@ class Stage(ExitStack):
         self._rewinder.forget()
         self._resumer.load(checkpoint)
 
-    def _finish_background_saves(self) -> None:
+    def on_train_start(self) -> None:
+        self._resumer.on_train_start()
+        self.randomness.on_train_start()
+        self.signals.on_train_start()
+        self._runtime.saver.begin_training()
+
+    def _before_train_end(self) -> None:
+        self._resumer.on_train_end()
         self._runtime.saver.end_training(self._runtime.channel)
 
     # A batch

@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from torch.utils.data import DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -129,6 +129,61 @@ def resumes_again_and_again(kind, folder, steps):
 )
 def test_a_run_that_is_resumed_twice_at_an_epochs_last_batch_trains_no_extra_epoch(ranks, tmp_path, kind, steps):
     ranks(1).run(resumes_again_and_again, kind, tmp_path, steps)
+
+
+def resumes_between_epochs(kind, folder, hook, step):
+    def fit(max_steps, ckpt_path=None, callbacks=()):
+        options = {"max_steps": max_steps, "max_epochs": 3, "use_distributed_sampler": False}
+        trainer = make_trainer(callbacks=list(callbacks), **options)
+        trainer.fit(Recorder(), make_loader(kind), ckpt_path=ckpt_path)
+        return trainer
+
+    def save(trainer, _):
+        if trainer.global_step == step:
+            trainer.save_checkpoint(folder / "saved")
+
+    if hook == "after the fit":
+        save(fit(step), None)
+    else:
+        fit(step + (hook == "on_train_epoch_start"), callbacks=[LambdaCallback(**{hook: save})])
+    assert fit(11, folder / "saved").lightning_module.seen == fit(11).lightning_module.seen[step:]
+
+
+@pytest.mark.parametrize(
+    ("kind", "hook", "step"),
+    [
+        ("shuffled", "on_train_epoch_end", 4),
+        ("shuffled", "on_train_epoch_end", 6),
+        ("shuffled", "after the fit", 6),
+        ("unsized", "on_train_end", 4),
+        ("uneven", "on_train_epoch_start", 4),
+    ],
+)
+def test_a_save_between_epochs_resumes_with_the_next_batch_under_max_steps(ranks, tmp_path, kind, hook, step):
+    ranks(2).run(resumes_between_epochs, kind, tmp_path, hook, step)
+
+
+class LateFinder(LearningRateFinder):
+    is_due = True
+
+    def on_fit_start(self, trainer, module):
+        pass
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1 and self.is_due:
+            self.is_due = False
+            self.lr_find(trainer, module)
+            module.seen.clear()
+
+
+def epochs_after_a_late_search(folder):
+    model, finder = Recorder(), LateFinder(num_training_steps=2, update_attr=False)
+    make_trainer(callbacks=[finder], max_epochs=3, default_root_dir=folder).fit(model, make_loader("shuffled"))
+    return {epoch for epoch, _ in model.seen}
+
+
+def test_the_tuners_restore_at_an_epochs_start_adds_no_epoch(ranks, tmp_path):
+    assert ranks(1).run(epochs_after_a_late_search, tmp_path) == [{1, 2}]
 
 
 def save_one_file(folder):

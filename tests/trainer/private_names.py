@@ -79,6 +79,12 @@ PATCHES = [
     Patch(lambda: torch.Tensor, "data", None, "writes through it leave no other trace"),
     Patch(lambda: torch.nn.init, "_no_grad_trunc_normal_", "tensor mean std a b", "it skips a meta tensor"),
     Patch(lambda: torch.Tensor, "ndimension", None, "`orthogonal_` and `sparse_` ask nothing else of a meta tensor"),
+    # torch, for good from the first sharded or quantized table on
+    Patch(lambda: torch.ScriptModule, "setattr", None, "`torch.jit.save` would copy a sharded table's absent memory"),
+    Patch(lambda: torch.jit.RecursiveScriptModule, "save", "self f", "it would copy a quantized table's absent memory"),
+    Patch(lambda: torch.jit.RecursiveScriptModule, "save_to_buffer", "self", "it would too"),
+    Patch(lambda: torch.jit.ScriptModule, "save", "self f", "it has its own copy of that method"),
+    Patch(lambda: torch.jit.ScriptModule, "save_to_buffer", "self", "and of this one"),
     # torch, while a model is built
     Patch(lambda: torch.nn.Embedding, "__init__", "self num_embeddings embedding_dim", "it allocates the whole table"),
     Patch(lambda: torch.nn.EmbeddingBag, "__init__", "self num_embeddings embedding_dim", "it does too"),
@@ -228,6 +234,7 @@ PRIVATE = [
     Private(in_trainer("fit_loop"), "_combined_loader _data_fetcher _skip_backward",
             "to resume the loaders, and to tell a batch without a backward pass"),
     Private(EPOCH_LOOP, "_num_ready_batches_reached val_loop batch_progress restarting", "where a fit stands"),
+    Private(in_trainer("validate_loop"), "_has_run", "an earlier fit's value would end a resumed epoch too soon"),
     Private(imported("lightning.fabric.utilities.data"), "_set_sampler_epoch", "Lightning sets the epoch too late"),
     Private(in_trainer("validate_loop"),
             "_results _is_sequential _evaluation_step _store_dataloader_outputs num_dataloaders skip",

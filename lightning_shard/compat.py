@@ -203,11 +203,6 @@ def increment(counters: list[Tensor]) -> None:
     torch._foreach_add_(counters, 1)
 
 
-def clamp_each(tensors: list[Tensor], limit: float) -> None:
-    torch._foreach_clamp_min_(tensors, -limit)
-    torch._foreach_clamp_max_(tensors, limit)
-
-
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

@@ -66,9 +66,7 @@ class Demand:
 
     def received(self, row_bands: int) -> float:
         """The whole rows that come back to each rank."""
-        if self.pooled(row_bands):
-            return self.bags * row_bands
-        return self.distinct
+        return self.bags * row_bands if self.pooled(row_bands) else self.distinct
 
     def served(self, rows: range, row_bands: int) -> float:
         """The rows that the owner of `rows` sends to all ranks, itself included."""

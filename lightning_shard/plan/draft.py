@@ -71,9 +71,7 @@ class Job:
         return self.aligned(even_shards(table.rows, table.cols, table.sharding, self.ranks, self.col_bands))
 
     def aligned(self, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
-        if self.demand.spec.is_keyed:
-            return in_buckets(shards)
-        return shards
+        return in_buckets(shards) if self.demand.spec.is_keyed else shards
 
     def whole_on(self, rank: int) -> tuple[Shard, ...]:
         return (Shard(int(rank), range(self.table.rows), range(self.table.cols)),)

@@ -17,9 +17,7 @@ from lightning_shard.plan.specs import Cluster, TableSpec, Traffic
 
 def imbalance_of(loads: Sequence[float]) -> float:
     """The busiest rank's load over the mean."""
-    if not any(loads):
-        return 1.0
-    return max(loads) * len(loads) / sum(loads)
+    return max(loads) * len(loads) / sum(loads) if any(loads) else 1.0
 
 
 @dataclass(frozen=True)

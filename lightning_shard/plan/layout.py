@@ -63,9 +63,7 @@ def _rank_problem(table: TablePlan, world_size: int) -> str | None:
         if shard.rank in seen:
             return f"rank {shard.rank} has two shards, and a rank may hold only one shard of a table"
         seen.add(shard.rank)
-    if not seen:
-        return "it has no shards"
-    return None
+    return None if seen else "it has no shards"
 
 
 def _cover_problem(table: TablePlan) -> str | None:

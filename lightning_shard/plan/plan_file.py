@@ -132,9 +132,7 @@ def _punctuation(text: str) -> bytes:
 
 def _parse_float(text: str) -> float | str:
     """40.000 stays text, which is refused where a whole number is needed and is a decimal anywhere else."""
-    if POINT_OR_THOUSANDS.fullmatch(text):
-        return text
-    return float(text)
+    return text if POINT_OR_THOUSANDS.fullmatch(text) else float(text)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

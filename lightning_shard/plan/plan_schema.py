@@ -84,9 +84,7 @@ def _nonempty_list(value: object) -> object:
 
 
 def _size(value: object) -> int:
-    if value in (0, "0"):
-        return 0
-    return parse_size(value)
+    return 0 if value in (0, "0") else parse_size(value)
 
 
 def _count(value: object) -> float:

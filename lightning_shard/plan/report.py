@@ -139,9 +139,7 @@ def _rank_list(table: TablePlan) -> str:
         else:
             items += map(str, run)
     text = ",".join(items)
-    if len(text) > 16:
-        return f"{len(table.shards)} ranks"
-    return text
+    return text if len(text) <= 16 else f"{len(table.shards)} ranks"
 
 
 def _shard_shape(table: TablePlan) -> str:
@@ -164,9 +162,7 @@ def _bar(value: float, full: float) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    if number == 1:
-        return f"1 {noun}"
-    return f"{number:,} {noun}s"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _ascii(text: str) -> str:

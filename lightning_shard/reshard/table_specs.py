@@ -51,9 +51,7 @@ def _stored_dtype(table: Table) -> str | None:
             f"table is {str(table.dtype).removeprefix('torch.')}. Drop the option, or keep the table float32, with "
             "precision='32-true' or 'bf16-mixed'."
         )
-    if table.stored_dtype == table.dtype:
-        return None
-    return "bfloat16"
+    return None if table.stored_dtype == table.dtype else "bfloat16"
 
 
 def _queries_per_sample(model: nn.Module, table: Table) -> float:

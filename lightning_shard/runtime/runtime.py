@@ -214,10 +214,6 @@ class Runtime:
         if sharded is not None and any(adapter.is_partway for adapter in self.adapters):
             sharded.is_partly_updated = True
 
-    def end(self) -> None:
-        """A collective, after the last hook of a run that has not failed."""
-        self.exchange_headers("the end of the run")
-
     def stop(self) -> None:
         """Also runs after an exception, so nothing here may be a collective."""
         self._cleanup.close()

@@ -102,7 +102,7 @@ class CheckpointHooks(StrategyBase):
     def remove_checkpoint(self, filepath: str | Path) -> None:
         if not self.is_global_zero:
             return
-        trainer = getattr(self.lightning_module, "_trainer", None)
+        trainer = self._attached_trainer()
         if trainer is not None:
             checkpoints.move_links_away(trainer, self.runtime, filepath)
         self.runtime.saver.remove(destination_for(filepath, self.runtime.options.storage_options))

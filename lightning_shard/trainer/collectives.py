@@ -63,9 +63,7 @@ class CollectiveHooks(StrategyBase):
         body = pickle.dumps(obj) if is_source else b""
         self._announce("a broadcast")
         body = super().broadcast(body, src)
-        if is_source:
-            return obj
-        return pickle.loads(body)
+        return obj if is_source else pickle.loads(body)
 
     @override
     @torch.compiler.disable

@@ -26,7 +26,6 @@ from lightning_shard.kinds import deferring_tables
 from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
-from lightning_shard.runtime.dense import DenseBackend
 from lightning_shard.trainer import averaging, checkpoints, loaders, patches, precision
 from lightning_shard.trainer.checkpoint_hooks import CheckpointHooks
 from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
@@ -49,10 +48,6 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
     _log_traffic: bool
     _logged_messages: set[str]  # those that are given only once
     _padding: Padding  # of the latest run
-
-    def _new_dense_backend(self) -> DenseBackend:
-        """The one place that chooses it."""
-        return DDPBackend(self, self.runtime)
 
     # Set-up, in the order of Lightning's calls
 
@@ -128,7 +123,7 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
             self.model = self._layer_sync.apply(self.lightning_module)
         self.precision_plugin.convert_module(self.lightning_module)
         self.model_to_device()
-        self._dense = self._new_dense_backend()
+        self._dense = DDPBackend(self, self.runtime)  # the one place that chooses the back end
         self._dense.set_up(trains)
 
     def _set_up_optimization(self, trainer: Trainer, trains: bool) -> None:

@@ -107,9 +107,6 @@ def _stand_in(entry: _Logged, trainer: Trainer) -> _ResultMetric:
         result.value = trainer.lightning_module.get_submodule(metadata.metric_attribute)
     for name, borrowed in entry.states.items():
         # A synced value starts neutral. Any other is another rank's, so that callbacks find their monitor.
-        if entry.is_synced:
-            value = getattr(result, name).to(borrowed.dtype)
-        else:
-            value = borrowed
+        value = getattr(result, name).to(borrowed.dtype) if entry.is_synced else borrowed
         setattr(result, name, value.to(device))
     return result

@@ -52,7 +52,7 @@ class Stage(ExitStack):
         """Lightning runs `on_fit_end` and `teardown` after the strategy's teardown, and they see whole tables too."""
 
         def end() -> None:
-            self._runtime.end()
+            self._runtime.exchange_headers("the end of the run")
             stop()
 
         self._runtime.phases.move_to(Phase.ENDING)

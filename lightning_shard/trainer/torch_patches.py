@@ -93,6 +93,4 @@ def _classmethod_with_real_arguments(method: MethodType) -> object:
 def _fingerprint(tensor: Tensor) -> tuple[int, object]:
     """It changes with any write. The version alone would miss a write through `.data`."""
     version = 0 if tensor.is_inference() else compat.version(tensor)
-    if tensor.is_sparse:
-        return version, None
-    return version, checksum(tensor)
+    return version, (None if tensor.is_sparse else checksum(tensor))

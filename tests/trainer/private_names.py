@@ -161,7 +161,7 @@ if compare_version("lightning", operator.ge, "2.6.0"):
 PRIVATE = [
     # Python
     Private(lambda: sys, "_current_frames", "to see from another thread whether a rank waits in a collective"),
-    Private(lambda: namedtuple("Any", "field"), "_fields _replace _asdict", "documented, despite the underscore"),
+    Private(lambda: namedtuple("Any", "field"), "_fields _replace", "documented, despite the underscore"),
     Private(imported("argparse"), "_SubParsersAction", "the type of what `add_subparsers` returns"),
     # Tensor subclasses
     Private(lambda: torch, "_C _dynamo", "the homes of the names below"),
@@ -171,7 +171,7 @@ PRIVATE = [
     Private(lambda: torch._C, "_set_throw_on_mutable_data_ptr", "C++ would get a null pointer"),
     Private(imported("torch.utils._mode_utils"), "no_dispatch", "to get below `__torch_dispatch__`"),
     Private(imported("torch.utils._pytree"), "tree_leaves tree_map_only", "to walk arguments as torch does"),
-    Private(tensor, "_base _cdata _is_view _use_count _typed_storage _values _grad",
+    Private(tensor, "_base _cdata _is_view _use_count _typed_storage _values",
             "torch asks a subclass for these, which must answer for the whole table"),
     Private(lambda: torch, "_has_compatible_shallow_copy_type", "torch asks a subclass for it"),
     Private(lambda: torch.ops.aten, "_unsafe_view _to_copy _embedding_bag", "operators that reach a subclass"),
@@ -195,10 +195,10 @@ PRIVATE = [
             "what a module overrides to keep its own kind of state"),
     Private(lambda: torch.nn.Linear(1, 1).state_dict(), "_metadata", "the modules' versions in a state dict"),
     Private(lambda: torch.nn.MultiheadAttention, "_reset_parameters", "some of torch's modules spell it so"),
-    Private(lambda: torch.optim.SGD([tensor()]), "_optimizer_state_dict_pre_hooks _optimizer_step_pre_hooks",
+    Private(lambda: torch.optim.SGD([tensor()]), "_optimizer_state_dict_pre_hooks",
             "to tell a wrapper that skips `Optimizer.__init__`"),
     Private(lambda: torch.optim.Adam([tensor()], fused=True), "_step_supports_amp_scaling", "it unscales by itself"),
-    Private(lambda: torch, "_foreach_add_ _foreach_copy_ _foreach_clamp_min_ _foreach_clamp_max_",
+    Private(lambda: torch, "_foreach_add_ _foreach_copy_",
             "one call for all tables, where the public operators take one for each"),
     Private(lambda: torch.utils.data.DataLoader([]), "_iterator", "whether persistent workers are running"),
     # torch.distributed
@@ -231,8 +231,7 @@ PRIVATE = [
     Private(CONNECTOR, "_CheckpointConnector", "the owner of a patch"),
     Private(lambda: StochasticWeightAveraging(0.1), "_average_model", "its copy of the model gets sharded tables"),
     # Lightning: loops
-    Private(in_trainer("fit_loop"), "_combined_loader _data_fetcher _skip_backward",
-            "to resume the loaders, and to tell a batch without a backward pass"),
+    Private(in_trainer("fit_loop"), "_combined_loader", "to resume the loaders"),
     Private(EPOCH_LOOP, "_num_ready_batches_reached val_loop batch_progress restarting", "where a fit stands"),
     Private(in_trainer("validate_loop"), "_has_run", "an earlier fit's value would end a resumed epoch too soon"),
     Private(imported("lightning.fabric.utilities.data"), "_set_sampler_epoch", "Lightning sets the epoch too late"),
@@ -262,7 +261,7 @@ UNSET = [
     Unset(lambda: torch.nn.parameter, "_is_param", "by it `isinstance` takes a subclass for a Parameter"),
     Unset(lambda: torch.nn.Embedding, "_weight", "the argument by which a table is built without memory"),
     Unset(lambda: torch.nn.modules.module, "_extra_state", "the end of a state dict's key that is no tensor"),
-    Unset(lambda: DistributedDataParallel, "_ddp_params_and_buffers_to_ignore _has_rebuilt_buckets _comm_hooks",
+    Unset(lambda: DistributedDataParallel, "_ddp_params_and_buffers_to_ignore _has_rebuilt_buckets",
           "to keep DDP off the tables, and to announce its collectives"),
     Unset(imported("torch.distributed.optim.apply_optimizer_in_backward"), "_in_backward_optimizers _optimizer_kwargs",
           "to find the optimizers that step in backward"),

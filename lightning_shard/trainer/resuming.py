@@ -37,6 +37,10 @@ class ResumePoint(TypedDict):
     metrics: dict[str, float]  # `callback_metrics`, which callbacks and schedulers may monitor before the next batch
 
 
+class _Fetcher(Protocol):
+    fetched: int
+
+
 class Stateful(Protocol):
     def state_dict(self) -> object: ...
 
@@ -59,6 +63,8 @@ def _has_one_shot_loader(trainer: Trainer) -> bool:
     """Whether a training loader is an iterator, such as a generator, which cannot start over."""
     combined = trainer.fit_loop._combined_loader
     assert combined is not None
+    if any(map(is_stateful, combined.flattened)):  # its position is the epoch's end, so it must start over
+        return False
     return any(hasattr(loader, "__next__") for loader in combined.flattened)  # which an `EvenLoader` passes on
 
 
@@ -179,10 +185,12 @@ class Resumer:
     def _keep_loaders_running(self) -> None:
         """At the next epoch's start. Lightning has read a batch ahead, and would drop it if it started them again."""
         epoch_loop = self._trainer.fit_loop.epoch_loop
+        batches_in_ended_epoch = epoch_loop.batch_progress.current.ready  # which Lightning has counted as fetched
         patch = self._cleanup.enter_context(ExitStack())
 
-        def start_epoch(start: Callable[[object], None], data_fetcher: object) -> None:
+        def start_epoch(start: Callable[[_Fetcher], None], data_fetcher: _Fetcher) -> None:
             patch.close()
+            data_fetcher.fetched -= batches_in_ended_epoch
             epoch_loop.restarting = True
             start(data_fetcher)
             epoch_loop.restarting = False

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
 from torch.utils.data import DistributedSampler, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -161,6 +162,24 @@ def resumes_between_epochs(kind, folder, hook, step):
 )
 def test_a_save_between_epochs_resumes_with_the_next_batch_under_max_steps(ranks, tmp_path, kind, hook, step):
     ranks(2).run(resumes_between_epochs, kind, tmp_path, hook, step)
+
+
+def resumes_a_generator(folder, limit):
+    def fit(batches, ckpt_path=None):
+        saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=4, save_top_k=-1)
+        trainer = make_trainer(callbacks=[saver], max_epochs=3, limit_train_batches=limit)
+        trainer.fit(Recorder(), (torch.tensor([number]) for number in batches), ckpt_path=ckpt_path)
+        return trainer.lightning_module.seen
+
+    fit(range(4))
+    seen = fit(range(4, 100 if limit else 9), folder / "step=4.ckpt")
+    assert seen[0] == (1, [4])
+    assert [epoch for epoch, _ in seen] == ([1] * 4 + [2] * 4 if limit else [1] * 5)
+
+
+@pytest.mark.parametrize(("size", "limit"), [(1, 4), (2, 4), (2, None)])
+def test_a_generator_that_is_resumed_at_an_epochs_end_loses_no_batch(ranks, tmp_path, size, limit):
+    ranks(size).run(resumes_a_generator, tmp_path, limit)
 
 
 class LateFinder(LearningRateFinder):

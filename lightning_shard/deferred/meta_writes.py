@@ -8,9 +8,9 @@ written to. A table that was moved to the meta device, or built before this pack
 version is compared with what torch's own code leaves there.
 
 Torch leaves some writes out of the version: those through `data`, and the initialisers that return at once for a meta
-tensor. Three patches count those too. They must be in place while a model's `__init__` runs, which is usually before
-any strategy exists. So they are made when the process builds its first meta table, and they stay. They change nothing
-but the versions of meta tensors.
+tensor. Patches count those too. They must be in place while a model's `__init__` runs, which is usually before any
+strategy exists. So they are made when the process builds its first meta table, and they stay. They change nothing but
+the versions of meta tensors, and leave out writes in a `forward`, which would make autograd refuse a saved tensor.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
-from types import ModuleType
+from types import FunctionType
 from typing import Any, SupportsIndex
 from weakref import WeakSet, WeakValueDictionary
 
@@ -58,9 +58,7 @@ def writes_since_reset(module: nn.Module) -> int | None:
     if _LAST_RESET not in vars(module):
         return _writes_without_a_note(module)
     last_reset = vars(module)[_LAST_RESET]
-    if last_reset is None:
-        return None
-    return last_reset.count_writes()
+    return None if last_reset is None else last_reset.count_writes()
 
 
 def _writes_without_a_note(module: nn.Module) -> int | None:
@@ -117,7 +115,7 @@ def _is_plain_meta(tensor: Tensor) -> bool:
 def _patch(owner: object, name: str, wrap: Callable[[Any], Callable[..., object]]) -> None:
     """Wrap a function, unless that is done. A library may have put the earlier one back since."""
     present = inspect.getattr_static(owner, name)
-    if (inspect.isfunction(present) or inspect.ismethoddescriptor(present)) and present not in _patches:
+    if inspect.isfunction(present) and present not in _patches:
         patched = wrap(getattr(owner, name))
         _patches.add(patched)
         setattr(owner, name, patched)
@@ -140,14 +138,15 @@ def _noting_reset(stock: Callable[..., object]) -> Callable[..., object]:
 
 def _count_hidden_writes() -> None:
     _patch(nn.init, "_no_grad_trunc_normal_", _counting_truncated_normal)
-    _patch(Tensor, "ndimension", _counting_matrix_initializers)
+    _count_calls_in_place(nn.init.orthogonal_)
+    _count_calls_in_place(nn.init.sparse_)
     _count_writes_through_data()
 
 
 def _counting_truncated_normal(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(stock)
     def truncated_normal(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
-        if tensor.is_meta:
+        if tensor.is_meta:  # one write in any release of torch, since a recipe records it as one step
             increment_version(tensor)
             return tensor
         return stock(tensor, *args, **kwargs)
@@ -155,19 +154,28 @@ def _counting_truncated_normal(stock: Callable[..., Tensor]) -> Callable[..., Te
     return truncated_normal
 
 
-def _counting_matrix_initializers(stock: Callable[[Tensor], int]) -> Callable[[Tensor], int]:
-    """For `orthogonal_` and `sparse_`, whose only use of a meta tensor is to call its `ndimension`.
+def _count_calls_in_place(initializer: Any) -> None:
+    """The function object stays. A new one would miss `from torch.nn.init import orthogonal_`, and break pickling."""
+    initializer = inspect.unwrap(initializer, stop=_patches.__contains__)
+    if initializer in _patches or not inspect.isfunction(initializer) or initializer.__closure__:
+        return
+    stock = FunctionType(initializer.__code__, initializer.__globals__, argdefs=initializer.__defaults__)
+    stock.__kwdefaults__ = initializer.__kwdefaults__
 
-    Replacing the two functions would miss `from torch.nn.init import orthogonal_`, and break the pickling of that name.
-    """
-
-    @wraps(stock)
-    def ndimension(tensor: Tensor) -> int:
-        if _is_plain_meta(tensor) and _is_inside(nn.init, "orthogonal_", "sparse_"):
+    def counted(tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
+        if _is_plain_meta(tensor):
             increment_version(tensor)
-        return stock(tensor)
+        return stock(tensor, *args, **kwargs)
 
-    return ndimension
+    # Its code runs with the globals of `nn.init` and no closure, so it gets `counted` as a default.
+    def redirect(*args: object, to: Callable[..., Tensor], **kwargs: object) -> Tensor:
+        return to(*args, **kwargs)
+
+    initializer.__code__ = redirect.__code__
+    initializer.__defaults__ = None
+    initializer.__kwdefaults__ = {"to": counted}
+    vars(initializer)["__wrapped__"] = stock  # for its signature
+    _patches.add(initializer)
 
 
 class _DataProperty(property):
@@ -178,26 +186,30 @@ class _DataProperty(property):
 def _count_writes_through_data() -> None:
     stock = inspect.getattr_static(Tensor, "data")
 
+    # Compiled, each would become a use of `data`, and so call itself.
+    @torch.compiler.disable
     def get(tensor: Tensor) -> Tensor:
-        if type(tensor) in _PLAIN_CLASSES and tensor.is_meta:  # written out, since training steps read `data`
+        # `_is_plain_meta` is written out, since training steps read `data`.
+        if type(tensor) in _PLAIN_CLASSES and tensor.is_meta and not _is_inside("forward"):
             return tensor.detach()  # unlike `data`, it shares the tensor's version
         return stock.__get__(tensor)
 
+    @torch.compiler.disable
     def assign(tensor: Tensor, value: Tensor) -> None:
         earlier = tensor.detach() if _is_plain_meta(tensor) else None
         stock.__set__(tensor, value)
         # A view of the earlier data, or a cast by `Module.to`, is no new initialisation.
-        if earlier is not None and not compat.is_alias(tensor, earlier) and not _is_inside(torch_module, "_apply"):
+        if earlier is not None and not compat.is_alias(tensor, earlier) and not _is_inside("_apply", "forward"):
             increment_version([tensor, value])  # `value` too, which later writes to `tensor` would reach uncounted
 
     Tensor.data = _DataProperty(get, assign)  # type: ignore[assignment]
 
 
-def _is_inside(module: ModuleType, *functions: str) -> bool:
-    """Whether one of these functions of `module` is on the stack."""
+def _is_inside(*methods: str) -> bool:
+    """Whether a module's method with one of these names is on the stack."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_globals is vars(module) and frame.f_code.co_name in functions:
+        if frame.f_code.co_name in methods and isinstance(frame.f_locals.get("self"), nn.Module):
             return True
         frame = frame.f_back
     return False

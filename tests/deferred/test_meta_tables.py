@@ -1,6 +1,7 @@
 """A write to a table on the meta device takes effect or is refused. It is never ignored."""
 
 import copy
+import inspect
 import logging
 import pickle
 import subprocess
@@ -212,6 +213,27 @@ def test_a_meta_table_that_is_given_values_without_the_strategy_is_an_ordinary_m
         assert torch.equal(torch.jit.script(table)(ids), table(ids))
 
 
+def test_a_meta_model_that_writes_through_data_in_its_forward_has_a_backward_pass():
+    class Codebook(nn.Embedding):
+        def forward(self, queries):
+            scores = queries @ self.weight.T
+            self.weight.data.mul_(0.9)
+            self.weight.data = self.weight.data + 1
+            return scores
+
+    Codebook(6, WIDTH, device="meta")(on_meta(2, WIDTH).requires_grad_()).sum().backward()
+
+
+def test_the_counted_initializers_are_otherwise_torchs_own():
+    nn.Embedding(6, WIDTH, device="meta")
+    assert pickle.loads(pickle.dumps(orthogonal_)) is nn.init.orthogonal_
+    assert list(inspect.signature(sparse_).parameters)[:2] == ["tensor", "sparsity"]
+    matrix = orthogonal_(tensor=torch.empty(3, 3), gain=2)
+    torch.testing.assert_close(matrix @ matrix.T, 4 * torch.eye(3), atol=1e-5, rtol=0)
+    with pytest.raises(ValueError, match="2 or more dimensions"):
+        orthogonal_(on_meta(3))
+
+
 @pytest.mark.slow
 def test_code_that_uses_the_patched_names_still_compiles_to_one_graph():
     nn.Embedding(6, WIDTH, device="meta")
@@ -221,6 +243,21 @@ def test_code_that_uses_the_patched_names_still_compiles_to_one_graph():
         return layer.weight.data @ values * (values + 1).ndimension()
 
     assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(values), function(values))
+    with torch.device("cpu"):  # under a mode, the compiler looks the names up on `Tensor`
+        assert torch.equal(torch.compile(function, backend="eager", fullgraph=True)(values), function(values))
+
+
+@pytest.mark.slow
+def test_a_function_that_the_compiler_skips_can_use_data():
+    nn.Embedding(6, WIDTH, device="meta")
+
+    @partial(torch.compiler.disable, recursive=False)
+    def double(values):
+        values.data = values.data * 2
+        return values
+
+    compiled = torch.compile(lambda values: double(values + 1) + 1, backend="eager")
+    assert compiled(torch.ones(1)).item() == 5
 
 
 @pytest.mark.slow

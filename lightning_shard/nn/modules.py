@@ -15,7 +15,7 @@ from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
 from lightning_shard.store.source import Source
 from lightning_shard.store.table import Table, table_of
-from lightning_shard.weight.assignment import watch_assigned
+from lightning_shard.weight.assignment import before_assigned_load, watch_assigned
 from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.showing import show_whole
 from lightning_shard.weight.tensors import ShardedTensor
@@ -85,10 +85,13 @@ class Sharded(nn.Module):
         for name, table in tables.items():
             value = state_dict.pop(prefix + name)
             is_assigned = local_metadata.get("assign_to_params_buffers") and not table.shows_shard
+            replaces_shards = is_assigned and table.plan is not None
+            if replaces_shards:
+                before_assigned_load(table, value)
             if is_assigned:
                 _cast(table, value.dtype)
             load_weight(table, value)
-            if is_assigned and table.plan is not None:
+            if replaces_shards:
                 watch_assigned(table, value)
         with self._hiding_parameters(tables):
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)

@@ -10,6 +10,7 @@ from lightning_shard.store.gradients import touched_rows
 from lightning_shard.store.table import Table
 from lightning_shard.weight import writes
 from lightning_shard.weight.dispatch import dispatch
+from lightning_shard.weight.lazy import LazyTensor, view_of
 from lightning_shard.weight.remote.nodes import Gradient, Weight, bare_leaf
 from lightning_shard.weight.remote.service import Service, service_of
 from lightning_shard.weight.remote.watching import Tie
@@ -66,6 +67,14 @@ def _watch_tie(table: Table, value: View) -> None:
     if value.storage.is_alias and isinstance(value.storage.node, Weight) and other is not table:
         is_trained = table.weight.requires_grad or other.weight.requires_grad
         value.service.watched.ties.append(Tie((Weight.of(table), Weight.of(other)), is_trained, tied_by_data(table)))
+
+
+def before_assigned_load(table: Table, value: object) -> None:
+    """`load_state_dict(assign=True)` replaces the weight's memory, so the tensors that shared it keep their values."""
+    service = service_of(table)
+    with compat.plain_torch_functions():
+        if not (isinstance(value, LazyTensor) and _is_array_itself(view_of(value), service, Weight.of(table))):
+            writes.let_go(table, Weight, service)
 
 
 def watch_assigned(table: Table, value: Tensor, kind: type[Weight | Gradient] = Weight) -> None:

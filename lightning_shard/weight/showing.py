@@ -49,8 +49,11 @@ def _follow_conversion(table: Table, whole: ShardedTensor) -> None:
     if earlier == whole.dtype and weight.device == whole.device:
         return
     weight.data = whole
+    if earlier == whole.dtype or table.plan is None:
+        return
+    service_of(table).watched.forget(Weight.key_of(table))  # in plain torch, a cast gives the weight new memory
     has_dropped_digits = torch.promote_types(earlier, table.view.dtype) != earlier
-    if earlier != whole.dtype and has_dropped_digits and table.plan is not None:
+    if has_dropped_digits:
         writes.round_rows(table, earlier)
 
 

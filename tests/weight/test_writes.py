@@ -1,5 +1,8 @@
 """Writes that differ between the ranks, and writes that plain torch would pass on through shared memory."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from tests.models import assert_same, fit, make_trainer, train_plainly
 from tests.ranks import rank, world
-from tests.whole import ITEMS, LAYOUTS, WIDTH, Recommender, batch_of, calling, check, gathering, named
+from tests.whole import ITEMS, LAYOUTS, USERS, WIDTH, Recommender, batch_of, calling, check, gathering, named
 
 ROW_WISE = {"*": LAYOUTS["row_wise"]}
 
@@ -139,6 +142,75 @@ def writes_to_what_was_assigned():
 
 def test_a_write_to_a_tensor_that_was_assigned_is_an_error_and_is_not_lost(ranks):
     ranks(2).run(writes_to_what_was_assigned)
+
+
+def swaps_an_average_in_and_out():
+    def by_data(table, average):
+        table.weight.data, kept = average, table.weight.data
+        yield
+        table.weight.data = kept
+
+    def by_loading(table, average):
+        kept = table.state_dict()
+        table.load_state_dict({"weight": average}, assign=True)
+        yield
+        table.load_state_dict(kept, assign=True)
+
+    def by_data_and_a_cast(table, average):
+        kept = table.weight.data.clone()
+        table.weight.data = average
+        yield
+        table.double().float().weight.data.copy_(kept)
+
+    for swap in (by_data, by_loading, by_data_and_a_cast):
+
+        def evaluate_average(model, swap=swap):
+            average = vars(model).setdefault("average", torch.zeros(ITEMS, WIDTH))
+            average.lerp_(model.item.weight.data, 0.5)
+            for _ in swap(model.item, average):
+                model.seen.append(model.item(torch.arange(5)).detach().clone())
+
+        def evaluate_at_the_start(model):  # `assign=True` gives a plain module a parameter that no optimizer has
+            for _ in range(3):
+                evaluate_average(model)
+            model.seen.append(model.item(torch.arange(5)).detach().clone())
+
+        with named(swap.__name__):
+            check("row_wise", start=evaluate_at_the_start, steps=2)
+            if swap is by_data:
+                check("row_wise", after_batch=evaluate_average)
+
+
+def test_an_average_can_be_swapped_in_and_out_and_then_updated(ranks):
+    ranks(2).run(swaps_an_average_in_and_out)
+
+
+def assigns_one_buffer_as_each_gradient():
+    def halve(model):
+        buffer = vars(model).setdefault("buffer", torch.empty(ITEMS, WIDTH))
+        model.item.weight.grad = torch.mul(model.item.weight.grad, 0.5, out=buffer)
+
+    check("row_wise", after_backward=halve)
+
+
+def test_one_buffer_can_hold_the_gradient_of_every_step(ranks):
+    ranks(2).run(assigns_one_buffer_as_each_gradient)
+
+
+def assigns_parts_of_one_array():
+    model = Recommender()
+    fit(model, ROW_WISE, 1, batch_of)
+    array = np.ones((USERS + ITEMS, WIDTH), dtype=np.float32)
+    model.user.weight.data, model.item.weight.data = torch.from_numpy(array).split([USERS, ITEMS])
+    reference = weakref.ref(array)
+    del array
+    gc.collect()
+    assert torch.equal(model.item(torch.arange(2)), torch.ones(2, WIDTH))
+    assert reference() is None
+
+
+def test_what_was_assigned_to_several_tables_is_freed(ranks):
+    ranks(2).run(assigns_parts_of_one_array)
 
 
 def ties_two_tables_by_data():

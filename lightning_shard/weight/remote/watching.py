@@ -6,6 +6,7 @@ next use. Likewise, a table that was assigned another table's `data` is an error
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -66,9 +67,11 @@ class WatchedCopies:
     def check(self) -> None:
         """Raise if a copy has been written to. Those that the user no longer holds are checked for the last time."""
         watched, self.copies = self.copies, []
+        addresses = [copy.tensor.untyped_storage().data_ptr() for copy in watched]
+        sharers = Counter(addresses)  # copies in one memory would otherwise keep each other for good
         messages = []
-        for copy in watched:
-            is_held = compat.is_shared(copy.tensor)
+        for copy, address in zip(watched, addresses, strict=True):
+            is_held = compat.is_shared(copy.tensor, known=sharers[address])
             version = version_of(copy.tensor)
             # Writes through `data` or NumPy leave the version as it was, so the last check compares the values anyway.
             may_have_changed = version != copy.version or not is_held

@@ -52,7 +52,7 @@ def find_tables(model: nn.Module, kinds: Sequence[TableKind]) -> tuple[list[Foun
     unsharded: dict[str, str] = {}
     for modules in _group_by_weight(model, kinds):
         tied: list[str] = []
-        reason = _first_obstacle(modules)
+        reason = next(filter(None, map(_obstacle, modules.values())), None)
         if reason is None:
             tied, reason = _other_users(modules, users)
         own_kinds = _kinds_among(modules, kinds)
@@ -154,14 +154,6 @@ def _memory(tensor: Tensor) -> _Memory:
     # By address, since tensors from NumPy or DLPack share memory without sharing a storage.
     start = tensor.data_ptr()
     return _Memory(hash(tensor.device), range(start, start + len(extent(tensor)) * tensor.element_size()))
-
-
-def _first_obstacle(modules: Mapping[str, TableModule]) -> str | None:
-    for module in modules.values():
-        reason = _obstacle(module)
-        if reason is not None:
-            return reason
-    return None
 
 
 def _obstacle(module: TableModule) -> str | None:

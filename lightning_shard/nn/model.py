@@ -200,7 +200,6 @@ class ShardedModel:
         for table in self.tables.values():
             for module in table.modules.values():  # which may have been taken out of the model
                 revert(module)
-        for table in self.tables.values():
             table.unmark()
         for table, whole in wholes.items():
             table.unbind(whole)

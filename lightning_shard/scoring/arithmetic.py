@@ -27,9 +27,7 @@ def convert(formula: Formula, call: Call) -> Formula | None:
     if result.dtype.itemsize < formula.product.dtype.itemsize:  # the product is then computed in the narrower dtype
         product = replace(formula.product, dtype=result.dtype)
         return replace(formula.with_new_values(), product=product, dtype=result.dtype)
-    if result is sample:
-        return formula
-    return replace(formula, dtype=result.dtype)
+    return formula if result is sample else replace(formula, dtype=result.dtype)
 
 
 def log_softmax(formula: Formula, call: Call) -> Formula | None:

@@ -46,9 +46,7 @@ def _add_constant(product: Product, values: Tensor) -> Product | None:
     if is_masked.any():
         product = product.mask_columns(is_masked.nonzero().squeeze(1), -torch.inf)
         values = values.masked_fill(is_masked, 0)
-    if not values.any():
-        return product
-    return product.with_bias(values.clone())
+    return product.with_bias(values.clone()) if values.any() else product
 
 
 def _find_parameter(service: Service, bias: Tensor) -> DenseParameter | None:

@@ -22,9 +22,7 @@ def arguments(call: Call, *names: str) -> dict[str, Any] | None:
         return None
     given = dict(zip(names, call.args[1:], strict=False))
     given.update({name: value for name, value in call.kwargs.items() if value is not None})
-    if not given.keys() <= set(names):
-        return None
-    return given
+    return given if given.keys() <= set(names) else None
 
 
 def index_parts(index: object) -> tuple[object, ...]:

@@ -16,7 +16,7 @@ from lightning_shard.scoring import losses, reductions
 from lightning_shard.scoring.handlers import may_be_recomputed, product_of
 from lightning_shard.scoring.product import Product, whole
 from lightning_shard.scoring.tensor import Scores
-from lightning_shard.weight.tensors import unwrap
+from lightning_shard.weight.lazy import unwrap
 from lightning_shard.weight.views import View
 
 _INTEGERS = (torch.int64, torch.int32)
@@ -60,9 +60,7 @@ def cross_entropy(
             label_smoothing=label_smoothing,
             reduction=reduction,
         )
-    if reduction == "none":
-        return loss.view(targets.shape)
-    return loss
+    return loss.view(targets.shape) if reduction == "none" else loss
 
 
 @torch.compiler.disable

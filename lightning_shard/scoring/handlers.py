@@ -34,9 +34,7 @@ def product_of(queries: Tensor | View, rows: Tensor | View, bias: Tensor | View 
         else:
             rows = rows.derive(rows.as_node())
     product = Product(name, plain(queries.clone()), rows, dtype)
-    if bias is None:
-        return product
-    return add_bias(product, bias)
+    return product if bias is None else add_bias(product, bias)
 
 
 def may_be_recomputed() -> bool:

@@ -116,9 +116,7 @@ def _fill_along_rows(formula: Formula, call: Call) -> tuple[Tensor, float] | Non
     if not isinstance(index, Tensor) or value is None:
         return None
     ids = _valid_ids(formula, index, lowest=0)
-    if ids is None:
-        return None
-    return ids, value
+    return None if ids is None else (ids, value)
 
 
 def _with_masked_pairs(formula: Formula, queries: Tensor, ids: Tensor, value: float) -> Formula:

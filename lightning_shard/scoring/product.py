@@ -268,9 +268,7 @@ def _narrow(rows: Tensor | View, kept: range) -> Tensor | View:
 
 
 def _select(rows: Tensor | View, ids: Tensor) -> Tensor:
-    if isinstance(rows, View):
-        return read_rows(rows, ids)
-    return rows.index_select(0, ids)
+    return read_rows(rows, ids) if isinstance(rows, View) else rows.index_select(0, ids)
 
 
 def _is_in(ids: Tensor, span: range) -> Tensor:

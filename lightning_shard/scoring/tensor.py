@@ -19,8 +19,9 @@ from lightning_shard.scoring.calls import call_on, index_parts
 from lightning_shard.scoring.formula import Formula
 from lightning_shard.tensors.function_names import LIKE_FACTORIES, NEW_FACTORIES
 from lightning_shard.tensors.wrappers import Wrapper
-from lightning_shard.weight import tensors
+from lightning_shard.weight import lazy
 from lightning_shard.weight.names import name_of
+from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.views import Call, View
 
 
@@ -110,7 +111,7 @@ class Scores(Wrapper):
             if operations.out_of_place_name(call.name):  # the tensor would keep a graph that lacks this change
                 return NotImplemented
             formula = formula.detach()
-        args, kwargs = compat.tree_map_only(tensors.ShardedTensor, tensors.unwrap, (call.args, call.kwargs))
+        args, kwargs = compat.tree_map_only(ShardedTensor, lazy.unwrap, (call.args, call.kwargs))
         args = tuple(formula if argument is self else argument for argument in args)
         return self._call_on_formula(formula, Call(call.func, call.name, args, kwargs))
 
@@ -279,11 +280,9 @@ def _or_not_implemented(result: object | None) -> object:
     return NotImplemented if result is None else result
 
 
-LAZY_CLASSES = (tensors.ShardedTensor, Scores)
+LAZY_CLASSES = (ShardedTensor, Scores)
 
 
 def real(tensor: Tensor) -> Tensor:
     """An ordinary tensor for one of any of the `LAZY_CLASSES`."""
-    if isinstance(tensor, Scores):
-        return tensor.resolve()
-    return tensors.real(tensor)
+    return tensor.resolve() if isinstance(tensor, Scores) else lazy.real(tensor)

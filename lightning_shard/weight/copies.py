@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from lightning_shard import compat
 from lightning_shard.store.source import Source, read_shard
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.weight.lazy import on_cpu, real, unwrap, view_of
 from lightning_shard.weight.reads import GraphStorage, pin
 from lightning_shard.weight.remote.arrays import Array
 from lightning_shard.weight.remote.encoding import digest
 from lightning_shard.weight.remote.nodes import Stored, TableLeaf, Weight, bare_leaf
 from lightning_shard.weight.remote.service import LazyStorage, Service, service_of
-from lightning_shard.weight.tensors import ShardedTensor, on_cpu, real, unwrap, view_of
+from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.views import View
 
 Key = TypeVar("Key")

@@ -50,9 +50,7 @@ def _try_handlers(call: Call) -> object:
     if result is not NotImplemented:
         return result
     handler = _handler_for(call)
-    if handler is None:
-        return NotImplemented
-    return handler(call)
+    return NotImplemented if handler is None else handler(call)
 
 
 def _handler_for(call: Call) -> Handler | None:

@@ -34,6 +34,4 @@ def call_on_each(name: str, args: Sequence[object], kwargs: Mapping[str, object]
 
 
 def _pick(value: object, index: int) -> object:
-    if isinstance(value, list | tuple):
-        return value[index]
-    return value
+    return value[index] if isinstance(value, list | tuple) else value

@@ -116,9 +116,7 @@ def _table_gradient(
         total = _gradient_of_reads(table, own, create_graph)
         if direct is not None:
             total = total + direct
-    if total is None or table.is_sparse:
-        return total
-    return total.to_dense()
+    return total if total is None or table.is_sparse else total.to_dense()
 
 
 def _gradient_of_reads(table: Table, captured: list[tuple[_Read, Tensor]], create_graph: bool) -> Tensor:
@@ -133,9 +131,7 @@ def _gradient_of_reads(table: Table, captured: list[tuple[_Read, Tensor]], creat
 def _tables_read(source: _Read) -> set[str | None]:
     if isinstance(source, Backpropagate):
         return {use.leaf.gradient_to for use in source.node.uses.values() if use.is_tracked}
-    if isinstance(source, Lookup):
-        return {source.table.name}
-    return {source.table}
+    return {source.table.name} if isinstance(source, Lookup) else {source.table}
 
 
 def _read_again(source: _Read, table: Table, whole: Tensor) -> Tensor:

@@ -53,9 +53,7 @@ class LazyTensor(Wrapper):
 
 def view_of(tensor: LazyTensor) -> View:
     table = table_of(tensor)
-    if table is None:
-        return tensor.lazy_view
-    return View.of_table(table, Weight.of(table))
+    return tensor.lazy_view if table is None else View.of_table(table, Weight.of(table))
 
 
 def unwrap(tensor: Any) -> Any:

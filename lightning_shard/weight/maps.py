@@ -97,9 +97,7 @@ def _along_a_dimension(call: Call) -> object:
     if len(shapes) != 1 or not isinstance(dim, int):
         return NotImplemented
     (shape,) = shapes
-    if dim in (0, -len(shape)):
-        return NotImplemented
-    return row_wise(call)
+    return NotImplemented if dim in (0, -len(shape)) else row_wise(call)
 
 
 def renorms_rows(call: Call) -> bool:

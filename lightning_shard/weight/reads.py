@@ -102,9 +102,7 @@ def _only_shape_of(node: Node) -> Node:
 
 
 def _cut(whole: Tensor, rows: range) -> Tensor:
-    if len(rows) == len(whole):
-        return whole
-    return whole[rows.start : rows.stop]
+    return whole if len(rows) == len(whole) else whole[rows.start : rows.stop]
 
 
 def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | None:

@@ -55,9 +55,7 @@ def _reduce(call: Call) -> object:
     if "dtype" in options:
         view = method("to", view, options["dtype"])
     result = _over_rows(call.name, view, dims, options, is_matrix=ndim == 2 and len(dims) == 2)
-    if result is None:
-        return NotImplemented
-    return result.view(shape)
+    return NotImplemented if result is None else result.view(shape)
 
 
 def _options(call: Call) -> dict[str, Any] | None:
@@ -166,9 +164,7 @@ def _norm(view: View, dims: Dims, order: float) -> Tensor:
 
 def _power(values: Tensor, order: float) -> Tensor:
     values = values.to(torch.promote_types(values.dtype, torch.float32))
-    if order == 2:
-        return values.square()
-    return values.abs().pow(order)
+    return values.square() if order == 2 else values.abs().pow(order)
 
 
 def _powers(view: View, order: float) -> View:
@@ -206,9 +202,7 @@ def _compare(call: Call) -> object:
         return NotImplemented
     comparison = Named("torch", "eq" if call.name == "equal" else "isclose")
     result = _reduce_with("all", maps.apply(comparison, call.args, _given_options(call)))
-    if result is NotImplemented:
-        return NotImplemented
-    return bool(result)
+    return NotImplemented if result is NotImplemented else bool(result)
 
 
 def _difference(call: Call) -> View | None:

@@ -141,9 +141,7 @@ def _clone(call: Call) -> object:
 
 
 def _detach(call: Call) -> object:
-    if not call.args:
-        return NotImplemented
-    return call.args[0].detach()
+    return call.args[0].detach() if call.args else NotImplemented
 
 
 def _itself(call: Call) -> object:

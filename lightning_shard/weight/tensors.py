@@ -26,11 +26,10 @@ from lightning_shard.weight.fallback import fallback
 from lightning_shard.weight.foreach import call_on_each
 from lightning_shard.weight.gradients import autograd_grad
 from lightning_shard.weight.lazy import LazyTensor, describe, on_cpu, real, unwrap, view_of
-from lightning_shard.weight.names import name_of
 from lightning_shard.weight.reads import pin
 from lightning_shard.weight.views import Call, View, map_results
 
-__all__ = ["ShardedTensor", "name_of", "on_cpu", "real", "unwrap", "view_of"]
+__all__ = ["ShardedTensor", "on_cpu", "real", "unwrap", "view_of"]
 
 
 class ShardedTensor(LazyTensor):
@@ -45,7 +44,7 @@ class ShardedTensor(LazyTensor):
     def __torch_function__(cls, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> object:
         if len(types) > 1 and any(getattr(kind, "goes_first", False) for kind in types):
             return NotImplemented
-        name, access = name_of(func)
+        name, access = names.name_of(func)
         kwargs = kwargs or {}
         first = args[0] if args else None
         if type(first) is not cls:
@@ -181,9 +180,7 @@ class _Arguments:
     def wrap(self, result: object) -> object:
         if id(result) in self._tensors:
             return self._tensors[id(result)]
-        if isinstance(result, View):
-            return ShardedTensor.of(result)
-        return result
+        return ShardedTensor.of(result) if isinstance(result, View) else result
 
 
 def _call_on_views(call: Call) -> object:

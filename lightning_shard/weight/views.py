@@ -136,9 +136,7 @@ class View:
     @property
     def base(self) -> Node:
         """The storage's node, through which gradients flow only if they should now."""
-        if self.needs_gradient_now:
-            return self.storage.node
-        return detached(self.storage.node)
+        return self.storage.node if self.needs_gradient_now else detached(self.storage.node)
 
     @property
     def spanned(self) -> Node:

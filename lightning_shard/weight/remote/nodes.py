@@ -303,9 +303,7 @@ def rows_of(node: Node, rows: range) -> Node:
 
 
 def detached(node: Node) -> Node:
-    if not node.is_differentiable:
-        return node
-    return Detached(node.shape, node.dtype, node)
+    return Detached(node.shape, node.dtype, node) if node.is_differentiable else node
 
 
 def tracking_only(node: Node, tables: Collection[str]) -> Node:
@@ -364,9 +362,7 @@ def _substitute(node: Node, key: Hashable, leaf: Node, done: dict[Node, Node]) -
         return done[node]
 
     def argument(value: object) -> object:
-        if isinstance(value, Node):
-            return _substitute(value, key, leaf, done)
-        return value
+        return _substitute(value, key, leaf, done) if isinstance(value, Node) else value
 
     if isinstance(node, Map):
         kwargs = {name: argument(value) for name, value in node.kwargs.items()}

@@ -88,9 +88,7 @@ class Gather(Request):
         own = shard_on(arrays.channel.mesh.rank, receivers)
         result = torch.empty(shape_of(own), dtype=node.dtype, device=self.device.value if own else "cpu")
         Tiling(arrays, node).write_to(Array(receivers, own, result))
-        if own is None:
-            return None
-        return result.view(node.shape)
+        return None if own is None else result.view(node.shape)
 
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "amax": torch.amax, "amin": torch.amin}

@@ -67,9 +67,7 @@ class Tiling:
 
     def own_part_of_leaf(self, use: Use, own: Shard | None) -> Shard | None:
         """What this rank's tile reads of a leaf."""
-        if own is None:
-            return None
-        return self.of_leaf(use, [own])[0]
+        return None if own is None else self.of_leaf(use, [own])[0]
 
     def _is_where_needed(self, use: Use, array: Array) -> bool:
         """Whether every rank holds all that its work reads of this leaf."""

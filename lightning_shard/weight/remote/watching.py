@@ -19,9 +19,7 @@ from lightning_shard.weight.remote.nodes import LeafTest, Weight
 
 def version_of(tensor: Tensor) -> int:
     """A count that rises with each in-place change. An inference tensor keeps none."""
-    if tensor.is_inference():
-        return 0
-    return compat.version(tensor)
+    return 0 if tensor.is_inference() else compat.version(tensor)
 
 
 class _Copy(NamedTuple):

@@ -23,8 +23,9 @@ from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer
 from lightning_shard.weight import copies
+from lightning_shard.weight.lazy import view_of
 from lightning_shard.weight.remote.arrays import Array
-from lightning_shard.weight.tensors import ShardedTensor, view_of
+from lightning_shard.weight.tensors import ShardedTensor
 
 ALL_RANKS_SAVE = "a checkpoint, which all ranks must save"  # what a rank that waits in vain says it is waiting for
 _IS_ENTRY = "_is_checkpoint_entry"  # an attribute of a tensor, which `noting_entries` sets

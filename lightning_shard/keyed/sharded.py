@@ -19,9 +19,10 @@ from lightning_shard.lookup.autograd import look_up
 from lightning_shard.nn.modules import ComputingWithWeight, load_weight
 from lightning_shard.phase import Phase
 from lightning_shard.store.source import as_tensor
+from lightning_shard.weight.lazy import on_cpu
 from lightning_shard.weight.remote.nodes import Bookkeeping
 from lightning_shard.weight.remote.service import engine_of, service_of
-from lightning_shard.weight.tensors import ShardedTensor, on_cpu
+from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.tracing import check_before_use
 from lightning_shard.weight.views import View
 

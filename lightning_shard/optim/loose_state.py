@@ -16,9 +16,10 @@ from lightning_shard.optim.state_shapes import array_shape, read_array
 from lightning_shard.store.source import read_shard
 from lightning_shard.store.table import Table
 from lightning_shard.weight import writes
+from lightning_shard.weight.lazy import real, unwrap
 from lightning_shard.weight.remote.nodes import Generated
 from lightning_shard.weight.remote.service import service_of
-from lightning_shard.weight.tensors import ShardedTensor, real, unwrap
+from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.views import View
 
 

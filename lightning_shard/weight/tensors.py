@@ -29,8 +29,6 @@ from lightning_shard.weight.lazy import LazyTensor, describe, on_cpu, real, unwr
 from lightning_shard.weight.reads import pin
 from lightning_shard.weight.views import Call, View, map_results
 
-__all__ = ["ShardedTensor", "on_cpu", "real", "unwrap", "view_of"]
-
 
 class ShardedTensor(LazyTensor):
     """A table's parameter, or values that are derived from it and are held in shards or not yet worked out at all."""

@@ -78,7 +78,8 @@ PATCHES = [
     Patch(lambda: torch.nn.Embedding, "reset_parameters", "self", "a table's own: later writes must be told from it"),
     Patch(lambda: torch.Tensor, "data", None, "writes through it leave no other trace"),
     Patch(lambda: torch.nn.init, "_no_grad_trunc_normal_", "tensor mean std a b", "it skips a meta tensor"),
-    Patch(lambda: torch.Tensor, "ndimension", None, "`orthogonal_` and `sparse_` ask nothing else of a meta tensor"),
+    Patch(lambda: torch.nn.init, "orthogonal_", "tensor gain", "it skips one too"),
+    Patch(lambda: torch.nn.init, "sparse_", "tensor sparsity", "and so does this"),
     # torch, for good from the first sharded or quantized table on
     Patch(lambda: torch.ScriptModule, "setattr", None, "`torch.jit.save` would copy a sharded table's absent memory"),
     Patch(lambda: torch.jit.RecursiveScriptModule, "save", "self f", "it would copy a quantized table's absent memory"),

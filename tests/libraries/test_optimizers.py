@@ -87,6 +87,13 @@ def sweep(part):
     return compared
 
 
+@pytest.fixture(scope="module", autouse=True)
+def new_ranks_afterwards(ranks):
+    """PyKEEN cannot be imported beside `pytorch_optimizer`, since it wants every optimizer's name to be unique."""
+    yield
+    ranks(2).close()
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_pytorch_optimizers_classes_equal_one_process(ranks, part):
     assert len(ranks(2).run(sweep, part, seconds=280)[0]) >= 15

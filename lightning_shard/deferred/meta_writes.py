@@ -16,6 +16,7 @@ the versions of meta tensors, and leave out writes in a `forward`, which would m
 from __future__ import annotations
 
 import inspect
+import traceback
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from types import FunctionType
@@ -199,10 +200,20 @@ def _count_writes_through_data() -> None:
         earlier = tensor.detach() if _is_plain_meta(tensor) else None
         stock.__set__(tensor, value)
         # A view of the earlier data, or a cast by `Module.to`, is no new initialisation.
-        if earlier is not None and not compat.is_alias(tensor, earlier) and not _is_inside("_apply", "forward"):
+        if earlier is None or compat.is_alias(tensor, earlier):
+            return
+        if not _is_inside("_apply", "forward") and not _is_unsharing():
             increment_version([tensor, value])  # `value` too, which later writes to `tensor` would reach uncounted
 
     Tensor.data = _DataProperty(get, assign)  # type: ignore[assignment]
+
+
+def _is_unsharing() -> bool:
+    """Whether Lightning is giving each parameter a clone of its data, as it does in spawned CPU ranks."""
+    return any(
+        frame.f_code.co_name == "_disable_module_memory_sharing"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
 
 
 def _is_inside(*methods: str) -> bool:

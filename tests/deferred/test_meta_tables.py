@@ -12,6 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
+from lightning.fabric.strategies.launchers.multiprocessing import _disable_module_memory_sharing
 from torch import nn
 from torch.nn.init import orthogonal_, sparse_, trunc_normal_
 
@@ -124,6 +125,7 @@ HARMLESS = {
     "nothing": lambda table: None,
     "reads": lambda table: (table.weight.data.sum(), table.weight.ndimension(), table.state_dict()),
     "casts": lambda table: table.double().to("meta").bfloat16(),
+    "the start of a spawned rank": _disable_module_memory_sharing,
     "freezing": lambda table: table.requires_grad_(False),
     "fewer rows": lambda table: setattr(table.weight, "data", table.weight.data[:4]),
     "a write and a reset": lambda table: (table.weight.data.zero_(), table.reset_parameters()),

@@ -215,6 +215,8 @@ PRIVATE = [
     Private(BinaryAUROC, "_reductions _computed", "a rank without batches must join a metric's gather"),
     # Lightning: set-up
     Private(trainer, "_data_connector _signal_connector _logger_connector", "the owners of patches"),
+    Private(lightning("strategies.launchers.multiprocessing"), "_disable_module_memory_sharing",
+            "its clone of a meta table's data is no write"),
     Private(trainer, "_teardown", "Lightning skips it if an `on_exception` hook raises"),
     Private(L.LightningModule, "_trainer", "`trainer` raises if there is none"),
     Private(DDPStrategy, "_timeout _start_method _launcher _layer_sync _configure_launcher", "what a subclass uses"),

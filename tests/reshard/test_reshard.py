@@ -12,7 +12,7 @@ from lightning_shard import RankError, Rebalance, Reshard
 from lightning_shard.reshard import transfer
 from tests.memory import Large, ids_below, private_bytes
 from tests.models import SHARDINGS, Zoo, assert_same, everywhere, fit, loader, make_trainer, train_plainly
-from tests.ranks import rank, world
+from tests.ranks import Ranks, rank, world
 
 NAMES = ["user", "item", "bias", "bags.tags", "bags.history"]
 
@@ -176,11 +176,13 @@ def memory_is_returned():
     trainer.strategy.reshard({"tables.[01]": {"sharding": "table_wise", "ranks": [1]}})
     with gc_is_off:
         change = private_bytes() - before
-    assert change == pytest.approx(trainer.strategy.plan.memory(rank()).total - planned, rel=0.1)
+    expected = trainer.strategy.plan.memory(rank()).total - planned
+    assert change == pytest.approx(expected, rel=0.1), (change, expected)
 
 
-def test_a_rank_gives_up_the_memory_of_shards_that_left(ranks):
-    ranks(2).run(memory_is_returned)
+def test_a_rank_gives_up_the_memory_of_shards_that_left():
+    with Ranks(2) as fresh:  # what earlier tests have left in a rank may be freed at any time
+        fresh.run(memory_is_returned)
 
 
 def resumed(directory):

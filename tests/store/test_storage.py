@@ -119,8 +119,10 @@ def held_over_estimate(directory, sharding, optimizer, storage):
         ("row_wise", "adagrad", "disk"),
     ],
 )
-def test_the_estimate_is_within_five_percent_of_what_a_rank_holds(ranks, tmp_path, sharding, optimizer, storage):
-    for held, estimate in ranks(2).run(held_over_estimate, tmp_path, sharding, optimizer, storage):
+def test_the_estimate_is_within_five_percent_of_what_a_rank_holds(tmp_path, sharding, optimizer, storage):
+    with Ranks(2) as fresh:  # what earlier tests have left in a rank may be freed at any time
+        results = fresh.run(held_over_estimate, tmp_path, sharding, optimizer, storage)
+    for held, estimate in results:
         assert estimate > 150 * 2**20
         assert held == pytest.approx(estimate, rel=0.05)
 

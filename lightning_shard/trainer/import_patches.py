@@ -27,7 +27,6 @@ from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.serving import loading as serving
-from lightning_shard.serving.loading import names_a_directory
 from lightning_shard.trainer.packages import PACKAGES, Package
 
 if TYPE_CHECKING:
@@ -132,7 +131,7 @@ def _opening_directories(stock: Callable[..., object], load_directory: Callable[
     def load(
         cls: type, checkpoint_path: object, /, map_location: object = None, *args: object, **kwargs: object
     ) -> object:
-        if not isinstance(checkpoint_path, str | os.PathLike) or not names_a_directory(checkpoint_path):
+        if not isinstance(checkpoint_path, str | os.PathLike) or not serving.names_a_directory(checkpoint_path):
             return stock(cls, checkpoint_path, map_location, *args, **kwargs)
 
         def build(file: IO[bytes]) -> object:

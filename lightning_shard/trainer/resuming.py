@@ -23,10 +23,10 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_shard.checkpoint.contents import LOADERS
 from lightning_shard.trainer import patches
 
 RESUME_POINT = "lightning_shard.resume_point"  # a key in the fit loop's state, which Lightning ignores
-LOADERS = "combined_loader"  # Lightning's key there, for the states of the stateful loaders
 
 
 class ResumePoint(TypedDict):

@@ -19,9 +19,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from lightning_shard import compat
+from lightning_shard.checkpoint.contents import LOADERS
 from lightning_shard.trainer.packages import callbacks_of, package_of
 from lightning_shard.trainer.randomness import Randomness
-from lightning_shard.trainer.resuming import LOADERS, RESUME_POINT, ResumePoint, loader_states
+from lightning_shard.trainer.resuming import RESUME_POINT, ResumePoint, loader_states
 
 _LARGEST_BUFFER = 1 << 20  # bytes. Larger ones are taken for constant data, which is too costly to copy at every step
 _COUNTERS = ("ready", "started", "processed", "completed")

@@ -29,7 +29,7 @@ from lightning_shard.comm.headers import Payloads
 from lightning_shard.comm.link import Link, RankError, WaitingFor, point_code
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.request_headers import LookupHeader, RequestHeader
-from lightning_shard.comm.turns import ASKING_CODES, LOOKING_UP, REQUESTING, Turn, lookup_headers, next_turn
+from lightning_shard.comm.turns import ASKING_CODES, GATHERING, LOOKING_UP, REQUESTING, Turn, lookup_headers, next_turn
 
 OTHER_THREAD = (
     "While the Trainer runs, only its own thread can use a sharded table, or a tensor derived from one. Give other "
@@ -67,6 +67,7 @@ class Channel:
         self.serve_lookups: Callable[[Sequence[LookupHeader]], None] | None = None
         self.serve_requests: Callable[[Mapping[int, RequestHeader]], Collection[int]] | None = None
         self._is_serving_requests = False
+        self.serve_block: Callable[[int], None] | None = None  # joins the all-gather of a dense block under FSDP2
 
         self.clock = 0  # the steps and batches that this rank has begun or ended since all were at one point
         self.turn = (0, 0)  # the same on all ranks: how often they were at one point, and the clock being served
@@ -120,6 +121,16 @@ class Channel:
             served_ranks = self._serve(self._begin_turn(received), received)
             if self.mesh.rank in served_ranks:
                 return
+
+    def open_all_gather(self, block: int, where: str | None) -> None:
+        """Return once every rank is about to all-gather that dense block, for itself or through `serve_block`."""
+        payloads = [[block]] * self.mesh.size
+        while True:
+            received = self._ask(GATHERING, payloads, where)
+            turn = self._begin_turn(received)
+            if turn.block == block:
+                return
+            self._serve(turn, received)
 
     def _ask(self, point: str, payloads: Payloads, where: str | None) -> ReceivedHeaders:
         if where is None or self.link.connections is None:
@@ -224,7 +235,7 @@ class Channel:
         if received.has_uneven_collectives and not ASKING_CODES.isdisjoint(received.points):
             assert self.link.connections is not None
             complaint = self.link.connections.question
-            if complaint is None and point == LOOKING_UP:
+            if complaint is None and point in (LOOKING_UP, GATHERING):
                 complaint = self._complaint("in its step")
             if has_pending_collectives(self.link, point, complaint):
                 self.data_group = self.mesh.control_group
@@ -241,6 +252,10 @@ class Channel:
         assert self.serve_lookups is not None and self.serve_requests is not None
         if turn.lookup_ranks:
             self.serve_lookups(lookup_headers(turn, received))
+            return ()
+        if turn.block is not None:
+            assert self.serve_block is not None
+            self.serve_block(turn.block)
             return ()
         self._is_serving_requests = True
         try:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.fsdp.choice import parse_shard_dense
+from lightning_shard.fsdp.sharding import device_mesh
 from lightning_shard.plan.options import KERNELS, TableOptions, choice, parse_tables
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
@@ -59,6 +63,8 @@ class ShardedEmbeddingMixin(StrategyHooks):
             one ordinary file that rank 0 gathers, for tools that open or upload a checkpoint themselves.
         pad_evaluation: Keep the samples that DistributedSampler repeats in validation and testing, so that all ranks
             have equal batches as under DDP, which `self.all_gather` needs. Those samples then count twice.
+        shard_dense: Shard the dense part too, with FSDP2. True takes each member of a list of layers, and each other
+            layer that has a matrix. A list names the blocks by class, by class name, or by a glob for their names.
         **ddp_options: DDPStrategy's own, such as `timeout` and `start_method`.
     """
 
@@ -82,6 +88,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
         storage_options: dict[str, Any] | None = None,
         state_dict_type: str = "sharded",
         pad_evaluation: bool = False,
+        shard_dense: bool | Sequence[str | type[nn.Module]] = False,
         **ddp_options: Any,
     ) -> None:
         _check_ddp_options(ddp_options, package_of(self).get("strategies.DDPStrategy"))
@@ -110,6 +117,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
             memory_per_rank=None if memory_per_rank is None else parse_size(memory_per_rank),
             kernel=choice("kernel", kernel, KERNELS),
             partition_optimizer=partition_optimizer,
+            shard_dense=parse_shard_dense(shard_dense),
             batch_size=batch_size,
         )
         options = Options(
@@ -150,6 +158,11 @@ class ShardedEmbeddingMixin(StrategyHooks):
     def plan(self) -> ShardingPlan:
         """Which rank holds which part of each table."""
         return self.runtime.plan
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """All ranks, for `fully_shard`. In `configure_model` it is also the module's `self.device_mesh`."""
+        return device_mesh(self.runtime.mesh.device)
 
     @property
     def at_step_boundary(self) -> bool:

@@ -17,11 +17,13 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_shard.checkpoint import mismatches
 from lightning_shard.checkpoint.items import TensorPart
 from lightning_shard.checkpoint.reader import Reader, StoredTensor, boxes
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.dense_shards import cut_state
 from lightning_shard.optim.state_shapes import arrays_in
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.store.table import Table, table_of
@@ -163,7 +165,11 @@ def load_optimizer_state(adapter: OptimizerAdapter, saved: Mapping[str, Any], na
         mismatches.check_state(adapter, parameter, state, name_of.get(parameter))
         if table is not None and (arrays := _take_table_arrays(table, state)):
             table_arrays[table] = arrays
+        if isinstance(parameter, DTensor):
+            cut_state(adapter.optimizer, parameter, state)
         for name, value in state.items():
+            if isinstance(value, DTensor):
+                continue
             if name in to_split.get(parameter, ()):
                 state[name] = _own_slice(adapter, parameter, value)
             elif isinstance(value, Tensor):

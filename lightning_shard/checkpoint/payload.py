@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
@@ -22,6 +23,7 @@ from lightning_shard.checkpoint.reader import boxes
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.combined import CombinedOptimizer
+from lightning_shard.tensors.dtensors import local_values, own_span
 from lightning_shard.weight import copies
 from lightning_shard.weight.lazy import view_of
 from lightning_shard.weight.remote.arrays import Array
@@ -143,6 +145,23 @@ def _pieces_of(array: Array, shape: torch.Size) -> list[Piece]:
     return list(boxes(shape, start, array.block.reshape(-1)))
 
 
+def _part_of_dtensor(tensor: DTensor, is_derived: bool) -> TensorPart:
+    """What this rank writes of a parameter under FSDP2, of its optimizer state, or of what was derived from them."""
+    (placement,) = tensor.placements
+    offset = [0] * tensor.dim()
+    if isinstance(placement, Shard):
+        offset[placement.dim] = own_span(tensor, placement.dim).start
+        is_writer = True
+    elif placement.is_replicate():
+        is_writer = tensor.device_mesh.get_local_rank() == 0
+    else:
+        raise CheckpointError(f"A DTensor that is {placement!r} cannot be saved. Save its `full_tensor()`.")
+    values = local_values(tensor).detach()
+    pieces = [(tuple(offset), values)] if is_writer and values.numel() else []
+    kind = _DerivedPart if is_derived else TensorPart
+    return kind(tensor.shape, tensor.dtype, pieces)
+
+
 class _TensorExtractor:
     """Takes the weights and the optimizer state out of a checkpoint dict, and leaves references in their places."""
 
@@ -158,6 +177,8 @@ class _TensorExtractor:
         is_weight_or_state = path[0] == "state_dict" or _is_optimizer_state(path)
         if is_weight_or_state and type(value) is Tensor and _has_plain_values(value):
             value = self._from_rank_zero(value)
+        elif isinstance(value, DTensor):
+            value = _part_of_dtensor(value, is_derived=not is_weight_or_state)
         if not isinstance(value, TensorPart):
             return value
         if value not in self.keys:

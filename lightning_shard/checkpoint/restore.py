@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents, files, mismatches
@@ -40,17 +41,19 @@ class Restore:
         weights_only: bool | None,
         trains: bool,
         storage_options: StorageOptions = None,
+        has_blocks: bool = False,
     ) -> dict[str, Any]:
         """A collective. Returns the checkpoint dict for Lightning. Rank 0's path counts.
 
-        Only a run that `trains` gets this rank's loader states and generators.
+        Only a run that `trains` gets this rank's loader states and generators. If the model `has_blocks` under FSDP2,
+        its dense weights stay on disk too.
         """
         path, self._reader = files.find(path, storage_options, channel)
         with channel.raising_on_all("the other ranks to read the checkpoint"):
             if self._reader is None:
                 saved = _open_file(path, weights_only, storage_options, channel.mesh)
             else:
-                saved = _open_directory(self._reader, weights_only)
+                saved = _open_directory(self._reader, weights_only, has_blocks)
             self.plan = _take_plan(saved)
             self._parameter_names = dict(enumerate(saved.parameters))
             loaders = RankStates(saved, files.LOADERS_BY_RANK, weights_only)
@@ -63,7 +66,9 @@ class Restore:
 
     @staticmethod
     def load_model(sharded: ShardedModel, state: dict[str, Any], strict: bool) -> None:
-        sharded_keys = set()  # these entries stay on disk until each table reads its shard
+        # These entries stay on disk until each table or block reads its shard.
+        parameters = sharded.model.named_parameters(remove_duplicate=False)
+        sharded_keys = {key for key, parameter in parameters if isinstance(parameter, DTensor)}
         for table in sharded.tables.values():
             for array in ("weight", *table.bookkeeping_layout):
                 sharded_keys.update(table.keys_of(array))
@@ -106,12 +111,12 @@ def _open_file(path: Location, weights_only: bool | None, storage_options: Stora
     return saved
 
 
-def _open_directory(reader: Reader, weights_only: bool | None) -> Saved:
-    """Hooks get real tensors, except for the tables and the optimizers' state, which may not fit in memory."""
+def _open_directory(reader: Reader, weights_only: bool | None, has_blocks: bool) -> Saved:
+    """Hooks get real tensors, except for what is sharded and the optimizers' state, which may not fit in memory."""
     sharded_keys = {*reader.manifest["tables"], *reader.manifest.get("bookkeeping", ())}
 
     def read_unless_sharded(tensor: StoredTensor) -> Tensor | StoredTensor:
-        return tensor if tensor.key in sharded_keys else tensor.load()
+        return tensor if has_blocks or tensor.key in sharded_keys else tensor.load()
 
     saved = files.from_reader(reader, weights_only)
     saved.contents["state_dict"] = contents.load_tensors(saved.state, read_unless_sharded)

@@ -10,11 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning.pytorch import LightningModule
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.cli.init_args import parse_init_args
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
+from lightning_shard.fsdp.choice import choose_blocks
 from lightning_shard.kinds import KINDS, deferring_tables
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.patching import recording_initializers
@@ -54,6 +56,9 @@ def add_command(commands: argparse._SubParsersAction) -> None:
     source.add_argument("--tables", metavar="FILE", type=Path, help="a YAML list of tables with name, rows and cols")
     plan.add_argument("--init-args", metavar="YAML", help="the model's arguments, such as '{width: 64}'")
     plan.add_argument("--options", metavar="YAML", help="the strategy's `tables`, for --model")
+    plan.add_argument(
+        "--shard-dense", nargs="*", metavar="BLOCK", help="the strategy's `shard_dense`: alone, or with names or globs"
+    )
     plan.add_argument("--ranks", required=True, help="ranks over all hosts")
     plan.add_argument("--hosts", default=1, help="hosts (default: 1)")
     plan.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="(default: cpu)")
@@ -114,6 +119,8 @@ def _check_files(args: argparse.Namespace) -> None:
         raise ValueError(f"--picture must end in .svg or .html, not {args.picture.name!r}.")
     if args.tables and {args.init_args, args.options} - {None, "{}"}:
         raise ValueError("--init-args and --options are for --model. With --tables, put the options in the file.")
+    if args.tables and args.shard_dense is not None:
+        raise ValueError("--shard-dense is for --model. A list of tables has no dense part.")
     files = [file.resolve() for file in (args.tables, args.json, args.picture) if file]
     if len(set(files)) < len(files):
         raise ValueError("--tables, --json and --picture must be different files, or one would overwrite another.")
@@ -140,8 +147,26 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     if args.optimizer is not None:
         specs = [replace(spec, update=_UPDATES[args.optimizer]) for spec in specs]
     options = {name: table.options for name, table in sharded.tables.items()}
-    cluster = planning.with_dense_model(cluster, model, adapters)
+    cluster = planning.with_dense_model(cluster, model, adapters, _blocks(model, sharded, args, cluster))
     return make_plan(specs, cluster, options, unsharded=sharded.unsharded)
+
+
+def _blocks(
+    model: LightningModule, sharded: ShardedModel, args: argparse.Namespace, cluster: Cluster
+) -> list[list[Tensor]]:
+    """The parameters that `shard_dense` would put in each block."""
+    if args.shard_dense is None or cluster.world_size == 1:
+        return []
+    taken = {table.weight for table in sharded.tables.values()}
+    chosen = choose_blocks(model, tuple(args.shard_dense) or True, taken)
+    blocks: list[list[Tensor]] = []
+    for module in reversed(list(model.modules())):  # an inner block keeps its parameters
+        if module in chosen:
+            blocks.append(
+                [parameter for parameter in module.parameters() if parameter.dim() and parameter not in taken]
+            )
+            taken.update(blocks[-1])
+    return blocks
 
 
 def _build_optimizers(model: LightningModule) -> list[Optimizer]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from lightning_shard.deferred import Deferred
 from lightning_shard.deferred.meta_writes import writes_since_reset
 from lightning_shard.deferred.storage import extent
+from lightning_shard.fsdp.internals import blocks_of
 from lightning_shard.nn.kind import TableKind, kind_of
 from lightning_shard.nn.modules import Sharded
 from lightning_shard.plan.placement import overlap
@@ -46,7 +46,6 @@ class _User(NamedTuple):
 
 def find_tables(model: nn.Module, kinds: Sequence[TableKind]) -> tuple[list[Found], dict[str, str]]:
     """The tables that can be sharded; and for every other, the reason why not."""
-    _refuse_dtensors(model)
     users = _users_by_space(model)
     shardable = []
     unsharded: dict[str, str] = {}
@@ -127,20 +126,29 @@ def _check_can_stay_whole(modules: Mapping[str, nn.Module], reason: str) -> None
         )
 
 
-def _refuse_dtensors(model: nn.Module) -> None:
-    """Everything but the tables is taken to be whole on each rank, by DDP, by clipping and by checkpoints."""
-    tensors = (*model.named_parameters(), *model.named_buffers())
-    found = [f"'{name}' is a DTensor" for name, tensor in tensors if isinstance(tensor, DTensor)]
-    # After a forward pass, FSDP2 may show a module's parameters as ordinary tensors.
+def check_dtensors(model: nn.Module, kinds: Sequence[TableKind], ranks: int) -> None:
+    """Clipping and checkpoints know two layouts of a dense tensor: whole, and cut into rows by FSDP2."""
+    blocks = blocks_of(model)
+    for block in blocks:
+        block.module.reshard()  # after a forward pass, a block may show gathered parameters
     for name, module in model.named_modules():
-        if isinstance(module, FSDPModule):
-            found.append(f"'{name or type(module).__name__}' is under `fully_shard`, whose parameters are DTensors")
-    if found:
-        raise ValueError(
-            f"{found[0]}, which ShardedEmbeddingStrategy does not support: a checkpoint would hold only rank 0's part. "
-            "Remove `fully_shard` or tensor parallelism from the model. To save memory on the dense part, "
-            "`partition_optimizer=True` splits its optimizer state."
-        )
+        is_table = kind_of(type(module), kinds) is not None
+        if is_table and any(isinstance(own, DTensor) for own in module.parameters(recurse=False)):
+            raise ValueError(
+                f"Table '{name}' is a DTensor, and the strategy shards tables itself. Call `fully_shard` in "
+                "`configure_model`, or pass it `ignored_params=set(lightning_shard.table_parameters(model))`."
+            )
+    in_blocks = {module for block in blocks for outer in block.modules for module in outer.modules()}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not isinstance(tensor, DTensor):
+            continue
+        is_in_block = model.get_submodule(name.rpartition(".")[0]) in in_blocks and isinstance(tensor, nn.Parameter)
+        if not is_in_block or tensor.placements != (Shard(0),) or tensor.device_mesh.size() != ranks:
+            raise ValueError(
+                f"'{name}' is a DTensor with placements {tensor.placements} over {tensor.device_mesh.size()} ranks. "
+                "ShardedEmbeddingStrategy supports only those of `fully_shard(module, mesh=self.device_mesh)`, and no "
+                "tensor parallelism, hybrid sharding or `shard_placement_fn`."
+            )
 
 
 def _memory(tensor: Tensor) -> _Memory:

@@ -10,15 +10,19 @@ from functools import partial
 from typing import NamedTuple, SupportsIndex
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_shard import compat, deferred
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.standby import StandbyChannel
+from lightning_shard.fsdp.blocks import DenseBlocks
+from lightning_shard.fsdp.choice import ShardDense
+from lightning_shard.fsdp.sharding import BlockSharder
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.nn import table_configs
 from lightning_shard.nn.conversion import convert, revert
-from lightning_shard.nn.discovery import Found, find_tables
+from lightning_shard.nn.discovery import Found, check_dtensors, find_tables
 from lightning_shard.nn.kind import TableKind
 from lightning_shard.phase import Phases
 from lightning_shard.plan.plan import ShardingPlan
@@ -43,9 +47,10 @@ class _ProgressHeader(NamedTuple):
 class _IgnoredByDdp(list[str]):
     """The names that DDP leaves alone. A copy of the model has no tables, so a copy of this has only the user's."""
 
-    def __init__(self, users: Iterable[str], tables: Iterable[str]) -> None:
+    def __init__(self, users: Iterable[str], ours: Sequence[str]) -> None:
         self.users = list(users)
-        super().__init__(dict.fromkeys([*self.users, *tables]))
+        self.ours = set(ours)
+        super().__init__(dict.fromkeys([*self.users, *ours]))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return list, (self.users,)
@@ -66,6 +71,7 @@ class ShardedModel:
         self.engine = LookupEngine(list(tables.values()), channel, phases)
         self.service = Service(self.engine)
         self.service.arrays.dense_parameters = lambda: dict(model.named_parameters())
+        self.blocks = DenseBlocks(model, self.engine)
         self.plan: ShardingPlan | None = None
         self.fingerprint = ""  # of the settings that `plan` descends from
         self.recipes: dict[Table, deferred.Recipe] = {}  # of the tables that have no values yet
@@ -92,25 +98,40 @@ class ShardedModel:
         return None if model is None else vars(model).get(_ATTRIBUTE)
 
     @classmethod
-    def attach(cls, model: nn.Module, kinds: Sequence[TableKind], channel: Channel, phases: Phases) -> ShardedModel:
-        """Take over the model's tables, without allocating any. Calling it again changes nothing."""
+    def attach(
+        cls,
+        model: nn.Module,
+        kinds: Sequence[TableKind],
+        channel: Channel,
+        phases: Phases,
+        shard_dense: ShardDense = False,
+    ) -> ShardedModel:
+        """Take over the model's blocks, and its tables without allocating any. Calling it again changes nothing."""
         guard_data_assignment()
+        check_dtensors(model, kinds, channel.mesh.size)
         make_real(model)
         table_configs.record_initializers(model)
         found, unsharded = find_tables(model, kinds)
-        _build_all_but_tables(model, found)
-        tables = _tables_for(found, channel.mesh)
         sharded = cls.of(model)
+        if sharded is not None and sharded.blocks:
+            shard_dense = False  # an earlier run's blocks stay as they are
+        _build_all_but_tables(model, found, shard_dense, channel)
+        tables = _tables_for(found, channel.mesh)
         if sharded is None or sharded.tables != tables:
             # Tensors derived from tables that already have a place must outlive the service that made them.
             earlier = dict.fromkeys(service_of(table) for table in tables.values() if table.plan is not None)
             for service in earlier:
                 keep_values(service)
             channel.exchange_headers(_TAKING_OVER)  # no rank is still reading through the earlier service
+            if sharded is not None:
+                sharded.blocks.close()
             sharded = cls(model, tables, channel, phases)
             vars(model)[_ATTRIBUTE] = sharded
             for service in earlier:
                 move_views(service)
+        if not sharded.blocks.are_current():
+            sharded.blocks.close()
+            sharded.blocks = DenseBlocks(model, sharded.engine)
         sharded.unsharded = unsharded
         for table in tables.values():
             table.mark()
@@ -121,9 +142,14 @@ class ShardedModel:
         return sharded
 
     def _keys_ignored_by_ddp(self) -> tuple[list[str], list[str]]:
-        """The names of the tables' tensors, and the other names that the user has told DDP to ignore."""
+        """The names of the tables' and the blocks' tensors, and the others that the user has told DDP to ignore."""
         keys = [key for table in self.tables.values() for key in table.keys]
-        return keys, [key for key in getattr(self.model, compat.DDP_IGNORE, ()) if key not in keys]
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        keys += [key for key, parameter in parameters if isinstance(parameter, DTensor)]
+        ignored = getattr(self.model, compat.DDP_IGNORE, ())
+        if isinstance(ignored, _IgnoredByDdp):
+            ignored = [key for key in ignored if key not in ignored.ours]
+        return keys, [key for key in ignored if key not in keys]
 
     def take_over(self, channel: Channel, phases: Phases) -> None:
         """A collective. The tables then use a run's channel and phases, until `stand_by`."""
@@ -146,6 +172,7 @@ class ShardedModel:
         with self._pausing_answers():
             self.engine.connect(channel, phases)
             self.service.connect(channel)
+            self.blocks.connect(channel)
             channel.thread = threading.get_ident()
         if self._standby is not None:
             self._standby.is_open = channel is self._standby
@@ -185,7 +212,8 @@ class ShardedModel:
                 self.recipes[table] = recipe
 
     def release(self) -> None:
-        """Undo `attach` for tables that never got a place, after a failed set-up."""
+        """At the end of a run. After a failed set-up, it undoes `attach` for the tables that never got a place."""
+        self.blocks.reset()
         if self.plan is None and all(table.plan is None for table in self.tables.values()):
             self.detach({})
             for table, recipe in self.recipes.items():
@@ -196,6 +224,7 @@ class ShardedModel:
         _, users_keys = self._keys_ignored_by_ddp()
         setattr(self.model, compat.DDP_IGNORE, users_keys)
         delattr(self.model, _ATTRIBUTE)
+        self.blocks.close()
         revert(self.model)
         for table in self.tables.values():
             for module in table.modules.values():  # which may have been taken out of the model
@@ -241,14 +270,15 @@ class ShardedModel:
             )
 
 
-def _build_all_but_tables(model: nn.Module, found: Sequence[Found]) -> None:
-    """Give values to the model's other meta and deferred tensors."""
+def _build_all_but_tables(model: nn.Module, found: Sequence[Found], shard_dense: ShardDense, channel: Channel) -> None:
+    """A collective. Give values to the model's other meta and deferred tensors, and shard its blocks."""
     modules = [module for table in found for module in table.modules.values()]
     new = [module for module in modules if table_of(module.weight) is None]
     deferred.defer_meta_tables(new)  # first, so that they record what a parent's `reset_parameters` does to them
     for module in new:
         deferred.recipe_of(module)  # which builds a weight that no recipe can describe
-    deferred.materialize(model, set(modules))
+    sharder = BlockSharder(model, shard_dense, modules, channel)
+    deferred.materialize(model, set(modules), sharder.on_built)
 
 
 def _tables_for(found: Sequence[Found], mesh: Mesh) -> dict[str, Table]:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -28,6 +29,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.compat import profiler_label
 from lightning_shard.optim import known, sizes, table_step
 from lightning_shard.optim.checksums import checksums_of_step
+from lightning_shard.optim.dense_shards import stepping_shards
 from lightning_shard.optim.half_tables import stepping_in_float32
 from lightning_shard.optim.known import Group
 from lightning_shard.optim.partition import Partition
@@ -57,6 +59,7 @@ class OptimizerAdapter:
         self._member_ids: list[tuple[int, ...]] | None = None  # of each group and its parameters
         self._table_groups: dict[Table, Group] = {}
         self._dense: list[list[Tensor]] = []  # each group's other parameters
+        self._in_blocks: list[DTensor] = []  # those of them that are under FSDP2
 
         # The step that is being applied:
         self._undo = ExitStack()  # of what was changed for the optimizer's own step
@@ -89,6 +92,7 @@ class OptimizerAdapter:
                     table_groups[table] = group
         self._table_groups = table_groups
         self._dense = dense
+        self._in_blocks = [parameter for members in dense for parameter in members if isinstance(parameter, DTensor)]
 
     # For planning and saving
 
@@ -96,9 +100,6 @@ class OptimizerAdapter:
         """Give the table its update rule, and say what that needs."""
         table.rule = rule_for(self.optimizer, group, table)
         return sizes.update_spec(self.optimizer, self.state, table, group)
-
-    def dense_state_bytes(self) -> int:
-        return sizes.dense_state_bytes(self.optimizer, self.partition, self._channel.mesh.size)
 
     @property
     def is_partway(self) -> bool:
@@ -175,7 +176,7 @@ class OptimizerAdapter:
             self._end_writes()  # an optimizer such as LBFGS calls its closure again after it has written
             loss = closure()
             self._begin_update()
-            if self._is_known or not self.groups():
+            if self._is_known or not (self.groups() or self._in_blocks):
                 return loss
             return _mean_loss(loss, self._channel)
 
@@ -212,6 +213,8 @@ class OptimizerAdapter:
             self._checksums = checksums_of_step(self.optimizer, self.state)
         if groups:
             self._give_tables(stepped, groups)
+        if self._in_blocks:
+            self._undo.enter_context(stepping_shards(self.optimizer, self._in_blocks))
         self.partition.narrow()
 
     def _give_tables(self, stepped: table_step.SteppedTables, groups: dict[Table, Group]) -> None:

@@ -7,15 +7,23 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
+from lightning_shard.fsdp.blocks import DenseBlocks
 from lightning_shard.store.gradients import gradient_values
 from lightning_shard.store.table import local_of, table_of
+from lightning_shard.tensors.dtensors import local_parameter
 from lightning_shard.weight.remote.nodes import is_gradient
 from lightning_shard.weight.remote.service import engine_of, service_of
 
 _NORM = "the gradient norm"
+
+
+def shard_of(parameter: Tensor) -> Tensor:
+    """An ordinary tensor with this rank's values and gradient for any parameter."""
+    return local_parameter(local_of(parameter))
 
 
 def prepare_to_change_gradients(parameters: Iterable[Tensor], point: str) -> None:
@@ -53,7 +61,10 @@ def clip_grad_norm_(
         if table is not None and not table.replicated:
             channel = engine_of(table).channel
             gradients = sharded
-        local = local_of(parameter)
+        elif isinstance(parameter, DTensor):
+            channel = channel or DenseBlocks.of(parameter).channel
+            gradients = sharded
+        local = shard_of(parameter)
         if local.dtype == torch.float64:
             norm_dtype = torch.float64
         if local.grad is not None:
@@ -78,7 +89,7 @@ def clip_grad_value_(parameters: Iterable[Tensor], clip_value: float) -> None:
     """`torch.nn.utils.clip_grad_value_`, on this rank's shards. Every rank must call it."""
     parameters = list(parameters)
     prepare_to_change_gradients(parameters, "the gradients to be clipped")
-    gradients = [gradient_values(local) for local in map(local_of, parameters) if local.grad is not None]
+    gradients = [gradient_values(local) for local in map(shard_of, parameters) if local.grad is not None]
     if gradients:
         nn.utils.clip_grad_value_(_holders_of(gradients), clip_value)
 

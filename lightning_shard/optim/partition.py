@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer, SparseAdam
 
 from lightning_shard import compat
@@ -68,7 +69,7 @@ class Partition:
         new: dict[Tensor, Sequence[str]] = {}
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
-                if parameter in self.parts or parameter in self._keep_whole or table_of(parameter):
+                if parameter in self.parts or parameter in self._keep_whole or _is_sharded(parameter):
                     continue
                 new[parameter] = known.array_names(self._optimizer, group)
         self._array_names.update(new)
@@ -151,10 +152,15 @@ class Partition:
         self._narrowed = {}
 
 
+def _is_sharded(parameter: Tensor) -> bool:
+    """The state of a table, or of a parameter under FSDP2, is split already."""
+    return isinstance(parameter, DTensor) or table_of(parameter) is not None
+
+
 def _decline(optimizer: Optimizer) -> None:
     """Tell the user that this optimizer's state cannot be split, unless it has no dense parameters."""
     name = type(optimizer).__name__
-    if all(table_of(parameter) for parameter in parameters_of(optimizer)):
+    if all(map(_is_sharded, parameters_of(optimizer))):
         return
     if type(optimizer).__module__.startswith("torch.optim"):
         raise ValueError(f"partition_optimizer=True needs an element-wise optimizer, but {name} uses whole tensors.")

@@ -52,7 +52,7 @@ class RowWiseAdagrad(Optimizer):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             for parameter in group["params"]:
-                if parameter.grad is not None and parameter.numel():
+                if parameter.grad is not None and parameter.shape[1:].numel():
                     self._step(parameter, parameter.grad, group)
         return loss
 

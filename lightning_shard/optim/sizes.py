@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.optim import known
@@ -14,6 +17,7 @@ from lightning_shard.optim.table_state import TableState
 from lightning_shard.plan.specs import UpdateSpec
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.table import Table, table_of
+from lightning_shard.tensors.dtensors import bytes_on_a_rank
 
 
 def update_spec(optimizer: Optimizer, state: TableState, table: Table, group: Group) -> UpdateSpec:
@@ -31,16 +35,17 @@ def update_spec(optimizer: Optimizer, state: TableState, table: Table, group: Gr
     return UpdateSpec(rule=name, state_per_element=dimensions.count(2), state_per_row=dimensions.count(1))
 
 
-def dense_state_bytes(optimizer: Optimizer, partition: Partition, ranks: int) -> int:
-    """On one rank, for the parameters that are not tables."""
+def dense_state_bytes(optimizer: Optimizer, partition: Partition, ranks: int, in_blocks: Collection[Tensor]) -> int:
+    """On one rank, for the parameters that are not tables. Those `in_blocks` are under FSDP2."""
     total = 0.0
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if table_of(parameter) is not None or not parameter.requires_grad:
+            if table_of(parameter) is not None or not parameter.requires_grad or not parameter.numel():
                 continue
+            share = bytes_on_a_rank(parameter, ranks if parameter in in_blocks else 1)
             if isinstance(optimizer, RowWiseAdagrad):
-                total += parameter.shape[:1].numel() * parameter.element_size()
+                total += share / parameter.shape[1:].numel()
             else:
                 sharers = ranks if parameter in partition.parts else 1
-                total += known.count_arrays(optimizer, group) * parameter.nbytes / sharers
+                total += known.count_arrays(optimizer, group) * share / sharers
     return int(total)

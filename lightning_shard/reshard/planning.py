@@ -12,12 +12,13 @@ from pathlib import Path
 
 import torch
 import xxhash
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.rules import FBGEMM_RULES
+from lightning_shard.optim.sizes import dense_state_bytes
 from lightning_shard.plan.kernels import choose_kernel, wants_fbgemm, wants_numba
 from lightning_shard.plan.options import TableOptions, parse_tables, resolve_options
 from lightning_shard.plan.placement import TablePlan
@@ -31,9 +32,14 @@ from lightning_shard.store.codec import BFLOAT16, EXACT
 from lightning_shard.store.kernels.compiled import numba_problem
 from lightning_shard.store.kernels.fbgemm import fbgemm_problem
 from lightning_shard.store.table import table_of
+from lightning_shard.tensors.dtensors import bytes_on_a_rank
 
 log = logging.getLogger("lightning.pytorch.lightning_shard")
 _USABLE = 0.9  # of a device's memory; the rest is for activations and the runtime, which no plan counts
+# The whole blocks that FSDP2 holds at once: the one that runs, and the next as it arrives. In training, also the
+# first one's gradient and the buffer in which that is reduced.
+_BLOCKS_IN_EVALUATION = 2
+_BLOCKS_IN_TRAINING = 4
 
 
 def assign_options(sharded: ShardedModel, settings: Settings) -> None:
@@ -85,24 +91,24 @@ def require_agreement(channel: Channel, own: Mapping[str, object]) -> None:
                 )
 
 
-def with_dense_model(cluster: Cluster, model: nn.Module, adapters: Sequence[OptimizerAdapter]) -> Cluster:
-    """Add what every rank holds besides the tables."""
+def with_dense_model(
+    cluster: Cluster, model: nn.Module, adapters: Sequence[OptimizerAdapter], blocks: Sequence[Sequence[Tensor]]
+) -> Cluster:
+    """Add what every rank holds besides the tables. `blocks` has the parameters of each block under FSDP2."""
+    ranks = cluster.world_size
+    in_blocks = set(chain(*blocks))
     dense = [tensor for tensor in chain(model.parameters(), model.buffers()) if table_of(tensor) is None]
-    buffers = 0
-    if adapters:
-        buffers = _size(tensor for tensor in dense if tensor.requires_grad)
-    if cluster.world_size > 1:
-        buffers *= 2  # DDP's buckets are a second copy of the gradients
-    return replace(
-        cluster,
-        dense_weights=_size(dense),
-        dense_optimizer_state=sum(adapter.dense_state_bytes() for adapter in adapters),
-        dense_buffers=buffers,
-    )
+    shares = {tensor: bytes_on_a_rank(tensor, ranks if tensor in in_blocks else 1) for tensor in dense}
 
+    trained = [tensor for tensor in dense if tensor.requires_grad and adapters]
+    buffers = sum(shares[tensor] for tensor in trained)
+    if ranks > 1:  # DDP's buckets are a second copy of its gradients
+        buffers += sum(shares[tensor] for tensor in trained if tensor not in in_blocks)
+    largest_block = max((sum(tensor.nbytes for tensor in block) for block in blocks), default=0)
+    buffers += largest_block * (_BLOCKS_IN_TRAINING if adapters else _BLOCKS_IN_EVALUATION)
 
-def _size(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    state = sum(dense_state_bytes(adapter.optimizer, adapter.partition, ranks, in_blocks) for adapter in adapters)
+    return replace(cluster, dense_weights=sum(shares.values()), dense_optimizer_state=state, dense_buffers=buffers)
 
 
 def measure_cluster(sharded: ShardedModel, settings: Settings, directory: Path) -> Cluster:

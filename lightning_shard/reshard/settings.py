@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, fields, replace
 
 import xxhash
 
+from lightning_shard.fsdp.choice import ShardDense
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.specs import Cluster, TableSpec
@@ -22,6 +23,7 @@ class Settings:
     memory_per_rank: int | None = None
     kernel: str = "auto"
     partition_optimizer: bool = False
+    shard_dense: ShardDense = False
     batch_size: int = Cluster.batch_size
 
     @property

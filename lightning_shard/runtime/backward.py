@@ -48,7 +48,9 @@ def backward_pass(sharded: ShardedModel, loss: Tensor, is_one_pass: bool, dense:
         recording = engine.recording_gradients(loss, is_one_pass, partial(collect_direct_gradients, service))
         running = stack.enter_context(recording)
         with sharded.channel.waiting_for("the dense gradients"):
+            sharded.blocks.begin_backward(loss)
             yield
+            sharded.blocks.end_backward()
         delivered = running.send()
 
     _complete(sharded, delivered, kinds, earlier)

@@ -11,6 +11,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim import in_backward, wrappers
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.dense_shards import follow_sharding
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.store.table import TableModule
 
@@ -34,6 +35,8 @@ class AdaptedOptimizers:
             wrappers.refuse_across_ranks(optimizers)
         self.optimizers = list(optimizers)
         leaves = in_backward.with_leaves_of(optimizers, sharded)
+        for leaf in leaves:
+            follow_sharding(leaf)
         table_modules = [module for module in sharded.model.modules() if isinstance(module, TableModule)]
         sparse = {module.weight for module in table_modules if module.sparse}
         existing = {adapter.optimizer: adapter for adapter in self.adapters}

@@ -16,6 +16,7 @@ from lightning_shard import tuning
 from lightning_shard.checkpoint.saver import Saver
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
+from lightning_shard.fsdp.internals import blocks_of
 from lightning_shard.kinds import KINDS
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim import in_backward
@@ -102,6 +103,12 @@ class Runtime:
             raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
         return self.last_plan
 
+    @property
+    def shards_dense(self) -> bool:
+        """Whether the model has blocks under FSDP2, or is about to get some."""
+        assert self.model is not None
+        return bool(blocks_of(self.model) or (self.settings.shard_dense and self.mesh.size > 1))
+
     # A run, in the order of its calls
 
     def connect(self, mesh: Mesh) -> None:
@@ -124,7 +131,7 @@ class Runtime:
             engine = earlier.engine
             if engine.phases is not self.phases and engine.phases.is_running:
                 self._outer_run = engine.channel, engine.phases
-        sharded = ShardedModel.attach(self.model, KINDS, self.channel, self.phases)
+        sharded = ShardedModel.attach(self.model, KINDS, self.channel, self.phases, self.settings.shard_dense)
         sharded.service.extra_handlers = PRODUCT_HANDLERS
         if sharded.plan is not None:  # this run may load or move the tables
             sharded.service.prepare_change("the tables to be taken over")
@@ -158,8 +165,9 @@ class Runtime:
         sharded = self.attached
         assert sharded is not None
         self._directory = directory
+        sharded.blocks.start()
         cluster = planning.measure_cluster(sharded, self.settings, directory)
-        cluster = planning.with_dense_model(cluster, sharded.model, self.adapters)
+        cluster = planning.with_dense_model(cluster, sharded.model, self.adapters, sharded.blocks.parameters_by_block)
         earlier = self._earlier_plan(sharded, saved)
         plan, fingerprint = planning.choose_plan(sharded, self.settings, cluster, self.adapters, earlier)
         is_new = sharded.plan is None or sharded.plan.tables != plan.tables

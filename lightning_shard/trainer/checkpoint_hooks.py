@@ -114,7 +114,7 @@ class CheckpointHooks(StrategyBase):
         self.runtime.saver.wait(channel)
         self.runtime.begin_restore()
         self._restore.close()
-        return self._restore.open(checkpoint_path, channel, weights_only, fitting, options)
+        return self._restore.open(checkpoint_path, channel, weights_only, fitting, options, self.runtime.shards_dense)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

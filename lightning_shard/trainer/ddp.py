@@ -1,4 +1,4 @@
-"""DDP as the `DenseBackend`: every rank holds all dense parameters, and their gradients are averaged."""
+"""DDP as the `DenseBackend`: it averages the gradients of the dense parameters that are outside FSDP2's blocks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
@@ -25,7 +26,11 @@ class DDPBackend(DenseBackend):
         self._strategy = strategy
         self._runtime = runtime
         self._module = strategy.lightning_module
-        self._parameters = [parameter for parameter in self._module.parameters() if table_of(parameter) is None]
+        self._parameters = [
+            parameter
+            for parameter in self._module.parameters()
+            if table_of(parameter) is None and not isinstance(parameter, DTensor)
+        ]
         self._trainable: list[bool] | None = None  # when DDP was built; None if a subclass did that its own way
         self._drift = DriftCheck(runtime)
         self._hooks = ExitStack()

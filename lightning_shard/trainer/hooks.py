@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,12 @@ from typing_extensions import override
 
 from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.comm.mesh import Mesh
-from lightning_shard.kinds import deferring_tables
+from lightning_shard.fsdp.sharding import leaving_out_tables
+from lightning_shard.kinds import deferring_tables, is_table
 from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.phase import Phase
 from lightning_shard.plan import progress
-from lightning_shard.trainer import averaging, checkpoints, loaders, patches, precision
+from lightning_shard.trainer import averaging, checkpoints, dense_blocks, loaders, patches, precision
 from lightning_shard.trainer.checkpoint_hooks import CheckpointHooks
 from lightning_shard.trainer.checkpoint_patches import checkpoint_callbacks
 from lightning_shard.trainer.collectives import CollectiveHooks, may_come_from_uneven_data
@@ -87,12 +88,17 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
             mesh = Mesh(device=self.root_device, timeout=timeout)
         self.runtime.connect(mesh)
         self.runtime.keep_until_stop(checkpoint_callbacks(self))  # before the callbacks' `setup`
+        self.runtime.keep_until_stop(dense_blocks.giving_device_mesh(self))
 
     @override
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         with super().tensor_init_context(empty_init), deferring_tables():
             yield
+
+    @override
+    def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return leaving_out_tables(self.lightning_module, is_table)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -119,11 +125,13 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
     def _set_up_model(self, trains: bool) -> None:
         with recording_initializers():
             self.runtime.start(trains)
+        if self.runtime.shards_dense:
+            self._stage.enter_context(dense_blocks.adapting(self.lightning_module.trainer))
         if trains and self._layer_sync:
             self.model = self._layer_sync.apply(self.lightning_module)
         self.precision_plugin.convert_module(self.lightning_module)
         self.model_to_device()
-        self._dense = DDPBackend(self, self.runtime)  # the one place that chooses the back end
+        self._dense = DDPBackend(self, self.runtime)
         self._dense.set_up(trains)
 
     def _set_up_optimization(self, trainer: Trainer, trains: bool) -> None:
@@ -209,6 +217,8 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
         super().on_exception(exception)
         if may_come_from_uneven_data(exception):
             self._padding.advise(exception, self.lightning_module.trainer)
+        if self.runtime.attached is not None:
+            self.runtime.attached.blocks.advise(exception)
         self.runtime.fail(exception)
         if self.runtime.is_connected:
             self.runtime.channel.leave_failed_run()
@@ -224,7 +234,8 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
         with ExitStack() as stack:
             for adapter in self.runtime.adapters:  # Lightning moves optimizer state to CPU; the tables' must stay
                 stack.enter_context(adapter.without_table_state())
-            if self.lightning_module is not None and not self.runtime.attached:
+            sharded = self.runtime.attached
+            if self.lightning_module is not None and (sharded is None or sharded.blocks):
                 stack.enter_context(patches.leaving_on_its_device(self.lightning_module))
             super().teardown()
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.optim.clipping import clip_grad_norm_, clip_grad_value_, prepare_to_change_gradients
-from lightning_shard.store.table import local_of
+from lightning_shard.optim.clipping import clip_grad_norm_, clip_grad_value_, prepare_to_change_gradients, shard_of
 from lightning_shard.trainer import patches
 from lightning_shard.trainer.packages import is_stock
 
@@ -52,7 +51,7 @@ def _unscale_and_agree(
 ) -> _Overflows:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     prepare_to_change_gradients(parameters, "the gradients to be unscaled")
-    shards = [local_of(parameter) for parameter in parameters]
+    shards = [shard_of(parameter) for parameter in parameters]
     if any(tensor.is_cpu for tensor in shards):
         # For tables in host memory the scaler would copy these from the GPU, and not wait for the copy.
         inverse_scale = inverse_scale.cpu()

@@ -49,6 +49,7 @@ METHODS = {
 # alone too, because a rank that has finished its loader makes it from inside a header exchange.
 _ANNOUNCING_MODULES = (
     "lightning_shard.comm.",
+    "lightning_shard.fsdp.",
     "lightning_shard.trainer.collectives",
     "lightning_shard.trainer.signals",
 )

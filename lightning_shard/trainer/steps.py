@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class StepHooks(StrategyBase):
         assert self._dense is not None
         self._dense.before_forward()
         with self.runtime.forward():
-            output = super().training_step(*args, **kwargs)
+            step = partial(super().training_step, *args, **kwargs)
+            output = self.runtime.sharded.blocks.run(step) if self.lightning_module.automatic_optimization else step()
         if not self.lightning_module.automatic_optimization:
             self.runtime.channel.exchange_headers("the end of the training step")
         return output
@@ -93,5 +95,7 @@ class StepHooks(StrategyBase):
     ) -> Any:
         """Not through DDP, whose forward is a collective."""
         with self.runtime.forward(), precision:
-            output = step(*args, **kwargs)
+            blocks = self.runtime.sharded.blocks
+            output = blocks.run(partial(step, *args, **kwargs))
+            blocks.reshard()
         return apply_to_collection(output, Pending, Pending.resolve, allow_frozen=True)

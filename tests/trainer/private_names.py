@@ -53,6 +53,14 @@ def tensor():
     return torch.zeros(1)
 
 
+def fsdp_source(name):
+    return imported(f"torch.distributed.fsdp._fully_shard.{name}")
+
+
+def fsdp_group():
+    return fsdp_source("_fsdp_param_group")().FSDPParamGroup
+
+
 def launcher():
     return L.pytorch.strategies.launchers._MultiProcessingLauncher(DDPStrategy())
 
@@ -90,6 +98,12 @@ PATCHES = [
     Patch(lambda: torch.nn.Embedding, "__init__", "self num_embeddings embedding_dim", "it allocates the whole table"),
     Patch(lambda: torch.nn.EmbeddingBag, "__init__", "self num_embeddings embedding_dim", "it does too"),
     Patch(lambda: torch.nn.init, "_no_grad_trunc_normal_", "tensor mean std a b", "it reads its samples back"),
+    Patch(imported("torch.distributed.fsdp._fully_shard._fsdp_init"), "_get_managed_states", "modules ignored_params",
+          "`fully_shard` would build each table whole, and take it"),
+    # torch, for good from the first block under FSDP2 on
+    Patch(imported("torch.distributed.tensor", "DTensor._op_dispatcher"), "_custom_op_handlers", None,
+          "`weight.norm().item()` would give one rank's part of the sum"),
+    Patch(fsdp_group, "post_backward", "", "ranks must agree on the gradients that they reduce, or mix them up"),
     # torch, during a run
     Patch(lambda: torch.autograd.Function, "apply", None, "it bypasses `__torch_function__`"),
     Patch(lambda: torch.jit.ScriptFunction, "__call__", None, "it bypasses `__torch_function__`"),
@@ -102,6 +116,9 @@ PATCHES = [
           "an overflow in a shard shows only on its owner"),
     Patch(lambda: torch.distributed.ProcessGroup, "allreduce", None,
           "with the rest of `raw_collectives.METHODS`: uneven evaluation batches would hang or abort them"),
+    # Lightning, for FSDP2
+    Patch(lambda: L.LightningModule, "device_mesh", None, "on one rank, a mesh starts a group that few models need"),
+    Patch(in_trainer("validate_loop"), "inference_mode", None, "FSDP2 keeps the buffers of a block's first call"),
     # torchmetrics
     Patch(lambda: Metric, "_sync_dist", "self dist_sync_fn", "a rank that waits in its gather answers no lookup"),
     # Lightning, for good
@@ -268,6 +285,21 @@ UNSET = [
           "to keep DDP off the tables, and to announce its collectives"),
     Unset(imported("torch.distributed.optim.apply_optimizer_in_backward"), "_in_backward_optimizers _optimizer_kwargs",
           "to find the optimizers that step in backward"),
+    Unset(fsdp_source("_fully_shard"), "_get_fsdp_state _is_fsdp_managed_module _fsdp_use_orig_params",
+          "to reach a block's state, and to undo `fully_shard`"),
+    Unset(fsdp_source("_fsdp_state"),
+          "_fsdp_param_group _modules _mp_policy _is_root _lazy_init _training_state _state_ctx "
+          "_pre_forward_hook_handle _post_forward_hook_handle", "to choose the root, and to reset or undo a block"),
+    Unset(fsdp_source("_fsdp_param_group"),
+          "_all_gather_result _module_to_pre_save_state_dict_hook_handle _module_to_pre_load_state_dict_hook_handle",
+          "to reset a block and remove its hooks"),
+    Unset(fsdp_source("_fsdp_param"), "_sharded_param_data _unsharded_param",
+          "to join another rank's all-gather, and to see which gradients exist"),
+    Unset(imported("torch.distributed._composable_state"), "_module_state_mapping", "to undo `fully_shard`"),
+    Unset(fsdp_source("_fully_shard"), "_fsdp_init", "the module of a patch"),
+    Unset(fsdp_source("_fsdp_state"), "_composable_state", "the module of that mapping"),
+    Unset(imported("torch.distributed.tensor._ops._tensor_ops"), "_local_scalar_dense", "the operator of `item()`"),
+    Unset(imported("torch.distributed.tensor._api"), "_op_dispatcher", "see the patch of `_custom_op_handlers`"),
     Unset(lightning("core.saving"), "_instantiator", "a checkpoint's entry that would import code"),
     Unset(lightning("loggers.wandb"), "_log_model", "to warn that a directory will not be uploaded"),
     Unset(lightning("loggers.mlflow"), "_log_model", "to warn that a directory will not be uploaded"),
@@ -276,6 +308,7 @@ UNSET = [
 
 # The package does without these where they are missing, so no test can demand them.
 OPTIONAL = {
+    "_init_weights": "how a model of the transformers library initialises its modules",
     "_val_check_time_interval": "new in Lightning 2.6; with it, each rank reads its own clock",
     "_log_model_checkpoints": "the Neptune logger's `_log_model`",
     "_allgather_base": "`all_gather_single` before torch 2.13",

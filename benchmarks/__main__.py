@@ -20,6 +20,7 @@ NAMES = [
     "ranks",
     "whole_table",
     "scoring",
+    "large_model",
     "keyed",
     "table_stats",
 ]

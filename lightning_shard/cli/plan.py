@@ -157,7 +157,7 @@ def _blocks(
     """The parameters that `shard_dense` would put in each block."""
     if args.shard_dense is None or cluster.world_size == 1:
         return []
-    taken = {table.weight for table in sharded.tables.values()}
+    taken: set[Tensor] = {table.weight for table in sharded.tables.values()}
     chosen = choose_blocks(model, tuple(args.shard_dense) or True, taken)
     blocks: list[list[Tensor]] = []
     for module in reversed(list(model.modules())):  # an inner block keeps its parameters

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from lightning_shard.keyed.base import KeyedModule, as_keys
+from lightning_shard.nn.compiling import only_inlined, trace_lookup
 from lightning_shard.plan.options import choice
 
 
@@ -32,8 +34,14 @@ class KeyedEmbedding(KeyedModule):
         dtype: As in `nn.Embedding`.
     """
 
-    @torch.compiler.disable
+    @only_inlined
     def forward(self, input: Tensor) -> Tensor:
+        if is_dynamo_compiling() and (result := trace_lookup(self, input)) is not None:
+            return result
+        return self.eager_forward(input)
+
+    @torch.compiler.disable
+    def eager_forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):
             keys, offsets = _unnest(input)
             return torch.nested.nested_tensor_from_jagged(self._embed(as_keys(keys)).clone(), offsets)
@@ -71,8 +79,14 @@ class KeyedEmbeddingBag(KeyedModule):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @torch.compiler.disable
+    @only_inlined
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if is_dynamo_compiling() and (result := trace_lookup(self, input, offsets, per_sample_weights)) is not None:
+            return result
+        return self.eager_forward(input, offsets, per_sample_weights)
+
+    @torch.compiler.disable
+    def eager_forward(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         has_end = self.include_last_offset
         if getattr(input, "is_nested", False):
             input, offsets = _unnest(input)

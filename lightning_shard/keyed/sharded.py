@@ -19,6 +19,7 @@ from lightning_shard.lookup.autograd import look_up
 from lightning_shard.nn.modules import ComputingWithWeight, load_weight
 from lightning_shard.phase import Phase
 from lightning_shard.store.source import as_tensor
+from lightning_shard.weight import replay
 from lightning_shard.weight.lazy import on_cpu
 from lightning_shard.weight.remote.nodes import Bookkeeping
 from lightning_shard.weight.remote.service import engine_of, service_of
@@ -50,7 +51,7 @@ class ShardedKeyed(ComputingWithWeight):
         table = self.sharded_table
         if table.plan is None:
             raise RuntimeError(f"Table '{table.name}' cannot be read while the strategy is still setting it up.")
-        return service_of(table).ask(ReadKeyed(table.name, names, only_held))
+        return replay.ask(service_of(table), table, ReadKeyed(table.name, names, only_held))
 
     def items(self) -> tuple[Tensor, Tensor]:
         keys, rows = self._read(("slot_keys", "weight"), only_held=True)

@@ -6,6 +6,7 @@ are all here, so where a queued lookup will not do, as for `torch.autograd.grad`
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lightning_shard import compat
+from lightning_shard.lookup import regions
 from lightning_shard.lookup.arguments import LocalPooling, Lookup
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.lookup.pending import Pending, plain
@@ -28,30 +30,98 @@ def look_up(engine: LookupEngine, lookup: Lookup) -> Tensor:
     table = lookup.table
     if table.plan is None:
         raise RuntimeError(f"Table '{table.name}' cannot be looked up while the strategy is still setting it up.")
-    in_forward = Phase.FORWARD in engine.phases.activities
-    shows_shard = table.local is table.weight  # inside `local_shards()`
-    if shows_shard:
+    if table.local is table.weight:  # inside `local_shards()`
         table.absorb_assigned_data()
+    if not regions.may_be_inside():
+        return _look_up_replica(engine, lookup) if table.replicated else _look_up_sharded(engine, lookup)
 
-    if table.replicated:
-        # Activation checkpointing repeats a lookup during backward, and needs it to take the same way both times.
-        in_forward_or_evaluation = in_forward or engine.backward_pass is not None
-        if not (engine.lazy and in_forward_or_evaluation and lookup.pooling is None):
-            with compat.plain_torch_functions():
-                return look_up_with_torch(lookup)
-        # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
-        is_lazy = not shows_shard and not table.has_alias and not compat.in_backward()
-    elif compat.in_backward():
-        otherwise = "" if lookup.is_by_key else ", or make the table data_parallel"
-        raise RuntimeError(
-            f"Table '{table.name}' was looked up during the backward pass, when no rank is serving. Activation "
-            "checkpointing does that: look the table up outside the checkpointed function and pass the result in"
-            f"{otherwise}."
-        )
-    else:
-        is_lazy = in_forward and engine.lazy
+    with regions.unobserved():
+        if table.replicated:  # a recomputation simply reads its rows again
+            return _look_up_replica(engine, lookup)
+        inside = regions.current()
+        if compat.in_backward() and (inside is None or inside.replaying is None):
+            raise RuntimeError(
+                f"Table '{table.name}' was looked up during the backward pass, when no rank is serving. Only a "
+                "function under activation checkpointing can do that, to repeat a lookup of its forward pass. Look "
+                "the table up beforehand, and keep the result."
+            )
+        if inside is None:
+            return _look_up_sharded(engine, lookup)
+        return _look_up_in_region(engine, lookup, inside)
+
+
+def _look_up_sharded(engine: LookupEngine, lookup: Lookup) -> Tensor:
+    is_lazy = engine.lazy and Phase.FORWARD in engine.phases.activities
     queue = _enqueue(lookup, engine)
-    return _LookupFunction.apply(table.weight, lookup.learned_weights, lookup, engine, queue, is_lazy)
+    return _LookupFunction.apply(lookup.table.weight, lookup.learned_weights, lookup, engine, queue, is_lazy, False)
+
+
+def _look_up_replica(engine: LookupEngine, lookup: Lookup) -> Tensor:
+    table = lookup.table
+    # A recomputation must take the same way as its forward pass, so that torch sees the same operators.
+    is_in_step = Phase.FORWARD in engine.phases.activities or engine.backward_pass is not None
+    if not (engine.lazy and is_in_step and lookup.pooling is None):
+        with compat.plain_torch_functions():
+            return look_up_with_torch(lookup)
+    # Answer at once if the weight shows its memory or has an alias: a write there would not flush this lookup.
+    is_lazy = table.local is not table.weight and not table.has_alias
+    queue = _enqueue(lookup, engine)
+    if engine.backward_pass is not None:  # nothing would flush it before the step
+        queue.value(lookup)
+    return _LookupFunction.apply(table.weight, None, lookup, engine, queue, is_lazy, False)
+
+
+def _look_up_in_region(engine: LookupEngine, lookup: Lookup, inside: regions.Regions) -> Tensor:
+    """See Note [Recomputation replays]. A recomputed result stands for the forward pass's own `Lookup`.
+
+    So a reentrant region's gradients follow the forward pass's routes, and each key is counted once.
+    """
+    table = lookup.table
+    learned_weights = lookup.learned_weights
+    if learned_weights is not None:  # their graph holds the region, which would then hold itself
+        lookup.learned_weights = plain(learned_weights).detach()
+    if lookup.per_sample_weights is not None:
+        lookup.per_sample_weights = plain(lookup.per_sample_weights)
+
+    if inside.replaying is not None:
+        question = _question(lookup)
+        lookup, queue, is_lazy = inside.replaying.replay(question, table.name)
+    else:
+        if inside.is_reentrant:
+            lookup = _pooled_locally(lookup)
+        is_lazy = engine.lazy and Phase.FORWARD in engine.phases.activities
+        queue = _enqueue(lookup, engine)
+        question = _question(lookup)
+        with compat.plain_torch_functions():
+            lookup.differentiable |= inside.is_reentrant and table.weight.requires_grad
+    inside.record(question, (lookup, queue, is_lazy))
+    return _LookupFunction.apply(table.weight, learned_weights, lookup, engine, queue, is_lazy, True)
+
+
+def _question(lookup: Lookup) -> regions.Question:
+    """The same whether or not its sample weights need a gradient."""
+    if not lookup.shape[0]:
+        return lookup.table.name, lookup.shape
+    lookup = _pooled_locally(lookup)
+    offsets = lookup.offsets if lookup.pooling is None else lookup.pooling.offsets
+    settings = lookup.table.name, lookup.shape, lookup.mode, lookup.is_by_key
+    return *settings, lookup.ids, offsets, lookup.end, lookup.learned_weights
+
+
+def _pooled_locally(lookup: Lookup) -> Lookup:
+    """The lookup as it would be if its sample weights needed a gradient."""
+    if lookup.per_sample_weights is None:
+        return lookup
+    count = len(lookup.ids)
+    offsets = lookup.offsets
+    if offsets is None:
+        offsets = torch.arange(lookup.bags, device=lookup.ids.device) * (count // lookup.bags)
+    if lookup.end is not None:
+        offsets = torch.cat([offsets, lookup.end])
+    pooling = LocalPooling(lookup.mode, offsets.to(torch.int64, copy=True), lookup.end is not None, padded=None)
+    weights = lookup.per_sample_weights.clone()
+    unpooled = replace(lookup, bags=count, offsets=None, end=None, per_sample_weights=None)
+    return replace(unpooled, pooling=pooling, learned_weights=weights)
 
 
 def _enqueue(lookup: Lookup, engine: LookupEngine) -> LookupQueue:
@@ -80,12 +150,14 @@ class _LookupFunction(torch.autograd.Function):
         engine: LookupEngine,
         queue: LookupQueue,
         is_lazy: bool,
+        is_kept: bool,
     ) -> Tensor:
         ctx.lookup = lookup
+        ctx.learned_weights = learned_weights
         ctx.engine = engine
         ctx.replicated = lookup.table.replicated
         ctx.set_materialize_grads(False)
-        return Pending.of(lookup, queue) if is_lazy else queue.value(lookup).clone()
+        return Pending.of(lookup, queue, is_kept) if is_lazy else queue.value(lookup).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -96,10 +168,17 @@ class _LookupFunction(torch.autograd.Function):
                     weight_gradient = _gradient_with_torch(ctx.engine, ctx.lookup, gradient)
                 else:
                     if ctx.engine.captured is not None:
-                        ctx.engine.captured.append((ctx.lookup, gradient))
+                        ctx.engine.captured.append((_with_learned_weights(ctx), gradient))
                     record = _record_once if torch.is_grad_enabled() else _record
                     learned_gradient = record(ctx, gradient)
-        return weight_gradient, learned_gradient, None, None, None, None
+        return weight_gradient, learned_gradient, None, None, None, None, None
+
+
+def _with_learned_weights(ctx: Any) -> Lookup:
+    """The lookup with its sample weights in the graph, which inside a region its own are not."""
+    if ctx.learned_weights is None:
+        return ctx.lookup
+    return replace(ctx.lookup, learned_weights=ctx.learned_weights)
 
 
 def _record(ctx: Any, gradient: Tensor) -> Tensor | None:
@@ -123,7 +202,7 @@ def _record(ctx: Any, gradient: Tensor) -> Tensor | None:
             lookup.check_inputs()
             backward_pass = engine.backward_pass or engine.require_backward_pass(table.name)
             backward_pass.record(lookup, gradient)
-    return learned_gradient
+    return learned_gradient if ctx.needs_input_grad[1] else None
 
 
 _record_once = once_differentiable(_record)  # under `create_graph`, it makes a second derivative raise

@@ -5,15 +5,14 @@ A lookup queues its ids and returns a `Pending` tensor whose autograd node alrea
 the first real operation flushes the whole queue. So any number of separate modules cost one round. The wrapper works
 below autograd, in `__torch_dispatch__`, because that is the one place that every operator passes through.
 
-`torch.compile` does not take a `Pending` for a tensor, so it breaks its graph there and runs that one operator eagerly:
-compiled kernels never see one, and the lookups still share their round. Every way into this package that a step can
-take is marked `torch.compiler.disable`, or the compiler would go on to trace the round itself.
+Compiled kernels never see a `Pending`: see Note [Compiled lookups]. Every way into this package that a step can take is
+marked `torch.compiler.disable`, or the compiler would go on to trace the round itself.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -22,6 +21,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import Lookup
+from lightning_shard.lookup.regions import unobserved
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.tensors.arrays import cast, upload_once
 from lightning_shard.tensors.wrappers import Wrapper
@@ -47,9 +47,12 @@ class Pending(Wrapper):
     __torch_function__ = compat.no_torch_function
 
     @staticmethod
-    def of(lookup: Lookup, queue: LookupQueue) -> Pending:
+    def of(lookup: Lookup, queue: LookupQueue, is_kept: bool) -> Pending:
+        """A result that `is_kept` for a recomputation is copied, since the caller may write to it."""
         pending = compat.wrapper_tensor(Pending, lookup.shape, lookup.table.dtype, lookup.device)
         pending._compute = partial(queue.value, lookup)
+        if is_kept:
+            pending._compute = cache(lambda: queue.value(lookup).clone())  # one copy for all its views
         pending._lookup = lookup
         pending._queue = queue
         pending._is_whole = True
@@ -59,16 +62,24 @@ class Pending(Wrapper):
     def resolve(self) -> Tensor:
         """The ordinary tensor. The first call for any lookup in a queue runs the round."""
         if self._compute is not None:
-            self._value = self._compute()
+            with unobserved():
+                self._value = self._compute()
             self._compute = None
         return self._value
+
+    @property
+    def ordinary_view(self) -> Tensor:
+        """What a compiled graph gets in its place. Gradients and in-place changes pass through it."""
+        self.resolve()
+        with torch.enable_grad():
+            return self.view_as(self)
 
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0]
-        if isinstance(first, Pending) and first._lookup.value is None:
+        if isinstance(first, Pending) and first._compute is not None and first._lookup.value is None:
             packet = func.overloadpacket
             if packet in _VIEWS or (packet in _VIEWS_IF_CONTIGUOUS and first.is_contiguous()):
                 return first._view(func, args[1:], kwargs)

@@ -8,11 +8,13 @@ from typing import Any, NoReturn, Self, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from lightning_shard import compat
 from lightning_shard.lookup.arguments import bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
+from lightning_shard.nn.compiling import new_anchor, only_inlined, trace_lookup
 from lightning_shard.store.source import Source
 from lightning_shard.store.table import Table, table_of
 from lightning_shard.weight.assignment import before_assigned_load, watch_assigned
@@ -30,6 +32,7 @@ class Sharded(nn.Module):
 
     plain_class: type[nn.Module]
     weight: Tensor
+    compile_anchor = property(new_anchor)  # see Note [Compiled lookups]
 
     @property
     def sharded_table(self) -> Table:
@@ -139,7 +142,7 @@ class ComputingWithWeight(Sharded):
     """For a module whose `forward` is not that of a stock table."""
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             for table in self._own_tables().values():
                 check_before_use(table)
         return super().__call__(*args, **kwargs)
@@ -154,12 +157,18 @@ def _is_plain_lookup(module: Any, table: Table) -> bool:
 
 
 class _ShardedEmbedding(Sharded):
-    @torch.compiler.disable
+    @only_inlined
     def forward(self, input: Tensor) -> Tensor:
+        if is_dynamo_compiling() and (result := trace_lookup(self, input)) is not None:
+            return result
+        return self.eager_forward(input)
+
+    @torch.compiler.disable
+    def eager_forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):
             raise tracing_error(self.sharded_table)
         if getattr(input, "is_nested", False) and input.layout == torch.jagged:
-            rows = self.forward(input.values()).clone()
+            rows = self.eager_forward(input.values()).clone()
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())  # type: ignore[attr-defined]
         table = self.sharded_table
         if not _is_plain_lookup(self, table):
@@ -168,8 +177,14 @@ class _ShardedEmbedding(Sharded):
 
 
 class _ShardedBag(Sharded):
-    @torch.compiler.disable
+    @only_inlined
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if is_dynamo_compiling() and (result := trace_lookup(self, input, offsets, per_sample_weights)) is not None:
+            return result
+        return self.eager_forward(input, offsets, per_sample_weights)
+
+    @torch.compiler.disable
+    def eager_forward(self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None) -> Tensor:
         if isinstance(input, Proxy):
             raise tracing_error(self.sharded_table)
         assert isinstance(self, nn.EmbeddingBag)

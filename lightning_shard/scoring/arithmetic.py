@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_shard.lookup import regions
 from lightning_shard.lookup.pending import plain
 from lightning_shard.scoring.bias import add_bias
 from lightning_shard.scoring.calls import aligned, call_on
@@ -52,6 +53,14 @@ def exp(formula: Formula, call: Call) -> Formula | None:
     return replace(formula.with_new_values(), after_log_softmax=(*formula.after_log_softmax, torch.exp), dtype=dtype)
 
 
+def tanh(formula: Formula, call: Call) -> Formula | None:
+    """As in `cap * tanh(scores / cap)`."""
+    if formula.is_log_softmax or formula.product.cap is not None or call.kwargs:
+        return None
+    product = replace(formula.product.map_masks(lambda mask: mask.values.tanh()), cap=1.0)
+    return replace(formula.with_new_values(), product=product)
+
+
 def negate(formula: Formula, call: Call) -> Formula | None:
     if call.kwargs:
         return None
@@ -77,7 +86,8 @@ def _scale(formula: Formula, call: Call, operator: Callable[..., Tensor], operan
         factors = _factor_of_each_query(formula, operand)
         if factors is None:
             return None
-        if formula.product.masks and (factors.dim() or factors.requires_grad):  # a mask holds only plain constants
+        needs_constant = formula.product.masks or formula.product.cap is not None  # both hold plain numbers
+        if needs_constant and (factors.dim() or factors.requires_grad or regions.is_reentrant()):
             return None
         factor = factors
     product = formula.product.scaled(lambda tensor: operator(tensor, factor).to(tensor.dtype))

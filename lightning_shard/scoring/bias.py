@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard import compat
+from lightning_shard.lookup import regions
 from lightning_shard.lookup.pending import plain
 from lightning_shard.scoring.product import DenseParameter, Product
 from lightning_shard.weight.reads import read
@@ -30,7 +31,8 @@ def add_bias(product: Product, bias: Tensor | View) -> Product | None:
         bias = read(column)
 
     values = plain(bias).reshape(-1)  # [rows]
-    if not (bias.requires_grad and torch.is_grad_enabled()):
+    may_be_learned = service is not None and regions.is_reentrant()
+    if not (may_be_learned or (bias.requires_grad and torch.is_grad_enabled())):
         return _add_constant(product, values.detach())
     if service is None:
         return product.with_bias(values.clone())

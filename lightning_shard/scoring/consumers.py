@@ -32,6 +32,8 @@ def loss(formula: Formula, call: Call) -> Tensor | None:
     smoothing = given.get("label_smoothing", 0.0)
     if reduction not in losses.REDUCTIONS or not 0 <= smoothing <= 1:
         return None
+    if smoothing and formula.product.cap is not None:  # see `mean_score`
+        return None
     weights = given.get("weight")
     if weights is not None and (not isinstance(weights, Tensor) or weights.shape != (formula.product.num_rows,)):
         return None
@@ -58,7 +60,7 @@ def sum_or_mean(formula: Formula, call: Call) -> Tensor | None:
     if not formula.is_row_dim(given.get("dim")) or torch.exp in formula.after_log_softmax:
         return None
     dtype = call.func(formula.sample(1, 1), 1, dtype=given.get("dtype")).dtype
-    if not dtype.is_floating_point:
+    if not dtype.is_floating_point or formula.product.cap is not None:
         return None
     with compat.without_autocast():
         means = reductions.mean_score(formula.product.flat())[:, None]  # [queries, 1]

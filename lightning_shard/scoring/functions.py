@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_shard import compat
 from lightning_shard.keyed.base import KeyedModule
 from lightning_shard.lookup.pending import plain
+from lightning_shard.lookup.regions import unobserved
 from lightning_shard.scoring import losses, reductions
-from lightning_shard.scoring.handlers import may_be_recomputed, product_of
+from lightning_shard.scoring.handlers import product_of
 from lightning_shard.scoring.product import Product, whole
 from lightning_shard.scoring.tensor import Scores
 from lightning_shard.weight.lazy import unwrap
@@ -151,11 +152,11 @@ def _has_ids_for_each_query(ids: Tensor, query_shape: torch.Size) -> bool:
 def _product(queries: Tensor, table: nn.Module | Tensor, bias: Tensor | None) -> Iterator[Product]:
     """Check the arguments and give their product, in the modes that computing with a `Product` needs."""
     given = [_resolved(tensor) for tensor in (queries, _weight_of(table, bias), bias)]
-    with compat.plain_torch_functions():
+    with compat.plain_torch_functions(), unobserved():
         vectors, rows, column = map(unwrap, given)
         name = rows.storage.table.name if isinstance(rows, View) else type(table).__name__
         _check_shapes(name, vectors, rows, column)
-        if isinstance(rows, View) and (may_be_recomputed() or not rows.is_row_first):
+        if isinstance(rows, View) and not rows.is_row_first:
             rows = whole(rows)
         product = product_of(vectors, rows, column, name)
         if product is None:  # sharded rows cannot take this bias, and gathered rows take any

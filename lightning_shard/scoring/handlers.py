@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_shard import compat
 from lightning_shard.lookup.pending import plain
 from lightning_shard.scoring.bias import add_bias
 from lightning_shard.scoring.formula import Formula
@@ -37,14 +36,9 @@ def product_of(queries: Tensor | View, rows: Tensor | View, bias: Tensor | View 
     return product if bias is None else add_bias(product, bias)
 
 
-def may_be_recomputed() -> bool:
-    """Activation checkpointing repeats its region when no rank answers requests, so there the table is gathered."""
-    return compat.has_saved_tensor_hooks() or compat.in_backward()
-
-
 def _scores(queries: object, rows: object, bias: Tensor | View | None = None, row_dim: int = -1) -> object:
     """`F.linear(queries, rows, bias)`, with the rows along dimension `row_dim` of the result."""
-    if not isinstance(rows, View) or not _is_sharded_matrix(rows) or may_be_recomputed():
+    if not isinstance(rows, View) or not _is_sharded_matrix(rows):
         return NotImplemented
     if rows.service.is_stepping_whole:  # an optimizer's products are no scores
         return NotImplemented

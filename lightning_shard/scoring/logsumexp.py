@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from lightning_shard import compat
 from lightning_shard.lookup.pending import plain
 from lightning_shard.phase import Phase
-from lightning_shard.scoring.product import DenseParameter, Product, with_column
+from lightning_shard.scoring.product import DenseParameter, Product, capped, with_column
 from lightning_shard.scoring.requests import BackpropagateScores, Queries, Setting
 from lightning_shard.scoring.sharded_rows import ShardedRows
 from lightning_shard.scoring.tiles import LogSumExp, TiledScores, TileMasks
@@ -184,12 +184,16 @@ def _through_dense_scores(vectors: Tensor, rows: Tensor, masks: TileMasks, gradi
     """The gradients of the vectors and the rows by ordinary operators, so that they can be differentiated again."""
     with compat.without_autocast():
         scores = (vectors @ rows.to(vectors.dtype).T).to(gradient.dtype)  # [queries, rows]
+        slopes: Tensor | int = 1
+        if masks.cap is not None:
+            slopes = masks.cap * (1 - scores.tanh().square())
+        scores = capped(scores, masks.cap)
         scores[:, masks.columns] = masks.column_values.to(scores.dtype)
         scores[masks.queries, masks.ids] = masks.values.to(scores.dtype)
         is_masked = torch.zeros_like(scores, dtype=torch.bool)
         is_masked[:, masks.columns] = True
         is_masked[masks.queries, masks.ids] = True
-        of_scores = (scores.softmax(1) * gradient[:, None]).masked_fill(is_masked, 0)
+        of_scores = (scores.softmax(1) * gradient[:, None] * slopes).masked_fill(is_masked, 0)
         of_vectors = of_scores @ rows.to(of_scores.dtype)
         of_rows = of_scores.T @ vectors.to(of_scores.dtype)
         return of_vectors.to(vectors.dtype), of_rows.to(rows.dtype)

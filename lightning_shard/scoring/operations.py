@@ -14,7 +14,7 @@ Step = Callable[[Formula, Call], Formula | None]
 # What the tensor without memory answers by itself.
 METADATA = (
     METADATA_METHODS
-    | {"shape", "ndim", "dtype", "device", "layout", "__hash__", "_version", "_cdata"}
+    | {"shape", "ndim", "dtype", "device", "layout", "__hash__", "_version", "_cdata", "_base"}
     | {"is_cuda", "is_cpu", "is_mps", "is_meta", "is_sparse", "is_nested", "is_quantized"}
 )
 
@@ -36,6 +36,7 @@ STEPS: dict[str, Step] = {
     **dict.fromkeys(CONVERSIONS, arithmetic.convert),
     "neg": arithmetic.negate,
     "exp": arithmetic.exp,
+    "tanh": arithmetic.tanh,
     "softmax": arithmetic.softmax,
     "log_softmax": arithmetic.log_softmax,
     "masked_fill": masking.masked_fill,

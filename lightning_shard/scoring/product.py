@@ -1,4 +1,4 @@
-"""The scores of some queries for every row, as a formula: `queries @ rows.T + bias.factors * bias.values`, masked."""
+"""The scores of some queries for every row, as a formula: `queries @ rows.T + bias`, then capped, then masked."""
 
 from __future__ import annotations
 
@@ -60,6 +60,7 @@ class Product:
     bias: Bias | None = None
     column_mask: Mask | None = None  # for all queries: [masked], ascending
     query_mask: Mask | None = None  # for each query: [..., masked], padded with -1. It overrides the column mask
+    cap: float | None = None  # the scores are `cap * tanh(...)`
 
     @property
     def num_rows(self) -> int:
@@ -138,16 +139,18 @@ class Product:
         return replace(self, rows=_narrow(self.rows, kept), bias=bias, column_mask=column_mask, query_mask=query_mask)
 
     def scaled(self, scale: TensorFunction) -> Product:
-        """`scale` multiplies or divides by one number a query. With masks, it must be one constant for all queries."""
+        """`scale` multiplies or divides by one number a query. With masks or a cap, it must be one constant."""
+        product = self.map_masks(lambda mask: scale(mask.values))
+        if self.cap is not None:
+            return replace(product, cap=float(scale(torch.tensor(self.cap, dtype=torch.float64, device="cpu"))))
         bias = self.bias
         if bias is not None:
             bias = bias._replace(factors=scale(bias.factors))
-        product = replace(self, queries=scale(self.queries.to(self.sum_dtype)), bias=bias)
-        return product.map_masks(lambda mask: scale(mask.values))
+        return replace(product, queries=scale(self.queries.to(self.sum_dtype)), bias=bias)
 
     def with_bias(self, values: Tensor | View, parameter: DenseParameter | None = None) -> Product | None:
-        """None if it has a bias already, or a finite mask, to whose constants the bias would have to be added."""
-        if self.bias is not None or not all(mask.values.isinf().all() for mask in self.masks):
+        """None if it has a bias already, a cap, or a finite mask, to whose constants the bias would be added."""
+        if self.bias is not None or self.cap is not None or not all(mask.values.isinf().all() for mask in self.masks):
             return None
         factors = self.queries.new_ones(*self.query_shape, 1, dtype=self.sum_dtype)
         return replace(self, bias=Bias(values, factors, parameter))
@@ -204,15 +207,15 @@ class Product:
         no_values = self.queries.new_empty(0, dtype=torch.float64)
         columns, column_values = self.column_mask or Mask(no_ids, no_values)
         if self.query_mask is None:
-            return TileMasks(columns, column_values, no_ids, no_ids, no_values)
+            return TileMasks(columns, column_values, no_ids, no_ids, no_values, self.cap)
         queries, places = (self.query_mask.ids >= 0).nonzero().unbind(1)
         ids, order = self.query_mask.ids[queries, places].sort()
         values = self.query_mask.values[queries, places]
-        return TileMasks(columns, column_values, ids, queries[order], values[order])
+        return TileMasks(columns, column_values, ids, queries[order], values[order], self.cap)
 
     def dense(self) -> Tensor:
         """[queries, rows]: all the scores, as an ordinary tensor."""
-        scores = self.vectors() @ self.all_rows().to(self.dtype).T
+        scores = capped(self.vectors() @ self.all_rows().to(self.dtype).T, self.cap)
         if self.masks:  # a large constant, written after a cast to float32, must not become infinite
             scores = scores.to(self.sum_dtype)
         masks = self.tile_masks()
@@ -244,12 +247,16 @@ class Product:
         # The operands and the result are rounded to the product's dtype, as in a matrix product.
         picked = F.embedding(places, rows.to(self.dtype).to(self.sum_dtype))  # [queries, some, width]
         scores = (picked * self.vectors().to(self.sum_dtype)[:, None]).sum(2)
-        return scores.to(self.dtype).to(self.sum_dtype)
+        return capped(scores.to(self.dtype).to(self.sum_dtype), self.cap)
 
 
 def flatten_queries(tensor: Tensor) -> Tensor:
     """From [..., any] to [queries, any]. `reshape(-1, any)` would be ambiguous for an empty tensor."""
     return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def capped(scores: Tensor, cap: float | None) -> Tensor:
+    return scores if cap is None else scores.tanh() * cap
 
 
 def with_column(rows: Tensor, column: Tensor) -> Tensor:

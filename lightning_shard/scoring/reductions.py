@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_shard.lookup import regions
 from lightning_shard.scoring.product import Product, whole
 from lightning_shard.scoring.sharded_rows import ShardedRows
 from lightning_shard.scoring.tiles import TiledScores, TopK
@@ -29,7 +30,7 @@ def top_scores(product: Product, k: int) -> tuple[Tensor, Tensor]:
             values, ids = running.partial()
         else:
             values, ids = sharded.score(vectors, k=k)
-    if product.requires_grad and torch.is_grad_enabled():
+    if (product.requires_grad and torch.is_grad_enabled()) or regions.is_reentrant():
         # The winners are scored again with autograd. Adding a zero keeps the tiles' values and takes that gradient.
         again = product.pick(ids)
         values = values + torch.where(again.isfinite(), again - again.detach(), 0)
@@ -37,7 +38,8 @@ def top_scores(product: Product, k: int) -> tuple[Tensor, Tensor]:
 
 
 def mean_score(product: Product) -> Tensor:
-    """[queries]: the mean over all rows. It is the score of the mean row, corrected for the masks."""
+    """[queries]: the mean over all rows. Without a cap, it is the score of the mean row, corrected for the masks."""
+    assert product.cap is None
     summed_row = _sum_over_rows(product.rows, product.sum_dtype)  # [width]
     if product.bias is not None:
         summed_bias = _sum_over_rows(product.bias.values, product.sum_dtype)

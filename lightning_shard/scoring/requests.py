@@ -51,6 +51,7 @@ class Setting(NamedTuple):
     dtype: torch.dtype  # of the product
     columns: Tensor  # see `TileMasks`
     column_values: Tensor
+    cap: float | None
 
 
 class _SizesHeader(NamedTuple):
@@ -155,7 +156,7 @@ def _all_gather_queries(
     expected = [specs_for(header) for header in channel.all_gather_headers(WHAT, sizes)]
     received = wire.all_to_all(channel, WHAT, [sent] * channel.mesh.size, expected)
     return [
-        Queries(vectors, TileMasks(setting.columns, setting.column_values, ids, queries, values), extras)
+        Queries(vectors, TileMasks(setting.columns, setting.column_values, ids, queries, values, setting.cap), extras)
         for vectors, extras, ids, queries, values in received
     ]
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lightning_shard.lookup import regions
 from lightning_shard.scoring.product import Product, whole, with_column
 from lightning_shard.scoring.requests import Queries, Score, Setting
 from lightning_shard.scoring.tiles import TileMasks
+from lightning_shard.weight import replay
 from lightning_shard.weight.maps import operand
 from lightning_shard.weight.remote.nodes import Local, Map, Node, detached
 from lightning_shard.weight.views import View
@@ -33,15 +35,19 @@ class ShardedRows:
         if product.bias is not None:
             shape = (product.num_rows, rows.shape[1] + 1)
             node = Map(shape, rows.dtype, with_column, (node, _bias_node(product.bias.values)))
-        setting = Setting(rows.storage.table.name, product.dtype, masks.columns, masks.column_values)
+        setting = Setting(rows.storage.table.name, product.dtype, masks.columns, masks.column_values, masks.cap)
         return ShardedRows(rows, node, masks, setting)
 
     def score(self, vectors: Tensor, k: int | None = None, with_gradient: bool = False) -> tuple[Tensor, Tensor]:
         """Have all ranks score their rows for `vectors`, which is [queries, width]. See `Score` for the result."""
         queries = Queries(vectors.detach(), self.masks, extras=vectors.new_empty(len(vectors), 0))
         service = self.view.service
-        service.queries[self.setting.table] += len(vectors)
-        return service.ask(Score(detached(self.node), self.setting, Local(queries), k, with_gradient))
+        inside = regions.current()
+        if inside is None or inside.replaying is None:
+            service.queries[self.setting.table] += len(vectors)
+        with_gradient |= k is None and inside is not None and inside.is_reentrant
+        request = Score(detached(self.node), self.setting, Local(queries), k, with_gradient)
+        return replay.ask(service, self.view.storage.table, request)
 
 
 def _bias_node(values: Tensor | View) -> Node:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_shard import compat
+from lightning_shard.lookup import regions
 from lightning_shard.scoring import consumers, masking, operations, views
 from lightning_shard.scoring.aliases import Aliases, ViewPath
 from lightning_shard.scoring.calls import call_on, index_parts
@@ -33,6 +34,7 @@ class Scores(Wrapper):
     _path: ViewPath
     _is_stale = False  # see Note [Views of scores share in-place changes]
     _resolved: Tensor | None = None
+    _saving_hook: object  # under which it was made
 
     @staticmethod
     def of(formula: Formula, meta: Tensor | None = None) -> Scores:
@@ -47,11 +49,16 @@ class Scores(Wrapper):
         self._path = path
         aliases.members[id(self)] = self
 
+    @property
+    def table_name(self) -> str:
+        return self._formula.product.name
+
     def resolve(self) -> Tensor:
         """The ordinary tensor."""
         if self._resolved is None:
             with ExitStack() as stack, compat.plain_torch_functions(), torch.inference_mode(False), torch.enable_grad():
                 if compat.has_saved_tensor_hooks():
+                    stack.enter_context(regions.unobserved())
                     # Activation checkpointing must not count what is saved here, since its second run finds it done.
                     stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda saved: saved))
                 self._resolved = self._aliases.build(self._path)
@@ -70,7 +77,7 @@ class Scores(Wrapper):
         """It never gathers, since a debugger or a traceback may ask when no other rank would answer."""
         if self._aliases.values is not None:
             return repr(self.resolve())
-        return f"tensor(<scores of table '{self._formula.product.name}'>, size={tuple(self._meta.shape)})"
+        return f"tensor(<scores of table '{self.table_name}'>, size={tuple(self._meta.shape)})"
 
     def __str__(self) -> str:
         return str(self.resolve())
@@ -82,7 +89,7 @@ class Scores(Wrapper):
         kwargs = kwargs or {}
         given = [leaf for leaf in compat.tree_leaves((args, kwargs)) if isinstance(leaf, Scores)]
         if len(given) == 1 and given[0]._aliases.values is None and access in ("", "__get__"):
-            with compat.plain_torch_functions():
+            with compat.plain_torch_functions(), regions.unobserved():
                 result = given[0]._call_lazily(_usual_form(Call(func, name, args, kwargs)))
             if result is not NotImplemented:
                 return result
@@ -122,6 +129,8 @@ class Scores(Wrapper):
             return self._formula.product.requires_grad
         if name in operations.METADATA:
             return call.func(*call.args, **call.kwargs)
+        if name == "register_hook" and _is_fsdps(call.argument(1, "hook")):
+            return self._hook_operands(call.argument(1, "hook"))
         is_first = bool(call.args) and call.args[0] is self
         is_model_for_a_cast = name in ("to", "type_as") and not is_first
         if name in NEW_FACTORIES or name == "new_tensor" or is_model_for_a_cast:
@@ -134,8 +143,18 @@ class Scores(Wrapper):
             return call.func(self._meta, *call.args[1:], **kwargs)
         return NotImplemented
 
+    def _hook_operands(self, hook: Any) -> None:
+        """For a hook that reads no gradient, and only has to run before the backward of what made the scores."""
+        product = self._formula.product
+        bias = product.bias or ()
+        for operand in (product.queries, product.rows, *bias):
+            if isinstance(operand, Tensor) and operand.requires_grad:
+                operand.register_hook(hook)
+
     def _formula_applies_to(self, call: Call) -> bool:
-        if self._is_stale or compat.in_function_transform() or compat.has_saved_tensor_hooks():
+        if self._is_stale or compat.in_function_transform():
+            return False
+        if regions.saving_hook() not in (None, self._saving_hook):  # it may have values when the region is recomputed
             return False
         is_flattened = self._meta.shape != self._formula.shape
         if is_flattened and call.name not in operations.RESHAPES and call.name not in ("detach", "data"):
@@ -261,6 +280,7 @@ def _new_scores(formula: Formula, meta: Tensor, aliases: Aliases[Scores], path: 
     device = formula.product.queries.device
     scores = compat.strided_wrapper_tensor(Scores, meta.shape, meta.stride(), 0, formula.dtype, device)
     scores._meta = meta
+    scores._saving_hook = regions.saving_hook()
     scores._join(formula, aliases, path)
     return scores
 
@@ -274,6 +294,11 @@ def _usual_form(call: Call) -> Call:
     if not args and "input" in kwargs:
         args = (kwargs.pop("input"),)
     return call._replace(args=args, kwargs=kwargs)
+
+
+def _is_fsdps(hook: object) -> bool:
+    """FSDP2 hooks every output of its modules, to gather their parameters in time."""
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
 
 
 def _or_not_implemented(result: object | None) -> object:

@@ -32,6 +32,7 @@ class TileMasks(NamedTuple):
     ids: Tensor  # [masked scores]. These single scores override the columns
     queries: Tensor  # [masked scores]
     values: Tensor  # [masked scores]
+    cap: float | None = None  # every other score is `cap * tanh(product)`
 
     @staticmethod
     def joined(parts: Sequence[TileMasks], counts: Sequence[int]) -> TileMasks:
@@ -64,9 +65,13 @@ class _Tile(NamedTuple):
     first_id: int
     scores: Tensor  # [tile's queries, tile's rows]
     masked: list[_Index]
+    cap: float | None
+    squashed: Tensor | None  # with a cap, the `tanh` of the products
 
-    def zero_masked(self, weights: Tensor) -> Tensor:
-        """`weights` is shaped like the scores. A masked score is a constant, so no gradient passes through it."""
+    def backward(self, weights: Tensor) -> Tensor:
+        """From a gradient of the scores to that of the products, in place. A masked score is a constant."""
+        if self.squashed is not None and self.cap is not None:
+            weights.addcmul_(weights, self.squashed.square_(), value=-1).mul_(self.cap)
         for index in self.masked:
             weights[index] = 0
         return weights.to(self.rows.dtype)
@@ -82,6 +87,7 @@ class TiledScores:
         stretch = tile_queries // max(len(queries), 1)
         self._tile_rows = tile_rows * max(1, min(_MOST_STRETCH, stretch))
         self._columns = masks.columns
+        self._cap = masks.cap
         self._groups = [slice(start, start + tile_queries) for start in range(0, len(queries), tile_queries)]
         # The masks are split once, since selecting for each tile would wait for the device.
         self._group_masks = [masks.of_queries(group) for group in self._groups]
@@ -105,8 +111,12 @@ class TiledScores:
                 padded = F.pad(block, (0, 0, 0, height - len(block)))
             for group, masks, singles in zip(self._groups, self._group_masks, single_slices, strict=True):
                 scores = (self.queries[group] @ padded.T)[:, : len(block)].to(self.dtype)
+                squashed = None
+                if self._cap is not None:
+                    squashed = scores.tanh_()
+                    scores = squashed * self._cap
                 masked = masks.write(scores, start, column_slices[index], singles[index])
-                yield _Tile(group, block, start, scores, masked)
+                yield _Tile(group, block, start, scores, masked, self._cap, squashed)
 
     def row_gradients(self, rows: Tensor, first_id: int, totals: Tensor, gradient: Tensor) -> Tensor:
         """Shaped like `rows`. `totals` is each query's logsumexp over all rows, and `gradient` the gradient of that."""
@@ -124,7 +134,7 @@ class TiledScores:
             if may_underflow:
                 probabilities.mul_(gradient[tile.queries])
             offset = tile.first_id - first_id
-            result[offset : offset + len(tile.rows)] += tile.zero_masked(probabilities).T @ queries[tile.queries]
+            result[offset : offset + len(tile.rows)] += tile.backward(probabilities).T @ queries[tile.queries]
         return result.to(rows.dtype)
 
 
@@ -161,7 +171,7 @@ class LogSumExp:
             earlier.copy_(largest)
             self._sums[tile.queries].mul_(decay).add_(weights.sum(1, keepdim=True))
             if self._weighted_rows.numel():
-                self._weighted_rows[tile.queries].mul_(decay).add_(tile.zero_masked(weights) @ tile.rows)
+                self._weighted_rows[tile.queries].mul_(decay).add_(tile.backward(weights) @ tile.rows)
 
     def partial(self) -> list[Tensor]:
         return [self._largest, self._sums, self._weighted_rows]

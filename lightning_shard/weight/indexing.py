@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_shard.lookup import regions
 from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_lookup
 from lightning_shard.lookup.autograd import look_up
 from lightning_shard.lookup.call_sites import users_frame
@@ -143,9 +144,10 @@ def _may_index(call: Call, is_write: bool) -> bool:
 def _take(view: View, ids: Tensor) -> Tensor:
     """`view[ids]`."""
     table = view.storage.table
-    has_gradient_of_lookup = view.needs_gradient_now and table.padding_idx is None and not table.is_sparse
-    if _is_table(view) and has_gradient_of_lookup:
-        return look_up(engine_of(table), embedding_lookup(table, ids))
+    has_gradient_of_lookup = _is_table(view) and table.padding_idx is None and not table.is_sparse
+    if has_gradient_of_lookup and (view.needs_gradient_now or regions.is_reentrant()):
+        with torch.set_grad_enabled(view.needs_gradient_now):
+            return look_up(engine_of(table), embedding_lookup(table, ids))
     distinct, places = ids.unique(return_inverse=True)
     return _read_distinct(view, distinct)[places]
 
@@ -226,8 +228,9 @@ def _embedding(call: Call) -> object:
             return NotImplemented
         options["padding_idx"] %= view.shape[0]
 
-    if options["max_norm"] is not None:
-        _renormalize(view, ids, options["max_norm"], options["norm_type"])
+    if options["max_norm"] is not None and not regions.is_recomputing():  # the forward pass has done it
+        with regions.unrecorded():
+            _renormalize(view, ids, options["max_norm"], options["norm_type"])
     if not _is_lookup(view, options):
         return _embed_fetched_rows(call.func, view, ids, options)
     table = view.storage.table
@@ -246,9 +249,13 @@ def _is_lookup(view: View, options: dict[str, Any]) -> bool:
     table = view.storage.table
     if not _is_table(view) or options["padding_idx"] != table.padding_idx:
         return False
+    has_gradient_of_lookup = options["sparse"] == table.is_sparse and not options["scale_grad_by_freq"]
+    sample_weights = options.get("per_sample_weights")
+    if regions.is_reentrant():
+        return has_gradient_of_lookup and sample_weights is None
     if view.needs_gradient_now:
-        return options["sparse"] == table.is_sparse and not options["scale_grad_by_freq"]
-    return not (torch.is_grad_enabled() and needs_gradient(options.get("per_sample_weights")))
+        return has_gradient_of_lookup
+    return not (torch.is_grad_enabled() and needs_gradient(sample_weights))
 
 
 def _embed_fetched_rows(function: Callable[..., Tensor], view: View, ids: Tensor, options: dict[str, Any]) -> Tensor:

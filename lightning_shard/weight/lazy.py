@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightning_shard import compat
 from lightning_shard.comm.link import RankError
+from lightning_shard.lookup.regions import unobserved
 from lightning_shard.store.table import table_of
 from lightning_shard.tensors.wrappers import Wrapper
 from lightning_shard.weight import maps
@@ -90,7 +91,7 @@ def _current_leaf(tensor: LazyTensor) -> Tensor:
 
 def real(tensor: Tensor) -> Tensor:
     """An ordinary tensor with its values, and its gradient's path. It must not be written to."""
-    with compat.plain_torch_functions():
+    with compat.plain_torch_functions(), unobserved():
         value = unwrap(tensor)
         if not isinstance(value, View):
             return value

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightning_shard.lookup import regions
 from lightning_shard.lookup.pending import plain
 from lightning_shard.weight import names
 from lightning_shard.weight.reads import read
@@ -186,6 +187,8 @@ class _Operands(NamedTuple):
             return False
         others = [tensor for tensor in tensors if not (isinstance(tensor, View) and self._lines_up(tensor))]
         if torch.is_grad_enabled() and any(map(needs_gradient, others)):  # gradients only go back to tables
+            return False
+        if any(tensor.dtype.is_floating_point for tensor in others) and regions.is_reentrant():
             return False
         if main.is_row_first:
             return True

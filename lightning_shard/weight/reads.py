@@ -13,11 +13,13 @@ from torch.autograd.graph import Node as AutogradNode
 
 from lightning_shard import compat
 from lightning_shard.compat import plainly
+from lightning_shard.lookup import regions
 from lightning_shard.lookup.call_sites import call_site
 from lightning_shard.lookup.pending import plain
 from lightning_shard.plan.sizes import format_size
 from lightning_shard.store.loans import lend
 from lightning_shard.store.replicas import read_replica
+from lightning_shard.weight import replay
 from lightning_shard.weight.remote.gradients import Backpropagate, RowGradient
 from lightning_shard.weight.remote.nodes import (
     Constant,
@@ -109,7 +111,7 @@ def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | 
     """All of a table's array: this rank's own memory if that has it, or else a copy that lasts until it changes."""
     service = storage.service
     mesh = service.channel.mesh
-    whole = service.gathered_for(leaf)
+    whole = replay.gathered(service, storage.table, leaf)
     is_replica = storage.table.replicated and isinstance(leaf, Weight | Gradient)
     if whole is None and (is_replica or mesh.size == 1):
         block = service.arrays.of(leaf).block
@@ -123,7 +125,7 @@ def _whole(storage: LazyStorage, leaf: TableLeaf, may_gather: bool) -> Tensor | 
             whole = block.to(mesh.device, leaf.dtype)
     if whole is None and may_gather:
         whole = _gather(storage, leaf, mesh.device)
-    if whole is not None:
+    if whole is not None and not regions.is_recomputing():  # the table may have changed since the forward pass
         service.gathered[leaf.key] = whole
         storage.gathered = whole if service.channel.is_standby else None
     return whole
@@ -150,7 +152,7 @@ def _gather(storage: LazyStorage, node: Node, device: torch.device) -> Tensor:
             "The result is exact, but takes that much memory and traffic. Lookups, element-wise and row-wise "
             "operations, reductions and writes to rows do not.",
         )
-    return service.ask(Gather(detached(node), Local(device)))
+    return replay.ask(service, table, Gather(detached(node), Local(device)))
 
 
 def _room(service: Service, device: torch.device) -> int:
@@ -169,7 +171,7 @@ def read_rows(view: View, ids: Tensor, is_sparse: bool = False) -> Tensor:
     if view.is_here:
         return _read_local_rows(view, ids, is_sparse)
     node = view.base
-    leaves = _rows_of_leaves(view.service, node, ids)
+    leaves = _rows_of_leaves(view.storage, node, ids)
     for key, use in node.uses.items():
         name = use.leaf.gradient_to
         if use.is_tracked and name:
@@ -186,8 +188,9 @@ def _read_local_rows(view: View, ids: Tensor, is_sparse: bool) -> Tensor:
     return whole.index_select(0, ids.to(whole.device))
 
 
-def _rows_of_leaves(service: Service, node: Node, ids: Tensor) -> dict[Hashable, Tensor]:
+def _rows_of_leaves(storage: LazyStorage, node: Node, ids: Tensor) -> dict[Hashable, Tensor]:
     """What the node's rows at `ids` read of each leaf. Only those that this rank lacks are fetched."""
+    service, table = storage.service, storage.table
     leaves = {}
     missing = {}
     for key, use in node.uses.items():
@@ -197,20 +200,20 @@ def _rows_of_leaves(service: Service, node: Node, ids: Tensor) -> dict[Hashable,
             assert isinstance(leaf.source, RowSource)
             leaves[key] = leaf.source.select(leaf_ids, leaf)
             continue
-        held = leaf.tensor.value if isinstance(leaf, Operand) else service.gathered_for(leaf)
+        held = leaf.tensor.value if isinstance(leaf, Operand) else replay.gathered(service, table, leaf)
         if held is None:
             missing[key] = Fetch(leaf, leaf_ids)
         else:
             leaves[key] = held.index_select(0, leaf_ids.to(held.device)).to(ids.device)
     if missing:
-        leaves.update(zip(missing, service.ask_all(list(missing.values())), strict=True))
+        leaves.update(zip(missing, replay.ask_all(service, table, list(missing.values())), strict=True))
     return leaves
 
 
 def reduce_rows(view: View, operation: str) -> Tensor:
     """In float64, over dimension 0 of a view that `is_row_first`. Only a sum is differentiable."""
     node = view.as_node()
-    values = view.service.ask(Reduce(detached(node), operation))
+    values = replay.ask(view.service, view.storage.table, Reduce(detached(node), operation))
     if operation != "sum":
         return values
     return _with_gradient(view.storage, node, values, is_sum=True)
@@ -219,7 +222,7 @@ def reduce_rows(view: View, operation: str) -> Tensor:
 def read_sparse(view: View) -> tuple[Tensor, Tensor]:
     """The rows that a gradient has on any rank, and their values."""
     assert isinstance(view.storage.node, Gradient)
-    ids = view.service.ask(TouchedRows(view.storage.node))
+    ids = replay.ask(view.service, view.storage.table, TouchedRows(view.storage.node))
     return ids, read_rows(view, ids)
 
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_shard import compat
+from lightning_shard.lookup.regions import unobserved
 from lightning_shard.store.table import table_of
 from lightning_shard.weight import attributes, maps, names
 from lightning_shard.weight.assignment import tied_by_data
@@ -201,11 +202,12 @@ def _call_on_views(call: Call) -> object:
             return ShardedTensor.of(view_of(args[0]).detach())
 
         arguments = _Arguments()
-        args, kwargs = compat.tree_map_only(ShardedTensor, arguments.unwrap, (args, kwargs))
-        if arguments.has_views:
-            result = dispatch(Call(func, name, args, kwargs))
-        else:
-            result = func(*args, **kwargs)
+        with unobserved():
+            args, kwargs = compat.tree_map_only(ShardedTensor, arguments.unwrap, (args, kwargs))
+            if arguments.has_views:
+                result = dispatch(Call(func, name, args, kwargs))
+            else:
+                result = func(*args, **kwargs)
         return map_results(arguments.wrap, result)
 
 

@@ -1,4 +1,4 @@
-"""`torch.compile` compiles the dense part, and leaves lookups and collectives to run eagerly."""
+"""`torch.compile` compiles the dense part around the lookups, whose rounds it leaves as they are."""
 
 import re
 

@@ -237,6 +237,7 @@ class Constant:
         return torch.full((len(ids), *leaf.shape[1:]), self.value, dtype=leaf.dtype, device=ids.device)
 
 
+@dataclass(frozen=True)
 class RowNumbers:
     """Row `i` holds the number `i`."""
 

@@ -68,6 +68,7 @@ class Pending(Wrapper):
         return self._value
 
     @property
+    @torch.compiler.disable
     def ordinary_view(self) -> Tensor:
         """What a compiled graph gets in its place. Gradients and in-place changes pass through it."""
         self.resolve()

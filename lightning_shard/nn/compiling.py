@@ -15,9 +15,11 @@ A result of an eager lookup may also enter compiled code, which `trainer/torch_p
 from __future__ import annotations
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -25,7 +27,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, UnspecializedBuiltinNNModuleSource
 from torch._dynamo.variables import VariableTracker
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -40,6 +42,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _VIEWS = {"view", "reshape", "squeeze", "unsqueeze", "flatten", "transpose", "permute"}
 _OPAQUE = (torch.Tag.cudagraph_unsafe,)
+_PACKAGE_FRAME = f'  File "{Path(compat.__file__).parent}{os.sep}'
 _numbers = itertools.count()
 _places = itertools.count()
 _runs: WeakValueDictionary[int, _Run] = WeakValueDictionary()
@@ -56,6 +59,7 @@ class _Run:
         self.results: dict[int, Tensor] = {}  # by their lookups' places in the graph
 
 
+@torch.compiler.disable
 def new_anchor(module: Any) -> tuple[Tensor, int, torch.dtype] | None:
     """An anchor, with the table's width and dtype. None outside a step, where the graph is left to break."""
     table = table_of(module.weight)
@@ -180,7 +184,7 @@ def trace_lookup(
     module: Any, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
 ) -> Tensor | None:
     """The result, in the graph that is being traced. None if the graph has to break for this lookup."""
-    if not isinstance(ids, Tensor) or ids.is_nested or compat.in_function_transform():
+    if not isinstance(ids, Tensor) or ids.is_nested:
         return None
     if weights is not None and weights.requires_grad:
         return None
@@ -200,6 +204,7 @@ def trace_lookup(
     ticket = _start(anchor.detach(), place, ids, offsets, weights, torch.is_grad_enabled())
     result = _finish(anchor, place, [ticket, ticket], shape, dtype, ids.device)
     comptime(_delay_unused_results)
+    comptime(_attribute_to_caller)
     return result
 
 
@@ -208,8 +213,10 @@ def _bind_anchor(context: ComptimeContext) -> None:
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     variables = tracer.symbolic_locals
     module: Any = variables["module"].realize()
-    if module.source is not None and hasattr(type(module.value), "compile_anchor"):
-        source = AttrSource(module.source, "compile_anchor")
+    is_sharded = hasattr(type(module.value), "compile_anchor")
+    if is_sharded and module.source is not None and not compat.in_function_transform():
+        # This kind of source has no guard on tensors' addresses, which anchors that come and go would fail.
+        source = AttrSource(UnspecializedBuiltinNNModuleSource(module.source), "compile_anchor")
         variables["anchored"] = VariableTracker.build(tracer, module.value.compile_anchor, source)
         variables["place"] = VariableTracker.build(tracer, next(_places))
 
@@ -219,9 +226,6 @@ def _delay_unused_results(context: ComptimeContext) -> None:
     nodes = reversed(context.graph().nodes)
     newest = next(nodes)
     ticket = newest.args[2][0]  # type: ignore[index]
-    for node in (newest, ticket, ticket.args[0]):
-        node.meta.pop("stack_trace", None)  # which would end in this file
-
     unused: list[fx.Node] = []  # the last first
     for node in nodes:
         if "example_value" not in node.meta and node.op != "placeholder":  # such as a change of the gradient mode
@@ -233,3 +237,10 @@ def _delay_unused_results(context: ComptimeContext) -> None:
         newest.prepend(node)
         if node.target is newest.target:
             node.update_arg(2, [node.args[2][0], ticket])  # type: ignore[index]
+
+
+def _attribute_to_caller(context: ComptimeContext) -> None:
+    """Graph dumps and profiles name a node's innermost frame, which should be the user's line."""
+    for node in context.graph().nodes:
+        if __file__ in (node.stack_trace or ""):
+            node.stack_trace = node.stack_trace.partition(_PACKAGE_FRAME)[0]

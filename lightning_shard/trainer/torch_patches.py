@@ -31,7 +31,7 @@ from lightning_shard.weight.tensors import ShardedTensor
 @contextmanager
 def hiding_from_compiler() -> Iterator[None]:
     """`torch.compile` gets a pending result's values. It breaks its graph at a whole table, and calls that a tensor."""
-    from torch._dynamo.source import AttrSource
+    from torch._dynamo.source import AttrSource, NumpyTensorSource
     from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
     from torch._dynamo.variables.builder import VariableBuilder
 
@@ -40,7 +40,9 @@ def hiding_from_compiler() -> Iterator[None]:
     stock_is_tensor = handlers[torch.is_tensor]
 
     def build_pending(builder: VariableBuilder, pending: Pending) -> object:
-        return VariableBuilder(builder.tx, AttrSource(builder.source, "ordinary_view"))(pending.ordinary_view)
+        # Like a converted array, the view is a new object each time, so no guard may compare its address.
+        source = NumpyTensorSource(AttrSource(builder.source, "ordinary_view"))
+        return VariableBuilder(builder.tx, source)(pending.ordinary_view)
 
     def is_tensor(function: object, tracer: object, arg: object) -> object:
         if isinstance(getattr(arg, "value", None), LAZY_CLASSES):

@@ -164,7 +164,39 @@ def shifted_on_one_rank(model, batch):
     return F.cross_entropy(logits[:, :-1].transpose(1, 2), labels(some)[:, 1:], reduction="sum") / 9
 
 
+def capped(scores):
+    return 2.5 * torch.tanh(scores / 2.5)
+
+
+def capped_as_gemma(model, batch):
+    logits = sequences(model, batch)
+    logits = logits / 3.0
+    logits = torch.tanh(logits)
+    logits = (logits * 3.0).float()
+    return F.cross_entropy(logits[:, :-1].reshape(-1, ITEMS), labels(batch)[:, 1:].flatten(), reduction="sum") / 9
+
+
+def capped_ranks(model, batch):
+    logits = capped(scores(model, batch) / 3)
+    best, worst = logits.topk(3), (-logits).min(1)
+    return (best.values * best.indices).mean() / 99 + worst.values.mean() + logits.log_softmax(1)[:, 2].mean()
+
+
+def capped_slope(model, batch):
+    queries = model.query(batch)
+    total = capped(queries @ model.item.weight.T).logsumexp(1).sum()
+    return torch.autograd.grad(total, queries, create_graph=True)[0].square().sum()
+
+
 STAYS_LAZY = {
+    "capped as Gemma's": {"extra": capped_as_gemma, "build": tie},
+    "capped by methods": {"extra": loss(lambda x, m, b: F.tanh(x.mul(0.5)).mul(torch.tensor(-2.0)).div_(0.7))},
+    "capped between masks": {"extra": loss(lambda x, m, b: without_padding(capped(without_seen(x, m, b)), m, b))},
+    "capped and ranked": {"extra": capped_ranks},
+    "checkpointed": {
+        "build": tie,
+        "extra": lambda m, b: checkpoint(partial(head_loss, m, b), m.query(b), use_reentrant=False),
+    },
     "masked and shifted, with no queries on one rank": {"extra": shifted_on_one_rank},
     "weighted and smoothed": {"build": tie, "extra": weighted_and_smoothed},
     "written out": {"extra": written_out},
@@ -285,10 +317,11 @@ BECOMES_REAL = {
     "a computed bias": {"extra": all_used(loss(lambda x, m, b: x + m.bias.tanh())), "build": with_parameters},
     "changed through a view": {"extra": loss(changed_through_a_view)},
     "joined": {"extra": loss(lambda x, m, b: torch.cat([x, m.user.weight[: len(x)]], 1))},
-    "checkpointed": {
-        "build": tie,
-        "extra": lambda m, b: checkpoint(partial(head_loss, m, b), m.query(b), use_reentrant=False),
-    },
+    "capped and smoothed": {"extra": loss(lambda x, m, b: capped(x), label_smoothing=0.1)},
+    "a bias after the cap": {"extra": all_used(loss(lambda x, m, b: x.tanh() + m.bias)), "build": with_parameters},
+    "a learned cap": {"extra": all_used(loss(lambda x, m, b: x.tanh() * m.temperature)), "build": with_parameters},
+    "capped twice": {"extra": loss(lambda x, m, b: capped(capped(x)))},
+    "capped, second order": {"extra": capped_slope, "tolerance": 1e-4},
     "consumed in a checkpoint": {
         "extra": lambda m, b: checkpoint(F.cross_entropy, scores(m, b), b["item"], use_reentrant=False)
     },

@@ -288,11 +288,10 @@ def checkpoints_activations():
         Recomputes.reentrant = reentrant
         assert_same(fit(Recomputes(), MIXED), train_plainly(Recomputes()))
     assert_same(fit(RecomputesLookups(), everywhere("data_parallel")), train_plainly(Zoo()))
-    with pytest.raises(RuntimeError, match=r"Table 'user' was looked up during the backward pass.*Activation"):
-        fit(RecomputesLookups(), MIXED, steps=1)
+    assert_same(fit(RecomputesLookups(), MIXED), train_plainly(Zoo()))
 
 
-def test_activation_checkpointing_works_after_a_lookup_and_is_refused_around_a_sharded_one(ranks):
+def test_activation_checkpointing_works_after_a_lookup_and_around_one(ranks):
     ranks(2).run(checkpoints_activations)
 
 

@@ -15,6 +15,7 @@ from lightning_shard import compat
 from lightning_shard.comm.channel import JointWrite
 from lightning_shard.fsdp.internals import Block
 from lightning_shard.lookup.engine import LookupEngine
+from lightning_shard.lookup.pending import Pending
 from lightning_shard.tensors.dtensors import StoredValues, local_values, read_own_rows
 
 OUTSIDE_ITS_BLOCK = (
@@ -51,7 +52,7 @@ def _copy_views(module: nn.Module, args: object, output: object) -> object:
 
 
 def _is_view_in_graph(value: Any) -> bool:
-    return type(value) is Tensor and value.requires_grad and value._base is not None
+    return type(value) in (Tensor, Pending) and value.requires_grad and value._base is not None
 
 
 def _cast_inputs(weight: Tensor, module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:

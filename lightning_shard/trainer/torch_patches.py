@@ -106,6 +106,8 @@ def _function_apply(method: MethodType) -> object:
             args = _for_reentrant_region(*args)
         elif cls.__module__ == checkpoint.__name__:  # before torch 2.13, a function only keeps a region's inputs
             return stock.__get__(None, cls)(*args, **kwargs)
+        elif cls.__name__ == "RegisterPostBackwardFunction":
+            return _into_block(stock.__get__(None, cls), *args)
         result = with_real_arguments.__func__(cls, *args, **kwargs)
         for output in result if isinstance(result, tuple) else (result,):
             if isinstance(output, LAZY_CLASSES):
@@ -113,6 +115,12 @@ def _function_apply(method: MethodType) -> object:
         return result
 
     return classmethod(apply)
+
+
+def _into_block(apply: Callable[..., tuple[Tensor, ...]], group: object, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """FSDP2 passes a block's inputs through a function that only tells it when to reduce. Lazy ones go past it."""
+    passed = iter(apply(group, *(tensor for tensor in inputs if not isinstance(tensor, LAZY_CLASSES))))
+    return tuple(tensor if isinstance(tensor, LAZY_CLASSES) else next(passed) for tensor in inputs)
 
 
 def _for_reentrant_region(function: Callable[..., object], preserves_rng: bool, *args: Any) -> tuple[object, ...]:

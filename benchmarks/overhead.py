@@ -1,38 +1,37 @@
-"""The time that does not depend on the data: a batch of 1 on one rank, with 2 tables and with 26."""
+"""The time that does not depend on the data: one rank, a batch of 2, and tables of 1,000 x 16."""
 
-from functools import partial
-
-import lightning as L
+from importlib.util import find_spec
 
 from benchmarks import contenders
-from benchmarks.workloads import Clock, Model, Workload
-from tests.models import Batches
+from benchmarks.workloads import Collection, Workload
 
-STEPS = 300
-
-
-class WithoutTables(Model):
-    def __init__(self, workload):
-        super().__init__(workload)
-        self.tables = [lambda ids: ids.float().expand(-1, workload.width)] * len(self._modules.pop("tables"))
+TABLES = (1, 26, 200)
+ROUNDS = 7
 
 
-def ours(workload):
-    return contenders.train(workload, batches=workload.batches(STEPS))[1].milliseconds(STEPS)
+def collection(workload):
+    """TorchRec's `EmbeddingBagCollection`, unchanged, under the strategy."""
+    batches = contenders.as_jagged(workload.batches())
+    return contenders.train(workload, batches=batches, model=Collection(workload))[1].milliseconds()
 
 
-def lightning_alone(workload):
-    clock, quiet = Clock(), ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=1, callbacks=[clock], **dict.fromkeys(quiet, False))
-    trainer.fit(WithoutTables(workload), Batches(workload.batches(STEPS)))
-    return clock.milliseconds(STEPS)
+def measure():
+    """The contenders take turns in one process. Other work only ever adds time, so each one's best round counts."""
+    field = {"plain Lightning": contenders.plain_lightning, "ours": contenders.ours}
+    if find_spec("torchrec"):
+        field["EmbeddingBagCollection"] = collection
+    times = {name: {count: [] for count in TABLES} for name in field}
+    for _ in range(ROUNDS):
+        for count in TABLES:
+            for name, contender in field.items():
+                times[name][count].append(contender(Workload((1000,) * count, batch=2, width=16)))
+    return {name: [min(rounds) for rounds in own.values()] for name, own in times.items()}
 
 
 def run():
-    field = {
-        (f, count): partial(f, Workload((1000,) * count, batch=1)) for f in (ours, lightning_alone) for count in (2, 26)
-    }
-    times = contenders.compare(field, size=1)
-    few, many = (times[ours, count] - times[lightning_alone, count] for count in (2, 26))
-    print(f"With 26 tables: {times[ours, 26]:.2f} ms a step, and {times[lightning_alone, 26]:.2f} without them")
-    print(f"Beyond that: {few - (many - few) / 12:.2f} ms a step and {(many - few) / 24:.3f} ms a table")
+    times = contenders.on_fresh_ranks(measure, size=1)
+    plain = times["plain Lightning"][0]
+    print(f"{'ms a step, by tables':24}", *(f"{count:8}" for count in TABLES), " a table  above plain")
+    for name, own in times.items():
+        a_table = (own[-1] - own[0]) / (TABLES[-1] - TABLES[0])
+        print(f"{name:24}", *(f"{time:8.2f}" for time in own), f"{a_table:8.3f} {own[0] - plain:12.2f}")

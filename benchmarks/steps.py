@@ -9,7 +9,7 @@ from benchmarks import contenders
 from benchmarks.workloads import STEPS, WARM_UP, WORKLOADS, Model
 from tests.ranks import Ranks
 
-TARGETS = {"criteo": 1.9, "multi_hot": 1.8, "uniform": 1.5, "small": 1.2}
+TARGETS = {"criteo": 2.2, "multi_hot": 2.2, "uniform": 1.5, "small": 1.4, "wide": 1.5}
 FIELD = ("ours", "own plan", "table-wise")
 _built = {}  # on a rank: its contender's model, which lasts while only the ids change
 

@@ -56,6 +56,7 @@ WORKLOADS = {
     "multi_hot": Workload((500_000,) * 8, batch=1024, lengths=20),
     "uniform": Workload((500_000,) * 8, skew=0.0),
     "small": Workload((200_000,) * 8, batch=256),
+    "wide": Workload((20_000,) * 150, batch=512, width=32),
 }
 
 
@@ -79,6 +80,23 @@ class Model(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adagrad(self.parameters(), lr=LEARNING_RATE)
+
+
+class Collection(Model):
+    """The same model on TorchRec's `EmbeddingBagCollection`. It takes the batches of `as_jagged`."""
+
+    def __init__(self, workload, device="meta"):
+        from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+
+        super().__init__(workload)
+        configs = [
+            EmbeddingBagConfig(name=f"t{number}", num_embeddings=rows, embedding_dim=workload.width)
+            for number, rows in enumerate(workload.rows)
+        ]
+        self.tables = EmbeddingBagCollection(configs, device=torch.device(device))
+
+    def forward(self, ids, labels):
+        return loss_of(self.head, self.tables(ids).values(), labels)
 
 
 class Clock(L.Callback):

@@ -199,8 +199,12 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+_ONE = torch.ones((), device="cpu")
+
+
 def increment(counters: list[Tensor]) -> None:
-    torch._foreach_add_(counters, 1)
+    """Add 1 to tensors on the host. A plain number would be made into a tensor for each of them."""
+    torch._foreach_add_(counters, _ONE, alpha=1)
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

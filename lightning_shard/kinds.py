@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 
 from torch import nn
 
@@ -31,8 +32,8 @@ def table_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module, TableKind]
 
 def by_kind(tables: Iterable[Table]) -> dict[TableKind, list[Table]]:
     groups: dict[TableKind, list[Table]] = {}
-    for table in tables:
-        groups.setdefault(_BY_TABLE_CLASS[type(table)], []).append(table)
+    for table_class, alike in groupby(tables, type):
+        groups.setdefault(_BY_TABLE_CLASS[table_class], []).extend(alike)
     return groups
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.store.table import Table
-from lightning_shard.tensors.arrays import lengths_of
+from lightning_shard.tensors.arrays import cast, lengths_of
 
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -49,12 +49,12 @@ class Lookup:
     """Every lookup is a list of bags of rows. An Embedding's are sums of one row."""
 
     table: Table
-    ids: Tensor  # [ids]
+    ids: Tensor  # in any shape. A route flattens those of all its lookups at once
     shape: tuple[int, ...]  # of the result
     bags: int
     device: torch.device  # of the result
-    offsets: Tensor | None = None  # [bags]; None when every bag has `len(ids) / bags` ids
-    end: Tensor | None = None  # [1]; the last offset under `include_last_offset`
+    offsets: Tensor | None = None  # [bags + has_end]; None when all bags have the same count of ids
+    has_end: bool = False  # the last offset is where the last bag ends, as under `include_last_offset`
     per_sample_weights: Tensor | None = None  # [ids]
     mode: str = "sum"
     skip: int | None = None  # the id that bags leave out
@@ -75,35 +75,39 @@ class Lookup:
         Torch forbids that where backward needs them, so there it is enough to notice. Elsewhere they are copied.
         """
         self.differentiable = differentiable
-        names = ["ids"]
-        if self.offsets is not None or self.per_sample_weights is not None:
-            names += ["offsets", "end", "per_sample_weights"]
-        for name in names:
-            tensor = getattr(self, name)
-            if tensor is None:
-                continue
-            if differentiable and not tensor.is_inference():
-                self.watched += ((tensor, compat.version(tensor)),)
-            else:
-                setattr(self, name, tensor.clone())
+        self.ids = self._hold(self.ids)
+        if self.offsets is not None:
+            self.offsets = self._hold(self.offsets)
+        if self.per_sample_weights is not None:
+            self.per_sample_weights = self._hold(self.per_sample_weights)
+
+    def _hold(self, tensor: Tensor) -> Tensor:
+        if not self.differentiable or tensor.is_inference():
+            return tensor.clone()
+        self.watched += ((tensor, compat.version(tensor)),)
+        return tensor
 
     def trim(self, end: int) -> None:
-        """Leave out the ids past the last offset. Torch's maxima count them in the last bag."""
+        """Drop the last offset, `end`, and the ids past it. Torch's maxima count those in the last bag."""
+        assert self.offsets is not None
         if not 0 <= end <= len(self.ids):
             raise self._bad_offsets()
-        self.end = None
+        self.offsets = self.offsets[:-1]
+        self.has_end = False
         if self.mode != "max":
             self.ids = self.ids[:end]
         if self.per_sample_weights is not None:
             self.per_sample_weights = self.per_sample_weights[:end]
 
-    def check_offsets(self) -> None:
-        if self.offsets is None or not len(self.offsets):
-            return
-        starts_late = self.offsets[0].bool()
-        falls = (lengths_of(self.offsets, len(self.ids)) < 0).any()
-        if starts_late | falls:  # one wait for the device
-            raise self._bad_offsets()
+    def check_values(self) -> None:
+        """Raise on a bad id or offset. It waits for the device."""
+        if self.offsets is not None and len(self.offsets):
+            starts_late = self.offsets[0].bool()
+            falls = (lengths_of(self.offsets, len(self.ids)) < 0).any()
+            if starts_late | falls:
+                raise self._bad_offsets()
+        if not self.is_by_key:
+            self.table.check_ids(self.ids)
 
     def _bad_offsets(self) -> ValueError:
         return ValueError(
@@ -123,8 +127,7 @@ class Lookup:
 
 def embedding_lookup(table: Table, ids: Tensor) -> Lookup:
     _check_integers(table, "ids", ids)
-    flat_ids = ids.reshape(-1).to(table.device)
-    return Lookup(table, flat_ids, shape=(*ids.shape, table.cols), bags=flat_ids.numel(), device=ids.device)
+    return Lookup(table, cast(ids, table.device), (*ids.shape, table.cols), ids.numel(), ids.device)
 
 
 def bag_lookup(
@@ -143,10 +146,9 @@ def bag_lookup(
         has_end = False
         bags = ids.shape[0]
     else:
-        offsets = offsets.to(table.device)
+        offsets = cast(offsets, table.device)
         bags = offsets.numel() - has_end
-    flat_ids = ids.reshape(-1).to(table.device)
-    lookup = Lookup(table, flat_ids, shape=(bags, table.cols), bags=bags, device=ids.device)
+    lookup = Lookup(table, cast(ids, table.device), (bags, table.cols), bags, ids.device)
 
     if per_sample_weights is not None:
         per_sample_weights = per_sample_weights.reshape(-1).to(table.device, table.dtype)
@@ -159,11 +161,9 @@ def bag_lookup(
             lookup.per_sample_weights = per_sample_weights.detach()
 
     if not bags:
-        lookup.ids = flat_ids[:0]
+        lookup.ids = lookup.ids[:0]
     lookup.offsets = offsets
-    if offsets is not None and has_end:
-        lookup.offsets = offsets[:-1]
-        lookup.end = offsets[-1:]
+    lookup.has_end = has_end
     lookup.mode = mode
     lookup.skip = table.padding_idx
     return lookup
@@ -172,10 +172,10 @@ def bag_lookup(
 def _pool_locally(lookup: Lookup, offsets: Tensor, has_end: bool, mode: str, learned_weights: Tensor) -> None:
     """The gradient of sample weights needs every id's row. So each id becomes a bag, and this rank pools the rows."""
     padding_idx = lookup.table.padding_idx
-    padded = None if padding_idx is None else lookup.ids == padding_idx
+    padded = None if padding_idx is None else lookup.ids.flatten() == padding_idx
     lookup.pooling = LocalPooling(mode, offsets.to(torch.int64, copy=True), has_end, padded)
     lookup.learned_weights = learned_weights
-    lookup.bags = len(lookup.ids)
+    lookup.bags = lookup.ids.numel()
 
 
 def _check_integers(table: Table, what: str, tensor: Tensor) -> None:
@@ -195,7 +195,7 @@ def _check_bag_arguments(
         problem = f"its mode is {mode!r}, not 'sum', 'mean' or 'max'"
     elif not has_right_dimensions:
         problem = f"it takes 2-D ids alone, or 1-D ids with 1-D offsets, and got {ids.dim()}-D ids"
-    elif offsets is not None and has_end and not len(offsets):
+    elif offsets is not None and has_end and not offsets.numel():
         problem = "`include_last_offset` needs at least one offset"
     elif per_sample_weights is not None and mode != "sum":
         problem = f"`per_sample_weights` need mode='sum', not {mode!r}"

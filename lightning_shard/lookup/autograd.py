@@ -18,6 +18,7 @@ from lightning_shard.lookup.arguments import LocalPooling, Lookup
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.lookup.pending import Pending, plain
 from lightning_shard.lookup.results import LookupQueue
+from lightning_shard.lookup.routing import trim_to_last_offsets
 from lightning_shard.phase import Phase
 from lightning_shard.store.replicas import read_replica
 from lightning_shard.tensors.arrays import cast
@@ -163,11 +164,9 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor | None = None, sparse: boo
             f"`torch.autograd.grad` cannot give the gradient of keyed table '{table.name}', whose new keys have "
             "no rows yet. Call `backward`, and read `weight.grad`."
         )
-    if lookup.end is not None:
-        lookup.trim(int(lookup.end))
-    lookup.check_offsets()
-    ids = lookup.ids
-    table.check_ids(ids)
+    trim_to_last_offsets([lookup])
+    lookup.check_values()
+    ids = lookup.ids.flatten()
     if weight is None:
         weight = read_replica(table, ids)
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
 from lightning_shard.lookup.routed_ids import RoutedIds, compose
 from lightning_shard.store.table import Table
-from lightning_shard.tensors.arrays import join, lengths_of, max_of_bags, offsets_of, upload_once
+from lightning_shard.tensors.arrays import differences, join, lengths_of, max_of_bags, offsets_of, upload_once
 from lightning_shard.tensors.grouping import SortedKeys
 from lightning_shard.tensors.scratch import gather_rows
-from lightning_shard.tensors.waits import Reading, values_of
+from lightning_shard.tensors.waits import Reading
 
 
 class FetchedIds(RoutedIds):
@@ -27,7 +25,7 @@ class FetchedIds(RoutedIds):
         else:
             places = yield from self._deduplicate(keys, self.store.layout.rank_edges)
         self.keys = self._groups.keys
-        self.key_counts = self.row_counts = [stop - start for start, stop in pairwise(places)]
+        self.key_counts = self.row_counts = differences(places)
 
     def _deduplicate(self, keys: Tensor, edges: Tensor) -> Reading[list[int]]:
         """Set `_groups`. Returns the count of distinct keys below each of the ascending `edges`."""
@@ -39,13 +37,7 @@ class FetchedIds(RoutedIds):
             self.table_keys = torch.stack([distinct, uses], dim=1)
             return torch.searchsorted(self._groups.keys, edges).tolist()
 
-        order = store.kernel.sort(keys, store.layout.key_limit)
-        if order.packed is not None:  # on CPU
-            self._groups = store.kernel.group(order)
-            return self._groups.keys.numpy().searchsorted(edges.numpy()).tolist()
-        _, distinct_below = order.count_below(edges)
-        places = yield from values_of(distinct_below)
-        self._groups = SortedKeys(order, count=places[-1])
+        self._groups, _, places = yield from self._group(keys, store.layout.key_limit, edges)
         return places
 
     def _trained_spans(self) -> tuple[list[Table], list[int]]:
@@ -71,12 +63,8 @@ class FetchedIds(RoutedIds):
         return self.store.kernel.sum(self._groups, gradients, place_of_key, self._sample_weights)
 
     @property
-    def _is_gather(self) -> bool:
-        return self._lengths is None
-
-    @property
-    def _row_of_bag(self) -> Tensor:
-        return self._groups.inverse
+    def row_of_bag(self) -> Tensor | None:
+        return self._groups.inverse if self._lengths is None else None
 
 
 class MaxPooledIds(FetchedIds):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_shard.lookup.routed_ids import Piece, RoutedIds, compose
-from lightning_shard.tensors.arrays import count_each, counts_between, lengths_of, offsets_of
-from lightning_shard.tensors.grouping import SortedKeys, stable_order
-from lightning_shard.tensors.waits import Reading, upload, values_of
+from lightning_shard.tensors.arrays import count_each, differences, lengths_of, offsets_of
+from lightning_shard.tensors.grouping import stable_order
+from lightning_shard.tensors.waits import Reading, upload
 
 
 class PooledIds(RoutedIds):
@@ -29,42 +28,38 @@ class PooledIds(RoutedIds):
     def _count_whole_bags(self, keys: Tensor, ranks: int) -> Reading[None]:
         """Each piece has one owner, and the pieces are in the owners' order already."""
         assert self._lengths is not None
-        self.keys = keys
-        self.sent_lengths = self._lengths
-        self.sent_weights = self._sample_weights
         self.row_counts = [0] * ranks
         self.key_counts = [0] * ranks
         for (_, band), bags, ids in zip(self.pieces, self.bag_counts, self._id_counts, strict=True):
             owner = band.shards[0].rank
             self.row_counts[owner] += bags
             self.key_counts[owner] += ids
-        if keys.numel() < self._id_total:  # padding ids were left out, so the keys must be counted from the lengths
+        if any(lookup.skip is not None for lookup in self._lookups):  # the lengths alone tell how many ids are left
             bag_edges = upload([0, *accumulate(self.row_counts)], keys.device)  # [ranks + 1]
             keys_before_bag = torch.cat([bag_edges[:1], self._lengths.cumsum(0)])  # [bags + 1]
-            self.key_counts = yield from values_of(keys_before_bag[bag_edges].diff())
+            places = yield from self._read_checked(keys_before_bag[bag_edges])
+            self.key_counts = differences(places)
+            self._keep_first(places[-1])
+            keys = keys[: places[-1]]
+        elif self._faults is not None:
+            yield from self._read_checked(keys[:0])
+        self.keys = keys
+        self.sent_lengths = self._lengths
+        self.sent_weights = self._sample_weights
 
     def _split_bags(self, keys: Tensor, ranks: int) -> Reading[None]:
         """A bag becomes one sum for each owner of its ids."""
         assert self._bag_of_key is not None
-        kernel = self.store.kernel
         owner_of_key = keys // self.store.layout.stride
         # Sums are numbered by owner and then by bag, so sorting by that number groups the keys by both.
-        order = kernel.sort(owner_of_key * self.bags + self._bag_of_key, ranks * self.bags)
+        sum_of_key = owner_of_key * self.bags + self._bag_of_key
         edges = torch.arange(ranks + 1, device=keys.device) * self.bags
-        if order.packed is not None:  # on CPU
-            sums = kernel.group(order)
-            keys_below = order.packed.searchsorted(edges.numpy() << order.shift)
-            self.key_counts = np.diff(keys_below).tolist()
-            self.row_counts = counts_between(sums.keys, edges)
-        else:
-            below = torch.stack(order.count_below(edges))  # [2, ranks + 1]: keys, and then sums
-            counts = yield from values_of(below.diff().flatten())
-            self.key_counts = counts[:ranks]
-            self.row_counts = counts[ranks:]
-            sums = SortedKeys(order, count=sum(self.row_counts))
+        sums, key_places, sum_places = yield from self._group(sum_of_key, ranks * self.bags, edges)
+        self.key_counts = differences(key_places)
+        self.row_counts = differences(sum_places)
 
         self.keys = keys.index_select(0, sums.order)
-        self.sent_lengths = lengths_of(sums.offsets, len(keys))
+        self.sent_lengths = lengths_of(sums.offsets, key_places[-1])
         if self._sample_weights is not None:
             self.sent_weights = self._sample_weights.index_select(0, sums.order)
         self._bag_of_sum = sums.keys % self.bags
@@ -81,7 +76,3 @@ class PooledIds(RoutedIds):
         if place_of_sum is None:
             return gradients
         return self.store.kernel.gather("sums", gradients, place_of_sum)
-
-    @property
-    def _is_gather(self) -> bool:
-        return self._bag_of_sum is None and self._divisors is None

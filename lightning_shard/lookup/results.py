@@ -21,6 +21,7 @@ class LookupQueue:
         self._flush = flush
         self.lookups: list[Lookup] = []
         self.answers: dict[RoutedIds, Tensor] | None = None  # emptied once every lookup has its value
+        self._expanded: dict[RoutedIds, Tensor] = {}
 
     def receive(self, answers: dict[RoutedIds, Tensor]) -> None:
         """`answers` has the rows that the owners returned for each route."""
@@ -37,6 +38,7 @@ class LookupQueue:
             with torch.no_grad(), profiler_label("expand"):
                 self._fill(self.answers)
             self.answers = {}
+            self._expanded = {}
         assert lookup.value is not None
         return lookup.value
 
@@ -46,13 +48,25 @@ class LookupQueue:
         Most models join their results at once, and this spares them a copy of everything. The caller fills the
         places of the Nones.
         """
-        self._wait(next(lookup for lookup in lookups if lookup is not None))
+        filler = next(lookup for lookup in lookups if lookup is not None)  # is read in the places of the Nones
+        self._wait(filler)
+        if not self.answers or not filler.bags:
+            return None
+        wanted = [lookup or filler for lookup in lookups]
         with profiler_label("expand"):
-            for route, rows in (self.answers or {}).items():
-                joined = route.side_by_side(rows, lookups)
-                if joined is not None:
-                    return joined
+            for route, rows in self.answers.items():
+                bags = route.bags_side_by_side(wanted)
+                if bags is None:
+                    continue
+                source = self._expand(route, rows) if route.row_of_bag is None else rows
+                joined = route.store.kernel.gather("joined", source, bags, route.row_of_bag)
+                return joined.view(filler.bags, len(lookups), filler.table.cols)
         return None
+
+    def _expand(self, route: RoutedIds, rows: Tensor) -> Tensor:
+        if route not in self._expanded:
+            self._expanded[route] = route.expand(rows)
+        return self._expanded[route]
 
     def _wait(self, lookup: Lookup) -> None:
         if self.answers is None:
@@ -64,7 +78,8 @@ class LookupQueue:
         # The routes tell how each table was cut, which a reshard may have changed by now.
         bands: dict[Lookup, dict[int, Tensor]] = {lookup: {} for lookup in self.lookups}  # by their first column
         for route, rows in answers.items():
-            for (lookup, band), result in zip(route.pieces, route.expand(rows), strict=True):
+            own_results = self._expand(route, rows).split_with_sizes(route.bag_counts)
+            for (lookup, band), result in zip(route.pieces, own_results, strict=True):
                 bands[lookup][band.cols.start] = result
 
         # Lookups whose tables are cut into the same columns are put together by the same operators.

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.strided_rows import as_one_matrix, interleaved
+from lightning_shard.lookup.strided_rows import as_one_matrix, interleaved, places_in_offsets
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.table import ColumnBand, Table
-from lightning_shard.tensors.arrays import bag_of_each, count_each, lengths_of, repeat_again, upload_once, where_true
+from lightning_shard.tensors.arrays import bag_of_each, lengths_of, repeat_again, where_true
 from lightning_shard.tensors.devices import takes_cpu_path
-from lightning_shard.tensors.waits import Reading
+from lightning_shard.tensors.grouping import SortedKeys
+from lightning_shard.tensors.waits import Reading, values_of
 
 Piece = tuple[Lookup, ColumnBand]  # a lookup has one piece for each band of columns that its table is cut into
 
@@ -45,6 +46,18 @@ KINDS = [RouteKind(*flags) for flags in product((False, True), repeat=len(RouteK
 _CODES = {kind: code for code, kind in enumerate(KINDS)}
 
 
+class BadValues(Exception):
+    """A route has a bad id or offset, or ids past a last offset. `route_ids` finds out which."""
+
+
+class Grouped(NamedTuple):
+    """Sorted keys, and where some ascending edges fall among them."""
+
+    groups: SortedKeys
+    key_places: list[int]  # for each edge, the count of keys below it
+    group_places: list[int]  # and that of distinct keys
+
+
 class RoutedIds:
     """A route: lookups of one kind in one store, flattened into one list of bags.
 
@@ -66,7 +79,7 @@ class RoutedIds:
     _lengths: Tensor | None  # [bags]; None if every bag is one id without a weight
     _sample_weights: Tensor | None = None  # [ids]
     _divisors: Tensor | None = None  # [bags, 1]; None if no lookup takes means
-    _has_bad_offsets: Tensor | None = None  # a scalar on the device; None if there are no offsets
+    _faults: Tensor | None = None  # flat, and nonzero somewhere if a value is bad. None once that is ruled out
 
     def __init__(self, store: RowStore, kind: RouteKind, pieces: list[Piece]) -> None:
         self.store = store
@@ -88,17 +101,25 @@ class RoutedIds:
     # From ids to keys
 
     def route(self) -> Reading[None]:
-        """Raises on a bad id or offset."""
+        """Raises `BadValues`. It waits once for an accelerator: see Note [Waiting for the device]."""
         lookups = self._lookups
-        self._ids = torch.cat([lookup.ids for lookup in lookups]).long()
+        self._ids = _flatten([lookup.ids for lookup in lookups])
         is_wanted = self._wanted_ids()
         self._lengths = self._bag_lengths(has_skips=is_wanted is not None)
-        keys, wanted_count = yield from self._keys_of_ids(is_wanted)
+        keys = self._keys_of_ids()
+        # On an accelerator the faults are read with the sizes, and nothing before that can go out of bounds.
+        is_checked_first = self.kind.by_key or takes_cpu_path(keys)
+        if is_checked_first and self._faults is not None:
+            yield from self._read_checked(keys[:0])
+
         if self.kind.weighted:
             weights = [lookup.per_sample_weights for lookup in lookups if lookup.per_sample_weights is not None]
             self._sample_weights = torch.cat(weights)
-        if is_wanted is not None:
-            keys = self._keep_only(keys, where_true(is_wanted, wanted_count))
+        if is_wanted is not None and is_checked_first:
+            keys = self._keep_only(keys, is_wanted, where_true(is_wanted))
+        elif is_wanted is not None:  # their count is not known yet, so the others go last, past all edges
+            keys = keys.where(is_wanted, self.store.layout.key_limit)
+            keys = self._keep_only(keys, is_wanted, is_wanted.byte().argsort(stable=True, descending=True))
         takes_mean = [lookup.mode == "mean" for lookup in lookups]
         if self._lengths is not None and any(takes_mean):
             self._divisors = (self._lengths * self._per_bag(takes_mean)).clamp_(min=1)[:, None]
@@ -124,70 +145,95 @@ class RoutedIds:
         return self._per_bag(lengths)
 
     def _lengths_from_offsets(self) -> Tensor:
+        """A last offset is taken for the start of one more bag, which should be empty."""
         offsets = torch.cat([lookup.offsets for lookup in self._lookups if lookup.offsets is not None]).long()
+        counts = tuple([lookup.bags + lookup.has_end for lookup in self._lookups])
         *first_ids, _ = accumulate(self._id_counts, initial=0)
-        lengths = lengths_of(offsets + self._per_bag(first_ids), self._id_total)
+        starts = offsets + repeat_again(tuple(first_ids), counts, offsets.device)
+        lengths = lengths_of(starts, self._id_total)
+        places = places_in_offsets(self.bag_counts, counts, offsets.device)
+        faults = [lengths.clamp(max=0), offsets.index_select(0, places.firsts)]
+        if counts != self.bag_counts:
+            faults.append(lengths.index_select(0, places.ends))
+            lengths = lengths.index_select(0, places.bags)
+        self._faults = torch.cat(faults)
+        return lengths
 
-        *first_bags, _ = accumulate(self.bag_counts, initial=0)
-        places = [first for first, bags in zip(first_bags, self.bag_counts, strict=True) if bags]
-        first_offsets = offsets.index_select(0, upload_once(places, offsets.device))
-        self._has_bad_offsets = (lengths < 0).any() | first_offsets.any()
-        return lengths if self.bags else offsets
-
-    def _keys_of_ids(self, is_wanted: Tensor | None) -> Reading[tuple[Tensor, int | None]]:
-        """Check the ids and offsets. Returns each id's key and, on an accelerator, the count of wanted ids."""
+    def _keys_of_ids(self) -> Tensor:
         store = self.store
+        bands = [band for _, band in self.pieces]
         # A key is an id plus a number for its piece. Where tables are cut into rows, the layout then maps those sums.
-        has_row_shards = not store.kind.replicated and max([len(band.shards) for _, band in self.pieces]) > 1
-        shifts = tuple([band.base if has_row_shards else band.first_keys[0] for _, band in self.pieces])
+        has_row_shards = not store.kind.replicated and max([len(band.shards) for band in bands]) > 1
+        shifts = tuple([band.base if has_row_shards else band.first_keys[0] for band in bands])
         limits = tuple([lookup.table.rows for lookup in self._lookups])
+        spans = (self._id_counts, limits, shifts)
 
         ids = self._ids
         if self.kind.by_key:  # a key goes to the owner of its bucket's first row
             assert store.index is not None
             ids = store.index.first_rows(ids, [lookup.table for lookup in self._lookups], self._per_id)
 
-        wanted_count = None
         if takes_cpu_path(ids):
-            keys = store.kernel.shift_ids(ids, (self._id_counts, limits, shifts))  # None if an id is out of range
-            is_bad = keys is None or bool(self._has_bad_offsets)
+            keys = store.kernel.shift_ids(ids, spans)
+            if keys is None:
+                raise BadValues
         else:
-            keys = ids + self._per_id(shifts)
-            wanted_count, *faults = yield self._count_and_faults(ids, limits, is_wanted)
-            is_bad = any(faults)
-        if is_bad:
-            self._raise_for_bad_lookup()
-        assert keys is not None
-        if has_row_shards:
-            keys = store.layout.keys(keys)
-        return keys, wanted_count
+            keys, faults = store.kernel.make_keys(ids, spans)
+            if not self.kind.by_key:  # whose rows are always in range
+                self._faults = faults if self._faults is None else torch.cat([self._faults, faults])
+        return store.layout.keys(keys) if has_row_shards else keys
 
-    def _count_and_faults(self, ids: Tensor, limits: tuple[int, ...], is_wanted: Tensor | None) -> Tensor:
-        """The count of wanted ids and a flag for each kind of fault, in one tensor that takes one wait to read."""
-        values = [ids.new_zeros(()) if is_wanted is None else is_wanted.sum()]
-        if self._has_bad_offsets is not None:
-            values.append(self._has_bad_offsets)
-        if not self.kind.by_key:
-            is_out_of_range = (ids < 0) | (ids >= self._per_id(limits))
-            values.append(is_out_of_range.any())
-        return torch.stack(values)
-
-    def _raise_for_bad_lookup(self) -> None:
-        for lookup in self._lookups:
-            if not self.kind.by_key:
-                lookup.table.check_ids(lookup.ids)
-            lookup.check_offsets()
-
-    def _keep_only(self, keys: Tensor, places: Tensor) -> Tensor:
-        """Drop the keys that are not at `places`, and all that belongs to them."""
+    def _keep_only(self, keys: Tensor, is_wanted: Tensor, places: Tensor) -> Tensor:
+        """Take the unwanted ids out of their bags, and the keys at `places` with all that belongs to them."""
         assert self._bag_of_key is not None
+        self._lengths = keys.new_zeros(self.bags).index_add_(0, self._bag_of_key, is_wanted.long())
         self._bag_of_key = self._bag_of_key.index_select(0, places)
-        self._lengths = count_each(self._bag_of_key, self.bags)
         if self._sample_weights is not None:
             self._sample_weights = self._sample_weights.index_select(0, places)
         if self.kind.by_key:
             self._ids = self._ids.index_select(0, places)
         return keys.index_select(0, places)
+
+    def _read_checked(self, sizes: Tensor) -> Reading[list[int]]:
+        """The values of `sizes`, in one wait with the faults."""
+        if self._faults is None:
+            return (yield from values_of(sizes))
+        *values, has_fault = yield from values_of(torch.cat([sizes, self._faults.any()[None]]))
+        if has_fault:
+            raise BadValues
+        self._faults = None
+        return values
+
+    def _group(self, keys: Tensor, limit: int, edges: Tensor) -> Reading[Grouped]:
+        """Sort the keys, and drop those of padding ids, which are not below the last of the ascending `edges`."""
+        kernel = self.store.kernel
+        order = kernel.sort(keys, limit) if takes_cpu_path(keys) else None
+        if order is not None and order.packed is not None:
+            groups = kernel.group(order)
+            key_places = order.packed.searchsorted(edges.numpy() << order.shift)
+            return Grouped(groups, key_places.tolist(), groups.keys.numpy().searchsorted(edges.numpy()).tolist())
+
+        routing = kernel.route(keys, edges, self._faults)
+        *places, has_fault = yield from values_of(routing.summary)
+        if has_fault:
+            raise BadValues
+        self._faults = None
+        key_places = places[: len(edges)]
+        group_places = places[len(edges) :]
+        groups = routing.groups(group_places[-1])
+        wanted = key_places[-1]
+        if wanted < len(keys):
+            groups.order = groups.order[:wanted]
+            groups.inverse = groups.inverse[:wanted]
+            self._keep_first(wanted)
+        return Grouped(groups, key_places, group_places)
+
+    def _keep_first(self, count: int) -> None:
+        """The other keys are those of padding ids."""
+        assert self._bag_of_key is not None
+        self._bag_of_key = self._bag_of_key[:count]
+        if self._sample_weights is not None:
+            self._sample_weights = self._sample_weights[:count]
 
     @cached_property
     def _bag_of_key(self) -> Tensor | None:
@@ -204,43 +250,39 @@ class RoutedIds:
 
     # From the owners' answers to results, and back
 
-    def expand(self, rows: Tensor) -> Sequence[Tensor]:
-        """Each piece's result, from the owners' answers."""
-        results = self._pool(rows)  # [bags, width]
+    def expand(self, rows: Tensor) -> Tensor:
+        """[bags, width]: the pieces' results end to end, from the owners' answers, which it may overwrite."""
+        results = self._pool(rows)
         if self._divisors is not None:
             results.div_(self._divisors)
-        return results.split_with_sizes(self.bag_counts)
+        return results
 
-    def side_by_side(self, rows: Tensor, lookups: Sequence[Lookup | None]) -> Tensor | None:
-        """See `LookupQueue.side_by_side`. The lookups have results of one shape."""
-        if not self._is_gather or not rows.numel():
-            return None
-        bands_of: dict[Lookup, list[tuple[int, int]]] = {}  # for each column band, its first column and its first bag
-        first_bag = 0
-        for lookup, band in self.pieces:
-            if lookup.pooling is None:
-                bands_of.setdefault(lookup, []).append((band.cols.start, first_bag))
-            first_bag += lookup.bags
+    def bags_side_by_side(self, lookups: Sequence[Lookup]) -> Tensor | None:
+        """The bags that make up the results of `lookups`, which have one shape, if those are joined along the columns.
 
-        filler = next(lookup for lookup in lookups if lookup is not None)  # is read in the places of the Nones
-        first_bags = [first for wanted in lookups for _, first in sorted(bands_of.get(wanted or filler, ()))]
-        if len(first_bags) * self.store.kind.width != len(lookups) * filler.table.cols:  # some are in other routes
+        None if this route does not have them all.
+        """
+        *first_bags, _ = accumulate(self.bag_counts, initial=0)
+        corners = [(lookup, band.cols.start) for lookup, band in self.pieces]
+        first_bag_at = dict(zip(corners, first_bags, strict=True))
+        first_cols = range(0, lookups[0].table.cols, self.store.kind.width)
+        firsts = tuple(map(first_bag_at.get, product(lookups, first_cols)))
+        if None in firsts:
             return None
-        bags = interleaved(tuple(first_bags), filler.bags, rows.device)
-        joined = self.store.kernel.gather("results", rows, bags, self._row_of_bag)
-        return joined.view(filler.bags, len(lookups), filler.table.cols)
+        return interleaved(firsts, lookups[0].bags, self.store.device)
 
     def reduce(self, recorded: Mapping[Lookup, Tensor]) -> Tensor:
         """The gradients of the owners' answers, from those of the lookups."""
         gradients = []
+        width = self.store.kind.width
         for lookup, band in self.pieces:
             gradient = recorded[lookup]  # [bags, cols]
-            if lookup.table.cols != self.store.kind.width:
+            if lookup.table.cols != width:
                 gradient = gradient[:, band.cols.start : band.cols.stop]
             gradients.append(gradient)
         if self._divisors is not None:
             return self._pool_backward(torch.cat(gradients).div_(self._divisors), None)
-        matrix, place_of_bag = as_one_matrix(gradients)
+        matrix, place_of_bag = as_one_matrix(gradients, self.bag_counts)
         return self._pool_backward(matrix, place_of_bag)
 
     # What each way to answer defines
@@ -258,14 +300,17 @@ class RoutedIds:
         raise NotImplementedError
 
     @property
-    def _is_gather(self) -> bool:
-        """Whether each bag's result is a copy of one row of the answers."""
-        raise NotImplementedError
-
-    @property
-    def _row_of_bag(self) -> Tensor | None:
-        """[bags]: which row that is. None if it is the bag's own number."""
+    def row_of_bag(self) -> Tensor | None:
+        """[bags], if each bag's result is a copy of one row of the answers: which row that is."""
         return None
+
+
+def _flatten(ids: list[Tensor]) -> Tensor:
+    """All the ids end to end, as int64."""
+    are_alike = ids[0].ndim > 1 and len({tensor.shape for tensor in ids}) == 1
+    if are_alike:  # as is usual, and then no tensor needs a view of its own
+        return torch.cat(ids).flatten().long()
+    return torch.cat([tensor.flatten() for tensor in ids]).long()
 
 
 def compose(first: Tensor | None, second: Tensor | None) -> Tensor | None:

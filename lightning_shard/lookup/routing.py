@@ -8,64 +8,63 @@ that arrive, and the gradients that travel back are that map's transpose.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.fetched_ids import FetchedIds, MaxPooledIds
 from lightning_shard.lookup.pooled_ids import PooledIds
-from lightning_shard.lookup.routed_ids import Piece, RoutedIds, RouteKind
+from lightning_shard.lookup.routed_ids import BadValues, Piece, RoutedIds, RouteKind
 from lightning_shard.plan.placement import pools_on_owner
 from lightning_shard.store.base import RowStore
-from lightning_shard.tensors.waits import Reading, read_together, values_of
-
-
-class _IdsPastTheEnd(Exception):
-    """A lookup had ids past its last offset, so the routes that counted them must be made again."""
+from lightning_shard.tensors.waits import read_together
 
 
 def route_ids(lookups: Sequence[Lookup]) -> list[RoutedIds]:
-    """Raises on a bad id or offset, before anything has been sent. It waits for an accelerator twice in all."""
+    """Raises on a bad id or offset, before anything has been sent. It waits for an accelerator once in all."""
     routes = _make_routes(lookups)
-    # The last offset is mostly the count of ids. Routing starts on that guess, so that checking it takes no extra wait.
-    with_end = [lookup for lookup in lookups if lookup.end is not None]
-    checks = [_trim_to_last_offsets(with_end)] if with_end else []
-    try:
-        read_together([*checks, *[route.route() for route in routes]])
-    except _IdsPastTheEnd:
-        return route_ids(lookups)  # which are trimmed now
-    return routes
+    with suppress(BadValues):
+        read_together([route.route() for route in routes])
+        return routes
+    # A last offset is mostly the count of ids, and the routes were made on that guess.
+    if any(lookup.has_end for lookup in lookups):
+        trim_to_last_offsets(lookups)
+        return route_ids(lookups)
+    for lookup in lookups:
+        lookup.check_values()
+    raise RuntimeError("The ids or offsets of a lookup were changed while it ran. Pass copies of them.")
 
 
-def _trim_to_last_offsets(lookups: list[Lookup]) -> Reading[None]:
-    last_offsets = torch.cat([lookup.end for lookup in lookups if lookup.end is not None])
-    ends = yield from values_of(last_offsets.long())
-    id_counts = [lookup.ids.numel() for lookup in lookups]
-    for lookup, end in zip(lookups, ends, strict=True):
-        lookup.trim(end)
-    if id_counts != ends:
-        raise _IdsPastTheEnd
+def trim_to_last_offsets(lookups: Sequence[Lookup]) -> None:
+    """For the lookups that have one, with one wait for the device."""
+    ends = {lookup: lookup.offsets[-1:] for lookup in lookups if lookup.has_end and lookup.offsets is not None}
+    if ends:
+        for lookup, end in zip(ends, torch.cat(list(ends.values())).tolist(), strict=True):
+            lookup.trim(end)
 
 
 def _make_routes(lookups: Sequence[Lookup]) -> list[RoutedIds]:
     """One for each store and kind."""
-    pieces: dict[tuple[RowStore, tuple[bool, ...]], list[Piece]] = {}
+    pieces: dict[tuple[RowStore, tuple[bool, ...]], list[Piece]] = defaultdict(list)
     for lookup in lookups:
         lookup.check_inputs()
         table = lookup.table
         id_count = lookup.ids.numel()
-        row_shards = len(table.bands[0].shards)
         maximum = lookup.mode == "max"
-        may_pool = id_count > lookup.bags and not (maximum or table.replicated or lookup.is_by_key)
-        pooled = may_pool and pools_on_owner(id_count, lookup.bags, table.rows, row_shards)
+        pooled = split = False
+        if id_count > lookup.bags and not (maximum or table.replicated or lookup.is_by_key):
+            row_shards = len(table.bands[0].shards)
+            pooled = pools_on_owner(id_count, lookup.bags, table.rows, row_shards)
+            split = pooled and row_shards > 1
         weighted = lookup.per_sample_weights is not None
         ragged = lookup.offsets is not None
-        split = pooled and row_shards > 1
         # The fields of a `RouteKind`. Making one for each lookup would slow the step.
         flags = (pooled, weighted, ragged, maximum, split, lookup.differentiable, lookup.is_by_key)
         for band in table.bands:
-            pieces.setdefault((band.store, flags), []).append((lookup, band))
+            pieces[band.store, flags].append((lookup, band))
 
     routes: list[RoutedIds] = []
     for (store, fields), own in pieces.items():

@@ -9,7 +9,7 @@ These optimizers live on the parameter, not in a Trainer. They are older than th
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -70,22 +70,23 @@ def with_resting(sharded: ShardedModel, adapters: Sequence[OptimizerAdapter]) ->
 
 
 @contextmanager
-def stepping(sharded: ShardedModel) -> Iterator[None]:
-    """Around a backward pass, after which every rank has a gradient for the same tables."""
-    pairs = tables_and_optimizers(sharded)
+def stepping(
+    sharded: ShardedModel, pairs: list[tuple[Table, Optimizer]], backward: AbstractContextManager[None]
+) -> Iterator[None]:
+    """Enter `backward`, after which every rank has a gradient for the same tables, and then step these pairs."""
     with ExitStack() as stack:
         for table, optimizer in pairs:
             stack.enter_context(compat.without_in_backward_hooks(table.weight))
             # The rule decides the gradient's form. The Trainer's optimizer may list the table too, and set another.
             table.rule = rule_for(optimizer, optimizer.param_groups[0], table)
+        stack.enter_context(backward)
         yield
-    if pairs:
-        with sharded.engine.phases.entering(Phase.STEPPING):
-            for table, optimizer in pairs:
-                if table.weight.grad is not None:
-                    optimizer.step()
-            for table, _ in pairs:
-                table.weight.grad = None
+    with sharded.engine.phases.entering(Phase.STEPPING):
+        for table, optimizer in pairs:
+            if table.weight.grad is not None:
+                optimizer.step()
+        for table, _ in pairs:
+            table.weight.grad = None
 
 
 def drop_state(sharded: ShardedModel) -> None:

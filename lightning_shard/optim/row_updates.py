@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -74,11 +75,11 @@ def _begin_step(
 
     Returns the tables that this rank has rows of, in batches, and all the tables that need their rows' norms.
     """
-    alike: dict[tuple[int, type], list[Table]] = {}  # by group and rule
+    alike: dict[tuple[int, type], list[Table]] = defaultdict(list)  # by group and rule
     for table, group in groups.items():
-        alike.setdefault((id(group), table.rule), []).append(table)
+        alike[id(group), table.rule].append(table)
 
-    batches: dict[tuple[Any, ...], list[Table]] = {}  # by the fields of a `_Batch`, which is slow to make for each
+    batches: dict[tuple[Any, ...], list[Table]] = defaultdict(list)  # by the fields of a `_Batch`
     column_sharded = []
     for (group_id, rule), tables in alike.items():
         assert issubclass(rule, RowRule)
@@ -86,7 +87,7 @@ def _begin_step(
         entries = _make_state(optimizer, state, tables, group, rule)
         if rule.counts_steps:
             _count_step(entries)
-        steps = _read_steps(entries) if rule.reads_step(group) else [1] * len(tables)
+        steps = list(map(_read_step, entries)) if rule.reads_step(group) else [1] * len(tables)
         for table, step in zip(tables, steps, strict=True):
             needs_row_norms = rule.needs_whole_rows and len(table.bands) > 1
             if needs_row_norms:
@@ -94,7 +95,7 @@ def _begin_step(
             if table.store is not None:
                 block, _ = state.blocks[table]
                 half_table = table if table.codec.rounds else None
-                batches.setdefault((block, group_id, rule, step, needs_row_norms, half_table), []).append(table)
+                batches[block, group_id, rule, step, needs_row_norms, half_table].append(table)
     in_slot_order = {_Batch(*fields): sorted(tables, key=attrgetter("start")) for fields, tables in batches.items()}
     return in_slot_order, column_sharded
 
@@ -115,40 +116,34 @@ def _make_state(
             shape = (table.rows, table.cols)[:dimensions]
             entries.setdefault(name, constant(start, shape, table.held_dtype))
         if rule.counts_steps:
-            entries.setdefault("step", _new_step_counter(optimizer, group, table.local.device))
+            entries.setdefault("step", _new_step_counter(optimizer))
     if unpacked:
         state.pack({table: state.loose(table, layout) for table in unpacked})
     return entries_by_table
 
 
-def _new_step_counter(optimizer: Optimizer, group: Group, device: torch.device) -> Tensor | int:
+def _new_step_counter(optimizer: Optimizer) -> Tensor | int:
     """Of the kind that the optimizer itself would make."""
     if type(optimizer) is torch.optim.SparseAdam:
         return 0
-    is_on_device = group.get("fused") or group.get("capturable")
-    return torch.zeros((), dtype=torch.float32, device=device if is_on_device else "cpu")
+    return torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 def _count_step(entries_by_table: list[Entries]) -> None:
+    """The counters stay on the host, where reading them takes no wait. `fit_to_shard` moves them for a fused step."""
     counters = []
     for entries in entries_by_table:
-        if isinstance(entries["step"], Tensor):
-            counters.append(entries["step"])
-        else:
+        step = entries["step"]
+        if not isinstance(step, Tensor) or not step.is_floating_point():
             entries["step"] += 1
-    for device in {counter.device for counter in counters}:
-        compat.increment([counter for counter in counters if counter.device == device])
+            continue
+        if not step.is_cpu:
+            step = entries["step"] = step.cpu()
+        counters.append(step)
+    if counters:
+        compat.increment(counters)
 
 
-def _read_steps(entries_by_table: list[Entries]) -> list[int]:
-    """Each table's count of steps, with one wait for each device that holds counters."""
-    steps = [entries["step"] for entries in entries_by_table]
-    places_by_device: dict[torch.device, list[int]] = {}
-    for place, step in enumerate(steps):
-        if isinstance(step, Tensor):
-            places_by_device.setdefault(step.device, []).append(place)
-    for places in places_by_device.values():
-        values = torch.stack([steps[place] for place in places]).tolist()
-        for place, value in zip(places, values, strict=True):
-            steps[place] = int(value)
-    return steps
+def _read_step(entries: Entries) -> int:
+    step = entries["step"]
+    return int(step.numpy()) if isinstance(step, Tensor) else step

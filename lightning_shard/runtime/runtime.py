@@ -310,12 +310,12 @@ class Runtime:
                 engine.end_forward()
                 self.channel.clock += 1
 
-    @contextmanager
-    def backward(self, loss: Tensor, is_one_pass: bool, dense: DenseBackend | None) -> Iterator[None]:
+    def backward(self, loss: Tensor, is_one_pass: bool, dense: DenseBackend | None) -> AbstractContextManager[None]:
         """A collective, around autograd's pass."""
         sharded = self.sharded
-        with in_backward.stepping(sharded), backward_pass(sharded, loss, is_one_pass, dense):
-            yield
+        backward = backward_pass(sharded, loss, is_one_pass, dense)
+        pairs = in_backward.tables_and_optimizers(sharded)
+        return in_backward.stepping(sharded, pairs, backward) if pairs else backward
 
     def flush_and_enter(self, activity: Phase) -> AbstractContextManager[None]:
         """Flush first: the other ranks serve no lookup during a backward pass or an optimizer step."""

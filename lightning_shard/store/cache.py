@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_shard.store.memory import track
 from lightning_shard.store.mirror import Mirror
 from lightning_shard.tensors.arrays import where_true
-from lightning_shard.tensors.waits import Reading, start_download
+from lightning_shard.tensors.waits import Download, Reading
 
 
 class RowCache:
@@ -18,6 +18,9 @@ class RowCache:
 
     A *row* is an index into the backing arrays, and a *slot* is one into the cache. Eviction takes the least recently
     used slots from a window that sweeps the cache, so that its cost follows the step and not the cache's size.
+
+    `stage` does not wait for the rows that it evicts to reach the host. So whatever goes to a backing array, or changes
+    the mirrors, calls `_finish_eviction` first.
     """
 
     def __init__(self, rows: int, capacity: int, device: torch.device, starts: Sequence[int] = (0,)) -> None:
@@ -32,6 +35,7 @@ class RowCache:
         self._slot_of = track(torch.full((rows + 1,), -1, dtype=torch.int32, device=device))
         self._clock = 0  # rises whenever rows may come or go
         self.is_empty = True
+        self._leaving: Download | None = None  # the rows that `stage` has evicted, then each mirror's values for them
         self.resize(capacity)
 
     def resize(self, capacity: int) -> None:
@@ -51,6 +55,7 @@ class RowCache:
         for mirror in self._mirrors:
             if span in mirror.backings and mirror.backings[span].data_ptr() == backing.data_ptr():
                 return mirror.resident
+        self._finish_eviction()
         mirror = self._mirror_with_room(backing, span)
         slots = self._slots_in(span)
         mirror.add(backing, span, self._row_in[slots], slots)
@@ -93,13 +98,15 @@ class RowCache:
             yield stretch, slots
 
     def stage(self, rows: Tensor) -> Reading[bool]:
-        """Bring `rows` in, which may repeat, and return whether all fit. It waits twice for an accelerator."""
+        """Bring `rows` in, which may repeat, and return whether all fit. It waits once for an accelerator."""
         self._clock += 1
         rows = rows.sort().values
         slots = self._slot_of.index_select(0, rows).long()
         is_first = rows.diff(prepend=rows[:1] - 1).bool()  # of a run of equal rows
         is_miss = is_first & (slots < 0)
+        missing_or_not = Download(rows.where(is_miss, -1))
         distinct, misses = yield torch.stack([is_first.sum(), is_miss.sum()])
+        self._finish_eviction()
         if distinct > self.capacity:
             return False
         hit_slots = slots[where_true(is_first & ~is_miss, distinct - misses)]
@@ -111,15 +118,22 @@ class RowCache:
 
         victims = self._victims(distinct, misses)
         dirty_rows = self._row_in[victims].masked_fill(~self._dirty[victims], -1)
-        rows_on_host = start_download(torch.stack([missing, dirty_rows]))
-        leaving = [start_download(mirror.resident.index_select(0, victims)) for mirror in self._mirrors]
-        yield victims[:1]  # once this value has been read, the downloads before it are complete
-        wanted, changed = rows_on_host.numpy()
-        for mirror, values in zip(self._mirrors, leaving, strict=True):
-            mirror.exchange(changed, values, wanted, victims)
+        self._leaving = Download(dirty_rows, *[mirror.resident.index_select(0, victims) for mirror in self._mirrors])
+        wanted = missing_or_not.result()[0].numpy()
+        wanted = wanted[wanted >= 0]
+        for mirror in self._mirrors:
+            mirror.start_load(wanted, victims)
         self._dirty.index_fill_(0, victims, False)
         self._replace(victims, missing)
         return True
+
+    def _finish_eviction(self) -> None:
+        if self._leaving is None:
+            return
+        rows, *values = self._leaving.result()
+        for mirror, own in zip(self._mirrors, values, strict=True):
+            mirror.save_downloaded(rows.numpy(), own)
+        self._leaving = None
 
     def slots_of(self, rows: Tensor, *, write: bool) -> Tensor:
         """The slots of rows that `stage` has brought in, while `version` is unchanged. Other rows get -1."""
@@ -136,6 +150,7 @@ class RowCache:
         """Make the backing arrays current: in `span`, or everywhere."""
         if self.is_empty:
             return
+        self._finish_eviction()
         if span is None or span == self._rows:
             self._save(where_true(self._dirty))
         else:
@@ -163,6 +178,7 @@ class RowCache:
         return slots[slots >= 0].long()
 
     def _evict(self, slots: Tensor) -> None:
+        self._finish_eviction()
         self._clock += 1
         self._save(slots)
         self._slot_of[self._row_in[slots]] = -1
@@ -174,6 +190,7 @@ class RowCache:
         self._misses += torch.searchsorted(missing, self._edges)
 
     def _admit(self, rows: Tensor, count: bool) -> Tensor:
+        self._finish_eviction()
         self._clock += 1
         slots = self._slot_of[rows].long()
         absent = slots < 0

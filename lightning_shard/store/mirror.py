@@ -47,17 +47,16 @@ class Mirror:
         for backing, own, places in self._by_backing(rows, slots):
             _copy(self.resident, places, backing, own)
 
-    def exchange(self, evicted: np.ndarray, values: Tensor, wanted: np.ndarray, slots: Tensor) -> None:
-        """`save` and `load` without a wait, through pinned memory.
+    def save_downloaded(self, rows: np.ndarray, values: Tensor) -> None:
+        """`save`, for values that are on the host already. Rows of -1 need no saving."""
+        for span, backing in self.backings.items():
+            inside = np.flatnonzero((rows >= span.start) & (rows < span.stop))
+            backing.index_copy_(0, torch.from_numpy(rows[inside] - span.start), values[torch.from_numpy(inside)])
 
-        `values` are what `slots` held, already on the host, for the `evicted` rows. Those of -1 need no saving.
-        The `wanted` rows ascend.
-        """
+    def start_load(self, wanted: np.ndarray, slots: Tensor) -> None:
+        """`load` without a wait, through pinned memory. The `wanted` rows ascend."""
         arriving = pinned_like(self.resident, len(wanted), self.resident.device)
         for span, backing in self.backings.items():
-            inside = np.flatnonzero((evicted >= span.start) & (evicted < span.stop))
-            saved_rows = torch.from_numpy(evicted[inside] - span.start)
-            backing.index_copy_(0, saved_rows, values[torch.from_numpy(inside)])
             first, stop = np.searchsorted(wanted, [span.start, span.stop])
             loaded_rows = torch.from_numpy(wanted[first:stop] - span.start)
             torch.index_select(backing, 0, loaded_rows, out=arriving[first:stop])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -360,7 +361,7 @@ def stores_of(tables: Iterable[Table]) -> list[RowStore]:
 def by_store(tables: Iterable[Table]) -> dict[RowStore, list[Table]]:
     """The tables that have a shard on this rank, in slot order within each store."""
     groups: dict[RowStore, list[Table]] = {}
-    for table in tables:
-        if table.store is not None:
-            groups.setdefault(table.store, []).append(table)
+    for store, neighbours in groupby(tables, attrgetter("store")):
+        if store is not None:
+            groups.setdefault(store, []).extend(neighbours)
     return {store: sorted(members, key=attrgetter("start")) for store, members in groups.items()}

@@ -29,7 +29,7 @@ class _ShardOwner(Protocol):
 class TableGradient:
     def __init__(self, table: _ShardOwner) -> None:
         self._table = table
-        self._is_unsummed = False
+        self.is_unsummed = False
         self._is_unapplied = False  # it has changed since the optimizer's last step
         # Whether plain torch would have made it dense, even for a module with `sparse=True`.
         self.is_dense_in_torch = False
@@ -38,7 +38,7 @@ class TableGradient:
 
     @property
     def state(self) -> GradientState:
-        if self._is_unsummed:
+        if self.is_unsummed:
             return GradientState.UNSUMMED
         if self._table.local.grad is None:
             return GradientState.ABSENT
@@ -46,16 +46,12 @@ class TableGradient:
 
     @property
     def exists(self) -> bool:
-        return self.state is not GradientState.ABSENT
-
-    @property
-    def is_unsummed(self) -> bool:
-        return self._is_unsummed
+        return self.is_unsummed or self._table.local.grad is not None
 
     @property
     def awaits_step(self) -> bool:
         """Whether there is a gradient that the optimizer has yet to apply."""
-        return self._is_unapplied and self.exists
+        return self._is_unapplied and self.state is not GradientState.ABSENT
 
     @property
     def value(self) -> Tensor | None:
@@ -72,12 +68,6 @@ class TableGradient:
         if self.is_dense_in_torch and self.value is None:
             self.is_dense_in_torch = False
 
-    def mark_unsummed(self) -> None:
-        self._is_unsummed = True
-
-    def mark_summed(self) -> None:
-        self._is_unsummed = False
-
     def mark_received(self) -> None:
         """A backward pass has added to it, on some rank."""
         self._is_unapplied = True
@@ -93,9 +83,10 @@ class TableGradient:
 
     def drop(self) -> None:
         """What `zero_grad` does."""
-        self._is_unsummed = False
-        if self.value is not None:
-            self.latest = self.value
+        self.is_unsummed = False
+        value = self.value
+        if value is not None:
+            self.latest = value
             self.value = None
 
     def forget(self) -> None:

@@ -63,7 +63,7 @@ class UnsummedGradients:
     def _defer(self, tables: Sequence[Table]) -> None:
         self._tables += tables
         for table in tables:
-            table.gradient.mark_unsummed()
+            table.gradient.is_unsummed = True
 
     def suits(self, tables: Sequence[Table]) -> bool:
         """Whether one kernel call can step these neighbours without `build`."""
@@ -78,7 +78,7 @@ class UnsummedGradients:
         )
 
     def begin_backward(self) -> None:
-        if any(table.gradient.is_unsummed for table in self._tables):
+        if any([table.gradient.is_unsummed for table in self._tables]):
             self.build()
         self.stores = {}
         self._tables = []
@@ -94,7 +94,7 @@ class UnsummedGradients:
         dropped = [table for table in tables if not table.gradient.is_unsummed]
         with compat.plainly():
             for table in tables:
-                table.gradient.mark_summed()
+                table.gradient.is_unsummed = False
                 if table.store is None:
                     add_nothing(table)
             for store, arrived in stores.items():

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -52,15 +52,18 @@ def upload_once(values: Sequence[int], device: torch.device) -> Tensor:
 
 
 def bag_of_each(lengths: Tensor, total: int) -> Tensor:
-    """For bags of these lengths laid end to end, the bag that each item is in."""
+    """For bags of these lengths laid end to end, the bag that each item is in.
+
+    An accelerator may be given lengths that have not been checked yet. Each item then still gets one of the bags.
+    """
     if takes_cpu_path(lengths):
         return torch.from_numpy(np.arange(lengths.numel()).repeat(lengths.numpy()))
-    return torch.repeat_interleave(lengths, output_size=total)
+    return torch.searchsorted(lengths[:-1].cumsum(0), torch.arange(total, device=lengths.device), right=True)
 
 
 def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`Tensor.to`, at a fraction of its cost when there is nothing to do."""
-    if dtype in (None, tensor.dtype) and tensor.device == device:
+    if tensor.device == device and (dtype is None or dtype == tensor.dtype):
         return tensor
     return tensor.to(device, dtype)
 
@@ -97,7 +100,12 @@ def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
         places = ordered.numpy().searchsorted(edges.numpy()).tolist()
     else:
         places = torch.searchsorted(ordered, edges).tolist()
-    return [stop - start for start, stop in pairwise(places)]
+    return differences(places)
+
+
+def differences(values: Sequence[int]) -> list[int]:
+    """Each value less the one before it. There may be one for each rank, so the loop is not Python's."""
+    return list(map(operator.sub, values[1:], values))
 
 
 def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:

@@ -2,8 +2,9 @@
 
 Note [Waiting for the device]
 The host waits for an accelerator whenever it needs a size that depends on data, such as a count of distinct keys. A
-`KeyOrder` needs none. A round reads all its routes' counts at once (see `read_together`), and owners never read any:
-they keep a row for each key, repeated or not. `tests/lookup/test_waits.py` holds the counts.
+`KeyOrder` needs none. A round reads all its routes' counts at once, with the outcome of their checks (see
+`read_together`). Owners never read any: they keep a row for each key, repeated or not. Only their caches wait once
+more, to learn which rows to fetch from the host. `tests/lookup/test_waits.py` holds the counts.
 """
 
 from __future__ import annotations

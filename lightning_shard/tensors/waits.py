@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -29,11 +28,14 @@ def read_together(readings: Iterable[Reading[None]]) -> None:
     while True:
         asked = {}
         for reading, answer in answers.items():
-            with suppress(StopIteration):
+            try:
                 asked[reading] = reading.send(answer)
+            except StopIteration:
+                continue
         if not asked:
             return
-        values = iter(torch.cat(list(asked.values())).tolist())
+        tensors = list(asked.values())
+        values = iter((torch.cat(tensors) if len(tensors) > 1 else tensors[0]).tolist())
         answers = {reading: list(islice(values, len(tensor))) for reading, tensor in asked.items()}
 
 
@@ -46,9 +48,20 @@ def upload(values: Tensor | Sequence[object], device: torch.device) -> Tensor:
     return values.to(device)
 
 
-def start_download(tensor: Tensor) -> Tensor:
-    """A copy in pinned memory, which has its values once the host has next waited for the device."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+class Download:
+    """Copies of tensors in pinned memory. The host goes on while they are made."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+        self._done: torch.cuda.Event | None = None
+        if tensors[0].is_cuda:
+            self._done = torch.cuda.current_stream(tensors[0].device).record_event()
+
+    def result(self) -> list[Tensor]:
+        """It returns at once if the host has waited for the device since the download began."""
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copies
 
 
 def pinned_like(tensor: Tensor, rows: int, device: torch.device) -> Tensor:

@@ -67,6 +67,7 @@ class StepHooks(StrategyBase):
         with self.runtime.flush_and_enter(Phase.STEPPING):
             output = super().optimizer_step(optimizer, closure, model, **kwargs)
         self.runtime.is_accumulating = False
+        self.runtime.follow_optimizers(self.optimizers)
         for adapter in adapters_of(optimizer, self.runtime.adapters):
             adapter.mark_stepped()  # also when a GradScaler skipped the step
         return output

@@ -6,7 +6,17 @@ says where the rank is: asking for something, failed, or at a named point such a
 point answers those who ask until nobody does. So ranks may make different lookups and have different numbers of
 evaluation batches; one rank's exception is raised on all; and ranks at different points get an error, not a hang.
 
-A `Channel` runs that loop. One exchange is in `header_exchange.py`, the order of answers in `turns.py`, the way of an
+Note [A step takes four headers]
+User code may read a table on one rank, so each stretch of it ends in a header before the ranks do what they cannot
+undo: start a round, enter the dense gradients' reduction, or update their rows. The fourth follows autograd, which
+alone decides which lookups get gradients. Every rank needs that on the host, to size the all-to-all and to know which
+`.grad` is None. Sent with the gradients, it would cost a wait for the device.
+
+Note [A step never loops over the ranks]
+A loop in Python over a thousand ranks costs more than the rest of a round. So sizes by rank stay in arrays and lists
+that are handled whole, and headers that are equal are decoded once. `tests/comm/test_scaling.py` holds that.
+
+A `Channel` asks and answers. One exchange is in `header_exchange.py`, the order of answers in `turns.py`, the way of an
 exception in `failures.py`, and the collectives of objects in `objects.py`.
 """
 
@@ -17,7 +27,10 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from lightning_shard.comm import objects
 from lightning_shard.comm.connections import Connections
@@ -25,17 +38,18 @@ from lightning_shard.comm.encoding import Header, decode, encode
 from lightning_shard.comm.failures import GRACE, FailureReporter
 from lightning_shard.comm.fork_memory import refuse_if_withheld
 from lightning_shard.comm.header_exchange import ReceivedHeaders, exchange_once, has_pending_collectives
-from lightning_shard.comm.headers import Payloads
+from lightning_shard.comm.headers import Contents
 from lightning_shard.comm.link import Link, RankError, WaitingFor, point_code
 from lightning_shard.comm.mesh import Mesh
-from lightning_shard.comm.request_headers import LookupHeader, RequestHeader
-from lightning_shard.comm.turns import ASKING_CODES, GATHERING, LOOKING_UP, REQUESTING, Turn, lookup_headers, next_turn
+from lightning_shard.comm.request_headers import RequestHeader, RouteSizes, encode_routes
+from lightning_shard.comm.turns import ASKING_CODES, GATHERING, LOOKING_UP, REQUESTING, Turn, asked_routes, next_turn
 
 OTHER_THREAD = (
     "While the Trainer runs, only its own thread can use a sharded table, or a tensor derived from one. Give other "
     "threads an ordinary tensor, such as `torch.tensor(weight)`."
 )
 _NOTHING = nullcontext()
+_NO_CONTENTS = Contents()
 
 T = TypeVar("T")
 Duties = Mapping[str, Callable[[], object]]  # for each point, a function that joins the ranks which wait there
@@ -64,7 +78,7 @@ class Channel:
 
         # `LookupEngine.connect` and `Service.connect` set these to their own `_serve`. The second returns the ranks
         # whose requests it has served.
-        self.serve_lookups: Callable[[Sequence[LookupHeader]], None] | None = None
+        self.serve_lookups: Callable[[Sequence[RouteSizes]], None] | None = None
         self.serve_requests: Callable[[Mapping[int, RequestHeader]], Collection[int]] | None = None
         self._is_serving_requests = False
         self.serve_block: Callable[[int], None] | None = None  # joins the all-gather of a dense block under FSDP2
@@ -103,41 +117,41 @@ class Channel:
         """Around a change to this rank's shards that no other rank takes part in."""
         return _NOTHING
 
-    def open_round(self, headers: Sequence[LookupHeader], where: str | None = None) -> list[LookupHeader]:
-        """Open a round. Returns what each rank asks of this one. `where` is the user's line, if it may ask alone."""
-        payloads = [encode(header) for header in headers]
+    def open_round(self, routes: Sequence[RouteSizes], where: str | None = None) -> list[RouteSizes]:
+        """Open a round. Returns what the ranks ask of this one. `where` is the user's line, if it may ask alone."""
+        contents = Contents(columns=encode_routes(routes))
         while True:
-            received = self._ask(LOOKING_UP, payloads, where)
+            received = self._ask(LOOKING_UP, contents, where)
             turn = self._begin_turn(received)
             if self.mesh.rank in turn.lookup_ranks:
-                return lookup_headers(turn, received)
+                return asked_routes(turn, received)
             self._serve(turn, received)
 
     def request(self, header: RequestHeader, where: str) -> None:
         """Return once `serve_requests` has served this rank."""
-        payloads = [encode(header)] * self.mesh.size
+        contents = Contents(encode(header))
         while True:
-            received = self._ask(REQUESTING, payloads, where)
+            received = self._ask(REQUESTING, contents, where)
             served_ranks = self._serve(self._begin_turn(received), received)
             if self.mesh.rank in served_ranks:
                 return
 
     def open_all_gather(self, block: int, where: str | None) -> None:
         """Return once every rank is about to all-gather that dense block, for itself or through `serve_block`."""
-        payloads = [[block]] * self.mesh.size
+        contents = Contents([block])
         while True:
-            received = self._ask(GATHERING, payloads, where)
+            received = self._ask(GATHERING, contents, where)
             turn = self._begin_turn(received)
             if turn.block == block:
                 return
             self._serve(turn, received)
 
-    def _ask(self, point: str, payloads: Payloads, where: str | None) -> ReceivedHeaders:
+    def _ask(self, point: str, contents: Contents, where: str | None) -> ReceivedHeaders:
         if where is None or self.link.connections is None:
-            return self._exchange(point, payloads)
+            return self._exchange(point, contents)
         # Only the header is watched. While a request is served, the others may rightly wait for this rank's part.
         with self.link.connections.asking(self._complaint(f"at {where}")):
-            return self._exchange(point, payloads)
+            return self._exchange(point, contents)
 
     def _complaint(self, where: str) -> str:
         return (
@@ -153,11 +167,11 @@ class Channel:
 
         `join_meanwhile` has other points at which ranks may be, and for each a function that joins them there.
         """
-        self._meet(point, None, join_meanwhile or {})
+        self._meet(point, _NO_CONTENTS, join_meanwhile or {})
 
     def are_all_at(self, point: str, others: Iterable[str]) -> bool:
         """`exchange_headers`, where ranks may also wait at one of the `others`. Returns whether none does."""
-        points = set(self._serve_until_none_asks(point, None).points)
+        points = self._serve_until_none_asks(point, _NO_CONTENTS).points
         allowed = {point_code(name) for name in (point, *others)}
         if not points <= allowed:
             raise self._out_of_step(point)
@@ -165,18 +179,25 @@ class Channel:
 
     def all_gather_headers(self, point: str, header: Header) -> list[Header]:
         """`exchange_headers`, with the same contents for every rank. Returns each rank's."""
-        payloads = self._meet(point, [encode(header)] * self.mesh.size, {})
-        return [decode(type(header), payload) for payload in payloads]
+        return self._meet(point, Contents(encode(header)), {}).decode_each(type(header), slice(None))
+
+    def distinct_headers(self, point: str, header: Header) -> list[Header]:
+        """`all_gather_headers` without the repeats, which mostly leaves one."""
+        return self._meet(point, Contents(encode(header)), {}).decode_distinct(type(header))
+
+    def all_to_all_words(self, point: str, contents: Contents) -> np.ndarray:
+        """`exchange_headers`, with contents for each rank. Returns each one's for this rank, as [ranks, words]."""
+        return self._meet(point, contents, {}).contents
 
     def all_to_all_headers(self, point: str, headers: Sequence[Header]) -> list[Header]:
-        """`exchange_headers`, with contents for each rank. Returns what each has for this one."""
-        payloads = self._meet(point, [encode(header) for header in headers], {})
-        return [decode(type(headers[0]), payload) for payload in payloads]
+        """`all_to_all_words`, for a typed header to each rank."""
+        rows = [[len(words), *words] for words in map(encode, headers)]
+        received = self.all_to_all_words(point, Contents(columns=list(zip_longest(*rows, fillvalue=0))))
+        return [decode(type(headers[0]), words[:length]) for length, *words in received.tolist()]
 
     def all_gather_int(self, point: str, value: int) -> list[int]:
         """Every rank's `value`."""
-        payloads = self._meet(point, [[value]] * self.mesh.size, {})
-        return [payload[0] for payload in payloads]
+        return self.all_to_all_words(point, Contents([value]))[:, 0].tolist()
 
     def all_gather_object(self, point: str, value: T) -> list[T]:
         """Every rank's picklable `value`."""
@@ -196,11 +217,11 @@ class Channel:
         """Every rank's `value` on rank 0, and nothing on the others. For ranks that have just exchanged a header."""
         return objects.gather(self.link, point, value)
 
-    def _meet(self, point: str, payloads: Payloads | None, duties: Duties) -> Payloads:
+    def _meet(self, point: str, contents: Contents, duties: Duties) -> ReceivedHeaders:
         while True:
-            received = self._serve_until_none_asks(point, payloads)
-            if len(set(received.points)) == 1:
-                return received.payloads
+            received = self._serve_until_none_asks(point, contents)
+            if len(received.points) == 1:
+                return received
             due = [duty for other, duty in duties.items() if point_code(other) in received.points]
             if not due:
                 raise self._out_of_step(point)
@@ -216,20 +237,20 @@ class Channel:
 
     # Answering
 
-    def _serve_until_none_asks(self, point: str, payloads: Payloads | None) -> ReceivedHeaders:
-        received = self._exchange(point, payloads)
+    def _serve_until_none_asks(self, point: str, contents: Contents) -> ReceivedHeaders:
+        received = self._exchange(point, contents)
         while not ASKING_CODES.isdisjoint(received.points):
             self._serve(self._begin_turn(received), received)
-            received = self._exchange(point, payloads)
-        if len(set(received.points)) == 1 and not self._is_serving_requests:  # all ranks have caught up
+            received = self._exchange(point, contents)
+        if len(received.points) == 1 and not self._is_serving_requests:  # all ranks have caught up
             self.clock = 0
             self.turn = (self.turn[0] + 1, 0)
             if self.link.connections is not None:
                 self.link.connections.counter.note_meeting()
         return received
 
-    def _exchange(self, point: str, payloads: Payloads | None) -> ReceivedHeaders:
-        received = exchange_once(self.link, point, payloads, self.clock, self.own_signals)
+    def _exchange(self, point: str, contents: Contents) -> ReceivedHeaders:
+        received = exchange_once(self.link, point, contents, self.clock, self.own_signals)
         self.shared_signals |= received.signals
         self.data_group = self.mesh.data_group
         if received.has_uneven_collectives and not ASKING_CODES.isdisjoint(received.points):
@@ -251,7 +272,7 @@ class Channel:
         """Returns the ranks whose requests were served."""
         assert self.serve_lookups is not None and self.serve_requests is not None
         if turn.lookup_ranks:
-            self.serve_lookups(lookup_headers(turn, received))
+            self.serve_lookups(asked_routes(turn, received))
             return ()
         if turn.block is not None:
             assert self.serve_block is not None

@@ -29,11 +29,13 @@ from torch.distributed import ProcessGroup
 
 from lightning_shard import compat
 from lightning_shard.comm.collective_counts import CollectiveCounter, Counts, place_of_wait
+from lightning_shard.comm.headers import LongestHeader
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.sockets import HostSockets
 from lightning_shard.tensors import devices
 
 _POLL = 0.4  # seconds between looks at the store
+_MOST_LOOKS = 400  # that all ranks together take in that time. With more ranks, each looks less often
 _PATIENCE = 5  # polls before a rank says that it is asking, and twice that before another gives up on it
 _UNUSED_TAG = 1 << 20
 
@@ -66,6 +68,7 @@ class Connections:
             dist.broadcast_object_list(attempt, 0, group=self.control)
         self.name = f"lightning_shard/{attempt[0]}"
         self.sockets = HostSockets.connect(self.control, self.name) if may_use_sockets else None
+        self.longest_header = LongestHeader()
         self.closed = False
         self._cause = ""  # the failures that were known when they were closed
         self._settled = 0  # failures that all ranks have heard of with the connections intact
@@ -109,10 +112,14 @@ class Connections:
     def _key(self) -> str:
         return f"{self.name}/failure/{self._settled}"
 
+    @property
+    def _poll_seconds(self) -> float:
+        return _POLL * max(1, self.control.size() / _MOST_LOOKS)
+
     def _notices(self, key: str) -> list[Notice]:
         if not self.store.check([key]):
             return []
-        return [Notice(*json.loads(line)) for line in self.store.get(key).splitlines()]
+        return [Notice(*json.loads(line)) for line in self.store.get(key).splitlines() if line]
 
     def close(self) -> str:
         """End every wait of this rank and tell the others to do so. Returns the ranks' failures, if any are known."""
@@ -129,7 +136,7 @@ class Connections:
                 self.post("", closing=True)
                 # Let the others read the notices first. The store may end with this process, and NCCL's watchdog kills
                 # a process, without our message, if it finds a peer gone.
-                time.sleep(2 * _POLL)
+                time.sleep(2 * self._poll_seconds)
             elif not self._is_gloo:
                 # A collective that starts during the abort can kill the process. `closed` stops the package's next one,
                 # and this lets one that is already past that check be queued first.
@@ -174,13 +181,16 @@ class Connections:
         """`thread` is the one that runs the Trainer."""
         publisher = _WaitPublisher(self)
         detector = _DeadlockDetector(self, thread)
-        while not stop.wait(_POLL) and not self.closed:
+        while not stop.wait(self._poll_seconds) and not self.closed:
             started = self.collectives  # before the key is read, or the count could be from after `settle`
             key = self._key
             try:
+                publisher.poll(key)
+                if not self.store.check([key]):  # which is all that a healthy run asks of the store
+                    detector.reset()
+                    continue
                 is_blocked = any(notice.closing or notice.collectives < started for notice in self._notices(key))
-                publisher.poll(f"{key}/asking")
-                if detector.poll(f"{key}/asking"):
+                if detector.poll(key):
                     is_blocked = True
             except RuntimeError:  # the store has gone, and so has rank 0 or its launcher
                 is_blocked = True
@@ -201,10 +211,13 @@ class _WaitPublisher:
         was_published = self._polls >= _PATIENCE
         self._polls = self._polls + 1 if question and question is self._question else 0
         self._question = question
+        store = self._connections.store
+        if self._polls == _PATIENCE:
+            store.append(key, "\n")  # the others look no further until that key exists
         if self._polls >= _PATIENCE:
-            self._connections.store.set(key, json.dumps([question, self._connections.counter.now()]))
+            store.set(f"{key}/asking", json.dumps([question, self._connections.counter.now()]))
         elif was_published:
-            self._connections.store.set(key, "")
+            store.set(f"{key}/asking", "")
 
 
 class _DeadlockDetector:
@@ -216,14 +229,17 @@ class _DeadlockDetector:
         self._place: object = None  # where that thread was waiting at the last poll
         self._polls = 0  # for which this rank has been stuck
 
+    def reset(self) -> None:
+        self._place = None
+        self._polls = 0
+
     def poll(self, key: str) -> bool:
         """Whether it is time to give up. The other rank's complaint is then posted as the cause."""
         store = self._connections.store
         counter = self._connections.counter
-        published = store.get(key) if store.check([key]) else b""
+        published = store.get(f"{key}/asking") if store.check([f"{key}/asking"]) else b""
         if not published or self._connections.question:
-            self._place = None
-            self._polls = 0
+            self.reset()
             return False
         complaint, their_counts = json.loads(published)
         groups_ahead = counter.now().ahead_of(Counts(*their_counts))

@@ -1,23 +1,20 @@
 """How a typed header becomes the integers that travel, and back.
 
-A header is a `NamedTuple`. Each field is an `int`, a `bool` or an `IntEnum`, or a `Sequence` of integers or of
-`NamedTuple`s of integers. A sequence is sent after its length, unless it is the last field.
+A header is a `NamedTuple`. Each field is an `int`, a `bool` or an `IntEnum`, or a `Sequence` of integers. A sequence
+is sent after its length, unless it is the last field.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import chain
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 Header = TypeVar("Header", bound=tuple[object, ...])
 
 
 class _Field(NamedTuple):
-    item_class: Callable[..., object]
-    item_length: int  # the integers in one item
-    is_sequence: bool
+    number_class: Callable[[int], object] | None  # None for a sequence
     is_last: bool
 
 
@@ -27,9 +24,7 @@ def _fields_of(header_class: type) -> list[_Field]:
     fields = []
     for position, annotation in enumerate(annotations, start=1):
         is_sequence = get_origin(annotation) is Sequence
-        item_class = get_args(annotation)[0] if is_sequence else annotation
-        item_length = 1 if issubclass(item_class, int) else len(item_class._fields)
-        fields.append(_Field(item_class, item_length, is_sequence, is_last=position == len(annotations)))
+        fields.append(_Field(None if is_sequence else annotation, is_last=position == len(annotations)))
     return fields
 
 
@@ -37,15 +32,12 @@ def encode(header: tuple[Any, ...]) -> list[int]:
     header_class: type = type(header)
     integers: list[int] = []
     for field, value in zip(_fields_of(header_class), header, strict=True):
-        if not field.is_sequence:
+        if field.number_class is not None:
             integers.append(value)
-            continue
-        if not field.is_last:
-            integers.append(len(value))
-        if field.item_class is int:
-            integers.extend(value)
+        elif field.is_last:
+            integers += value
         else:
-            integers.extend(chain.from_iterable(value))
+            integers += len(value), *value
     return integers
 
 
@@ -53,22 +45,13 @@ def decode(header_class: type[Header], integers: Sequence[int]) -> Header:
     values: list[object] = []
     position = 0
     for field in _fields_of(header_class):
-        if not field.is_sequence:
-            values.append(field.item_class(integers[position]))
+        if field.number_class is not None:
+            values.append(field.number_class(integers[position]))
             position += 1
-            continue
-        if field.is_last:
-            stop = len(integers)
+        elif field.is_last:
+            values.append(integers[position:])
         else:
-            stop = position + 1 + integers[position] * field.item_length
-            position += 1
-        values.append(_decode_items(field, integers[position:stop]))
-        position = stop
+            start = position + 1
+            position = start + integers[position]
+            values.append(integers[start:position])
     return header_class(*values)  # type: ignore[arg-type]
-
-
-def _decode_items(field: _Field, integers: Sequence[int]) -> Sequence[object]:
-    if field.item_class is int:
-        return integers
-    starts = range(0, len(integers), field.item_length)
-    return [field.item_class(*integers[start : start + field.item_length]) for start in starts]

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from lightning_shard.comm import objects
+from lightning_shard.comm.headers import Contents
 from lightning_shard.comm.link import Link, RankError
 from lightning_shard.tensors.devices import takes_cpu_path
 
@@ -48,7 +49,7 @@ class FailureReporter:
         link.connections.post(message)
         if not link.is_mid_exchange:
             with suppress(RuntimeError):
-                link.send_headers(link.headers, FAILED, 0, None, patience)
+                link.send_headers(link.headers, FAILED, 0, Contents(), patience)
                 share_failures(link, message)
                 return
         link.connections.close()

@@ -20,11 +20,17 @@ from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.sockets import Exchange, HostSockets
 from lightning_shard.tuning import Poller
 
-Payloads = Sequence[Sequence[int]]  # an encoded header for each rank: see `encoding.py`
-
 MOST_DIRECT = 32  # ranks
-# A header begins with the sender's point, its status, the length of this payload, and that of its longest to any rank.
-FIXED_WORDS = 4
+FIXED_WORDS = 3  # a header begins with the sender's point, its status, and the length of its contents
+_MOST_KEPT_WORDS = 512  # longer headers always take a second exchange
+_KEPT_FOR = 32  # exchanges
+
+
+class Contents(NamedTuple):
+    """What a rank's headers say after their fixed words. See `encoding.py`."""
+
+    shared: Sequence[int] = ()  # the same for every receiver
+    columns: Sequence[Sequence[int]] = ()  # each has one more word for each receiver
 
 
 class Bundle(NamedTuple):
@@ -35,8 +41,25 @@ class Bundle(NamedTuple):
 
 
 def header_length(ranks: int) -> int:
-    """In words. A longer message takes a second exchange."""
+    """In words, unless longer ones have been needed lately."""
     return 64 if ranks <= MOST_DIRECT else 18
+
+
+class LongestHeader:
+    """The longest recent header. One that did not fit took a second exchange, which the next like it is spared.
+
+    Both ends must know a header's length beforehand. All ranks see the same exchanges, so they agree on this.
+    """
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._age = 0  # the exchanges since one was that long
+
+    def note(self, length: int) -> None:
+        self._age += 1
+        if length <= _MOST_KEPT_WORDS and (length >= self.length or self._age > _KEPT_FOR):
+            self.length = length
+            self._age = 0
 
 
 def relay_hops(ranks: int) -> list[list[Bundle]]:
@@ -50,7 +73,7 @@ def relay_hops(ranks: int) -> list[list[Bundle]]:
         digits = distances // unit % radix
         bundles = [Bundle(digit * unit, distances[digits == digit]) for digit in range(1, radix)]
         hops.append([bundle for bundle in bundles if len(bundle.distances)])
-    return hops
+    return [hop for hop in hops if hop]
 
 
 def header_cost(ranks: int, length: int | None = None) -> tuple[int, int]:
@@ -67,7 +90,7 @@ class Headers:
     def __init__(self, mesh: Mesh, length: int, sockets: HostSockets | None = None) -> None:
         self._mesh = mesh
         self._sockets = sockets
-        self._hops = relay_hops(mesh.size)
+        self._hops = [_Hop(mesh, tag, bundles, length) for tag, bundles in enumerate(relay_hops(mesh.size))]
         self.length = length
         _, self.nbytes = header_cost(mesh.size, length)
         self._outgoing = np.zeros((mesh.size, length), dtype=np.int64)
@@ -78,19 +101,21 @@ class Headers:
         # It is kept when it has finished, or gloo's thread would free its tensors, which aborts an exiting Python.
         self._work: Exchange | _Relay | dist.Work | None = None
 
-    def start(self, code: int, status: int, payloads: Payloads | None, timeout: timedelta) -> None:
-        """Payloads that do not fit are cut short. The fixed words tell the receiver so."""
-        if payloads is None:
-            self._outgoing[:, :FIXED_WORDS] = code, status, 0, 0
+    def start(self, code: int, status: int, contents: Contents, timeout: timedelta) -> None:
+        """Contents that do not fit are left out, as their length tells the receiver. Unused words are zero."""
+        shared, columns = contents
+        length = len(shared) + len(columns)
+        self._outgoing.fill(0)
+        if FIXED_WORDS + length > self.length:
+            self._outgoing[:, :FIXED_WORDS] = code, status, length
         else:
-            longest = max(map(len, payloads))
-            room = self.length - FIXED_WORDS
-            for rank, payload in enumerate(payloads):
-                header = [code, status, len(payload), longest, *payload[:room]]
-                self._outgoing[rank, : len(header)] = header
+            first_column = FIXED_WORDS + len(shared)
+            self._outgoing[:, :first_column] = code, status, length, *shared
+            if columns:
+                self._outgoing.T[first_column : FIXED_WORDS + length] = columns
 
         if self._hops:
-            self._work = _Relay(self._mesh, self._hops, self._outgoing, timeout)
+            self._work = _Relay(self._mesh.rank, self._hops, self._outgoing, timeout)
         elif self._sockets is not None:
             self._work = Exchange(self._sockets, *self._rows, timeout)
             self._incoming[self._mesh.rank] = self._outgoing[self._mesh.rank]
@@ -115,36 +140,49 @@ class Headers:
         return self._incoming
 
 
+class _Hop:
+    """The messages of one hop, with the memory that they are sent from and received in."""
+
+    def __init__(self, mesh: Mesh, tag: int, bundles: list[Bundle], length: int) -> None:
+        self._group = mesh.control_group
+        self._tag = tag
+        self._distances = np.concatenate([bundle.distances for bundle in bundles])
+        self._sent = np.empty((len(self._distances), length), dtype=np.int64)
+        self._received = np.empty_like(self._sent)
+        cuts = np.cumsum([len(bundle.distances) for bundle in bundles[:-1]], dtype=np.int64)
+        self._sends = []
+        self._receives = []
+        for bundle, sent, received in zip(
+            bundles, np.split(self._sent, cuts), np.split(self._received, cuts), strict=True
+        ):
+            self._sends.append(([_tensor(sent)], (mesh.rank + bundle.shift) % mesh.size))
+            self._receives.append(([_tensor(received)], (mesh.rank - bundle.shift) % mesh.size))
+
+    def pass_on(self, held: np.ndarray, timeout: timedelta) -> None:
+        """Replace the headers that travel in this hop with those that arrive."""
+        assert self._group is not None
+        self._sent[:] = held[self._distances]
+        works = [self._group.recv(tensors, peer, self._tag) for tensors, peer in self._receives]
+        works += [self._group.send(tensors, peer, self._tag) for tensors, peer in self._sends]
+        for work in works:
+            work.wait(timeout)
+        held[self._distances] = self._received
+
+
 class _Relay:
     """One exchange in hops."""
 
-    def __init__(self, mesh: Mesh, hops: list[list[Bundle]], outgoing: np.ndarray, timeout: timedelta) -> None:
-        self._mesh = mesh
+    def __init__(self, rank: int, hops: list[_Hop], outgoing: np.ndarray, timeout: timedelta) -> None:
+        self._rank = rank
         self._hops = hops
         self._timeout = timeout
-        self._held = np.roll(outgoing, -mesh.rank, axis=0)  # [ranks, length]: the headers on this rank, by distance
+        self._held = np.roll(outgoing, -rank, axis=0)  # [ranks, length]: the headers on this rank, by distance
 
     def finish(self) -> np.ndarray:
-        for tag, bundles in enumerate(self._hops):
-            self._hop(tag, bundles)
+        for hop in self._hops:
+            hop.pass_on(self._held, self._timeout)
         # The header of distance d has come from d ranks behind.
-        return np.roll(self._held[::-1], self._mesh.rank + 1, axis=0)
-
-    def _hop(self, tag: int, bundles: list[Bundle]) -> None:
-        mesh = self._mesh
-        assert mesh.control_group is not None
-        works = []
-        arrivals = []
-        for bundle in bundles:
-            sent = self._held[bundle.distances]
-            received = np.empty_like(sent)
-            works.append(mesh.control_group.recv([_tensor(received)], (mesh.rank - bundle.shift) % mesh.size, tag))
-            works.append(mesh.control_group.send([_tensor(sent)], (mesh.rank + bundle.shift) % mesh.size, tag))
-            arrivals.append(received)
-        for work in works:
-            work.wait(self._timeout)
-        for bundle, received in zip(bundles, arrivals, strict=True):
-            self._held[bundle.distances] = received
+        return np.roll(self._held[::-1], self._rank + 1, axis=0)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

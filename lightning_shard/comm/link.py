@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_shard.comm.connections import Connections
-from lightning_shard.comm.headers import Headers, Payloads, header_length
+from lightning_shard.comm.headers import Contents, Headers, header_length
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.compat import profiler_label
 from lightning_shard.tuning import Poller
@@ -52,19 +52,28 @@ class Link:
         self.bytes_sent = 0
         self.is_mid_exchange = False  # it stays set if an exception cuts an exchange short
         self.advice = ""  # is added to the explanation of a lost contact
-        sockets = connections.sockets if connections else None
-        self.headers = Headers(mesh, header_length(mesh.size), sockets)
+        self._least_length = header_length(mesh.size)
+        self._headers: Headers | None = None
+
+    @property
+    def headers(self) -> Headers:
+        """For the next exchange. Its length is kept with the connections, since ranks may meet on different links."""
+        assert self.connections is not None
+        length = max(self._least_length, self.connections.longest_header.length)
+        if self._headers is None or self._headers.length != length:
+            self._headers = Headers(self.mesh, length, self.connections.sockets)
+        return self._headers
 
     @property
     def broken(self) -> bool:
         return self.connections is not None and self.connections.closed
 
     def send_headers(
-        self, headers: Headers, point: str, status: int, payloads: Payloads | None, timeout: timedelta
+        self, headers: Headers, point: str, status: int, contents: Contents, timeout: timedelta
     ) -> np.ndarray:
         """Send a header to every rank, and wait for theirs. Returns them as [ranks, headers.length]."""
         with profiler_label("wait_for_headers"):
-            headers.start(point_code(point), status, payloads, timeout)
+            headers.start(point_code(point), status, contents, timeout)
             self.bytes_sent += headers.nbytes
             return headers.finish(self.poller)
 

@@ -17,11 +17,10 @@ from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.link import outside_inference
-from lightning_shard.tensors.arrays import cache_tensors, join
+from lightning_shard.comm.packing import ALIGNMENT, Packing, Sliced, packing_for
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.scratch import scratch
 
-ALIGNMENT = 16
 # Torch 2.13 has renamed this function.
 ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
@@ -49,8 +48,10 @@ def all_to_all(
     if channel.mesh.size == 1:
         return [list(outgoing[0])]
     messages = [[_bytes_of(tensor.to(channel.mesh.device)) for tensor in message] for message in outgoing]
-    sizes = [[spec.nbytes for spec in specs] for specs in expected]
-    incoming = _exchange_padded(channel, what, messages, sizes, None)
+    sent = Sliced([[piece.nbytes for piece in message] for message in messages], channel.mesh.device)
+    received = Sliced([[spec.nbytes for spec in specs] for specs in expected], channel.mesh.device)
+    buffer = _exchange_bytes(channel, what, sent.pack_pieces(messages), sent.sizes, received.sizes, None)
+    incoming = received.unpack_pieces(buffer)
     return [
         [piece.view(spec.dtype).view(spec.shape) for piece, spec in zip(pieces, specs, strict=True)]
         for pieces, specs in zip(incoming, expected, strict=True)
@@ -67,27 +68,28 @@ def all_to_all_split(
     """An all-to-all of tensors that are each cut along their first dimension, into so many rows for each rank.
 
     Returns the expected tensors, with the ranks' rows end to end. `meanwhile` is work to do while they travel.
-    The count of operators does not depend on the count of ranks.
     """
     if channel.mesh.size == 1:
         return [tensor for tensor, _ in outgoing]
-    # Sizes are in bytes, by tensor and then by rank.
-    sent_sizes = [_sizes(tensor.shape, tensor.dtype, counts) for tensor, counts in outgoing]
-    received_sizes = [_sizes(spec.shape, spec.dtype, counts) for spec, counts in expected]
-    sent = [_bytes_of(tensor) for tensor, _ in outgoing]
+    sent = _packing(outgoing, channel.mesh.size, channel.mesh.device)
+    buffer = sent.pack([_bytes_of(tensor) for tensor, _ in outgoing])
+    return _exchange_split(channel, what, buffer, sent.sizes, expected, meanwhile)
 
-    is_one_tensor = len(outgoing) == len(expected) == 1
-    if is_one_tensor and math.gcd(*sent_sizes[0], *received_sizes[0]) % ALIGNMENT == 0:
-        # It needs no padding, so it travels without a copy.
-        arrived = [_exchange_bytes(channel, what, sent[0], sent_sizes[0], received_sizes[0], meanwhile)]
-    else:
-        pieces = [data.split_with_sizes(sizes) for data, sizes in zip(sent, sent_sizes, strict=True)]
-        no_pieces = [()] * channel.mesh.size
-        pieces_by_rank = list(zip(*pieces, strict=True)) or no_pieces
-        sizes_by_rank = list(zip(*received_sizes, strict=True)) or no_pieces
-        arrived_by_rank = _exchange_padded(channel, what, pieces_by_rank, sizes_by_rank, meanwhile)
-        arrived = [join(pieces_of_tensor) for pieces_of_tensor in zip(*arrived_by_rank, strict=True)]
-    return [_from_bytes(data, spec) for data, (spec, _) in zip(arrived, expected, strict=True)]
+
+def all_gather_split(
+    channel: Channel, what: str, tensors: Sequence[Tensor], counts: Sequence[list[int]]
+) -> list[Tensor]:
+    """For each tensor, all ranks' rows end to end. `counts` has each tensor's count of rows on each rank."""
+    ranks = channel.mesh.size
+    if ranks == 1:
+        return list(tensors)
+    sent = _packing([(tensor, [tensor.shape[0]]) for tensor in tensors], 1, channel.mesh.device)
+    segment = sent.pack([_bytes_of(tensor) for tensor in tensors])
+    expected = [
+        (TensorSpec((sum(own), *tensor.shape[1:]), tensor.dtype), own)
+        for tensor, own in zip(tensors, counts, strict=True)
+    ]
+    return _exchange_split(channel, what, segment.expand(ranks, -1).flatten(), sent.sizes * ranks, expected, None)
 
 
 def all_gather(channel: Channel, what: str, part: Tensor) -> Tensor:
@@ -126,52 +128,22 @@ def _from_bytes(data: Tensor, spec: TensorSpec) -> Tensor:
     return data.view(spec.dtype).view(spec.shape)
 
 
-def _sizes(shape: Sequence[int], dtype: torch.dtype, counts: list[int]) -> list[int]:
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    return [count * row_bytes for count in counts]
+def _packing(split: Sequence[tuple[Tensor | TensorSpec, list[int]]], ranks: int, device: torch.device) -> Packing:
+    row_bytes = [math.prod(tensor.shape[1:]) * tensor.dtype.itemsize for tensor, _ in split]
+    return packing_for(row_bytes, [counts for _, counts in split], ranks, device)
 
 
-@cache_tensors
-def _paddings(device: torch.device) -> Sequence[Tensor]:
-    """Zero bytes, in a tensor of each length below the alignment."""
-    with torch.inference_mode(False):
-        return [torch.zeros(length, dtype=torch.uint8, device=device) for length in range(ALIGNMENT)]
-
-
-def _exchange_padded(
+def _exchange_split(
     channel: Channel,
     what: str,
-    messages: Sequence[Sequence[Tensor]],
-    expected_sizes: Sequence[Sequence[int]],
+    sent: Tensor,
+    sent_sizes: list[int],
+    expected: Sequence[tuple[TensorSpec, list[int]]],
     meanwhile: Callable[[], None] | None,
-) -> list[Sequence[Tensor]]:
-    """Send each rank its message, which is some pieces of bytes. Returns the pieces from each rank."""
-    paddings = _paddings(channel.mesh.device)
-    padded: list[Tensor] = []
-    sent_sizes = [0] * len(messages)
-    for rank, message in enumerate(messages):
-        for piece in message:
-            gap = -piece.nbytes % ALIGNMENT
-            padded += (piece, paddings[gap])
-            sent_sizes[rank] += piece.nbytes + gap
-
-    cuts: list[int] = []  # the length of each piece, and then that of its padding
-    received_sizes = [0] * len(expected_sizes)
-    for rank, sizes in enumerate(expected_sizes):
-        for size in sizes:
-            gap = -size % ALIGNMENT
-            cuts += (size, gap)
-            received_sizes[rank] += size + gap
-
-    sent = join(padded) if padded else paddings[0]
-    received = _exchange_bytes(channel, what, sent, sent_sizes, received_sizes, meanwhile)
-    pieces = received.split_with_sizes(cuts)[::2]
-    by_rank: list[Sequence[Tensor]] = []
-    start = 0
-    for sizes in expected_sizes:
-        by_rank.append(pieces[start : start + len(sizes)])
-        start += len(sizes)
-    return by_rank
+) -> list[Tensor]:
+    received = _packing(expected, channel.mesh.size, channel.mesh.device)
+    buffer = _exchange_bytes(channel, what, sent, sent_sizes, received.sizes, meanwhile)
+    return [_from_bytes(data, spec) for data, (spec, _) in zip(received.unpack(buffer), expected, strict=True)]
 
 
 def _exchange_bytes(

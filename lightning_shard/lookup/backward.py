@@ -6,15 +6,18 @@ other path, in `replica_gradients.py`. One header serves both.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.request_headers import RouteSize
+from lightning_shard.comm.encoding import decode, encode
+from lightning_shard.comm.headers import Contents
+from lightning_shard.comm.request_headers import decode_routes, encode_routes
 from lightning_shard.compat import plain_torch_functions, profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, gradient_dtype, label_routes, route_sizes, served_routes
@@ -40,11 +43,19 @@ class TableUse(NamedTuple):
 
 
 class GradientHeader(NamedTuple):
-    follows_last_round: bool  # just the last round's lookups have gradients. If so on all ranks, no key travels again
+    """The ranks' headers are combined by a bitwise or."""
+
+    has_new_routes: bool  # the lookups with gradients are not just the last round's, so all keys travel again
     has_direct_gradients: bool  # this rank has also computed with a table's `weight`
     uses: Sequence[int]  # a bit for each `TableUse` that has a gradient, 63 to an integer
-    replica_sizes: Sequence[int]  # see `ReplicaGradients.sizes`
-    routes: Sequence[RouteSize]
+
+
+class _Announced(NamedTuple):
+    """What the ranks have said of their gradients."""
+
+    union: GradientHeader
+    replica_sizes: np.ndarray  # [ranks, tables]: see `ReplicaGradients.sizes`
+    routes: np.ndarray  # [ranks, words]: see `decode_routes`
 
 
 class ForwardRecord(NamedTuple):
@@ -114,53 +125,51 @@ class BackwardPass:
                 for route in self._routes.values()
             ]
 
-    def _headers(self) -> list[GradientHeader]:
-        """One header for each rank."""
+    def _announce(self) -> _Announced:
+        """A collective: the exchange of headers."""
         use_bits = self._forward.use_bits
         bits = 0
         for lookup in self._recorded:
             bits |= 1 << use_bits[TableUse(lookup.table, lookup.is_by_key)]
         uses = [(bits >> start) & _FIELD_MASK for start in range(0, len(use_bits), _BITS_IN_A_FIELD)]
-        follows = self._routes is self._forward.last_round.routes
-        has_direct = self._collect_direct_gradients()
-        replica_sizes = self._replicas.sizes()
-        return [
-            GradientHeader(follows, has_direct, uses, replica_sizes, route_sizes(self._routes, rank))
-            for rank in self._channel.mesh.ranks
-        ]
+        has_new_routes = self._routes is not self._forward.last_round.routes
+        header = encode(GradientHeader(has_new_routes, self._collect_direct_gradients(), uses))
+        shared = header + self._replicas.sizes()
+        words = self._channel.all_to_all_words(_WHAT, Contents(shared, encode_routes(route_sizes(self._routes))))
+        union = decode(GradientHeader, np.bitwise_or.reduce(words[:, : len(header)]).tolist())
+        return _Announced(union, words[:, len(header) : len(shared)], words[:, len(shared) :])
 
     def send(self) -> Delivered:
         """A collective. Send the gradients to the rows' owners, and keep those that arrive for the optimizer."""
         with plain_torch_functions(), torch.no_grad():
             if self._rows is None:
                 self._pack()
-            received = self._channel.all_to_all_headers(_WHAT, self._headers())
-            uses = self._uses_on_any_rank(received)
-            arrived = self._exchange(received) if uses else {}
+            announced = self._announce()
+            uses = self._uses_in(announced.union)
+            arrived = self._exchange(announced) if uses else {}
             with profiler_label("accumulate"):
                 self._accumulate(uses, arrived)
             used = [use.table for use in uses]
             if self._replicas.tables:
-                used += self._replicas.reduce(self._channel, [header.replica_sizes for header in received])
+                used += self._replicas.reduce(self._channel, announced.replica_sizes)
         for table in used:
             table.gradient.mark_received()
         used_by_key = [use.table for use in uses if use.by_key]
-        return Delivered(used_by_key, any(header.has_direct_gradients for header in received))
+        return Delivered(used_by_key, announced.union.has_direct_gradients)
 
-    def _uses_on_any_rank(self, received: Iterable[GradientHeader]) -> list[TableUse]:
+    def _uses_in(self, header: GradientHeader) -> list[TableUse]:
         bits = 0
-        for header in received:
-            for position, field in enumerate(header.uses):
-                bits |= field << (position * _BITS_IN_A_FIELD)
+        for position, field in enumerate(header.uses):
+            bits |= field << (position * _BITS_IN_A_FIELD)
         return [use for use, bit in self._forward.use_bits.items() if (bits >> bit) & 1]
 
-    def _exchange(self, received: Sequence[GradientHeader]) -> dict[RowStore, list[RowGradients]]:
+    def _exchange(self, announced: _Announced) -> dict[RowStore, list[RowGradients]]:
         """The all-to-all. Returns the gradients for this rank's slots. Those for keys go to their store's index."""
         forward = self._forward
         # If every rank follows the last round, the owners still have the keys. Otherwise those travel again.
-        with_keys = not all(header.follows_last_round for header in received)
+        with_keys = announced.union.has_new_routes
         if with_keys:
-            requests = served_routes([header.routes for header in received], forward.stores)
+            requests = served_routes(decode_routes(announced.routes), forward.stores)
         else:
             requests = forward.last_round.requests
 

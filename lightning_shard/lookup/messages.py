@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_shard.comm import wire
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.request_headers import RouteSize
+from lightning_shard.comm.request_headers import RouteSizes
 from lightning_shard.lookup.routed_ids import KINDS, RoutedIds, RouteKind
 from lightning_shard.store.base import FoundSlots, RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
@@ -43,13 +43,8 @@ def label_routes(routes: Sequence[RoutedIds], stores: Sequence[RowStore]) -> dic
     return dict(sorted(labelled.items()))
 
 
-def route_sizes(routes: Mapping[int, RoutedIds], rank: int) -> list[RouteSize]:
-    """Of the routes that have something for `rank`."""
-    return [
-        RouteSize(label, route.key_counts[rank], route.row_counts[rank])
-        for label, route in routes.items()
-        if route.row_counts[rank]
-    ]
+def route_sizes(routes: Mapping[int, RoutedIds]) -> list[RouteSizes]:
+    return [RouteSizes(label, route.key_counts, route.row_counts) for label, route in routes.items()]
 
 
 @dataclass
@@ -100,18 +95,13 @@ class ServedRoute:
         return RowGradients(self.slots, gradients, bag_of_slot, self.per_sample_weights, self.order)
 
 
-def served_routes(sizes_by_rank: Sequence[Sequence[RouteSize]], stores: Sequence[RowStore]) -> dict[int, ServedRoute]:
+def served_routes(asked: Sequence[RouteSizes], stores: Sequence[RowStore]) -> dict[int, ServedRoute]:
     """What this rank is asked, by label."""
-    ranks = len(sizes_by_rank)
-    requests: dict[int, ServedRoute] = {}
-    for rank, sizes in enumerate(sizes_by_rank):
-        for label, keys, rows in sizes:
-            if label not in requests:
-                store_number, kind_code = divmod(label, len(KINDS))
-                requests[label] = ServedRoute(stores[store_number], KINDS[kind_code], [0] * ranks, [0] * ranks)
-            requests[label].key_counts[rank] = keys
-            requests[label].row_counts[rank] = rows
-    return dict(sorted(requests.items()))
+    requests = {}
+    for label, key_counts, row_counts in asked:
+        store_number, kind_code = divmod(label, len(KINDS))
+        requests[label] = ServedRoute(stores[store_number], KINDS[kind_code], key_counts, row_counts)
+    return requests
 
 
 class Message:

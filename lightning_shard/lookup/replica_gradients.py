@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from lightning_shard.comm import wire
@@ -24,7 +25,7 @@ from lightning_shard.tensors.arrays import join
 _WHAT = "the gradients of data-parallel tables"
 # A table's size in the header is its count of rows with a gradient, or one of these.
 _UNUSED = -1
-_DENSE = -2
+_DENSE = -2  # below all others, so that the least of the ranks' sizes shows it
 
 
 class ReplicaGradients:
@@ -71,24 +72,28 @@ class ReplicaGradients:
             return sum(len(slots) for slots, _ in self._rows[table])
         return _UNUSED
 
-    def reduce(self, channel: Channel, sizes_by_rank: Sequence[Sequence[int]]) -> list[Table]:
-        """A collective. Returns the tables that any rank had a gradient for."""
+    def reduce(self, channel: Channel, sizes: np.ndarray) -> list[Table]:
+        """A collective. `sizes` is [ranks, tables]. Returns the tables that any rank had a gradient for."""
+        counts = np.maximum(sizes, 0)
+        smallest = sizes.min(0).tolist()
+        largest = sizes.max(0).tolist()
+        totals = counts.sum(0).tolist()
         dense: list[Table] = []
-        sparse: dict[Table, list[int]] = {}
-        for table, sizes in zip(self.tables, zip(*sizes_by_rank, strict=True), strict=True):
-            if set(sizes) == {_UNUSED}:
+        sparse: dict[Table, int] = {}  # with each one's place in `sizes`
+        for place, table in enumerate(self.tables):
+            if smallest[place] == largest[place] == _UNUSED:
                 continue
-            counts = [max(size, 0) for size in sizes]
-            table.gradient.is_dense_in_torch |= _DENSE in sizes
-            is_cheaper_whole = sum(counts) > 2 * table.rows  # an all-reduce sends each row twice
-            if _DENSE in sizes or (is_cheaper_whole and not table.rule.moves_rows_without_gradient):
+            is_dense = smallest[place] == _DENSE
+            table.gradient.is_dense_in_torch |= is_dense
+            is_cheaper_whole = totals[place] > 2 * table.rows  # an all-reduce sends each row twice
+            if is_dense or (is_cheaper_whole and not table.rule.moves_rows_without_gradient):
                 dense.append(table)
             else:
-                sparse[table] = counts
+                sparse[table] = place
         if dense:
             self._reduce_dense(channel, by_store(dense))
         if sparse:
-            self._reduce_sparse(channel, sparse)
+            self._reduce_sparse(channel, sparse, counts)
         return [*sparse, *dense]
 
     def _own_rows(self, store: RowStore, tables: Iterable[Table]) -> tuple[Tensor, Tensor]:
@@ -118,18 +123,15 @@ class ReplicaGradients:
                 part.add_(self._dense[table])
         return block
 
-    def _reduce_sparse(self, channel: Channel, counts: dict[Table, list[int]]) -> None:
-        """Every rank sends its rows to every other. `counts` has each rank's count of them for each table."""
-        stores = by_store(counts)
+    def _reduce_sparse(self, channel: Channel, places: dict[Table, int], counts: np.ndarray) -> None:
+        """Every rank sends its rows to every other. `counts` is [ranks, tables], in which tables have these places."""
+        stores = by_store(places)
         message: list[Tensor] = []  # for each store, slots and then gradients
-        expected: list[list[wire.TensorSpec]] = [[] for _ in channel.mesh.ranks]
+        message_counts: list[list[int]] = []
         for store, tables in stores.items():
-            own = self._own_rows(store, tables)
-            message += own
-            for rank, specs in enumerate(expected):
-                count = sum(counts[table][rank] for table in tables)
-                specs += [wire.TensorSpec((count, *tensor.shape[1:]), tensor.dtype) for tensor in own]
-        by_rank = wire.all_to_all(channel, _WHAT, [message] * channel.mesh.size, expected)
-        arrived = [join(pieces) for pieces in zip(*by_rank, strict=True)]
+            message += self._own_rows(store, tables)
+            rows_by_rank = counts.take([places[table] for table in tables], axis=1).sum(1).tolist()
+            message_counts += rows_by_rank, rows_by_rank
+        arrived = wire.all_gather_split(channel, _WHAT, message, message_counts)
         for (store, tables), slots, rows in zip(stores.items(), arrived[0::2], arrived[1::2], strict=True):
             self._unsummed.add(store, tables, [RowGradients(slots, rows)], 1 / channel.mesh.size, has_padding=False)

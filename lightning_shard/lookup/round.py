@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.request_headers import LookupHeader
+from lightning_shard.comm.request_headers import RouteSizes
 from lightning_shard.compat import profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, ServedRoute, label_routes, route_sizes, row_dtype, served_routes
@@ -53,13 +53,13 @@ class Round:
             sharded = [route for route in self.routes if not route.store.kind.replicated]
             self._outgoing = label_routes(sharded, self._stores)
 
-    def headers(self) -> list[LookupHeader]:
-        """One for each rank."""
-        return [LookupHeader(route_sizes(self._outgoing, rank)) for rank in self._channel.mesh.ranks]
+    def headers(self) -> list[RouteSizes]:
+        """What this rank asks of the owners."""
+        return route_sizes(self._outgoing)
 
-    def send_ids(self, received: Sequence[LookupHeader]) -> None:
-        """A collective. `received` has each rank's header for this one."""
-        self._served = served_routes([header.routes for header in received], self._stores)
+    def send_ids(self, received: Sequence[RouteSizes]) -> None:
+        """A collective. `received` has what the ranks ask of this one."""
+        self._served = served_routes(received, self._stores)
         with profiler_label("send_ids"):
             message = Message(self._channel, "the ids of a lookup")
             for route in self._outgoing.values():

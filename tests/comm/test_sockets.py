@@ -15,7 +15,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_shard.comm import sockets
-from lightning_shard.comm.headers import Headers
+from lightning_shard.comm.headers import Contents, Headers
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.comm.sockets import Exchange, HostSockets
 from lightning_shard.tuning import Poller
@@ -101,7 +101,7 @@ def endings(name):
         with pytest.raises(dist.DistError, match=r"Timed out .* ranks \[1\]"):
             exchange(late, seconds=0.05)
         headers = Headers(Mesh(size=2), 4, late)
-        headers.start(0, 0, None, timedelta(seconds=1))
+        headers.start(0, 0, Contents(), timedelta(seconds=1))
         signalled = chain([KeyboardInterrupt], repeat(False))  # just after it has read the peer's header
         with mock.patch.object(Exchange, "is_completed", side_effect=signalled), pytest.raises(KeyboardInterrupt):
             headers.finish(Poller())

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import lightning_shard
 from lightning_shard import Reshard
-from lightning_shard.comm import wire
+from lightning_shard.comm import packing, wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from tests.models import Zoo, fit
@@ -133,7 +133,12 @@ def dealt(seed, sender):
     return tensors
 
 
-def deals():
+def deals(sliced_on):
+    with mock.patch.object(packing, "MOST_SLICED", 8 if rank() in sliced_on else 0):
+        deal_and_gather()
+
+
+def deal_and_gather():
     channel = Channel(Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60)))
     spy = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
     for seed in range(60):
@@ -149,9 +154,16 @@ def deals():
         torch.testing.assert_close(arrived, wanted, atol=0, rtol=0)
         assert not any(address % 16 for address in ADDRESSES["all_to_all_single"](*collective.call_args.args))
 
+        by_tensor = list(zip(*(dealt(seed, sender) for sender in range(world())), strict=True))
+        counts = [[len(tensor) for tensor, _ in senders] for senders in by_tensor]
+        gathered = wire.all_gather_split(channel, "a test", [tensor for tensor, _ in dealt(seed, rank())], counts)
+        wanted = [torch.cat([tensor for tensor, _ in senders]) for senders in by_tensor]
+        torch.testing.assert_close(gathered, wanted, atol=0, rtol=0)
 
-def test_rows_dealt_to_the_ranks_arrive_in_rank_order_from_aligned_segments(ranks):
-    ranks(3).run(deals)
+
+@pytest.mark.parametrize("sliced_on", [(0, 1, 2), (1,), ()])
+def test_rows_dealt_to_the_ranks_arrive_in_rank_order_from_aligned_segments(ranks, sliced_on):
+    ranks(3).run(deals, sliced_on)
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -6,18 +6,19 @@ other path, in `replica_gradients.py`. One header serves both.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.encoding import decode, encode
 from lightning_shard.comm.headers import Contents
-from lightning_shard.comm.request_headers import decode_routes, encode_routes
+from lightning_shard.comm.request_headers import RouteSizes, decode_routes, encode_routes
 from lightning_shard.compat import plain_torch_functions, profiler_label
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.messages import Message, gradient_dtype, label_routes, route_sizes, served_routes
@@ -25,21 +26,13 @@ from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.round import SavedRouting
 from lightning_shard.lookup.routed_ids import RoutedIds
 from lightning_shard.lookup.routing import route_ids
+from lightning_shard.lookup.uses import TableUses, UsedTables
 from lightning_shard.store.base import RowStore
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.table import Table, by_store
+from lightning_shard.store.table import Table
 from lightning_shard.store.unsummed import UnsummedGradients
 
 _WHAT = "the tables' gradients"
-_BITS_IN_A_FIELD = 63
-_FIELD_MASK = (1 << _BITS_IN_A_FIELD) - 1
-
-
-class TableUse(NamedTuple):
-    """A table, and whether it is looked up by key or by row."""
-
-    table: Table
-    by_key: bool
 
 
 class GradientHeader(NamedTuple):
@@ -47,15 +40,15 @@ class GradientHeader(NamedTuple):
 
     has_new_routes: bool  # the lookups with gradients are not just the last round's, so all keys travel again
     has_direct_gradients: bool  # this rank has also computed with a table's `weight`
-    uses: Sequence[int]  # a bit for each `TableUse` that has a gradient, 63 to an integer
+    uses: Sequence[int]  # see `TableUses.encode`
 
 
 class _Announced(NamedTuple):
     """What the ranks have said of their gradients."""
 
     union: GradientHeader
-    replica_sizes: np.ndarray  # [ranks, tables]: see `ReplicaGradients.sizes`
-    routes: np.ndarray  # [ranks, words]: see `decode_routes`
+    replica_sizes: ArrayLike  # [ranks, tables]: see `ReplicaGradients.sizes`
+    routes: Sequence[RouteSizes]  # that are to arrive here. They are given only if there are new ones
 
 
 class ForwardRecord(NamedTuple):
@@ -64,7 +57,7 @@ class ForwardRecord(NamedTuple):
     channel: Channel
     stores: Sequence[RowStore]
     wire_dtype: torch.dtype | None
-    use_bits: Mapping[TableUse, int]
+    uses: TableUses
     unsummed: UnsummedGradients
     last_round: SavedRouting
 
@@ -103,17 +96,21 @@ class BackwardPass:
         recorded[lookup] = gradient
         self._rows = None
 
-    def pack_after_autograd(self, _: Tensor) -> None:
-        """A hook on the loss.
+    def pack_after_autograd(self, _: object) -> None:
+        """A hook on the loss's node.
 
         The sums must be made before DDP's last callback, which writes to dense gradients that may alias recorded ones.
         """
-        compat.after_backward(self._pack)
+        compat.after_backward(self._pack_plainly)
+
+    def _pack_plainly(self) -> None:
+        with plain_torch_functions(), torch.no_grad():
+            self._pack()
 
     def _pack(self) -> None:
         """Sum the recorded gradients into one row for each row that was fetched."""
         forward = self._forward
-        with profiler_label("sum_gradients"), plain_torch_functions(), torch.no_grad():
+        with profiler_label("sum_gradients"):
             if self._recorded.keys() == set(forward.last_round.lookups):
                 self._routes = forward.last_round.routes
             else:
@@ -127,17 +124,21 @@ class BackwardPass:
 
     def _announce(self) -> _Announced:
         """A collective: the exchange of headers."""
-        use_bits = self._forward.use_bits
-        bits = 0
-        for lookup in self._recorded:
-            bits |= 1 << use_bits[TableUse(lookup.table, lookup.is_by_key)]
-        uses = [(bits >> start) & _FIELD_MASK for start in range(0, len(use_bits), _BITS_IN_A_FIELD)]
         has_new_routes = self._routes is not self._forward.last_round.routes
-        header = encode(GradientHeader(has_new_routes, self._collect_direct_gradients(), uses))
-        shared = header + self._replicas.sizes()
-        words = self._channel.all_to_all_words(_WHAT, Contents(shared, encode_routes(route_sizes(self._routes))))
+        own = GradientHeader(
+            has_new_routes, self._collect_direct_gradients(), self._forward.uses.encode(self._recorded)
+        )
+        replica_sizes = self._replicas.sizes()
+        routes = route_sizes(self._routes)
+        if self._channel.mesh.size == 1:
+            return _Announced(own, [replica_sizes], routes)
+
+        header = encode(own)
+        shared = header + replica_sizes
+        words = self._channel.all_to_all_words(_WHAT, Contents(shared, encode_routes(routes)))
         union = decode(GradientHeader, np.bitwise_or.reduce(words[:, : len(header)]).tolist())
-        return _Announced(union, words[:, len(header) : len(shared)], words[:, len(shared) :])
+        arriving = decode_routes(words[:, len(shared) :]) if union.has_new_routes else []
+        return _Announced(union, words[:, len(header) : len(shared)], arriving)
 
     def send(self) -> Delivered:
         """A collective. Send the gradients to the rows' owners, and keep those that arrive for the optimizer."""
@@ -145,23 +146,16 @@ class BackwardPass:
             if self._rows is None:
                 self._pack()
             announced = self._announce()
-            uses = self._uses_in(announced.union)
-            arrived = self._exchange(announced) if uses else {}
+            used = self._forward.uses.decode(announced.union.uses)
+            arrived = self._exchange(announced) if used.tables else {}
             with profiler_label("accumulate"):
-                self._accumulate(uses, arrived)
-            used = [use.table for use in uses]
+                self._accumulate(used, arrived)
+            tables = used.tables
             if self._replicas.tables:
-                used += self._replicas.reduce(self._channel, announced.replica_sizes)
-        for table in used:
+                tables = tables + self._replicas.reduce(self._channel, np.asarray(announced.replica_sizes))
+        for table in tables:
             table.gradient.mark_received()
-        used_by_key = [use.table for use in uses if use.by_key]
-        return Delivered(used_by_key, announced.union.has_direct_gradients)
-
-    def _uses_in(self, header: GradientHeader) -> list[TableUse]:
-        bits = 0
-        for position, field in enumerate(header.uses):
-            bits |= field << (position * _BITS_IN_A_FIELD)
-        return [use for use, bit in self._forward.use_bits.items() if (bits >> bit) & 1]
+        return Delivered(used.by_key, announced.union.has_direct_gradients)
 
     def _exchange(self, announced: _Announced) -> dict[RowStore, list[RowGradients]]:
         """The all-to-all. Returns the gradients for this rank's slots. Those for keys go to their store's index."""
@@ -169,7 +163,7 @@ class BackwardPass:
         # If every rank follows the last round, the owners still have the keys. Otherwise those travel again.
         with_keys = announced.union.has_new_routes
         if with_keys:
-            requests = served_routes(decode_routes(announced.routes), forward.stores)
+            requests = served_routes(announced.routes, forward.stores)
         else:
             requests = forward.last_round.requests
 
@@ -200,10 +194,9 @@ class BackwardPass:
                 arrived.setdefault(request.store, []).append(request.row_gradients(rows))
         return arrived
 
-    def _accumulate(self, uses: Sequence[TableUse], arrived: dict[RowStore, list[RowGradients]]) -> None:
+    def _accumulate(self, used: UsedTables, arrived: dict[RowStore, list[RowGradients]]) -> None:
         unsummed = self._forward.unsummed
-        unsummed.add_nothing([use.table for use in uses if use.table.store is None])
+        unsummed.add_nothing(used.elsewhere)
         scale = 1 / self._channel.mesh.size  # the loss is the mean of the ranks' losses
-        used_by_row = [use.table for use in uses if not use.by_key]
-        for store, tables in by_store(used_by_row).items():
+        for store, tables in used.by_row.items():
             unsummed.add(store, tables, arrived.get(store, []), scale, has_padding=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.request_headers import LookupHeader
+from lightning_shard.comm.request_headers import RouteSizes
 from lightning_shard.lookup.arguments import Lookup
-from lightning_shard.lookup.backward import BackwardPass, ForwardRecord, TableUse
+from lightning_shard.lookup.backward import BackwardPass, ForwardRecord
 from lightning_shard.lookup.call_sites import call_site
 from lightning_shard.lookup.replica_gradients import ReplicaGradients
 from lightning_shard.lookup.results import LookupQueue
 from lightning_shard.lookup.round import Round, SavedRouting
 from lightning_shard.lookup.routed_ids import RoutedIds
+from lightning_shard.lookup.uses import TableUses
 from lightning_shard.phase import Phase, Phases
 from lightning_shard.store.table import Table, stores_of
 from lightning_shard.store.unsummed import UnsummedGradients
@@ -34,9 +35,6 @@ class LookupEngine:
     def __init__(self, tables: Sequence[Table], channel: Channel, phases: Phases) -> None:
         self.tables = list(tables)
         self.weights = [table.weight for table in tables]
-        uses = [TableUse(table, by_key=False) for table in tables]
-        uses += [TableUse(table, by_key=True) for table in tables if not table.has_fixed_rows]
-        self.use_bits = {use: bit for bit, use in enumerate(uses)}  # see `GradientHeader.uses`
         self.unsummed = UnsummedGradients()
         self.wire_dtype: torch.dtype | None = None
         self.lazy = True  # lookups in a step wait, and share a round
@@ -61,6 +59,7 @@ class LookupEngine:
         """Drop what refers to earlier lookups, and take note of the tables' present stores."""
         scratch.release()
         self.stores = stores_of(self.tables)
+        self._uses = TableUses(self.tables)
         self.saved_routing = SavedRouting()
         self.replicated_tables = [table for table in self.tables if table.replicated]
         self.saved_replica_routes: list[RoutedIds] = []
@@ -93,14 +92,19 @@ class LookupEngine:
             round_.route([*queue.lookups, *replica_queue.lookups])
             if replica_queue.lookups:  # first, since serving the other ranks may change their weights
                 self._answer_replicas(replica_queue, round_)
-            where = None if self.phases.in_forward_or_evaluation else str(call_site())
             with self.channel.session():
-                received = self.channel.open_round(round_.headers(), where)
-                self._exchange(round_, received)
+                self._exchange(round_, self._open(round_))
             answers = round_.receive()
             queue.receive(answers)
         self.counts["lookups"] += len(queue.lookups)
         self._count_round(list(answers))
+
+    def _open(self, round_: Round) -> Sequence[RouteSizes] | None:
+        """Exchange the round's headers. Returns what the ranks ask of this one, or None if there is no other rank."""
+        if self.channel.mesh.size == 1:
+            return None
+        where = None if self.phases.in_forward_or_evaluation else str(call_site())
+        return self.channel.open_round(round_.headers(), where)
 
     def flush_replicas(self) -> None:
         """Answer the queued lookups in data-parallel tables."""
@@ -121,7 +125,7 @@ class LookupEngine:
         queue.receive(answers)
         self.saved_replica_routes = [route for route in answers if route.kind.differentiable]
 
-    def _serve(self, received: Sequence[LookupHeader]) -> None:
+    def _serve(self, received: Sequence[RouteSizes]) -> None:
         """Take part in a round without asking for anything."""
         with torch.no_grad():
             self._exchange(self._new_round(), received)
@@ -135,9 +139,12 @@ class LookupEngine:
             return nullcontext()
         return self.phases.entering(Phase.ROUND)
 
-    def _exchange(self, round_: Round, received: Sequence[LookupHeader]) -> None:
+    def _exchange(self, round_: Round, received: Sequence[RouteSizes] | None) -> None:
         with self.exchanging():
-            round_.send_ids(received)
+            if received is None:
+                round_.keep_ids()
+            else:
+                round_.send_ids(received)
             self.counts["rows_served"] += round_.serve()
         self.saved_routing = round_.saved_routing()
 
@@ -173,16 +180,20 @@ class LookupEngine:
     ) -> Iterator[BackwardPass]:
         """Around autograd's pass and the sending of its gradients. For the arguments, see `BackwardPass`."""
         record = ForwardRecord(
-            self.channel, self.stores, self.wire_dtype, self.use_bits, self.unsummed, self.saved_routing
+            self.channel, self.stores, self.wire_dtype, self._uses, self.unsummed, self.saved_routing
         )
         replicas = ReplicaGradients(self.replicated_tables, self.saved_replica_routes, self.unsummed)
         running = BackwardPass(record, replicas, is_one_pass, collect_direct_gradients)
         self.saved_routing = SavedRouting()
         self.saved_replica_routes = []
-        with ExitStack() as stack:
-            stack.enter_context(self.phases.entering(Phase.AUTOGRAD))
-            self.backward_pass = running
-            stack.callback(setattr, self, "backward_pass", None)
-            if loss.requires_grad:
-                stack.enter_context(loss.register_hook(running.pack_after_autograd))
-            yield running
+        hook = None
+        if loss.grad_fn is not None and (self.channel.mesh.size > 1 or not is_one_pass):  # or `send` packs in time
+            hook = loss.grad_fn.register_prehook(running.pack_after_autograd)
+        try:
+            with self.phases.entering(Phase.AUTOGRAD):
+                self.backward_pass = running
+                yield running
+        finally:
+            self.backward_pass = None
+            if hook is not None:
+                hook.remove()

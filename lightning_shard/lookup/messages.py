@@ -66,6 +66,14 @@ class ServedRoute:
     order: KeyOrder | None = None  # of `slots`
     found: FoundSlots | None = None  # for `table_keys`
 
+    @staticmethod
+    def of_own(route: RoutedIds) -> ServedRoute:
+        """On the only rank, where keys are slots."""
+        sizes = route.key_counts, route.row_counts
+        return ServedRoute(
+            route.store, route.kind, *sizes, route.keys, route.sent_lengths, route.sent_weights, route.table_keys
+        )
+
     def answer(self) -> Tensor:
         """[rows, width]: the rows that were asked for, or the sums of their bags."""
         assert self.slots is not None
@@ -152,7 +160,9 @@ class Message:
 
     def take_keys(self, served: ServedRoute) -> None:
         first_key = self._channel.mesh.rank * served.store.layout.stride  # that of this rank's slot 0
-        served.slots = self.take().to(torch.int64, copy=True).sub_(first_key)
+        served.slots = self.take().to(torch.int64, copy=True)
+        if first_key:
+            served.slots -= first_key
         if served.kind.by_key:
             served.table_keys = self.take()
         if served.kind.pooled:

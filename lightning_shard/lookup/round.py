@@ -70,6 +70,10 @@ class Round:
             for request in self._served.values():
                 message.take_keys(request)
 
+    def keep_ids(self) -> None:
+        """In the place of `send_ids`, on the only rank."""
+        self._served = {label: ServedRoute.of_own(route) for label, route in self._outgoing.items()}
+
     def serve(self) -> int:
         """A collective: read the rows that were asked for, and send them back. Returns their count."""
         requests = self._served.values()

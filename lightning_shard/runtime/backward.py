@@ -63,7 +63,9 @@ def _meet(sharded: ShardedModel) -> list[Table]:
     service = sharded.service
     with compat.plain_torch_functions():
         own = _OpeningHeader(service.has_to_materialize(is_gradient), compat.with_gradient_hooks(engine.weights))
-    headers = sharded.channel.distinct_headers("the backward pass", own)
+    headers = [own]
+    if sharded.mesh.size > 1:
+        headers = sharded.channel.distinct_headers("the backward pass", own)
     if any(header.has_to_materialize for header in headers):
         service.materialize(is_gradient)
     positions = {position for header in headers for position in header.hooked}

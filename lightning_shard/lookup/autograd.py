@@ -106,22 +106,20 @@ def _question(lookup: Lookup) -> regions.Question:
     lookup = _pooled_locally(lookup)
     offsets = lookup.offsets if lookup.pooling is None else lookup.pooling.offsets
     settings = lookup.table.name, lookup.shape, lookup.mode, lookup.is_by_key
-    return *settings, lookup.ids, offsets, lookup.end, lookup.learned_weights
+    return *settings, lookup.ids, offsets, lookup.learned_weights
 
 
 def _pooled_locally(lookup: Lookup) -> Lookup:
     """The lookup as it would be if its sample weights needed a gradient."""
     if lookup.per_sample_weights is None:
         return lookup
-    count = len(lookup.ids)
+    count = lookup.ids.numel()
     offsets = lookup.offsets
     if offsets is None:
         offsets = torch.arange(lookup.bags, device=lookup.ids.device) * (count // lookup.bags)
-    if lookup.end is not None:
-        offsets = torch.cat([offsets, lookup.end])
-    pooling = LocalPooling(lookup.mode, offsets.to(torch.int64, copy=True), lookup.end is not None, padded=None)
+    pooling = LocalPooling(lookup.mode, offsets.to(torch.int64, copy=True), lookup.has_end, padded=None)
     weights = lookup.per_sample_weights.clone()
-    unpooled = replace(lookup, bags=count, offsets=None, end=None, per_sample_weights=None)
+    unpooled = replace(lookup, bags=count, offsets=None, has_end=False, per_sample_weights=None)
     return replace(unpooled, pooling=pooling, learned_weights=weights)
 
 

@@ -20,6 +20,7 @@ from lightning_shard.lookup.arguments import LocalPooling, Lookup
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.lookup.pending import Pending, plain
 from lightning_shard.lookup.results import LookupQueue
+from lightning_shard.lookup.routing import trim_to_last_offsets
 from lightning_shard.phase import Phase
 from lightning_shard.store.replicas import read_replica
 from lightning_shard.tensors.arrays import cast
@@ -105,22 +106,20 @@ def _question(lookup: Lookup) -> regions.Question:
     lookup = _pooled_locally(lookup)
     offsets = lookup.offsets if lookup.pooling is None else lookup.pooling.offsets
     settings = lookup.table.name, lookup.shape, lookup.mode, lookup.is_by_key
-    return *settings, lookup.ids, offsets, lookup.end, lookup.learned_weights
+    return *settings, lookup.ids, offsets, lookup.learned_weights
 
 
 def _pooled_locally(lookup: Lookup) -> Lookup:
     """The lookup as it would be if its sample weights needed a gradient."""
     if lookup.per_sample_weights is None:
         return lookup
-    count = len(lookup.ids)
+    count = lookup.ids.numel()
     offsets = lookup.offsets
     if offsets is None:
         offsets = torch.arange(lookup.bags, device=lookup.ids.device) * (count // lookup.bags)
-    if lookup.end is not None:
-        offsets = torch.cat([offsets, lookup.end])
-    pooling = LocalPooling(lookup.mode, offsets.to(torch.int64, copy=True), lookup.end is not None, padded=None)
+    pooling = LocalPooling(lookup.mode, offsets.to(torch.int64, copy=True), lookup.has_end, padded=None)
     weights = lookup.per_sample_weights.clone()
-    unpooled = replace(lookup, bags=count, offsets=None, end=None, per_sample_weights=None)
+    unpooled = replace(lookup, bags=count, offsets=None, has_end=False, per_sample_weights=None)
     return replace(unpooled, pooling=pooling, learned_weights=weights)
 
 
@@ -242,11 +241,9 @@ def look_up_with_torch(lookup: Lookup, weight: Tensor | None = None, sparse: boo
             f"`torch.autograd.grad` cannot give the gradient of keyed table '{table.name}', whose new keys have "
             "no rows yet. Call `backward`, and read `weight.grad`."
         )
-    if lookup.end is not None:
-        lookup.trim(int(lookup.end))
-    lookup.check_offsets()
-    ids = lookup.ids
-    table.check_ids(ids)
+    trim_to_last_offsets([lookup])
+    lookup.check_values()
+    ids = lookup.ids.flatten()
     if weight is None:
         weight = read_replica(table, ids)
 

@@ -18,6 +18,7 @@ NAMES = [
     "warm_start",
     "resharding",
     "ranks",
+    "many_ranks",
     "whole_table",
     "scoring",
     "keyed",

@@ -2,10 +2,8 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -36,19 +34,19 @@ def test_relayed_headers_each_reach_their_receiver_in_few_messages(size):
     assert headers.header_cost(size)[0] <= 2 * size**0.5
 
 
-class Numbers(NamedTuple):
-    values: Sequence[int]
-
-
 def relays():
     def words(sender, receiver, length):
-        return Numbers([1000 * sender + receiver] * ((sender + receiver) % 3 * length))
+        return [1000 * sender + receiver + 1] * (sender % 3 * length)
 
     with mock.patch.object(headers, "MOST_DIRECT", 1):
         channel, others = Channel(Mesh.join(torch.device("cpu"), world(), timedelta(seconds=60))), range(world())
-        for length in (1, 6, 40):
-            heard = channel.all_to_all_headers("a test", [words(rank(), other, length) for other in others])
-            assert heard == [words(other, rank(), length) for other in others]
+        for length in (1, 6, 40, 40, 600, 1):
+            columns = list(zip(*(words(rank(), other, length) for other in others), strict=True))
+            received = channel.all_to_all_words("a test", headers.Contents([rank()], columns))
+            assert [np.trim_zeros(row, "b") for row in received[:, 1:].tolist()] == [
+                words(other, rank(), length) for other in others
+            ]
+            assert received[:, 0].tolist() == list(others)
         assert_same(fit(Zoo(), MIXED), train_plainly(Zoo()))
 
 

@@ -27,14 +27,13 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
-from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from lightning_shard.comm import objects
 from lightning_shard.comm.connections import Connections
-from lightning_shard.comm.encoding import Header, decode, encode
+from lightning_shard.comm.encoding import Header, encode
 from lightning_shard.comm.failures import GRACE, FailureReporter
 from lightning_shard.comm.fork_memory import refuse_if_withheld
 from lightning_shard.comm.header_exchange import ReceivedHeaders, exchange_once, has_pending_collectives
@@ -188,12 +187,6 @@ class Channel:
     def all_to_all_words(self, point: str, contents: Contents) -> np.ndarray:
         """`exchange_headers`, with contents for each rank. Returns each one's for this rank, as [ranks, words]."""
         return self._meet(point, contents, {}).contents
-
-    def all_to_all_headers(self, point: str, headers: Sequence[Header]) -> list[Header]:
-        """`all_to_all_words`, for a typed header to each rank."""
-        rows = [[len(words), *words] for words in map(encode, headers)]
-        received = self.all_to_all_words(point, Contents(columns=list(zip_longest(*rows, fillvalue=0))))
-        return [decode(type(headers[0]), words[:length]) for length, *words in received.tolist()]
 
     def all_gather_int(self, point: str, value: int) -> list[int]:
         """Every rank's `value`."""

@@ -7,19 +7,20 @@ each is padded: see Note [Alignment]. All classes here give that same layout, so
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard.tensors.arrays import cache_tensors, join, repeat
+from lightning_shard.tensors.arrays import cache_tensors, join
 from lightning_shard.tensors.devices import takes_cpu_path
+from lightning_shard.tensors.waits import upload
 
 ALIGNMENT = 16
-MOST_SLICED = 8  # ranks
+MOST_SLICED = 32  # ranks
 _UNITS_IN_A_SLICE = 1024  # that a CPU gathers in about the time that it takes to make one slice
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size
 
@@ -42,10 +43,10 @@ def packing_for(row_bytes: Sequence[int], counts: Sequence[list[int]], ranks: in
         return _Unchanged(_times(counts[0], row_bytes[0]))
     if ranks > MOST_SLICED:
         gathered = _Gathered(row_bytes, counts)
-        has_large_pieces = gathered.lengths.mean() > _UNITS_IN_A_SLICE
+        has_large_pieces = gathered.lengths.sum() > _UNITS_IN_A_SLICE * gathered.lengths.size
         if not (has_large_pieces and takes_cpu_path(device)):
             return gathered
-    return Sliced(list(zip(*map(_times, counts, row_bytes), strict=True)), device)
+    return _Sliced(list(map(_times, counts, row_bytes)), device)
 
 
 def _times(counts: list[int], factor: int) -> list[int]:
@@ -79,48 +80,68 @@ class _Unchanged:
         return [buffer]
 
 
-class Sliced:
+class _Sliced:
     """Makes a view of each piece, which is the fastest where they are few or large."""
 
-    def __init__(self, piece_sizes: Sequence[Sequence[int]], device: torch.device) -> None:
-        """`piece_sizes` is by rank and then by tensor."""
+    def __init__(self, piece_sizes: list[list[int]], device: torch.device) -> None:
+        """`piece_sizes` is by tensor and then by rank."""
         self._piece_sizes = piece_sizes
         self._device = device
-        self._cuts: list[int] = []  # the size of each piece, and then that of its padding
+        self._spans: list[slice] = []  # of the pieces in the buffer, in its order
         self.sizes = []
-        for sizes in piece_sizes:
-            total = 0
+        stop = 0
+        for sizes in zip(*piece_sizes, strict=True):
+            start = stop
             for size in sizes:
-                gap = -size % ALIGNMENT
-                self._cuts += size, gap
-                total += size + gap
-            self.sizes.append(total)
+                self._spans.append(slice(stop, stop + size))
+                stop += size + -size % ALIGNMENT
+            self.sizes.append(stop - start)
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        sizes_by_tensor = zip(*self._piece_sizes, strict=True)
-        pieces = [tensor.split_with_sizes(sizes) for tensor, sizes in zip(tensors, sizes_by_tensor, strict=True)]
-        return self.pack_pieces(list(zip(*pieces, strict=True)))
-
-    def pack_pieces(self, pieces: Sequence[Sequence[Tensor]]) -> Tensor:
-        """`pieces` is by rank and then by tensor."""
-        paddings = _paddings(self._device)
-        parts = []
-        for piece, size, gap in zip(chain.from_iterable(pieces), self._cuts[0::2], self._cuts[1::2], strict=True):
-            if size:
-                parts.append(piece)
-            if gap:
-                parts.append(paddings[gap])
-        return join(parts) if parts else paddings[0]
+        if not takes_cpu_path(self._device):
+            pieces = map(Tensor.split_with_sizes, tensors, self._piece_sizes)
+            return join_padded(chain.from_iterable(zip(*pieces, strict=True)), self._device)
+        # NumPy makes a view in a tenth of torch's time.
+        buffer = np.empty(sum(self.sizes), dtype=np.uint8)
+        for number, tensor in enumerate(tensors):
+            data = tensor.numpy()
+            start = 0
+            for span in self._spans[number :: len(tensors)]:
+                stop = start + span.stop - span.start
+                buffer[span] = data[start:stop]
+                start = stop
+        return torch.from_numpy(buffer)
 
     def unpack(self, buffer: Tensor) -> list[Tensor]:
-        pieces = buffer.split_with_sizes(self._cuts)[0::2]
-        tensors = len(self._piece_sizes[0])
-        return [join(pieces[number::tensors]) for number in range(tensors)]
+        count = len(self._piece_sizes)
+        if not takes_cpu_path(self._device):
+            pieces = split_padded(buffer, chain.from_iterable(zip(*self._piece_sizes, strict=True)))
+            return [join(pieces[number::count]) for number in range(count)]
+        data = buffer.numpy()
+        tensors = []
+        for number in range(count):
+            parts = [data[span] for span in self._spans[number::count] if span.stop > span.start] or [data[:0]]
+            tensors.append(torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts)))
+        return tensors
 
-    def unpack_pieces(self, buffer: Tensor) -> list[list[Tensor]]:
-        """By rank and then by tensor."""
-        pieces = iter(buffer.split_with_sizes(self._cuts)[0::2])
-        return [list(islice(pieces, len(sizes))) for sizes in self._piece_sizes]
+
+def join_padded(pieces: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Pieces of bytes end to end, each with its padding."""
+    paddings = _paddings(device)
+    parts = []
+    for piece in pieces:
+        parts.append(piece)
+        if gap := -piece.nbytes % ALIGNMENT:
+            parts.append(paddings[gap])
+    return join(parts) if parts else paddings[0]
+
+
+def split_padded(buffer: Tensor, sizes: Iterable[int]) -> Sequence[Tensor]:
+    """The inverse of `join_padded`, as views."""
+    cuts: list[int] = []
+    for size in sizes:
+        cuts += size, -size % ALIGNMENT
+    return buffer.split_with_sizes(cuts)[0::2]
 
 
 class _Gathered:
@@ -153,10 +174,14 @@ class _Gathered:
         total = int(lengths.sum())
         if not total:
             return data.new_empty(0)
-        places = repeat((starts - _starts(lengths)).tolist(), lengths.tolist(), data.device)
-        places += torch.arange(total, device=data.device)
+        shifts = starts - _starts(lengths)  # from each run's place in the result to that in `data`
+        if takes_cpu_path(data):
+            sources = shifts.repeat(lengths) + np.arange(total)
+            return torch.from_numpy(data.numpy().reshape(-1, self._unit).take(sources, axis=0).ravel())
+        runs = upload(torch.from_numpy(np.stack([shifts, lengths])), data.device)
+        places = runs[0].repeat_interleave(runs[1], output_size=total) + torch.arange(total, device=data.device)
         dtype = _INTEGERS[math.gcd(self._unit, 8)]
-        units = data.view(dtype).view(-1, self._unit // dtype.itemsize).squeeze(1)  # flat tensors are indexed faster
+        units = data.view(dtype).view(-1, self._unit // dtype.itemsize)
         return units.index_select(0, places).view(-1).view(torch.uint8)
 
 

@@ -18,9 +18,6 @@ class RouteSizes(NamedTuple):
     rows: list[int]  # that it returns
 
 
-LookupHeader = RouteSizes
-
-
 class RequestHeader(NamedTuple):
     """Asks for a computation with whole tables. See Note [Requests take turns]."""
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.link import outside_inference
-from lightning_shard.comm.packing import ALIGNMENT, Packing, Sliced, packing_for
+from lightning_shard.comm.packing import ALIGNMENT, Packing, join_padded, packing_for, split_padded
 from lightning_shard.tensors.devices import takes_cpu_path
 from lightning_shard.tensors.scratch import scratch
 
@@ -48,14 +49,12 @@ def all_to_all(
     if channel.mesh.size == 1:
         return [list(outgoing[0])]
     messages = [[_bytes_of(tensor.to(channel.mesh.device)) for tensor in message] for message in outgoing]
-    sent = Sliced([[piece.nbytes for piece in message] for message in messages], channel.mesh.device)
-    received = Sliced([[spec.nbytes for spec in specs] for specs in expected], channel.mesh.device)
-    buffer = _exchange_bytes(channel, what, sent.pack_pieces(messages), sent.sizes, received.sizes, None)
-    incoming = received.unpack_pieces(buffer)
-    return [
-        [piece.view(spec.dtype).view(spec.shape) for piece, spec in zip(pieces, specs, strict=True)]
-        for pieces, specs in zip(incoming, expected, strict=True)
-    ]
+    sent = join_padded(chain.from_iterable(messages), channel.mesh.device)
+    sent_sizes = [sum(aligned(piece.nbytes) for piece in message) for message in messages]
+    received_sizes = [sum(aligned(spec.nbytes) for spec in specs) for specs in expected]
+    buffer = _exchange_bytes(channel, what, sent, sent_sizes, received_sizes, None)
+    pieces = iter(split_padded(buffer, [spec.nbytes for specs in expected for spec in specs]))
+    return [[next(pieces).view(spec.dtype).view(spec.shape) for spec in specs] for specs in expected]
 
 
 def all_to_all_split(
@@ -119,13 +118,16 @@ def all_sum(channel: Channel, what: str, tensors: Sequence[Tensor]) -> list[Tens
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if tensor.stride() != (1,):
+        tensor = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    return tensor.view(torch.uint8)
 
 
 def _from_bytes(data: Tensor, spec: TensorSpec) -> Tensor:
     if not data.numel():
         return data.new_empty(spec.shape, dtype=spec.dtype)
-    return data.view(spec.dtype).view(spec.shape)
+    values = data.view(spec.dtype)
+    return values if len(spec.shape) == 1 else values.view(*spec.shape)
 
 
 def _packing(split: Sequence[tuple[Tensor | TensorSpec, list[int]]], ranks: int, device: torch.device) -> Packing:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
-from lightning_shard.comm.request_headers import LookupHeader
+from lightning_shard.comm.request_headers import RouteSizes
 from lightning_shard.lookup.arguments import Lookup
 from lightning_shard.lookup.backward import BackwardPass, ForwardRecord, TableUse
 from lightning_shard.lookup.call_sites import call_site
@@ -121,7 +121,7 @@ class LookupEngine:
         queue.receive(answers)
         self.saved_replica_routes = [route for route in answers if route.kind.differentiable]
 
-    def _serve(self, received: Sequence[LookupHeader]) -> None:
+    def _serve(self, received: Sequence[RouteSizes]) -> None:
         """Take part in a round without asking for anything."""
         with torch.no_grad():
             self._exchange(self._new_round(), received)
@@ -135,7 +135,7 @@ class LookupEngine:
             return nullcontext()
         return self.phases.entering(Phase.ROUND)
 
-    def _exchange(self, round_: Round, received: Sequence[LookupHeader]) -> None:
+    def _exchange(self, round_: Round, received: Sequence[RouteSizes]) -> None:
         with self.exchanging():
             round_.send_ids(received)
             self.counts["rows_served"] += round_.serve()

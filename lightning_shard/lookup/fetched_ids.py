@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from operator import sub
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class FetchedIds(RoutedIds):
         else:
             places = yield from self._deduplicate(keys, self.store.layout.rank_edges)
         self.keys = self._groups.keys
-        self.key_counts = self.row_counts = [stop - start for start, stop in pairwise(places)]
+        self.key_counts = self.row_counts = list(map(sub, places[1:], places))
 
     def _deduplicate(self, keys: Tensor, edges: Tensor) -> Reading[list[int]]:
         """Set `_groups`. Returns the count of distinct keys below each of the ascending `edges`."""

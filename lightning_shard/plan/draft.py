@@ -66,14 +66,14 @@ class Job:
         """With the whole table on rank 0."""
         return Usage.of(self.demand, replace(self.table, shards=self.whole_on(0)))
 
-    def even_shards(self) -> tuple[Shard, ...]:
+    def even_shards(self) -> Sequence[Shard]:
         table = self.table
         return self.aligned(even_shards(table.rows, table.cols, table.sharding, self.ranks, self.col_bands))
 
-    def aligned(self, shards: tuple[Shard, ...]) -> tuple[Shard, ...]:
+    def aligned(self, shards: Sequence[Shard]) -> Sequence[Shard]:
         return in_buckets(shards) if self.demand.spec.is_keyed else shards
 
-    def whole_on(self, rank: int) -> tuple[Shard, ...]:
+    def whole_on(self, rank: int) -> Sequence[Shard]:
         return (Shard(int(rank), range(self.table.rows), range(self.table.cols)),)
 
 
@@ -119,7 +119,7 @@ class DraftPlan:
         """The seconds that the busiest rank spends in a step."""
         return float(self.load.max()) + self.request_seconds
 
-    def add(self, job: Job, shards: tuple[Shard, ...]) -> None:
+    def add(self, job: Job, shards: Sequence[Shard]) -> None:
         """Place a table, or move it if it has a place already."""
         if job.name in self.usages:
             self._count(self.usages[job.name], -1)

@@ -33,7 +33,7 @@ def by_host(ranks: Sequence[int], cluster: Cluster) -> list[list[int]]:
     return list(hosts.values())
 
 
-def even_shards(rows: int, cols: int, sharding: str, ranks: Sequence[int], col_bands: int = 0) -> tuple[Shard, ...]:
+def even_shards(rows: int, cols: int, sharding: str, ranks: Sequence[int], col_bands: int = 0) -> Sequence[Shard]:
     """Split a table evenly over `ranks`, in their order. A grid is as square as possible, unless given `col_bands`."""
     if sharding == "data_parallel":
         return tuple(Shard(rank, range(rows), range(cols)) for rank in sorted(ranks))

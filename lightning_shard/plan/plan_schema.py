@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
@@ -174,7 +174,7 @@ class _Table(Entry):
             stored_dtype=self.stored_dtype,
         )
 
-    def _ordered_shards(self) -> tuple[Shard, ...]:
+    def _ordered_shards(self) -> Sequence[Shard]:
         if self.ranks and not self.shards:
             return even_shards(self._length("rows"), self._length("cols"), self.sharding, self.ranks)
         if self.ranks or not self.shards:
@@ -193,7 +193,7 @@ class _Table(Entry):
             raise KeyError(axis)
         return length
 
-    def _name_of_layout(self, shards: tuple[Shard, ...]) -> str:
+    def _name_of_layout(self, shards: Sequence[Shard]) -> str:
         """The file's `sharding` if it can describe the shards, and otherwise the name that does."""
         actual = sharding_of(shards)
         if self.sharding in ("grid", "data_parallel"):

@@ -100,7 +100,7 @@ def _start(
     return draft, unplaced
 
 
-def _on_idlest_host(draft: DraftPlan, job: Job) -> tuple[Shard, ...]:
+def _on_idlest_host(draft: DraftPlan, job: Job) -> Sequence[Shard]:
     """Even row shards on one host. Hosts with room are preferred, and among them the one that has the table now."""
     hosts = by_host(job.ranks, draft.cluster)
     roomy = [ranks for ranks in hosts if (draft.free[ranks] >= job.whole_needs / len(ranks)).all()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -35,7 +35,7 @@ def place(draft: DraftPlan, job: Job, target: float) -> None:
     draft.spread(job, draft.limits[DEVICE] / 32)
 
 
-def cut(draft: DraftPlan, job: Job, cells: np.ndarray) -> tuple[Shard, ...] | None:
+def cut(draft: DraftPlan, job: Job, cells: np.ndarray) -> Sequence[Shard] | None:
     """Row boundaries that level the load of `cells`, ranks by [row band, column band], if their memory allows."""
     size = job.table.rows
     columns = split_evenly(job.table.cols, cells.shape[1])

@@ -10,12 +10,12 @@ to differ stays exact.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.plan.memory import cache_rows
-from lightning_shard.plan.placement import Shard, TablePlan
+from lightning_shard.plan.placement import Shard, TablePlan, by_width
 from lightning_shard.store.base import ResidentStore, RowStore, StoreKind
 from lightning_shard.store.cached import CachedStore
 from lightning_shard.store.layout import KeyLayout
@@ -26,12 +26,12 @@ def build_stores(
     plans: Mapping[Table, TablePlan], mesh: Mesh, directory: Path, steppings: Mapping[Table, Hashable]
 ) -> list[RowStore]:
     """New, unfilled stores. The tables do not point at them until `Table.bind`."""
-    shards: dict[StoreKind, dict[Table, list[Shard]]] = {}
+    shards: dict[StoreKind, dict[Table, Sequence[Shard]]] = {}
     for table, plan in plans.items():
         index_kind = table.index_kind
-        for shard in plan.shards:
+        for width, own in by_width(plan.shards).items():
             kind = StoreKind(
-                width=len(shard.cols),
+                width=width,
                 dtype=table.dtype,
                 kernel=plan.kernel,
                 storage=plan.storage,
@@ -40,19 +40,19 @@ def build_stores(
                 index_kind=index_kind,
                 codec=table.next_codec,
             )
-            shards.setdefault(kind, {}).setdefault(table, []).append(shard)
+            shards.setdefault(kind, {})[table] = own
     return [_build_store(kind, own, plans, mesh, directory) for kind, own in shards.items()]
 
 
 def _build_store(
-    kind: StoreKind, shards: dict[Table, list[Shard]], plans: Mapping[Table, TablePlan], mesh: Mesh, directory: Path
+    kind: StoreKind, shards: dict[Table, Sequence[Shard]], plans: Mapping[Table, TablePlan], mesh: Mesh, directory: Path
 ) -> RowStore:
     layout = KeyLayout(shards, mesh.size, kind.replicated, mesh.device)
     shares = {}
-    for table, own in shards.items():
-        for shard in own:
-            if kind.storage != "device" and shard.rank == mesh.rank:
-                shares[table] = cache_rows(plans[table], shard, kind.stored_dtype.itemsize)
+    for table in shards:
+        shard = plans[table].shard_on(mesh.rank)
+        if kind.storage != "device" and shard is not None and len(shard.cols) == kind.width:
+            shares[table] = cache_rows(plans[table], shard, kind.stored_dtype.itemsize)
     store: RowStore
     if shares:
         store = CachedStore(kind, layout, mesh.rank, mesh.device, directory, shares)

@@ -9,13 +9,15 @@ replicated store, which is alike on all ranks, keys are slots.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_shard.plan.placement import Shard
+from lightning_shard.plan.placement import FIRST_COL, FIRST_ROW, RANK, ROW_STOP, Shard, group_shards, shard_array
 
 
 class StoredTable(Protocol):
@@ -32,9 +34,26 @@ class BandLayout(NamedTuple):
     """One column band of a table."""
 
     cols: range
-    shards: tuple[Shard, ...]  # its row bands, top to bottom
-    first_keys: tuple[int, ...]  # the key of each shard's first row
+    shards: Sequence[Shard]  # its row bands, top to bottom
+    first_keys: Sequence[int]  # the key of each shard's first row
     base: int  # where its rows begin, if those of all the store's column bands are numbered in one run
+
+
+class ShardStarts:
+    """Each shard's first slot, by table and rank."""
+
+    def __init__(self, starts: Mapping[StoredTable, np.ndarray]) -> None:
+        self._starts = starts  # [ranks]: -1 where the table has no shard
+
+    def __contains__(self, shard: tuple[StoredTable, int]) -> bool:
+        table, rank = shard
+        return table in self._starts and bool(self._starts[table][rank] >= 0)
+
+    def __getitem__(self, shard: tuple[StoredTable, int]) -> int:
+        if shard not in self:
+            raise KeyError(shard)
+        table, rank = shard
+        return int(self._starts[table][rank])
 
 
 class KeyLayout:
@@ -42,12 +61,16 @@ class KeyLayout:
         self, shards: Mapping[_TableT, Sequence[Shard]], ranks: int, replicated: bool, device: torch.device
     ) -> None:
         """`shards` has each table's shards of this store's kind."""
-        self.sizes = [0] * ranks  # rows on each rank
-        self.starts: dict[tuple[StoredTable, int], int] = {}  # (table, rank) -> the shard's first slot
+        sizes = np.zeros(ranks, dtype=np.int64)
+        starts: dict[StoredTable, np.ndarray] = {}
         for table, own in shards.items():
-            for shard in own:
-                self.starts[table, shard.rank] = self.sizes[shard.rank]
-                self.sizes[shard.rank] += len(shard.rows)
+            rectangles = shard_array(own)
+            owners = rectangles[:, RANK]
+            starts[table] = np.full(ranks, -1, dtype=np.int64)
+            starts[table][owners] = sizes[owners]
+            sizes[owners] += rectangles[:, ROW_STOP] - rectangles[:, FIRST_ROW]
+        self.starts = ShardStarts(starts)
+        self.sizes: list[int] = sizes.tolist()  # rows on each rank
         self.stride = max(self.sizes)
         self.key_limit = self.stride * ranks
         self.key_dtype = torch.int32 if self.key_limit < 2**31 else torch.int64
@@ -55,21 +78,25 @@ class KeyLayout:
 
         self.bands: dict[StoredTable, list[BandLayout]] = {}  # some of these tables may have moved out since
         owner_stride = 0 if replicated else self.stride
-        edges = []  # for each shard, the position of its first row
-        shifts = []  # for each shard, what turns a position into a key
+        count = sum(len(own) for own in shards.values())
+        edges = np.empty(count, dtype=np.int64)  # for each shard, the position of its first row
+        shifts = np.empty(count, dtype=np.int64)  # for each shard, what turns a position into a key
         base = 0
+        filled = 0
         for table, own in shards.items():
-            for cols in dict.fromkeys(shard.cols for shard in own):
-                band = tuple(shard for shard in own if shard.cols == cols)
-                first_keys = tuple(shard.rank * owner_stride + self.starts[table, shard.rank] for shard in band)
-                self.bands.setdefault(table, []).append(BandLayout(cols, band, first_keys, base))
-                for shard, first_key in zip(band, first_keys, strict=True):
-                    position = base + shard.rows.start
-                    edges.append(position)
-                    shifts.append(first_key - position)
+            for band in group_shards(own, shard_array(own)[:, FIRST_COL]).values():
+                rectangles = shard_array(band)
+                owners = rectangles[:, RANK]
+                first_keys = owners * owner_stride + starts[table][owners]
+                layout = BandLayout(band[0].cols, band, array("q", first_keys.tobytes()), base)
+                self.bands.setdefault(table, []).append(layout)
+                part = slice(filled, filled + len(band))
+                edges[part] = base + rectangles[:, FIRST_ROW]
+                shifts[part] = first_keys - edges[part]
                 base += band[-1].rows.stop
-        self._edges = torch.tensor(edges[1:], dtype=torch.int64, device=device)
-        self._shifts = torch.tensor(shifts, dtype=torch.int64, device=device)
+                filled = part.stop
+        self._edges = torch.as_tensor(edges[1:], device=device)
+        self._shifts = torch.as_tensor(shifts, device=device)
 
     def keys(self, positions: Tensor) -> Tensor:
         """The keys of rows given as `band.base + id`."""

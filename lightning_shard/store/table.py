@@ -34,8 +34,8 @@ class ColumnBand:
 
     store: RowStore
     cols: range
-    shards: tuple[Shard, ...]
-    first_keys: tuple[int, ...]
+    shards: Sequence[Shard]
+    first_keys: Sequence[int]
     base: int
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -97,7 +96,7 @@ def counts_between(ordered: Tensor, edges: Tensor) -> list[int]:
         places = ordered.numpy().searchsorted(edges.numpy()).tolist()
     else:
         places = torch.searchsorted(ordered, edges).tolist()
-    return [stop - start for start, stop in pairwise(places)]
+    return np.diff(places).tolist()
 
 
 def constant(value: float, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:

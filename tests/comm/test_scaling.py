@@ -97,7 +97,7 @@ def lines_of_a_step(optimizer):
     return watch_last_step(counting_lines(), [3, 5, 3, 12, 5, 7, 7], optimizer)
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad"])
+@pytest.mark.parametrize("optimizer", ["adagrad", "row_wise"])
 @pytest.mark.parametrize("hardware", [CPU, pytest.param(SIMULATED, marks=pytest.mark.slow)], ids=["cpu", "simulated"])
 def test_no_line_of_a_step_runs_once_for_each_rank(ranks, hardware, optimizer):
     two, three, four = (ranks(size, hardware).run(lines_of_a_step, optimizer)[0] for size in (2, 3, 4))

@@ -19,7 +19,7 @@ from lightning_shard.comm import packing, wire
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from tests.models import Zoo, fit
-from tests.ranks import rank, world
+from tests.ranks import CPU, SIMULATED, rank, world
 
 
 def starts(tensor, sizes):
@@ -161,9 +161,10 @@ def deal_and_gather():
         torch.testing.assert_close(gathered, wanted, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("sliced_on", [(0, 1, 2), (1,), ()])
-def test_rows_dealt_to_the_ranks_arrive_in_rank_order_from_aligned_segments(ranks, sliced_on):
-    ranks(3).run(deals, sliced_on)
+@pytest.mark.parametrize("hardware", [CPU, SIMULATED], ids=["cpu", "simulated"])
+def test_rows_dealt_to_the_ranks_arrive_in_rank_order_from_aligned_segments(ranks, hardware):
+    for sliced_on in [(0, 1, 2), (1,), ()]:
+        ranks(3, hardware).run(deals, sliced_on)
 
 
 @pytest.mark.parametrize("size", [1, 3])

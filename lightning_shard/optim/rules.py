@@ -201,6 +201,13 @@ class AdamRule(RowRule):
 
 RULES: list[type[RowRule]] = [AdagradRule, RowWiseAdagradRule, SgdRule, AdamRule]
 FBGEMM_RULES: tuple[Any, ...] = tuple(rule for rule in RULES if rule.fbgemm_optimizer)
+# On which the Triton kernel is checked at start-up.
+SAMPLE_RULES: tuple[UpdateRule, ...] = (
+    AdagradRule(lr=0.5, eps=0.1),
+    RowWiseAdagradRule(lr=0.5, eps=0.1),
+    SgdRule(lr=0.5),
+    AdamRule(lr=0.5, eps=0.1, betas=(0.8, 0.9), step=2),
+)
 
 
 def rule_for(optimizer: optim.Optimizer, group: Group, table: Table) -> type[UpdateRule]:

@@ -11,22 +11,34 @@ _FBGEMM_RULE_NAMES = ("sgd", "adagrad", "row_wise_adagrad")
 _WIDEST = 2048
 
 
+# What `auto` tries on each device, best first. On CPU the kernels benchmark shows fbgemm behind torch, counting each
+# rule's read and its update. The order on CUDA has not been measured.
+_AUTOMATIC = {"cpu": ("numba", "torch"), "cuda": ("triton", "fbgemm", "torch")}
+
+
+def kernels_to_try(kernel: str, device: str) -> tuple[str, ...]:
+    """For the option `kernel`. A run takes the first that works on every rank."""
+    return _AUTOMATIC.get(device, ("torch",)) if kernel == "auto" else (kernel,)
+
+
 def wants_fbgemm(kernel: str, device: str) -> bool:
-    # On CPU the kernels benchmark shows fbgemm behind torch, counting each rule's read and its update.
-    return kernel == "fbgemm" or (kernel == "auto" and device == "cuda")
+    return kernels_to_try(kernel, device)[0] == "fbgemm"
 
 
 def wants_numba(kernel: str, device: str) -> bool:
-    return kernel in ("numba", "auto") and device == "cpu"
+    return kernels_to_try(kernel, device)[0] == "numba" and device == "cpu"
 
 
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:
     """The cluster's kernel if it can take every shard of the table, and otherwise "torch"."""
+    wanted = kernels_to_try(cluster.kernel, cluster.device)[0]
+    if wanted == "triton" and spec.dtype == "float32":
+        return "triton"
     if spec.stored_dtype:
         return "torch"
-    if wants_numba(cluster.kernel, cluster.device) and spec.dtype in ("float32", "float64"):
+    if wanted == "numba" and cluster.device == "cpu" and spec.dtype in ("float32", "float64"):
         return "numba"
-    if wants_fbgemm(cluster.kernel, cluster.device) and _suits_fbgemm(spec, shards):
+    if wanted == "fbgemm" and _suits_fbgemm(spec, shards):
         return "fbgemm"
     return "torch"
 

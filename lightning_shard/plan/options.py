@@ -17,7 +17,7 @@ from lightning_shard.plan.typed_values import as_float
 
 SHARDINGS = ("auto", "table_wise", "row_wise", "column_wise", "table_row_wise", "grid", "data_parallel")
 STORAGES = ("device", "host", "disk")
-KERNELS = ("auto", "fbgemm", "numba", "torch")
+KERNELS = ("auto", "fbgemm", "numba", "torch", "triton")
 
 # The torch.nn.init functions that treat every element alike, with their arguments. The others scale by the tensor's
 # shape, and would see a block of rows instead of the table.

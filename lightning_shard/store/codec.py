@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels import KERNELS
-from lightning_shard.store.kernels.half import HalfKernel, Noise, round_into, update_and_round
+from lightning_shard.store.kernels.half import HalfKernel, round_into
+from lightning_shard.store.kernels.noise import Noise, StoreNoise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import TorchKernel
+from lightning_shard.store.kernels.triton.kernel import HalfTritonKernel
 
 
 class RowCodec:
@@ -47,9 +49,9 @@ class RowCodec:
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | None,
+        noise: Noise | StoreNoise | None,
     ) -> None:
-        """Step encoded rows, as in `TorchKernel.update`. A codec that rounds needs a row of `noise` for each slot."""
+        """Step encoded rows, as in `TorchKernel.update`. A codec that rounds needs `noise` for each slot."""
         kernel.update(rule, arrays, slots, gradients, squares)
 
 
@@ -65,7 +67,7 @@ class _Bfloat16Codec(RowCodec):
         return torch.float32
 
     def new_kernel(self, name: str) -> TorchKernel:
-        return HalfKernel()
+        return HalfTritonKernel() if name == "triton" else HalfKernel()
 
     def round_to_nearest(self, values: Tensor) -> Tensor:
         return values.bfloat16()
@@ -81,10 +83,10 @@ class _Bfloat16Codec(RowCodec):
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | None,
+        noise: Noise | StoreNoise | None,
     ) -> None:
-        assert noise is not None
-        update_and_round(rule, arrays, slots, gradients, squares, noise)
+        assert noise is not None and isinstance(kernel, HalfKernel)
+        kernel.update_and_round(rule, arrays, slots, gradients, squares, noise)
 
 
 EXACT = RowCodec()

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels.gradients import RowGradients
+from lightning_shard.store.kernels.routing import Spans
 from lightning_shard.store.kernels.rule import UpdateRule
-from lightning_shard.store.kernels.stock import Spans, TorchKernel
+from lightning_shard.store.kernels.stock import TorchKernel
 from lightning_shard.tensors.grouping import KeyOrder, SortedKeys
 from lightning_shard.tensors.scratch import scratch
 

@@ -104,7 +104,7 @@ class FbgemmKernel(TorchKernel):
         self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
     ) -> None:
         """fbgemm's fused backward takes the ids and the bags' gradients, and sorts and sums for itself."""
-        slots, rows, sources, per_sample_weights, _ = gradients
+        slots, rows, sources, per_sample_weights, *_ = gradients
         if not len(slots):
             return
         if rule.fbgemm_optimizer is None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_shard.store.kernels.noise import StoreNoise
 from lightning_shard.tensors.arrays import join
 from lightning_shard.tensors.grouping import KeyOrder
 
@@ -20,6 +21,7 @@ class RowGradients(NamedTuple):
     sources: Tensor | None = None  # in ascending order
     per_sample_weights: Tensor | None = None
     order: KeyOrder | None = None  # of `slots`, if they have been sorted already
+    noise: StoreNoise | None = None  # for each of `slots`, if they are to update bf16 rows
 
 
 def merge(parts: Sequence[RowGradients]) -> RowGradients:

@@ -15,43 +15,17 @@ such a write leaves no trace, so checkpoints hold it: see `store/saved_noise.py`
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
+from lightning_shard.store.kernels.gradients import RowGradients
+from lightning_shard.store.kernels.noise import Noise, StoreNoise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import TorchKernel, updating_in_blocks
 from lightning_shard.tensors.arrays import sum_bags
 from lightning_shard.tensors.scratch import gather_rows, scratch
-
-_FACTORS = (-0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15)  # SplitMix64's, as signed numbers
-
-
-def _hash(numbers: Tensor, seed: int) -> Tensor:
-    """Hash int64 values to int32."""
-    bits = (numbers * _FACTORS[0]).add_(seed)
-    for factor in _FACTORS[1:]:
-        high_half = (bits >> 32).bitwise_and_(0xFFFFFFFF)
-        bits.bitwise_xor_(high_half).mul_(factor)
-    return bits.bitwise_right_shift_(32).int()
-
-
-class Noise(NamedTuple):
-    """The noise for a rectangle of values. The top 16 bits of a row's hash times a column's odd factor are uniform."""
-
-    rows: Tensor  # int32
-    cols: Tensor  # int32
-
-    @staticmethod
-    def of(seed: int, rows: Tensor, cols: range) -> Noise:
-        """`rows` and `cols` count from the whole table's corner."""
-        factors = _hash(torch.arange(cols.start, cols.stop, device=rows.device), ~seed).bitwise_or_(1)
-        return Noise(_hash(rows, seed), factors)
-
-    def part(self, rows: slice) -> Noise:
-        return Noise(self.rows[rows], self.cols)
 
 
 class NoiseSeeds:
@@ -73,26 +47,14 @@ class NoiseSeeds:
 def round_into(target: Tensor, values: Tensor, noise: Noise) -> None:
     """Round float32 `values`, which it overwrites, into bf16 `target`. NaN and infinities stay what they are."""
     values.nan_to_num_(torch.nan, torch.inf, -torch.inf)  # adding to another NaN's bits could turn it into a number
-    bits = torch.outer(noise.rows, noise.cols).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
+    bits = (noise.rows[:, None] * noise.cols).bitwise_right_shift_(16).bitwise_and_(0xFFFF)
     # A bf16 is the top half of a float32, and the noise carries into it with a chance equal to the dropped fraction.
     bits.add_(values.view(torch.int32))
     target.view(torch.int16).copy_(bits.bitwise_right_shift_(16))
 
 
-def update_and_round(
-    rule: UpdateRule, arrays: Sequence[Tensor], slots: Tensor, gradients: Tensor, squares: Tensor | None, noise: Noise
-) -> None:
-    """Like `TorchKernel.update`, for bf16 weights, with a row of `noise` for each slot."""
-    gradients = -gradients if rule.maximize else gradients.contiguous()
-    for part, (stored, *state) in updating_in_blocks(arrays, slots):
-        weight = stored.float()
-        own_squares = None if squares is None else squares[part]
-        rule.apply(weight, gradients[part], *state, squares=own_squares)
-        round_into(stored, weight, noise.part(part))
-
-
 class HalfKernel(TorchKernel):
-    """Reads bf16 rows as float32."""
+    """Reads bf16 rows as float32, and rounds their updates."""
 
     def read(
         self, weights: Tensor, slots: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -103,3 +65,31 @@ class HalfKernel(TorchKernel):
             return rows
         every = torch.arange(len(rows), dtype=offsets.dtype, device=rows.device)
         return sum_bags(rows, every, offsets, per_sample_weights)
+
+    def sum_and_update(
+        self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
+    ) -> None:
+        assert gradients.noise is not None
+        slots, sums, places = self._sum_by_slot(gradients, origin + len(arrays[0]), scale)
+        self.update_and_round(rule, arrays, slots - origin, sums, None, gradients.noise.part(places))
+
+    def update_and_round(
+        self,
+        rule: UpdateRule,
+        arrays: Sequence[Tensor],
+        slots: Tensor,
+        gradients: Tensor,
+        squares: Tensor | None,
+        noise: Noise | StoreNoise,
+    ) -> None:
+        """Like `update`, for bf16 weights, with `noise` for each slot."""
+        gradients = -gradients if rule.maximize else gradients.contiguous()
+        if isinstance(noise, Noise):  # one table's Noise
+            noise_of: Callable[[slice], Noise] = noise.part  # one table's Noise
+        else:  # one table's Noise
+            noise_of = noise.hashed(gradients.shape[1])
+        for part, (stored, *state) in updating_in_blocks(arrays, slots):
+            weight = stored.float()
+            own_squares = None if squares is None else squares[part]
+            rule.apply(weight, gradients[part], *state, squares=own_squares)
+            round_into(stored, weight, noise_of(part))

@@ -29,7 +29,7 @@ class UpdateRule:
 
     @property
     def loop_settings(self) -> tuple[float, ...]:
-        """The settings for the numba kernel's loop of this rule's name, if it has one."""
+        """The settings for the numba and Triton kernels' code of this rule's name, if they have any."""
         return self.lr, self.eps
 
     def apply(self, weight: Tensor, gradient: Tensor, *state: Tensor, squares: Tensor | None) -> None:

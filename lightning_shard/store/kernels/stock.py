@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_shard.store.kernels.gradients import RowGradients
+from lightning_shard.store.kernels.routing import DeviceOrder, Routing, ShardMap, Spans
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.tensors.arrays import repeat_again, sum_bags
 from lightning_shard.tensors.devices import takes_cpu_path
@@ -21,8 +22,6 @@ _BLOCK_VALUES = 1024 * 64
 # Made by NumPy, because torch would start its thread pool, which does not survive a fork.
 _EDGES = torch.from_numpy(np.arange(_BLOCK_VALUES + 1))
 _CPU_TILE, _DEVICE_TILE = 1 << 20, 1 << 25  # values that are summed at a time
-
-Spans = tuple[tuple[int, ...], ...]  # for runs of ids: their counts, their tables' rows, and the keys of their id 0
 
 
 def _records(rows: Tensor) -> np.ndarray:
@@ -107,6 +106,27 @@ class TorchKernel:
             return None
         return ids + repeat_again(firsts, counts, ids.device)
 
+    def make_keys(self, ids: Tensor, spans: Spans, shards: ShardMap | None = None) -> tuple[Tensor, Tensor]:
+        """Without a wait: the ids' keys, and flags that are all 0 unless an id had to be clamped into its table."""
+        counts, limits, firsts = spans
+        limit_of_id = repeat_again(limits, counts, ids.device)
+        is_bad = (ids < 0) | (ids >= limit_of_id)
+        keys = ids.minimum(limit_of_id - 1).clamp_(min=0).add_(repeat_again(firsts, counts, ids.device))
+        if shards is not None:
+            edges, shifts = shards
+            keys += shifts.index_select(0, torch.bucketize(keys, edges, right=True))
+        return keys, is_bad.long()
+
+    def route(self, keys: Tensor, edges: Tensor, faults: Tensor | None = None) -> Routing:
+        """Without a wait: group equal keys, count those below each of the ascending `edges`, and join the `faults`."""
+        order = DeviceOrder(keys)
+        has_fault = edges.new_zeros(1) if faults is None else faults.any()[None]
+        summary = torch.cat([*order.count_below(edges), has_fault])
+        inverse = torch.empty_like(order.order).scatter_(0, order.order, order.numbers)
+        offsets = order.offsets(len(keys))
+        distinct = order.ordered.index_select(0, offsets.clamp(max=len(keys) - 1))
+        return Routing(summary, order, inverse, distinct, offsets)
+
     def gather(self, purpose: str, rows: Tensor, indices: Tensor, sources: Tensor | None = None) -> Tensor:
         """`rows[sources[indices]]`."""
         if sources is not None:
@@ -139,14 +159,17 @@ class TorchKernel:
         self, rule: UpdateRule, arrays: Sequence[Tensor], origin: int, gradients: RowGradients, scale: float
     ) -> None:
         """Like `update`, from a gradient that has not been summed. Row 0 of `arrays` is its slot `origin`."""
-        slots, rows, sources, weights, order = gradients
-        if order is None:
-            order = self.sort(slots, origin + len(arrays[0]))
-        if takes_cpu_path(slots):
-            groups = self.group(order)
-            self.update(rule, arrays, groups.keys - origin, self.sum(groups, rows, sources, weights, scale))
-        else:  # see Note [Waiting for the device]
-            self.update(rule, arrays, order.ordered - origin, order.sum_for_each(rows, sources, weights, scale))
+        slots, sums, _ = self._sum_by_slot(gradients, origin + len(arrays[0]), scale)
+        self.update(rule, arrays, slots - origin, sums)
+
+    def _sum_by_slot(self, gradients: RowGradients, limit: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Slots, the whole gradient of each, and a place that it has in `gradients`. Only on CPU are they distinct."""
+        slots, rows, sources, weights, *_ = gradients
+        order = gradients.order or self.sort(slots, limit)
+        if not takes_cpu_path(slots):  # see Note [Waiting for the device]
+            return order.ordered, order.sum_for_each(rows, sources, weights, scale), order.order
+        groups = self.group(order)
+        return groups.keys, self.sum(groups, rows, sources, weights, scale), groups.order[groups.offsets]
 
     def update(
         self,

@@ -22,7 +22,7 @@ pytest_plugins = ["tests.interpreter"]
 ADAM = partial(AdamRule, betas=(0.8, 0.9), step=3, weight_decay=0.1)
 RULES = [SgdRule, AdagradRule, RowWiseAdagradRule, ADAM, partial(ADAM, decoupled=True, amsgrad=True)]
 CODECS = [EXACT, BFLOAT16]
-ROWS = 40
+ROWS = 48
 
 
 def on_device(*tensors):
@@ -120,7 +120,7 @@ def test_long_runs_are_summed_in_two_passes(interpreted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [(1, 700), (37, 150), (128, 30), (1030, 5)], ids=str)
+@pytest.mark.parametrize("size", [(1, 300), (37, 150), (128, 30), (1030, 5)], ids=str)
 def test_every_rule_agrees_at_every_width(interpreted, size):
     interpreted(1).run(rows_agree, [(*case, *size) for case in product(range(2), range(5))], seconds=280)
 

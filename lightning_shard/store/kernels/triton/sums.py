@@ -90,9 +90,9 @@ def _load_terms(
 ) -> tl.tensor:
     """[places, cols], with zeros for the terms that do not exist."""
     rows, order, sources, factors, has_order, has_sources, has_factors = terms
-    term = tl.load(order + places, mask=exists & (has_order != 0), other=places)
-    source = tl.load(sources + term, mask=exists & (has_sources != 0), other=term)
-    factor = tl.load(factors + term, mask=exists & (has_factors != 0), other=1.0)
+    term = tl.load(order + places, mask=exists * has_order != 0, other=places)
+    source = tl.load(sources + term, mask=exists * has_sources != 0, other=term)
+    factor = tl.load(factors + term, mask=exists * has_factors != 0, other=1.0)
     mask = exists[:, None] & (cols < WIDTH)[None, :]
     return load_rows(rows + source[:, None] * WIDTH + cols[None, :], mask) * factor[:, None]
 
@@ -141,7 +141,7 @@ def _gather(
     cols = tl.program_id(1) * COLS + tl.arange(0, COLS)
     exists = places < count
     index = tl.load(indices + places, mask=exists, other=0)
-    source = tl.load(sources + index, mask=exists & (has_sources != 0), other=index)
+    source = tl.load(sources + index, mask=exists * has_sources != 0, other=index)
     mask = exists[:, None] & (cols < WIDTH)[None, :]
     values = load_rows(rows + source[:, None] * WIDTH + cols[None, :], mask)
     tl.store(out + places[:, None] * WIDTH + cols[None, :], values, mask=mask)

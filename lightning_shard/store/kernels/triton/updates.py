@@ -198,7 +198,7 @@ def _step_rows(
         tl.debug_barrier()
         tl.store(first_state + row, row_sum, mask=is_first)
 
-    term = tl.load(order + places, mask=is_first & (has_order != 0), other=places)
+    term = tl.load(order + places, mask=is_first * has_order != 0, other=places)
     noise = (tables, table_count, tl.load(store_slots + term, mask=is_first, other=0))
     update = (weights, (first_state, second_state, third_state), settings, row, is_first, row_sum, noise)
     _step_columns(update, gradient, cols, RULE, STATES, WIDTH)

@@ -46,7 +46,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
             "normal(std=0.01)") and dtype (bf16, for rows of half the size).
         plan: A ShardingPlan or the path of its JSON, used as it is.
         memory_per_rank: What the planner may use of each device: bytes, or text such as "8GiB". Unset, nine tenths.
-        kernel: One of auto, numba, fbgemm and torch.
+        kernel: One of auto, triton, numba, fbgemm and torch.
         partition_optimizer: Split the dense parameters' optimizer state over the ranks.
         wire_dtype: bf16 or fp16, to send rows and gradients at half size. This rounds them.
         storage_dir: Where tables with storage "disk" keep their files. Unset, the Trainer's `default_root_dir`.

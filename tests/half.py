@@ -5,7 +5,8 @@ import itertools
 import torch
 from torch import nn
 
-from lightning_shard.store.kernels.half import Noise, NoiseSeeds, round_into
+from lightning_shard.store.kernels.half import NoiseSeeds, round_into
+from lightning_shard.store.kernels.noise import Noise
 
 
 def half(layout="row_wise", **options):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from lightning_shard.store.kernels.half import Noise
+from lightning_shard.store.kernels.noise import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.devices import takes_cpu_path
 

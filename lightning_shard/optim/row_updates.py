@@ -18,6 +18,7 @@ from lightning_shard.optim.rules import RowRule
 from lightning_shard.optim.table_state import Entries, TableState
 from lightning_shard.store.base import StateBlock
 from lightning_shard.store.gradients import collect
+from lightning_shard.store.kernels.noise import StoreNoise
 from lightning_shard.store.table import Table
 from lightning_shard.tensors.arrays import constant, join
 from lightning_shard.weight.remote.service import engine_of
@@ -31,7 +32,6 @@ class _Batch(NamedTuple):
     rule: type[RowRule]
     step: int
     needs_row_norms: bool  # the rule needs whole rows, and the table is cut into columns
-    half_table: Table | None  # a half-size table has its own rounding noise, and so a batch of its own
 
 
 def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, Group], channel: Channel) -> None:
@@ -53,7 +53,10 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         rule = batch.rule.for_step(optimizer, groups[first], batch.step)
         arrived = unsummed.stores.get(store)
         if arrived is not None:
-            store.sum_and_update(rule, batch.block, arrived.gradients, arrived.scale, arrived.padding)
+            terms = arrived.gradients
+            if store.kind.codec.rounds:
+                terms = terms._replace(noise=_noise_at(terms.slots, tables, seeds))
+            store.sum_and_update(rule, batch.block, terms, arrived.scale, arrived.padding)
             continue
         summed = collect(tables, batch.block.span.start, store.device)
         gradients = summed.rows
@@ -63,8 +66,13 @@ def update_rows(optimizer: Optimizer, state: TableState, groups: Mapping[Table, 
         if batch.needs_row_norms:
             squares = join([row_norms[table] for table in tables])
         if store.kind.codec.rounds:
-            noise = first.noise_at(seeds[first], summed.slots + batch.block.span.start)
+            noise = _noise_at(summed.slots + batch.block.span.start, tables, seeds)
         store.update_rows(rule, batch.block, summed.slots, gradients, squares, noise)
+
+
+def _noise_at(slots: Tensor, tables: list[Table], seeds: Mapping[Table, int]) -> StoreNoise:
+    """The noise that rounds these slots of half-size tables, which are in slot order."""
+    return StoreNoise.of([(table.start, table.shard, seeds[table]) for table in tables if table.shard], slots)
 
 
 def _begin_step(
@@ -93,8 +101,7 @@ def _begin_step(
                 column_sharded.append(table)
             if table.store is not None:
                 block, _ = state.blocks[table]
-                half_table = table if table.codec.rounds else None
-                batches.setdefault((block, group_id, rule, step, needs_row_norms, half_table), []).append(table)
+                batches.setdefault((block, group_id, rule, step, needs_row_norms), []).append(table)
     in_slot_order = {_Batch(*fields): sorted(tables, key=attrgetter("start")) for fields, tables in batches.items()}
     return in_slot_order, column_sharded
 

@@ -201,11 +201,11 @@ class AdamRule(RowRule):
 
 RULES: list[type[RowRule]] = [AdagradRule, RowWiseAdagradRule, SgdRule, AdamRule]
 FBGEMM_RULES: tuple[Any, ...] = tuple(rule for rule in RULES if rule.fbgemm_optimizer)
-# On which the Triton kernel is checked at start-up.
+# On which the Triton kernel is checked at start-up. The first has no rounding error there, and also checks bf16 rows.
 SAMPLE_RULES: tuple[UpdateRule, ...] = (
+    SgdRule(lr=0.5),
     AdagradRule(lr=0.5, eps=0.1),
     RowWiseAdagradRule(lr=0.5, eps=0.1),
-    SgdRule(lr=0.5),
     AdamRule(lr=0.5, eps=0.1, betas=(0.8, 0.9), step=2),
 )
 

@@ -10,23 +10,14 @@ from lightning_shard.plan.specs import Cluster, TableSpec
 _FBGEMM_RULE_NAMES = ("sgd", "adagrad", "row_wise_adagrad")
 _WIDEST = 2048
 
-
 # What `auto` tries on each device, best first. On CPU the kernels benchmark shows fbgemm behind torch, counting each
 # rule's read and its update. The order on CUDA has not been measured.
-_AUTOMATIC = {"cpu": ("numba", "torch"), "cuda": ("triton", "fbgemm", "torch")}
+AUTOMATIC = {"cpu": ("numba", "torch"), "cuda": ("triton", "fbgemm", "torch")}
 
 
 def kernels_to_try(kernel: str, device: str) -> tuple[str, ...]:
     """For the option `kernel`. A run takes the first that works on every rank."""
-    return _AUTOMATIC.get(device, ("torch",)) if kernel == "auto" else (kernel,)
-
-
-def wants_fbgemm(kernel: str, device: str) -> bool:
-    return kernels_to_try(kernel, device)[0] == "fbgemm"
-
-
-def wants_numba(kernel: str, device: str) -> bool:
-    return kernels_to_try(kernel, device)[0] == "numba" and device == "cpu"
+    return AUTOMATIC.get(device, ("torch",)) if kernel == "auto" else (kernel,)
 
 
 def choose_kernel(spec: TableSpec, shards: Sequence[Shard], cluster: Cluster) -> str:

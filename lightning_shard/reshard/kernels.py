@@ -22,22 +22,21 @@ class KernelChoice(NamedTuple):
 def agree_on_kernel(channel: Channel, option: str) -> KernelChoice:
     """A collective. Raises on every rank if `option` names a kernel that one of them cannot run."""
     device = channel.mesh.device
-    problems: list[str] = []
+    problems: dict[str, str] = {}
     for kernel in kernels_to_try(option, device.type):
         found = channel.all_gather_object("the ranks to check their kernel", kernel_problem(kernel, device))
         problem = next(filter(None, found), None)
         if problem is None:
             break
-        if not all(found):
-            problem = f"on rank {found.index(problem)}, {problem}"
-        problems.append(problem)
+        problems[kernel] = problem if all(found) else f"on rank {found.index(problem)}, {problem}"
     else:
-        raise RuntimeError(f"kernel={option!r} cannot be used: {problems[0]}")
+        raise RuntimeError(f"kernel={option!r} cannot be used: {problems[option]}")
     if not problems:
         return KernelChoice(option)
-    if kernel == "torch" and kernels_to_try(option, device.type)[0] == "numba":  # a plain install, with nothing amiss
+    if list(problems) == ["numba"]:  # a plain install, with nothing amiss
         return KernelChoice(kernel)
-    return KernelChoice(kernel, f"The tables run on the {kernel} kernel, because {' Also, '.join(problems)}")
+    reasons = "".join(f"\n- Not {name}: {problem}" for name, problem in problems.items())
+    return KernelChoice(kernel, f"The tables run on the {kernel} kernel.{reasons}")
 
 
 def kernel_problem(kernel: str, device: torch.device) -> str | None:

@@ -10,27 +10,24 @@ from functools import cache
 from itertools import chain
 from pathlib import Path
 
-import torch
 import xxhash
 from torch import Tensor, nn
 
 from lightning_shard.comm.channel import Channel
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
-from lightning_shard.optim.rules import FBGEMM_RULES
 from lightning_shard.optim.sizes import dense_state_bytes
-from lightning_shard.plan.kernels import choose_kernel, wants_fbgemm, wants_numba
+from lightning_shard.plan.kernels import choose_kernel
 from lightning_shard.plan.options import TableOptions, parse_tables, resolve_options
 from lightning_shard.plan.placement import TablePlan
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.planner import DoesNotFitError, adopt_plan, make_plan
 from lightning_shard.plan.specs import Cluster, TableSpec
 from lightning_shard.reshard import machine
+from lightning_shard.reshard.kernels import agree_on_kernel
 from lightning_shard.reshard.settings import Settings, fingerprint_of
 from lightning_shard.reshard.table_specs import table_specs
 from lightning_shard.store.codec import BFLOAT16, EXACT
-from lightning_shard.store.kernels.compiled import numba_problem
-from lightning_shard.store.kernels.fbgemm import fbgemm_problem
 from lightning_shard.store.table import table_of
 from lightning_shard.tensors.dtensors import bytes_on_a_rank
 
@@ -119,16 +116,12 @@ def measure_cluster(sharded: ShardedModel, settings: Settings, directory: Path) 
     disk = machine.free_disk(directory) // mesh.ranks_per_host
     if sharded.plan:  # the space that its shards take now can be used again
         disk += sharded.plan.memory(mesh.rank).disk
-    own = (memory, ram, disk, _kernel_problem(settings.kernel, mesh.device))
-    memories, rams, disks, problems = zip(*sharded.channel.all_gather_object("the ranks' sizes", own), strict=True)
+    sizes = sharded.channel.all_gather_object("the ranks' sizes", (memory, ram, disk))
+    memories, rams, disks = zip(*sizes, strict=True)
 
-    kernel = settings.kernel
-    if problem := next(filter(None, problems), None):
-        if kernel != "auto":
-            raise RuntimeError(f"kernel={kernel!r} cannot be used: {problem}")
-        if wants_fbgemm(kernel, mesh.device.type) and mesh.rank == 0:
-            _say_once(f"The tables run on the torch kernel, because {problem}")
-        kernel = "torch"
+    kernel = agree_on_kernel(sharded.channel, settings.kernel)
+    if kernel.warning and mesh.rank == 0:
+        _say_once(kernel.warning)
     return Cluster(
         world_size=mesh.size,
         ranks_per_host=mesh.ranks_per_host,
@@ -137,19 +130,8 @@ def measure_cluster(sharded: ShardedModel, settings: Settings, directory: Path) 
         host_memory=int(min(rams) * _USABLE),
         disk=min(disks),
         batch_size=settings.batch_size,
-        kernel=kernel,
+        kernel=kernel.name,
     )
-
-
-def _kernel_problem(kernel: str, device: torch.device) -> str | None:
-    """Why this rank cannot run the kernel that is wanted."""
-    if wants_fbgemm(kernel, device.type):
-        return fbgemm_problem(device, FBGEMM_RULES)
-    if wants_numba(kernel, device.type):
-        return numba_problem()
-    if kernel == "numba":
-        return f"it runs on CPU, and the tables are on {device.type}."
-    return None
 
 
 @cache

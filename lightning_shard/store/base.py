@@ -20,7 +20,7 @@ from torch import Tensor
 from lightning_shard.comm.fork_memory import refuse_if_withheld
 from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.kernels.half import Noise
+from lightning_shard.store.kernels.noise import StoreNoise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.layout import KeyLayout, StoredTable
 from lightning_shard.store.memory import allocate, track
@@ -137,11 +137,11 @@ class RowStore:
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | None = None,
+        noise: StoreNoise | None = None,
     ) -> None:
         """Step rows, whose `slots` count from the start of `state`. For `squares`, see `UpdateRule.apply`.
 
-        A codec that rounds needs `noise`, with a row for each slot.
+        A codec that rounds needs `noise` for each slot.
         """
         arrays = [self._weights[state.span], *(state.arrays[name] for name in rule.state_layout)]
         self.kind.codec.update(self.kernel, rule, arrays, slots, gradients, squares, noise)
@@ -152,8 +152,6 @@ class RowStore:
 
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
         """Whether `sum_and_update` can now take a gradient for these slots."""
-        if self.kind.codec.rounds:
-            return False
         # Replicas must stay equal to the bit, also if one rank alone has had its gradient summed by torch.
         return self.kernel.sums_like_torch or not self.kind.replicated
 

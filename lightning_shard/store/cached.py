@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_shard.store.base import RowStore, StateBlock, StateLayout, StoreKind
 from lightning_shard.store.cache import RowCache
 from lightning_shard.store.kernels.gradients import RowGradients
-from lightning_shard.store.kernels.half import Noise
+from lightning_shard.store.kernels.noise import StoreNoise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.layout import KeyLayout, StoredTable
 from lightning_shard.store.memory import release_after
@@ -50,7 +50,7 @@ class CachedStore(RowStore):
             self._staged_version = self._cache.version
 
     def takes_unsummed(self, slots: Sequence[Tensor]) -> bool:
-        return not self.kind.codec.rounds and self._is_staged(slots)
+        return self._is_staged(slots)
 
     def _is_staged(self, slots: Sequence[Tensor]) -> bool:
         """Compares the tensors by identity, since comparing values would wait for the device."""
@@ -137,7 +137,7 @@ class CachedStore(RowStore):
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | None = None,
+        noise: StoreNoise | None = None,
     ) -> None:
         arrays = self._resident([state.arrays[name] for name in rule.state_layout], state.span.start)
         for part, cached in self._cache.visit(slots + state.span.start, write=True):

@@ -49,7 +49,7 @@ class RowCodec:
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | StoreNoise | None,
+        noise: StoreNoise | None,
     ) -> None:
         """Step encoded rows, as in `TorchKernel.update`. A codec that rounds needs `noise` for each slot."""
         kernel.update(rule, arrays, slots, gradients, squares)
@@ -83,7 +83,7 @@ class _Bfloat16Codec(RowCodec):
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | StoreNoise | None,
+        noise: StoreNoise | None,
     ) -> None:
         assert noise is not None and isinstance(kernel, HalfKernel)
         kernel.update_and_round(rule, arrays, slots, gradients, squares, noise)

@@ -18,7 +18,7 @@ from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.placement import Shard, TablePlan
 from lightning_shard.store.base import RowStore, SlotIndex
 from lightning_shard.store.codec import EXACT, RowCodec
-from lightning_shard.store.kernels.half import Noise, NoiseSeeds
+from lightning_shard.store.kernels.half import NoiseSeeds
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.source import Source, read_shard
 from lightning_shard.store.table_gradient import TableGradient
@@ -217,12 +217,6 @@ class Table:
         """Begin new sequences of seeds, for a codec that rounds. See Note [Half-size rows]."""
         self.seeds = NoiseSeeds(self.name, read_step)  # for the optimizer's updates
         self.write_seeds = NoiseSeeds(f"writes to {self.name}", read_step)
-
-    def noise_at(self, seed: int, slots: Tensor) -> Noise:
-        """The noise that rounds these slots of its store."""
-        assert self.shard is not None
-        rows = slots + (self.shard.rows.start - self.start)
-        return Noise.of(seed, rows, self.shard.cols)
 
     def load(self, source: Tensor | Source) -> None:
         """Fill the shard from whole values, now or once the table has a place."""

@@ -190,7 +190,7 @@ def test_help_names_each_table_option(tmp_path):
         ("user: {sharding", "user: {shardng", "Table 'user': Unknown option 'shardng'. Choose from: sharding, ranks"),
         ("column_wise", "colum_wise", "Table 'bags.0': Unknown sharding 'colum_wise'. Choose from: auto, table_wise"),
         ("bags.0: {sharding: row_wise", "bags.0: {sharding: rows", "Table 'bags.0': Unknown sharding 'rows'. Choose"),
-        ("kernel: auto", "kernel: torhc", "Unknown kernel 'torhc'. Choose from: auto, fbgemm, numba, torch"),
+        ("kernel: auto", "kernel: torhc", "Unknown kernel 'torhc'. Choose from: auto, fbgemm, numba, torch, triton"),
         ("kernel: auto", "kernal: auto", "Option 'kernal' is not accepted"),
         ("every_n_steps", "every_n_step", "Option 'every_n_step' is not accepted"),
         ('"0:10:00"', "600", 'Expected a string with form "h:m:s"'),

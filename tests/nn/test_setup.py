@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lightning_shard import ShardedEmbeddingStrategy, deferred
 from lightning_shard.deferred import initializer
 from lightning_shard.optim.rules import FBGEMM_RULES
+from lightning_shard.plan.kernels import AUTOMATIC
 from lightning_shard.reshard import planning
 from lightning_shard.store.kernels.fbgemm import fbgemm_problem
 from tests.models import SHARDINGS, Zoo, assert_same, everywhere, fit, make_trainer, train_plainly
@@ -113,7 +114,7 @@ def test_a_bad_request_fails_before_training_and_leaves_the_model_usable(ranks, 
     [
         ({"tables": {"a": {"sharding": "rows"}}}, "Choose from: auto, table_wise, row_wise"),
         ({"tables": {"a": {"shards": 2}}}, "Choose from: sharding, ranks"),
-        ({"kernel": "cuda"}, "Choose from: auto, fbgemm, numba, torch"),
+        ({"kernel": "cuda"}, "Choose from: auto, fbgemm, numba, torch, triton"),
         ({"wire_dtype": "int8"}, "Choose from: bf16, fp16"),
         ({"tabels": {}}, "no option 'tabels'. Choose from: tables, plan"),
     ],
@@ -323,7 +324,7 @@ def with_mismatched_fbgemm():
         with mock.patch.object(planning.log, "warning") as warning:
             assert_same(fit(Zoo()), train_plainly(Zoo()))
             assert not warning.called  # on CPU, `auto` has no use for it
-            with mock.patch.object(planning, "wants_fbgemm", return_value=True):  # as on CUDA
+            with mock.patch.dict(AUTOMATIC, cpu=("fbgemm", "torch")):
                 for _ in range(2):
                     assert_same(fit(Zoo()), train_plainly(Zoo()))
         assert [problem in call.args[0] for call in warning.call_args_list] == [True]

@@ -134,7 +134,7 @@ def test_each_table_gets_the_kernel_that_can_run_it():
 
 
 @pytest.mark.parametrize("rule", ["sgd", "adagrad", "row_wise_adagrad"])
-@pytest.mark.parametrize(("device", "kernel"), [("cpu", "numba"), ("cuda", "fbgemm")])
+@pytest.mark.parametrize(("device", "kernel"), [("cpu", "numba"), ("cuda", "triton")])
 def test_the_automatic_kernel_follows_the_device(device, kernel, rule):
     plan = plan_one(table(update=UpdateSpec(rule=rule)), cluster(device=device, kernel="auto"), sharding="table_wise")
     assert plan.tables["user"].kernel == kernel

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from lightning_shard.store.codec import BFLOAT16
-from lightning_shard.store.kernels.half import Noise, NoiseSeeds, round_into
+from lightning_shard.store.kernels.half import NoiseSeeds, round_into
+from lightning_shard.store.kernels.noise import Noise
 from lightning_shard.store.saved_noise import NOISE, noise_entry, resume_noise
 from lightning_shard.store.table import Table
 from tests.half import stochastically

@@ -7,10 +7,13 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_shard.reshard.kernels import kernel_problem
+from lightning_shard.store.base import RowStore
+from lightning_shard.store.kernels.stock import TorchKernel
 from tests.half import assert_rounded_alike, half, rounding
 from tests.legs import STEPS, assert_holds, leg
 from tests.models import OPTIMIZERS, Zoo, assert_same, everywhere, fit, train_plainly
-from tests.ranks import CPU, rank
+from tests.ranks import CPU, device_of, rank
 from tests.trainer.helpers import MIXED
 
 pytest_plugins = ["tests.interpreter"]
@@ -37,9 +40,16 @@ class Bags(Zoo):
 
 
 def fits(make_model, tables, steps=2, **options):
-    with mock.patch("torch.embedding_bag", side_effect=AssertionError("The torch kernel ran.")):
+    """A fit in which every update is fused, and the torch kernel sums nothing."""
+    assert kernel_problem("triton", device_of(rank())) is None  # the check runs the torch kernel, so it goes first
+    with (
+        mock.patch("torch.embedding_bag", side_effect=AssertionError("The torch kernel summed.")),
+        mock.patch.object(TorchKernel, "_sum_by_slot", side_effect=AssertionError("The torch kernel stepped.")),
+        mock.patch.object(RowStore, "sum_and_update", autospec=True, side_effect=RowStore.sum_and_update) as fused,
+    ):
         trainer = fit(make_model(), tables, steps, strategy=TRITON, **options)
     assert {table.kernel for table in trainer.strategy.plan.tables.values()} == {"triton"}
+    trainer.fused_updates = fused.call_count
     return trainer
 
 

@@ -80,14 +80,11 @@ class HalfKernel(TorchKernel):
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | StoreNoise,
+        noise: StoreNoise,
     ) -> None:
         """Like `update`, for bf16 weights, with `noise` for each slot."""
         gradients = -gradients if rule.maximize else gradients.contiguous()
-        if isinstance(noise, Noise):  # one table's Noise
-            noise_of: Callable[[slice], Noise] = noise.part  # one table's Noise
-        else:  # one table's Noise
-            noise_of = noise.hashed(gradients.shape[1])
+        noise_of = noise.hashed(gradients.shape[1])
         for part, (stored, *state) in updating_in_blocks(arrays, slots):
             weight = stored.float()
             own_squares = None if squares is None else squares[part]

@@ -61,4 +61,6 @@ class StoreNoise(NamedTuple):
         rows = _hash(self.slots + shifts[table_of_slot], seeds[table_of_slot])
         cols = first_cols[:, None] + torch.arange(width, device=rows.device)
         factors = _hash(cols, ~seeds[:, None]).bitwise_or_(1)  # [tables, width]
+        if len(factors) == 1:
+            return Noise(rows, factors[0]).part
         return lambda part: Noise(rows[part], factors.index_select(0, table_of_slot[part]))

@@ -181,7 +181,7 @@ class TorchKernel:
     ) -> None:
         """Step `arrays`, which are the weights and then the rule's state. For `squares`, see `UpdateRule.apply`.
 
-        Off the CPU's path a slot may be repeated, each time with its whole gradient.
+        Off the CPU's path a slot may be repeated in a run, each time with its whole gradient.
         """
         gradients = -gradients if rule.maximize else gradients.contiguous()
         for part, (weight, *state) in updating_in_blocks(arrays, slots):

@@ -12,7 +12,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.plan.placement import Shard, grid, split_evenly
 from lightning_shard.store.codec import EXACT, RowCodec
 from lightning_shard.store.gradients import sparse_rows, touched_rows
-from lightning_shard.store.kernels.half import Noise
+from lightning_shard.store.kernels.noise import Noise
 from lightning_shard.store.table import Table
 from lightning_shard.weight.remote.nodes import (
     Bookkeeping,

@@ -53,7 +53,7 @@ def _check_against_torch(device: torch.device, rules: Sequence[UpdateRule]) -> N
         actual = _step(TritonKernel(), rule, slots, torch.float32)
         torch.testing.assert_close(actual, _step(TorchKernel(), rule, slots, torch.float32))
     actual = _step(HalfTritonKernel(), rules[0], slots, torch.bfloat16)
-    torch.testing.assert_close(actual, _step(HalfKernel(), rules[0], slots, torch.bfloat16))
+    torch.testing.assert_close(actual, _step(HalfKernel(), rules[0], slots, torch.bfloat16), rtol=0, atol=0)
 
 
 def _some_rows(device: torch.device) -> Tensor:

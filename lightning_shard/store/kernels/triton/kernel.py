@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.half import HalfKernel
-from lightning_shard.store.kernels.noise import Noise, StoreNoise
+from lightning_shard.store.kernels.noise import StoreNoise
 from lightning_shard.store.kernels.routing import DeviceOrder, Routing, ShardMap, Spans
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.stock import TorchKernel
@@ -126,10 +126,8 @@ class HalfTritonKernel(TritonKernel, HalfKernel):
         slots: Tensor,
         gradients: Tensor,
         squares: Tensor | None,
-        noise: Noise | StoreNoise,
+        noise: StoreNoise,
     ) -> None:
-        if isinstance(noise, Noise):  # one table's Noise
-            return super().update_and_round(rule, arrays, slots, gradients, squares, noise)  # one table's Noise
         if not self._steps(rule, arrays, gradients):
             return super().update_and_round(rule, arrays, slots, gradients, squares, noise)
         terms = self._sums.Terms.of(self._sums.aligned(gradients), None, None, None)

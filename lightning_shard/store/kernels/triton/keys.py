@@ -55,10 +55,8 @@ def count_at_most(ascending: tl.tensor, count: tl.tensor, values: tl.tensor) -> 
     left = count
     while left > 0:
         step = (left + 1) >> 1
-        probe = found + step
-        exists = probe <= count
-        entry = tl.load(ascending + probe - 1, mask=exists, other=0)
-        found = tl.where(exists & (entry <= values), probe, found)
+        probe = found + step  # at most `count`, which is the sum of all the steps
+        found = tl.where(tl.load(ascending + probe - 1) <= values, probe, found)
         left -= step
     return found
 

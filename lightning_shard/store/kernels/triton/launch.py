@@ -71,6 +71,12 @@ def program(*aligned: str) -> Callable[[Callable[..., None]], Program]:
     return partial(Program, aligned=aligned)
 
 
+@cache
+def absent(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The stand-in for an optional tensor. It has no memory."""
+    return torch.empty(0, dtype=dtype, device=device)
+
+
 def as_indices(tensor: Tensor) -> Tensor:
     return tensor.long().contiguous()
 

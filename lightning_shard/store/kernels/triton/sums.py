@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lightning_shard.store.kernels.triton.keys import count_at_most
-from lightning_shard.store.kernels.triton.launch import TUNING, as_bits, as_indices, program, tile_for
+from lightning_shard.store.kernels.triton.launch import TUNING, absent, as_bits, as_indices, program, tile_for
 
 _CHUNK = tl.constexpr(TUNING.chunk)
 _UNROLL = tl.constexpr(TUNING.unroll)
@@ -33,10 +33,10 @@ class Terms(NamedTuple):
     def of(rows: Tensor, order: Tensor | None, sources: Tensor | None, factors: Tensor | None) -> "Terms":
         """None stands for the identity and for 1."""
         flags = [int(tensor is not None) for tensor in (order, sources, factors)]
-        no_indices = rows.new_empty(0, dtype=torch.int64)
+        no_indices = absent(torch.int64, rows.device)
         order = no_indices if order is None else as_indices(order)
         sources = no_indices if sources is None else as_indices(sources)
-        factors = rows.new_empty(0, dtype=torch.float32) if factors is None else factors.float().contiguous()
+        factors = absent(torch.float32, rows.device) if factors is None else factors.float().contiguous()
         return Terms(as_bits(rows.contiguous()), order, sources, factors, *flags)
 
     def new_rows(self, count: int) -> Tensor:

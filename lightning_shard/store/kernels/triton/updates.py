@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from lightning_shard.store.kernels.noise import HASH_FACTORS, StoreNoise
 from lightning_shard.store.kernels.rule import UpdateRule
 from lightning_shard.store.kernels.triton.keys import count_at_most
-from lightning_shard.store.kernels.triton.launch import as_bits, as_indices, program, tile_for
+from lightning_shard.store.kernels.triton.launch import absent, as_bits, as_indices, program, tile_for
 from lightning_shard.store.kernels.triton.sums import Terms, load_rows, sum_chunks, walk_runs
 
 _FIRST_FACTOR, _SECOND_FACTOR, _THIRD_FACTOR = map(tl.constexpr, HASH_FACTORS)
@@ -32,18 +33,18 @@ def step_rows(
     weights, *state = arrays
     tile = tile_for(weights.shape[1])
     row_blocks, _ = tile.grid(len(slots))
-    absent = terms.new_rows(0)
+    no_values = absent(torch.float32, weights.device)
     tables, store_slots = map(as_indices, noise or (slots, slots))
     _step_rows(
         (row_blocks,),
         as_bits(weights),
-        *(*state, absent, absent, absent)[:3],
+        *(*state, no_values, no_values, no_values)[:3],
         tuple(map(float, rule.loop_settings)),
         slots,
         len(slots),
         origin,
         float(-scale if rule.maximize else scale),
-        absent if squares is None else squares.float().contiguous(),
+        no_values if squares is None else squares.float().contiguous(),
         int(squares is not None),
         tables,
         tables.shape[-1],

@@ -25,7 +25,7 @@ class WarmStartMixin(Base):
     nothing in a fit that is resumed through `ckpt_path`.
 
     Args:
-        path: A checkpoint directory or file, at a path or an fsspec URL.
+        path: A checkpoint directory or file, or a Hugging Face folder or its index, at a path or an fsspec URL.
         rename: Old names of modules or tensors, with their new names. None as a new name skips the old one.
         optimizer_state: Whether to keep the optimizers' state. Their settings are always the new run's.
         weights_only: As in `torch.load`. Pass False if the checkpoint holds your own classes and you trust it.

@@ -6,8 +6,8 @@ import os
 import pickle
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,15 +15,18 @@ from urllib.parse import urlsplit
 
 import safetensors
 import torch
+from fsspec import AbstractFileSystem
 from fsspec.callbacks import TqdmCallback
 from fsspec.core import split_protocol, url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 from tqdm import tqdm
 
-from lightning_shard.checkpoint import contents, local, renames, staging, stores
+from lightning_shard.checkpoint import contents, local, renames, safetensors_reader, staging, stores
 from lightning_shard.checkpoint.destinations import destination_for, local_path
 from lightning_shard.checkpoint.format import METADATA, CheckpointError, StorageOptions, token_in
 from lightning_shard.checkpoint.reader import Reader, StoredTensor
+from lightning_shard.checkpoint.safetensors_reader import INDEX, WEIGHTS, path_in
 from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 
@@ -49,6 +52,8 @@ class Saved:
     tables: list[str] | None = None  # their keys in the state dict. None if the checkpoint does not say
     parameters: list[list[str]] = field(default_factory=list)  # each optimizer's, where the checkpoint says
     reader: Reader | None = None
+    is_pretrained: bool = False  # from Hugging Face, so its names are those of some module inside the model
+    metadata: dict[str, str] = field(default_factory=dict)  # of a safetensors file
 
     @property
     def state(self) -> dict[str, Any]:
@@ -84,6 +89,26 @@ def is_web_address(path: Location) -> bool:
     return split_protocol(os.fspath(path))[0] in ("http", "https")
 
 
+def _plain_name(path: Location) -> str:
+    """Without a web address's query, and without the stores that a chained URL names after the file."""
+    if is_web_address(path):
+        return urlsplit(os.fspath(path)).path
+    return str(local_path(path) or os.fspath(path).partition("::")[0])
+
+
+def file_system(path: Location, storage_options: StorageOptions) -> tuple[AbstractFileSystem, str]:
+    """fsspec's `url_to_fs`, with the options for a URL, and without the listings that it has cached."""
+    if (file := local_path(path)) is not None:
+        return LocalFileSystem(), str(file)
+    url = os.fspath(path)
+    options = dict(storage_options or {})
+    if is_web_address(url):  # use the environment's proxy, and leave a signed query as it is
+        options = {"client_kwargs": {"trust_env": True}, "encoded": "%" in url} | options
+    store, inner_path = url_to_fs(url, **options)
+    store.invalidate_cache()
+    return store, inner_path
+
+
 def is_directory(path: Location, storage_options: StorageOptions) -> bool:
     if is_web_address(path):  # where any page with links passes for a directory
         return False
@@ -104,12 +129,19 @@ def find(path: Location, storage_options: StorageOptions, channel: Channel) -> t
 def opened(
     path: Location, weights_only: bool | None, storage_options: StorageOptions, channel: Channel | None = None
 ) -> Iterator[Saved]:
-    """A directory, a .ckpt or a .safetensors, with float weights. With a `channel` it is a collective."""
+    """Any checkpoint with float weights, or a Hugging Face folder. With a `channel` it is a collective."""
     channel = channel or Channel(Mesh())
-    path, reader = find(path, storage_options, channel)
+    with channel.raising_on_all("the checkpoint to be found"):
+        entry = safetensors_entry(path, storage_options) if channel.mesh.rank == 0 else None
+    path, entry = channel.broadcast_object("the checkpoint's path", (os.fspath(path), entry))
+    reader = None
+    if entry is None:
+        path, reader = find(path, storage_options, channel)
     try:
         with channel.raising_on_all("the other ranks to read the checkpoint"):
-            if reader is not None:
+            if entry is not None:
+                saved = _from_safetensors(path, entry, storage_options)
+            elif reader is not None:
                 saved = from_reader(reader, weights_only)
             else:
                 saved = from_file(path, weights_only, storage_options, channel.mesh)
@@ -117,6 +149,42 @@ def opened(
     finally:
         if reader is not None:
             reader.close()
+
+
+def safetensors_entry(path: Location, storage_options: StorageOptions) -> str | None:
+    """The safetensors file or index to open in the folder `path`. It is "" if `path` is one itself, or else None."""
+    name = _plain_name(path)
+    if is_web_address(path):
+        may_be_folder = not name.endswith((".ckpt", ".safetensors", ".json"))
+    else:
+        may_be_folder = is_directory(path, storage_options)
+    if not may_be_folder:
+        return "" if name.endswith((".safetensors", ".json")) else None
+    with naming_errors(f"read {path}"):
+        store, folder = file_system(path, storage_options)
+        for entry in (METADATA, WEIGHTS, INDEX):  # `from_pretrained`, too, prefers the single file
+            with suppress(FileNotFoundError):
+                store.info(path_in(folder, entry))
+                return None if entry == METADATA else entry
+    return None
+
+
+def _from_safetensors(path: Location, entry: str, storage_options: StorageOptions) -> Saved:
+    is_index = (entry or _plain_name(path)).endswith(".json")
+    with naming_errors(f"load {path}"):
+        store, file = file_system(path, storage_options)
+        if entry:
+            file = path_in(file, entry)
+        open_tensors = safetensors_reader.open_index if is_index else safetensors_reader.open_file
+        state, metadata = open_tensors(store, file)
+    _refuse_quantized(path, metadata)
+    is_pretrained = bool(entry) or is_index or metadata.get("format") == "pt"  # as transformers marks its files
+    return Saved({"state_dict": state}, is_pretrained=is_pretrained, metadata=metadata)
+
+
+def _refuse_quantized(path: Location, keys: Container[str]) -> None:
+    if QUANTIZED in keys:
+        raise ValueError(f"{path} is quantized, and only `load_quantized` reads it. Use the checkpoint it was made of.")
 
 
 def from_reader(reader: Reader, weights_only: bool | None) -> Saved:
@@ -134,8 +202,7 @@ def from_file(
     path: Location, weights_only: bool | None, storage_options: StorageOptions, mesh: Mesh | None = None
 ) -> Saved:
     loaded = load_file(path, weights_only, storage_options, mesh)
-    if QUANTIZED in loaded:
-        raise ValueError(f"{path} is quantized, and only `load_quantized` reads it. Use the checkpoint it was made of.")
+    _refuse_quantized(path, loaded)
     return Saved(loaded, **loaded.pop(NAMES, {}))
 
 
@@ -205,16 +272,10 @@ def _downloaded(path: Location, storage_options: StorageOptions) -> Iterator[Pat
     if (file := local_path(path)) is not None:
         yield file
         return
-    url = os.fspath(path)
-    options = dict(storage_options or {})
-    is_web = is_web_address(url)
-    if is_web:  # use the environment's proxy, and leave a signed query as it is
-        options = {"client_kwargs": {"trust_env": True}, "encoded": "%" in url} | options
-    store, name = url_to_fs(url, **options)
-    suffix = Path(urlsplit(url).path if is_web else name).suffix
+    store, name = file_system(path, storage_options)
+    suffix = Path(_plain_name(path)).suffix
     with tempfile.TemporaryDirectory() as folder, TqdmCallback(_BAR | {"desc": "Downloading"}) as bar:
         file = Path(folder, "checkpoint").with_suffix(suffix)
-        store.invalidate_cache()  # another process may have replaced it
         store.get_file(name, str(file), callback=bar)
         yield file  # a mapping outlives the file's name
 
@@ -259,11 +320,11 @@ def _upload(source: Path, url: Location, storage_options: StorageOptions, token:
         stores.replace_file(store, path, staged, lambda own, name: own.put_file(str(source), name, callback=bar))
 
 
-def blocks(matrix: Tensor | StoredTensor, bar: Bar | None = None) -> Iterator[range]:
+def blocks(matrix: Tensor | StoredTensor, bar: Bar | None = None, size: int | None = None) -> Iterator[range]:
     """Ranges of rows that are small enough to hold in memory. The bar advances once the caller is done with each."""
     row_count = matrix.shape[0]
     row_bytes = matrix.shape[1:].numel() * matrix.dtype.itemsize
-    height = max(1, _BLOCK_BYTES // max(1, row_bytes))
+    height = max(1, (size or _BLOCK_BYTES) // max(1, row_bytes))
     for start in range(0, row_count, height):
         rows = range(start, min(start + height, row_count))
         yield rows

@@ -6,24 +6,12 @@ import os
 import posixpath
 import warnings
 
-from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
-
 from lightning_shard.checkpoint import renames
 from lightning_shard.checkpoint.destinations import destination_for, local_path
-from lightning_shard.checkpoint.files import Location, publishing
+from lightning_shard.checkpoint.files import Location, file_system, publishing
 from lightning_shard.checkpoint.format import StorageOptions, explaining_write_errors
 
 _REQUEUE_POINTER = "requeue_checkpoint.txt"
-
-
-def file_system(path: Location, options: StorageOptions) -> tuple[AbstractFileSystem, str]:
-    """fsspec's `url_to_fs`, with the options for a URL, and without the listings that it has cached."""
-    if options is None or local_path(path) is not None:
-        options = {}
-    store, inner_path = url_to_fs(os.fspath(path), **options)
-    store.invalidate_cache()
-    return store, inner_path
 
 
 def names_in(folder: Location, options: StorageOptions) -> list[str]:

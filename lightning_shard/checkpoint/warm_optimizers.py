@@ -16,6 +16,7 @@ from lightning_shard.checkpoint import contents
 from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.numbered_states import Shape, State
 from lightning_shard.checkpoint.reader import StoredTensor
+from lightning_shard.checkpoint.warm_dense import copy_dense
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.known import Group
 from lightning_shard.plan.placement import Shard, overlap
@@ -137,26 +138,27 @@ class _GroupLoader:
         is_split = name in partition.whole_arrays({parameter: {name: saved}}).get(parameter, ())
         if is_split and isinstance(saved, StoredTensor):
             return saved.load_flat(partition.parts[parameter]).to(parameter)
-        value = contents.load_tensors(saved)
         if isinstance(like, int | float):
-            return type(like)(value)
+            return type(like)(contents.load_tensors(saved))
         if not isinstance(like, Tensor):
-            return value
+            return contents.load_tensors(saved)
         if not like.dim() and (name == "step" or parameter.dim()):  # a count, which stays float32, and mostly on CPU
-            return torch.as_tensor(value).to(like, copy=True)
+            return torch.as_tensor(contents.load_tensors(saved)).to(like, copy=True)
 
+        assert isinstance(saved, Tensor | StoredTensor)
         dtype = parameter.dtype if like.is_floating_point() else like.dtype
-        array = value.to_dense().to(parameter.device, dtype, copy=True)
+        shape = saved.shape
         has_rows = like.shape[:1] == _sample_shape(1)
-        if has_rows and table_of(parameter) is None and len(array) < len(parameter):
-            new_rows = array.new_full((len(parameter) - len(array), *array.shape[1:]), self._initial_value(name))
-            array = torch.cat([array, new_rows])
-        if array.shape != parameter.shape:
-            return array
-        if is_split or (parameter in partition.parts and parameter.dim()):
+        if has_rows and table_of(parameter) is None:
+            shape = torch.Size((len(parameter), *shape[1:]))
+        if shape == parameter.shape:  # a fused optimizer needs its state to have the parameter's order in memory
+            array = torch.full_like(parameter, self._initial_value(name), dtype=dtype)
+        else:
+            array = torch.full(shape, self._initial_value(name), dtype=dtype, device=parameter.device)
+        copy_dense(array, saved)
+        if shape == parameter.shape and (is_split or (parameter in partition.parts and parameter.dim())):
             return partition.cut(parameter, array)
-        # A fused optimizer needs its state to have the parameter's order in memory.
-        return torch.empty_like(parameter, dtype=array.dtype).copy_(array)
+        return array
 
     def _initial_value(self, name: str) -> float:
         """What an array of state holds for a row that was never stepped."""

@@ -8,27 +8,32 @@ from collections.abc import Collection, Iterable, Mapping
 Renames = Mapping[str, str | None]  # old name -> new name, of a module or a tensor. None leaves it out
 
 
-def old_keys_for(saved_keys: Collection[str], model_keys: set[str], rename: Renames) -> dict[str, str]:
-    """For keys of the new model, their keys in the checkpoint. The longest name in `rename` that fits a key counts."""
+def old_keys_for(
+    saved_keys: Collection[str], model_keys: set[str], rename: Renames, inferred: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """For keys of the new model, their keys in the checkpoint. The longest name in `rename` that fits a key counts.
+
+    `inferred` has the new names of keys that `rename` does not single out.
+    """
     for old_name, new_name in rename.items():
         _check_exists(old_name, saved_keys, "checkpoint")
         if new_name is not None:
             _check_exists(new_name, model_keys, "model")
 
+    inferred = inferred or {}
     kept: dict[str, str] = {}
     renamed: dict[str, str] = {}
     results: dict[str, list[str]] = {}  # the new keys that each old name in `rename` has led to
     for key in saved_keys:
-        fitting = [name for name in rename if _is_inside(key, name)]
-        if not fitting:
-            kept[key] = key
+        old_name = rule_for(key, rename)
+        if old_name is None:
+            kept[inferred.get(key, key)] = key
             continue
-        old_name = max(fitting, key=len)
         new_name = rename[old_name]
         if new_name is None:
             continue
         rest = key.removeprefix(old_name).removeprefix(".")
-        new_key = ".".join(part for part in (new_name, rest) if part)
+        new_key = inferred.get(key) or ".".join(part for part in (new_name, rest) if part)
         if new_key in renamed:
             raise ValueError(f"`rename` gives both '{renamed[new_key]}' and '{key}' the name '{new_key}'.")
         renamed[new_key] = key
@@ -41,6 +46,16 @@ def old_keys_for(saved_keys: Collection[str], model_keys: set[str], rename: Rena
                 "module with the same tensors, or a tensor to a tensor."
             )
     return {key: old_key for key, old_key in (kept | renamed).items() if key in model_keys}
+
+
+def rule_for(key: str, rename: Renames) -> str | None:
+    """The old name in `rename` that decides on a key."""
+    return max((name for name in rename if _is_inside(key, name)), key=len, default=None)
+
+
+def is_left_out(key: str, rename: Renames) -> bool:
+    old_name = rule_for(key, rename)
+    return old_name is not None and rename[old_name] is None
 
 
 def _check_exists(name: str, keys: Collection[str], place: str) -> None:

@@ -8,28 +8,32 @@ of a run without it, and it allocates nothing that training would not.
 
 from __future__ import annotations
 
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_shard.checkpoint import contents
+from lightning_shard.checkpoint import contents, warm_pretrained
 from lightning_shard.checkpoint.files import Saved, blocks, identity
 from lightning_shard.checkpoint.mismatches import shape_of
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.saved_states import SavedStates
 from lightning_shard.checkpoint.saved_table import BOOKKEEPING, SavedTable, is_bookkeeping
+from lightning_shard.checkpoint.warm_dense import copy_dense
 from lightning_shard.checkpoint.warm_optimizers import Grown, OldParameter, load_states
-from lightning_shard.checkpoint.warm_renaming import Renames, first_few, module_of, old_keys_for
+from lightning_shard.checkpoint.warm_renaming import Renames, first_few, is_left_out, module_of, old_keys_for
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.optim.adapter import OptimizerAdapter
 from lightning_shard.optim.wrappers import parameters_of
 from lightning_shard.store.source import read_rows
 from lightning_shard.store.table import Table
+
+_MOST_LINES = 30  # of the report on a pretrained model, beyond which it lists only what is special
 
 
 @dataclass
@@ -59,7 +63,11 @@ def warm_start(
     """Every rank calls it. Loads the weights, and the state of `adapters`. Returns the report's lines."""
     model_state = sharded.model.state_dict(keep_vars=True)
     bookkeeping = _bookkeeping_keys(sharded)
-    old_keys = old_keys_for(saved.state, {*model_state, *bookkeeping}, rename)
+    inferred = {}
+    if saved.is_pretrained:
+        saved = replace(saved, contents={"state_dict": warm_pretrained.in_model_form(saved.state, model_state, rename)})
+        inferred = warm_pretrained.names_in_model(saved.state, sharded.model, model_state, rename)
+    old_keys = old_keys_for(saved.state, {*model_state, *bookkeeping}, rename, inferred)
     entries = _entries(sharded, model_state, bookkeeping)
     for entry in entries:
         entry.old_keys = [old_keys[key] for key in entry.keys if key in old_keys]
@@ -70,11 +78,18 @@ def warm_start(
             f"{first_few(model_state)}. Map the old names to the new ones with `rename`."
         )
 
+    for entry in matched:
+        _check(entry, saved)
+    used = {key for entry in matched for key in entry.old_keys}
+    skipped = [key for key in saved.state if key not in used and not is_bookkeeping(key, saved.state)]
+    if saved.is_pretrained:
+        loaded = [entry.tensor for entry in matched if entry.tensor is not None]
+        warm_pretrained.check_complete(sharded.model, loaded, [key for key in skipped if not is_left_out(key, rename)])
+
     values: OrderedDict[str, object] = OrderedDict()
     # Without their versions, modules would take their entries for those of an older torch.
     values._metadata = getattr(model_state, "_metadata", None)  # type: ignore[attr-defined]
     for entry in matched:
-        _check(entry, saved)
         values.update(_values_for(entry, saved, rename))
     sharded.model.load_state_dict(values, strict=False)
     sharded.forget_updates()
@@ -84,9 +99,8 @@ def warm_start(
         buffers = {old for key, old in old_keys.items() if not isinstance(model_state.get(key), nn.Parameter)}
         notes = load_states(adapters, _old_parameters(matched, saved, optimizers, adapters, buffers))
 
-    used = {key for entry in matched for key in entry.old_keys}
-    skipped = [key for key in saved.state if key not in used and not is_bookkeeping(key, saved.state)]
-    return _report({entry.keys[0]: _outcome(entry, saved, notes) for entry in entries}, skipped)
+    outcomes = {entry.keys[0]: _outcome(entry, saved, notes) for entry in entries}
+    return _report(outcomes, skipped, is_brief=saved.is_pretrained)
 
 
 def _bookkeeping_keys(sharded: ShardedModel) -> set[str]:
@@ -121,6 +135,13 @@ def _check(entry: _Entry, saved: Saved) -> None:
     advice = f"To start it fresh, pass rename={{{old_key.removesuffix('.weight')!r}: None}} to WarmStart."
     if not isinstance(old, Tensor | StoredTensor):
         raise ValueError(f"'{key}' is a tensor in the model and not in the checkpoint. {advice}")
+    is_codes = old.dtype.itemsize == 1 or not (old.dtype.is_floating_point or old.dtype.is_complex)
+    is_weight = isinstance(entry.tensor, nn.Parameter) and entry.tensor.is_floating_point()
+    if saved.is_pretrained and is_codes and is_weight and old.dtype != entry.tensor.dtype:
+        raise ValueError(
+            f"'{old_key}' is quantized, as {old.dtype}, and means nothing without its scales. Use the model's folder "
+            "with float weights."
+        )
 
     is_keyed = entry.table is not None and not entry.table.has_fixed_rows
     was_keyed = SavedTable(saved.state, old_key).is_keyed
@@ -158,18 +179,19 @@ def _values_for(entry: _Entry, saved: Saved, rename: Renames) -> dict[str, objec
     """What `load_state_dict` gets for the entry. A table's rows stay on disk until it reads its shard."""
     key, old_key, table = entry.keys[0], entry.old_keys[0], entry.table
     if table is None:
-        value = contents.load_tensors(saved.state[old_key])
-        if entry.tensor is not None and value.shape != entry.tensor.shape:  # an output layer grows with a vocabulary
-            value = torch.cat([value.to(entry.tensor), entry.tensor.detach()[len(value) :]])
-        return {key: value}
+        tensor = entry.tensor
+        if tensor is None or tensor.layout != torch.strided or tensor.is_quantized:
+            return {key: contents.load_tensors(saved.state[old_key])}
+        # It is filled now, so that the dense part is never held twice. The module's loading hooks still see it.
+        copy_dense(tensor, saved.state[old_key])
+        return {key: tensor.detach()}
 
     old = SavedTable(saved.state, old_key)
     if table.has_fixed_rows:
         return {key: Grown(old.weight, torch.Size((table.rows, table.cols)))}
     values: dict[str, object] = {table.keys[0]: old.weight}  # the table itself fits them to its capacity
     for name, value in old.bookkeeping().items():
-        is_left_out = rename.get(old.prefix + name, "") is None
-        if not is_left_out:
+        if rename.get(old.prefix + name, "") is not None:
             values[table.keys_of(name)[0]] = value
     return values
 
@@ -209,10 +231,15 @@ def _outcome(entry: _Entry, saved: Saved, notes: Mapping[Tensor, str]) -> _Outco
     return _Outcome(text, notes.get(entry.tensor))
 
 
-def _report(outcomes: Mapping[str, _Outcome], skipped: Sequence[str]) -> list[str]:
+def _report(outcomes: Mapping[str, _Outcome], skipped: Sequence[str], is_brief: bool) -> list[str]:
     """`outcomes` are by the model's keys. `skipped` are the checkpoint's keys that were not loaded."""
     left_out = dict.fromkeys(skipped, _Outcome("only in the checkpoint, skipped"))
-    rows = [*_by_module(outcomes), *_by_module(left_out)]
+    rows = _by_module(outcomes)
+    if is_brief and len(rows) > _MOST_LINES:  # the few that did not load would be lost among them
+        usual = [row for row in rows if re.fullmatch(r"loaded( from \S+)?", row[1].values)]
+        rows = [row for row in rows if row not in usual[1:]]
+        rows.append((f"{len(usual[1:]):,} more modules", _Outcome("loaded")))
+    rows += _by_module(left_out)
     width = max(len(name) for name, _ in rows)
     return [f"{name:<{width}}  {'; '.join(filter(None, outcome))}" for name, outcome in rows]
 

@@ -17,11 +17,13 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     inspect.add_argument("--verify", action="store_true", help="read all the data and check its checksums")
     inspect.set_defaults(run=_inspect)
 
-    consolidate = commands.add_parser("consolidate", help="write a checkpoint as one ordinary or quantized file")
+    consolidate = commands.add_parser("consolidate", help="write a checkpoint as one file, or as a Hugging Face folder")
     consolidate.add_argument("directory", help=_SOURCE)
-    consolidate.add_argument("file", help="a .ckpt, or a .safetensors for the weights alone")
+    consolidate.add_argument("file", help="a .ckpt, a .safetensors for the weights alone, or a folder")
     consolidate.add_argument("--quantize", choices=list(BITS), help="write the weights alone, for load_quantized")
     consolidate.add_argument("--table", action="append", metavar="NAME", help="a table to quantize (default: all)")
+    consolidate.add_argument("--max-shard-size", metavar="SIZE", help="write a folder, in pieces such as 5GB")
+    consolidate.add_argument("--module", metavar="NAME", help="the folder's module (default: the transformers model)")
     consolidate.set_defaults(run=_consolidate)
 
     one_table = commands.add_parser("export", help="write one table as a NumPy file")
@@ -65,6 +67,8 @@ def _consolidate(args: argparse.Namespace) -> None:
         args.file,
         args.quantize,
         tables=args.table,
+        max_shard_size=args.max_shard_size,
+        module=args.module,
         weights_only=not args.trust,
         storage_options=args.storage_options,
         target_options=args.target_options,

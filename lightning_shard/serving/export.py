@@ -1,15 +1,13 @@
-"""Writing a checkpoint as one file for other readers: an ordinary one, or a quantized one."""
+"""Writing a checkpoint for other readers: as an ordinary file, a quantized one, or a Hugging Face folder."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -21,8 +19,11 @@ from lightning_shard.checkpoint.generators import GENERATORS
 from lightning_shard.checkpoint.rank_states import RankStates, add_to_file
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.plan.options import choice
+from lightning_shard.plan.sizes import parse_size
 from lightning_shard.serving import quantized_file
 from lightning_shard.serving.packed_rows import BITS
+from lightning_shard.serving.pretrained_folder import write_folder
+from lightning_shard.serving.safetensors_writer import check_storable, write_safetensors
 from lightning_shard.serving.tables import weight_key
 from lightning_shard.store.memory import allocate
 
@@ -35,11 +36,13 @@ def consolidate(
     quantize: str | None = None,
     *,
     tables: Sequence[str] | None = None,
+    max_shard_size: int | str | None = None,
+    module: str | None = None,
     weights_only: bool = True,
     storage_options: StorageOptions = None,
     target_options: StorageOptions = None,
 ) -> None:
-    """Write a checkpoint as one ordinary Lightning checkpoint, or as a file for `load_quantized`.
+    """Write a checkpoint as one ordinary Lightning checkpoint, a file for `load_quantized`, or a Hugging Face folder.
 
     It needs no process group. Both places may be fsspec URLs.
 
@@ -48,6 +51,8 @@ def consolidate(
         file: What to write. A name that ends in `.safetensors` gets the module's weights alone.
         quantize: int8 or int4, to write the weights alone, with the tables' rows in that many bits.
         tables: The names of the tables to quantize. Unset, all that the strategy sharded.
+        max_shard_size: Such as "5GB". `file` is then a folder, which gets the weights in pieces of at most that size.
+        module: The name of the module whose weights the folder gets. Unset, the transformers model, or else the whole.
         weights_only: As in `torch.load`: pass False if the checkpoint holds your own classes and you trust it.
         storage_options: For the URLs' file system.
         target_options: For that of `file`, if it needs others.
@@ -57,6 +62,14 @@ def consolidate(
         raise ValueError(f"`tables` is a list of the tables to quantize, and needs `quantize` too. It is {tables!r}.")
     if target_options is None:
         target_options = storage_options
+    if max_shard_size is not None:
+        piece_bytes = parse_size(max_shard_size)
+        _check_folder(directory, file, quantize)
+        with files.opened(directory, weights_only, storage_options) as saved:
+            write_folder(saved, file, piece_bytes, module, target_options)
+        return
+    if module is not None:
+        raise ValueError("`module` chooses what a folder gets. To write one, pass max_shard_size='5GB' too.")
     _check_target(directory, file, target_options)
     is_safetensors = os.fspath(file).endswith(".safetensors")
 
@@ -65,7 +78,7 @@ def consolidate(
         if bits is not None:
             bits_by_table = dict.fromkeys(_tables_to_quantize(saved, tables, directory), bits)
         if is_safetensors:
-            _check_only_tensors(saved.state)
+            check_storable(saved.state)
         if bits is not None or is_safetensors:
             checkpoint = {"state_dict": saved.state}
         else:
@@ -79,32 +92,39 @@ def consolidate(
             bar.update(0)
             try:
                 if is_safetensors:
-                    _save_safetensors(result["state_dict"], result.get(files.QUANTIZED), staged)
+                    state = result.pop("state_dict")  # what remains is a quantized file's index
+                    write_safetensors(state, result, staged)
                 else:
                     torch.save(result, staged)
-            except (RuntimeError, safetensors.SafetensorError) as error:  # how both libraries report a full disk
+            except (RuntimeError, OSError) as error:  # torch reports a full disk as the first
                 raise CheckpointError(f"Cannot write {file}; check the free space. {error}") from error
 
 
 def _check_target(source: Location, file: Location, target_options: StorageOptions) -> None:
+    if os.fspath(file).endswith(("/", os.sep)) or files.is_directory(file, target_options):
+        raise IsADirectoryError(
+            f"{file} is a directory. Name a file to write, such as model.ckpt. For a Hugging Face folder, pass "
+            "max_shard_size='5GB'."
+        )
     files.check_target(file, target_options, "model.ckpt")
-    if os.fspath(file).endswith(("/", os.sep)):
-        raise IsADirectoryError(f"{file} names a directory. Name a file to write, such as {file}model.ckpt.")
     if os.fspath(file).endswith(".npy"):
         raise ValueError(f"{file} would hold a whole checkpoint. For one table, use `lightning-shard export`.")
     if _resolved(source) == _resolved(file):
         raise ValueError(f"{file} is the checkpoint itself. Name another file to write.")
 
 
+def _check_folder(source: Location, folder: Location, quantize: str | None) -> None:
+    if quantize is not None:
+        raise ValueError("Quantized tables are written as one file. Leave out `quantize` or `max_shard_size`.")
+    if os.fspath(folder).endswith((".ckpt", ".safetensors", ".json")):
+        raise ValueError(f"`max_shard_size` writes a folder, and {folder} is named as a file. Name the folder.")
+    if _resolved(source) == _resolved(folder):
+        raise ValueError(f"{folder} is the checkpoint itself. Name another folder to write.")
+
+
 def _resolved(path: Location) -> Path | str:
     local = local_path(path)
     return os.fspath(path) if local is None else local.resolve()
-
-
-def _check_only_tensors(state: Mapping[str, object]) -> None:
-    for key, value in state.items():
-        if not isinstance(value, Tensor | StoredTensor):
-            raise ValueError(f"Safetensors holds only tensors, and {key} is none. Write a .ckpt instead.")
 
 
 def _tables_to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> Collection[object]:
@@ -154,22 +174,3 @@ def _read_tensors(
         elif isinstance(source, StoredTensor):
             results[own_identity] = source.load(empty(source.shape, source.dtype), bar.update)
     return contents.rebuild(checkpoint, lambda _, value: results.get(identity(value), value))
-
-
-def _save_safetensors(state: Mapping[str, Tensor], quantized_index: str | None, file: Path) -> None:
-    tensors = {}
-    addresses = set()
-    for key, value in state.items():
-        address = value.untyped_storage().data_ptr()
-        if address in addresses:  # the format has no ties, so each name gets a copy
-            value = value.clone(memory_format=torch.contiguous_format)
-        tensors[key] = value.contiguous()
-        addresses.add(address)
-    metadata = {files.QUANTIZED: quantized_index} if quantized_index else None
-
-    # Safetensors makes a file that only its owner can read. An empty file first shows what the umask allows.
-    file.touch()
-    mode = file.stat().st_mode
-    safetensors.torch.save_file(tensors, file, metadata)
-    with suppress(OSError):  # a mounted bucket may have no modes
-        file.chmod(mode)

@@ -76,13 +76,13 @@ def _opened_rows(
     if max_idle_steps is not None:
         max_idle_steps = whole_number("max_idle_steps", max_idle_steps, 1)
     with ExitStack() as stack:
-        if files.is_directory(path, storage_options):
+        if files.is_directory(path, storage_options) and files.safetensors_entry(path, storage_options) is None:
             reader = stack.enter_context(closing(Reader(path, storage_options=storage_options)))
             saved = _tensors_in(reader)
             if saved.state.keys().isdisjoint([f"{name}.weight", name]):  # a tied table has only its first key there
                 saved = files.from_reader(reader, weights_only)
         else:
-            saved = files.from_file(path, weights_only, storage_options)
+            saved = stack.enter_context(files.opened(path, weights_only, storage_options))
         table = SavedTable(saved.state, weight_key(saved, name, path))
         if table.is_keyed:
             yield _held_rows(table, name, max_idle_steps)

@@ -1,0 +1,62 @@
+"""Writing a safetensors file a block at a time. The library's own writer needs all the tensors in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from lightning_shard.checkpoint import files
+from lightning_shard.checkpoint.reader import StoredTensor
+from lightning_shard.checkpoint.safetensors_reader import DTYPES
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_BLOCK_BYTES = 32 << 20
+
+Tensors = Mapping[str, Tensor | StoredTensor]
+
+
+def check_storable(state: Mapping[str, object]) -> None:
+    for key, value in state.items():
+        if not isinstance(value, Tensor | StoredTensor):
+            raise ValueError(f"Safetensors holds only tensors, and {key} is none. Write a .ckpt instead.")
+        if value.dtype not in _DTYPE_NAMES or (isinstance(value, Tensor) and value.layout != torch.strided):
+            raise ValueError(f"Safetensors cannot hold {key}, for its dtype or its layout. Write a .ckpt instead.")
+
+
+def write_safetensors(tensors: Tensors, metadata: Mapping[str, str], file: Path, bar: files.Bar | None = None) -> None:
+    """The format has no ties, so each name gets a copy."""
+    keys = sorted(tensors, key=lambda key: -tensors[key].dtype.itemsize)  # which aligns every tensor
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    start = 0
+    for key in keys:
+        tensor = tensors[key]
+        offsets = [start, start + tensor.nbytes]
+        header[key] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
+        start += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    with file.open("wb") as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for key in keys:
+            _write_values(tensors[key], stream, bar)
+
+
+def _write_values(tensor: Tensor | StoredTensor, stream: BinaryIO, bar: files.Bar | None) -> None:
+    if not tensor.nbytes:
+        return
+    if not tensor.shape:
+        tensor = (tensor.load() if isinstance(tensor, StoredTensor) else tensor).reshape(1)
+    width = tensor.shape[1:].numel()
+    for rows in files.blocks(tensor, bar, _BLOCK_BYTES):
+        if isinstance(tensor, StoredTensor):
+            block = tensor.load_flat(range(rows.start * width, rows.stop * width))
+        else:
+            block = tensor.detach()[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
+        stream.write(block.view(-1).view(torch.uint8).numpy().data)
+        del block  # before the next one is made

@@ -1,4 +1,7 @@
-"""The peak memory of a fit that begins with a warm start, against one that resumes a model of the same size."""
+"""The peak memory of a fit that begins with a warm start, against one that resumes a model of the same size.
+
+Also that of writing a Hugging Face folder, and of starting from it.
+"""
 
 import os
 import tempfile
@@ -55,8 +58,14 @@ def _measure(is_keyed, path, is_warm):
     return time.perf_counter() - start, peak()
 
 
-def _on_new_ranks(function, *args):
-    with Ranks(2) as ranks:
+def _measure_writing(path, folder):
+    peak, start = start_peak(), time.perf_counter()
+    consolidate(path, folder, max_shard_size="100MB")
+    return time.perf_counter() - start, peak()
+
+
+def _on_new_ranks(function, *args, size=2):
+    with Ranks(size) as ranks:
         return ranks.run(function, *args, seconds=600)
 
 
@@ -69,18 +78,25 @@ def run() -> None:
             paths = [Path(folder, "same"), Path(folder, "smaller")]
             for rows, path in zip((ROWS, int(ROWS / GROWTH)), paths, strict=True):
                 _on_new_ranks(_save, rows, is_keyed, path)
-            for kind in ("directory",) if is_keyed else ("directory", "ordinary file"):
+            for kind in ("directory",) if is_keyed else ("directory", "folder", "ordinary file"):
+                sources = paths
+                if kind == "folder":  # no run resumes from one
+                    sources = [paths[0], Path(folder, "pieces")]
+                    (writing,) = _on_new_ranks(_measure_writing, paths[1], sources[1], size=1)
                 if kind == "ordinary file":
                     for path in paths:
                         consolidate(path, path.with_suffix(".ckpt"))
-                    paths = [path.with_suffix(".ckpt") for path in paths]
-                results = [_on_new_ranks(_measure, is_keyed, path, path is paths[1]) for path in paths]
+                    sources = [path.with_suffix(".ckpt") for path in paths]
+                results = [_on_new_ranks(_measure, is_keyed, path, path is sources[1]) for path in sources]
                 (resume_time, resume), (warm_time, warm) = (map(max, zip(*x, strict=True)) for x in results)
                 print(
                     f"{('keyed, ' if is_keyed else 'plain, ') + kind:24}  {resume / MIB:10.0f}  {warm / MIB:8.0f}  "
                     f"{warm / resume:5.2f}  {resume_time:8.2f}  {warm_time:6.2f}  "
                     f"{'met' if warm <= MOST_MEMORY * resume else 'MISSED'}"
                 )
+    seconds, peak = writing
+    table_bytes = int(ROWS / GROWTH) * WIDTH * 4
+    print(f"\nWriting the folder, with a table of {table_bytes / MIB:.0f} MiB: {peak / MIB:.0f} MiB, {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -24,4 +24,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # The library's errors name Python arguments, and here the user needs the flags.
         message = str(error).replace("pass weights_only=False", "pass --trust")
         message = message.replace("pass tables=[...]", "pass --table for each")
+        message = message.replace("pass max_shard_size='5GB'", "pass --max-shard-size 5GB")
+        message = message.replace("pass module=NAME", "pass --module NAME")
         sys.exit(f"lightning-shard {args.command}: {message}")

@@ -9,6 +9,7 @@ from lightning_shard.checkpoint.destinations import Destination
 from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.optimizers import in_backward_states, wrapped_groups
 from lightning_shard.checkpoint.payload import ALL_RANKS_SAVE, build_payload
+from lightning_shard.checkpoint.pretrained import pretrained_entry
 from lightning_shard.checkpoint.whole_step import refuse_mid_exchange, require_whole_step
 from lightning_shard.phase import Phase
 from lightning_shard.runtime.runtime import Runtime
@@ -40,6 +41,7 @@ def save(
         if has_optimizers:
             checkpoint = checkpoint | in_backward_states(sharded, runtime.adapters)
             checkpoint = checkpoint | wrapped_groups(sharded, runtime.optimizers)
+        checkpoint = checkpoint | pretrained_entry(sharded.model)
         payload = build_payload(checkpoint, sharded, runtime.adapters, runtime.optimizers)
         if runtime.options.state_dict_type == "full":
             full.write_file(destination, payload, sharded.channel)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -139,7 +140,7 @@ def saved_plan(reader: Reader) -> ShardingPlan | None:
         return None
 
 
-def load_tensors(value: Any, read: Callable[[StoredTensor], object] = StoredTensor.load) -> Any:
+def load_tensors(value: Any, read: Callable[[StoredTensor], object] = methodcaller("load")) -> Any:
     """`value`, with every `StoredTensor` in it read."""
     return rebuild(value, lambda _, leaf: read(leaf) if isinstance(leaf, StoredTensor) else leaf)
 

@@ -64,8 +64,9 @@ def from_own_rows(like: DTensor, rows: Tensor) -> DTensor:
 
 
 def read_own_rows(like: DTensor, whole: Tensor | StoredValues) -> Tensor:
-    """The rows of `whole` that this rank has of `like`. Nothing else is read."""
+    """The rows of `whole` that this rank has of `like`, which may be the longer. Nothing else is read."""
     span = own_span(like)
+    span = range(whole.shape[0])[span.start : span.stop]
     if isinstance(whole, Tensor):
         return whole.detach()[span.start : span.stop]
     width = whole.shape[1:].numel()

@@ -53,7 +53,6 @@ class Saved:
     parameters: list[list[str]] = field(default_factory=list)  # each optimizer's, where the checkpoint says
     reader: Reader | None = None
     is_pretrained: bool = False  # from Hugging Face, so its names are those of some module inside the model
-    metadata: dict[str, str] = field(default_factory=dict)  # of a safetensors file
 
     @property
     def state(self) -> dict[str, Any]:
@@ -179,7 +178,7 @@ def _from_safetensors(path: Location, entry: str, storage_options: StorageOption
         state, metadata = open_tensors(store, file)
     _refuse_quantized(path, metadata)
     is_pretrained = bool(entry) or is_index or metadata.get("format") == "pt"  # as transformers marks its files
-    return Saved({"state_dict": state}, is_pretrained=is_pretrained, metadata=metadata)
+    return Saved({"state_dict": state}, is_pretrained=is_pretrained)
 
 
 def _refuse_quantized(path: Location, keys: Container[str]) -> None:

@@ -1,10 +1,11 @@
-"""The error for a path that names a folder of checkpoints, and not one of them."""
+"""The errors for a folder that is no checkpoint, but holds some, or holds weights that cannot be read."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from fsspec.core import url_to_fs
 
@@ -12,7 +13,7 @@ from lightning_shard.checkpoint.destinations import local_path
 from lightning_shard.checkpoint.format import METADATA, CheckpointError
 from lightning_shard.checkpoint.mismatches import listed
 
-_SUFFIXES = (".ckpt", ".safetensors")
+_SUFFIXES = (".ckpt", ".safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def refuse_folder_of_checkpoints(path: str | os.PathLike[str], storage_options: Mapping[str, object] | None) -> None:
@@ -20,6 +21,15 @@ def refuse_folder_of_checkpoints(path: str | os.PathLike[str], storage_options: 
         names = _checkpoints_in(path, storage_options)
     except Exception:  # a back end has classes of its own, and the caller has an error to report in any case
         return
+    if any(fnmatchcase(name, "model*-of-*.safetensors") for name in names):
+        raise CheckpointError(
+            f"{path} has pieces of a Hugging Face model, but no model.safetensors.index.json. Download or write it again."
+        ) from None
+    if any(name.startswith("pytorch_model.bin") for name in names):
+        raise CheckpointError(
+            f"{path} has a Hugging Face model without safetensors. Load it with `from_pretrained`, and write it with "
+            "`save_pretrained`."
+        ) from None
     if names:
         raise CheckpointError(
             f"{path} is not a checkpoint directory, but a folder of checkpoints. Name one of them: {listed(names)}."

@@ -9,6 +9,8 @@ from typing import Any, TypedDict
 from torch import nn
 
 PRETRAINED = "lightning_shard.pretrained"  # an entry of the checkpoint dict: a `Description` by each model's name
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 class Description(TypedDict):
@@ -47,9 +49,9 @@ def _describe(model: Any) -> Description:
         # As `save_pretrained` does. Sharding gives the model a subclass, which transformers would not know.
         config["architectures"] = [_own_class_name(model)]
         config["dtype"] = str(model.dtype).removeprefix("torch.")
-        files["config.json"] = json.dumps(config, indent=2, sort_keys=True) + "\n"
+        files[CONFIG] = json.dumps(config, indent=2, sort_keys=True) + "\n"
         if model.can_generate():
-            files["generation_config.json"] = model.generation_config.to_json_string()
+            files[GENERATION_CONFIG] = model.generation_config.to_json_string()
 
     parameters = dict(model.named_parameters(remove_duplicate=False))
     declared = getattr(model, "all_tied_weights_keys", {})

@@ -1,6 +1,6 @@
 """Reading safetensors by ranges: one file, or the pieces that an index lists, as in a Hugging Face folder.
 
-The safetensors library opens only local files, and keeps in memory the pages that it has read.
+The safetensors library opens only local files, so with it every rank would download all of a folder in a bucket.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO
 from urllib.parse import quote, urlsplit
 
 import torch
 from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 from typing_extensions import override
 
@@ -64,17 +64,31 @@ def path_in(folder: str, name: str) -> str:
     return address._replace(path=path_in(address.path or "/", quote(name))).geturl()
 
 
+def _serves_ranges(store: AbstractFileSystem, url: str) -> bool:
+    with store.open(url, cache_type="none") as stream:
+        try:
+            stream.seek(1)
+            stream.read(1)
+        except ValueError:  # fsspec has seen the whole file coming, and has not read it
+            return False
+    return True
+
+
 class File:
     """A file of a store, which must not change while it is read."""
 
     def __init__(self, store: AbstractFileSystem, path: str) -> None:
         self._store = store
-        self._path = path
-        self._copy: IO[bytes] | None = None  # of the whole file, if the server ignores ranges
+        self._path = self._name = path
+        with self._explaining():
+            if is_url(path) and not _serves_ranges(store, path):
+                self._download = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it is deleted with this object)
+                store.get_file(path, self._download.name)
+                self._store, self._path = LocalFileSystem(), self._download.name
         self.size, *self._version = self._describe()
 
     def __str__(self) -> str:
-        return self._path
+        return self._name
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -99,14 +113,7 @@ class File:
 
     def read(self, start: int, length: int) -> bytes:
         with self._explaining():
-            if self._copy is None:
-                data = self._store.cat_file(self._path, start=start, end=start + length)
-                if len(data) > length:
-                    self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-                    self.size = self._copy.write(data)
-            if self._copy is not None:
-                self._copy.seek(start)
-                data = self._copy.read(length)
+            data = self._store.cat_file(self._path, start=start, end=start + length)
         if len(data) != length:
             raise CheckpointError(f"The file {self} is cut short. Download or write it again.")
         return data
@@ -190,7 +197,7 @@ def open_file(store: AbstractFileSystem, path: str) -> tuple[dict[str, Safetenso
                 raise ValueError(f"the offsets of '{key}' do not fit the shapes")
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise CheckpointError(f"The header of {file} is damaged, or has an unknown dtype: {error!r}") from error
-    if file.size not in (end, None):  # a web server need not tell
+    if file.size != end:
         raise CheckpointError(f"The file {file} has {file.size} bytes instead of {end}. Download or write it again.")
     return tensors, metadata
 
@@ -220,7 +227,7 @@ def _weight_map(store: AbstractFileSystem, path: str) -> dict[str, str]:
         weight_map = json.loads(store.cat_file(path))["weight_map"]
         if weight_map and all(isinstance(piece, str) for piece in weight_map.values()):
             return weight_map
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise CheckpointError(f"The index {path} is not valid JSON: {error}") from error
     except (TypeError, KeyError, AttributeError):
         pass

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_shard.checkpoint import contents
@@ -18,6 +19,7 @@ from lightning_shard.checkpoint.numbered_states import Shape, State
 from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.warm_dense import copy_dense
 from lightning_shard.optim.adapter import OptimizerAdapter
+from lightning_shard.optim.dense_shards import cut_state
 from lightning_shard.optim.known import Group
 from lightning_shard.plan.placement import Shard, overlap
 from lightning_shard.store.kernels.rule import initial_state_value
@@ -123,6 +125,8 @@ class _GroupLoader:
         for name, like in sample.items():
             if name not in arrays:
                 self._adapter.optimizer.state[parameter][name] = self._entry(parameter, name, saved[name], like)
+        if isinstance(parameter, DTensor):
+            cut_state(self._adapter.optimizer, parameter, self._adapter.optimizer.state[parameter])
 
     def _with_rows_of(self, table: Table, arrays: Mapping[str, Tensor | StoredTensor]) -> Mapping[str, object]:
         if not table.has_fixed_rows:  # the table knows where its rows have gone
@@ -151,12 +155,14 @@ class _GroupLoader:
         has_rows = like.shape[:1] == _sample_shape(1)
         if has_rows and table_of(parameter) is None:
             shape = torch.Size((len(parameter), *shape[1:]))
-        if shape == parameter.shape:  # a fused optimizer needs its state to have the parameter's order in memory
-            array = torch.full_like(parameter, self._initial_value(name), dtype=dtype)
-        else:
+        if shape != parameter.shape:  # small, such as one number for each row
             array = torch.full(shape, self._initial_value(name), dtype=dtype, device=parameter.device)
+            copy_dense(array, saved)
+            return array
+        # It is cut as a parameter under FSDP2 is, and has its order in memory, which a fused optimizer needs.
+        array = torch.full_like(parameter, self._initial_value(name), dtype=dtype)
         copy_dense(array, saved)
-        if shape == parameter.shape and (is_split or (parameter in partition.parts and parameter.dim())):
+        if is_split or (parameter in partition.parts and parameter.dim()):
             return partition.cut(parameter, array)
         return array
 

@@ -7,6 +7,7 @@ under older names. The common forms are undone here, and `check_complete` report
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -134,13 +135,25 @@ def names_in_model(
     return next(iter(best.values()))
 
 
+def check_sizes(model: nn.Module, loaded: Mapping[Tensor, Safetensor]) -> None:
+    """In a transformers model, only a vocabulary may have grown. More rows elsewhere mean that the config differs."""
+    for name, inner in pretrained_models(model).items():
+        table_rows = {len(module.weight) for module in inner.modules() if isinstance(module, nn.Embedding)}
+        for key, parameter in inner.named_parameters():
+            stored = loaded.get(parameter)
+            if stored is not None and stored.shape != parameter.shape and len(parameter) not in table_rows:
+                raise ValueError(
+                    f"'{prefix_of(name)}{key}' has shape {shape_of(parameter)} in the model and {shape_of(stored)} in "
+                    "the folder. Build the model from the folder's config. To start this layer fresh, pass "
+                    f"rename={{{module_of(stored.key)!r}: None}} to WarmStart."
+                )
+
+
 def check_complete(model: nn.Module, loaded: Collection[Tensor], unused: Sequence[str]) -> None:
     """Raise if a transformers model lacks weights while the folder has some to spare, which may be the same ones.
 
-    A new task's head and its pooler may start fresh, as under `from_pretrained`.
+    With none to spare it warns, since layers may have been added. A new task's head and pooler start fresh in silence.
     """
-    if not unused:
-        return
     loaded = set(loaded)
     for name, inner in pretrained_models(model).items():
         if loaded.isdisjoint(inner.parameters()):  # another tower, which the folder is not for
@@ -151,7 +164,10 @@ def check_complete(model: nn.Module, loaded: Collection[Tensor], unused: Sequenc
             is_needed = key.startswith("lm_head.") or (parameter in body and "pooler." not in key)
             if is_needed and parameter not in loaded:
                 missing.append(prefix_of(name) + key)
-        if missing:
+        if missing and not unused:
+            message = f"Nothing in the folder is loaded into {first_few(missing)}. Is the model built from its config?"
+            warnings.warn(message, stacklevel=2)
+        elif missing:
             raise ValueError(
                 f"The folder has nothing for {first_few(missing)}, and the model nothing for {first_few(unused)}. "
                 "If these are the same weights, map their names with `rename`, or load the folder with "

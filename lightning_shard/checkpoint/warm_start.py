@@ -83,7 +83,8 @@ def warm_start(
     used = {key for entry in matched for key in entry.old_keys}
     skipped = [key for key in saved.state if key not in used and not is_bookkeeping(key, saved.state)]
     if saved.is_pretrained:
-        loaded = [entry.tensor for entry in matched if entry.tensor is not None]
+        loaded = {entry.tensor: saved.state[entry.old_keys[0]] for entry in matched if entry.tensor is not None}
+        warm_pretrained.check_sizes(sharded.model, loaded)
         warm_pretrained.check_complete(sharded.model, loaded, [key for key in skipped if not is_left_out(key, rename)])
 
     values: OrderedDict[str, object] = OrderedDict()

@@ -27,6 +27,7 @@ def materialize(
             if isinstance(tensor, Deferred) and id(tensor) not in table_weights:
                 tensor.make_ordinary()
         if module in tables and module in initializers:
+            _allocate_meta_buffers(module)  # such as the scale of Gemma's table
             initializers[module]()
             module.weight.unbuilt_storage.recipe.meta_initializer = "the model's `_init_weights`"
         elif module not in tables:
@@ -40,9 +41,8 @@ def _build_meta_tensors(
 ) -> None:
     """`table_weights` has the `id` of each weight that stays unbuilt. A library's `initializer` follows the reset."""
     parameters = [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]
-    buffers = [key for key, buffer in module.named_buffers(recurse=False) if buffer.is_meta]
     resets = [] if initializer is None else [initializer]
-    if parameters or buffers:
+    if parameters or any(buffer.is_meta for buffer in module.buffers(recurse=False)):
         own_reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
         if own_reset is not None:
             resets.insert(0, own_reset)
@@ -55,8 +55,7 @@ def _build_meta_tensors(
         return
     for parameter in parameters:
         swap_data(parameter, torch.zeros_like(parameter, device="cpu"))
-    for key in buffers:
-        setattr(module, key, torch.zeros_like(getattr(module, key), device="cpu"))
+    _allocate_meta_buffers(module)
 
     recipes = [weight.unbuilt_storage.recipe for weight in module.parameters() if isinstance(weight, Deferred)]
     of_meta_tables = [recipe for recipe in recipes if recipe.meta_initializer is not None]
@@ -66,6 +65,12 @@ def _build_meta_tensors(
     for recipe in of_meta_tables:
         if recipe.meta_initializer is None:  # the reset has written to the table
             recipe.meta_initializer = f"`{type(module).__name__}.reset_parameters`"
+
+
+def _allocate_meta_buffers(module: nn.Module) -> None:
+    for key, buffer in list(module.named_buffers(recurse=False)):
+        if buffer.is_meta:
+            setattr(module, key, torch.zeros_like(buffer, device="cpu"))
 
 
 @contextmanager

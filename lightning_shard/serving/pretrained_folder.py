@@ -1,10 +1,9 @@
 """Writing a checkpoint's weights as a Hugging Face folder.
 
-Note [A folder never mixes two models]
-A reader opens `model.safetensors` if there is one, and otherwise the pieces that the index lists. All new files are
-first written under hidden names. Then the pieces take their names, the index comes last, and the earlier weights are
-removed. If the new pieces have the names of earlier ones, the earlier index is removed before the first is replaced. So
-wherever a write stops, the folder has the earlier weights, the new ones, or none that load.
+Note [A folder always has one whole set of weights]
+A reader opens `model.safetensors` if there is one, and otherwise the pieces that the index lists. New pieces get names
+that the folder does not have yet. The index, or the single file, then replaces the earlier one in one step, and only
+after that are the earlier weights removed. So wherever a write stops, a reader gets the earlier weights or the new ones.
 """
 
 from __future__ import annotations
@@ -14,21 +13,18 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack, suppress
-
-import xxhash
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from lightning_shard.checkpoint import files, listing, staging
 from lightning_shard.checkpoint.files import Location, Saved, StorageOptions
 from lightning_shard.checkpoint.format import METADATA, CheckpointError
 from lightning_shard.checkpoint.mismatches import listed
-from lightning_shard.checkpoint.pretrained import PRETRAINED, Description, prefix_of
+from lightning_shard.checkpoint.pretrained import CONFIG, GENERATION_CONFIG, PRETRAINED, Description, prefix_of
 from lightning_shard.checkpoint.safetensors_reader import INDEX, WEIGHTS
 from lightning_shard.serving.safetensors_writer import Tensors, check_storable, write_safetensors
 
-_PIECE = re.compile(r"model(\.safetensors)?-\d+-of-\d+\.safetensors")
-_CONFIG = "config.json"
+_PIECE = re.compile(r"model(\.safetensors|-v\d+)?-\d+-of-\d+\.safetensors")
 
 
 class _Folder:
@@ -48,11 +44,12 @@ class _Folder:
         first, separator, rest = os.fspath(self.location).partition("::")  # a chained URL names the file first
         return posixpath.join(first, name) + separator + rest
 
-    def read(self, name: str) -> bytes:
-        return self._store.cat_file(posixpath.join(self._path, name))
+    def write_text(self, name: str, text: str) -> None:
+        with files.publishing(self.url_of(name), self.options) as staged:
+            staged.write_text(text, encoding="utf-8")
 
-    def remove(self, names: Collection[str]) -> None:
-        for name in sorted(self.names.intersection(names)):
+    def remove(self, names: Iterable[str]) -> None:
+        for name in sorted(names):
             with suppress(FileNotFoundError):
                 self._store.rm_file(posixpath.join(self._path, name))
 
@@ -60,15 +57,22 @@ class _Folder:
 def write_folder(
     saved: Saved, location: Location, piece_bytes: int, module: str | None, options: StorageOptions
 ) -> None:
-    """See Note [A folder never mixes two models]."""
+    """Replaces the folder's weights and, if the checkpoint has them, its configs. Its other files stay."""
     try:
         folder = _Folder(location, options)
         if module is None:
-            module = _choose_module(saved, has_config=_CONFIG in folder.names)
+            module = _choose_module(saved, has_config=CONFIG in folder.names)
         description = saved.contents.get(PRETRAINED, {}).get(module, Description(files={}, tied=[]))
         tensors = _tensors_of(saved.state, module, description["tied"])
         check_storable(tensors)
-        _publish(folder, _cut_into_pieces(tensors, piece_bytes), _configs_to_write(folder, description["files"]))
+        pieces = _cut_into_pieces(tensors, piece_bytes)
+        names = _piece_names(len(pieces), taken=folder.names)
+        _replace_weights(folder, dict(zip(names, pieces, strict=True)))
+        for name in description["files"].keys() & {
+            CONFIG,
+            GENERATION_CONFIG,
+        }:  # a checkpoint must not choose where to write
+            folder.write_text(name, description["files"][name])
     except OSError as error:
         raise CheckpointError(f"Cannot write {location}: {error}") from error
 
@@ -97,8 +101,8 @@ def _tensors_of(state: Tensors, module: str, tied: Collection[str]) -> Tensors:
     return {key.replace("_orig_mod.", ""): value for key, value in tensors.items() if key not in tied}
 
 
-def _cut_into_pieces(tensors: Tensors, piece_bytes: int) -> dict[str, Tensors]:
-    """By their files' names. The format cannot cut a tensor, so one that is too large gets a piece of its own."""
+def _cut_into_pieces(tensors: Tensors, piece_bytes: int) -> Sequence[Tensors]:
+    """The format cannot cut a tensor, so one that is too large gets a piece of its own."""
     pieces: list[dict] = [{}]
     size = 0
     for key, tensor in tensors.items():
@@ -107,60 +111,40 @@ def _cut_into_pieces(tensors: Tensors, piece_bytes: int) -> dict[str, Tensors]:
             size = 0
         pieces[-1][key] = tensor
         size += tensor.nbytes
-    if len(pieces) == 1:
-        return {WEIGHTS: pieces[0]}
-    return {f"model-{number:05}-of-{len(pieces):05}.safetensors": piece for number, piece in enumerate(pieces, 1)}
+    return pieces
 
 
-def _configs_to_write(folder: _Folder, configs: Mapping[str, str]) -> dict[str, str]:
-    """The user's own configs stay. The earlier weights have the checksums of those that were written with them."""
-    checksums = {}
-    if not folder.names.isdisjoint(configs):
-        with suppress(CheckpointError, ValueError), files.opened(folder.location, True, folder.options) as earlier:
-            checksums = earlier.metadata
-    to_write = dict(configs)
-    for name in folder.names.intersection(configs):
-        present = folder.read(name)
-        if present == configs[name].encode() or xxhash.xxh3_64_hexdigest(present) == checksums.get(name):
-            continue
-        del to_write[name]
-        if differing := _differing_settings(present, configs[name]):
-            warnings.warn(
-                f"{folder.url_of(name)} is kept, but differs from the trained model's in {listed(differing)}. To get "
-                "the model's, remove it and consolidate again.",
-                stacklevel=4,
-            )
-    return to_write
+def _piece_names(count: int, taken: set[str]) -> list[str]:
+    if count == 1:
+        return [WEIGHTS]
+    endings = [f"-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    stem = "model"
+    version = 1
+    while any(stem + ending in taken for ending in endings):
+        version += 1
+        stem = f"model-v{version}"
+    return [stem + ending for ending in endings]
 
 
-def _differing_settings(present: bytes, trained: str) -> list[str]:
-    settings = json.loads(trained)
-    settings.pop("transformers_version", None)
-    try:
-        kept = dict(json.loads(present))
-    except (ValueError, TypeError):
-        return list(settings)
-    return [key for key, value in settings.items() if kept.get(key, value) != value]
-
-
-def _publish(folder: _Folder, pieces: Mapping[str, Tensors], configs: Mapping[str, str]) -> None:
-    folder.remove([name for name in folder.names if staging.is_staging(name) and staging.has_lost_its_process(name)])
-    metadata = {"format": "pt"} | {name: xxhash.xxh3_64_hexdigest(text.encode()) for name, text in configs.items()}
+def _replace_weights(folder: _Folder, pieces: Mapping[str, Tensors]) -> None:
+    """See Note [A folder always has one whole set of weights]."""
+    folder.remove(name for name in folder.names if staging.is_staging(name) and staging.has_lost_its_process(name))
     total = sum(tensor.nbytes for piece in pieces.values() for tensor in piece.values())
-    texts = dict(configs)
-    if WEIGHTS not in pieces:
+    try:
+        with files.progress(total, "Writing") as bar:
+            for name, piece in pieces.items():
+                with files.publishing(folder.url_of(name), folder.options) as staged:
+                    write_safetensors(piece, {"format": "pt"}, staged, bar)
+    except BaseException:
+        with suppress(OSError):
+            folder.remove(pieces.keys() - {WEIGHTS})  # which no index lists, and which may have filled the disk
+        raise
+
+    if WEIGHTS in pieces:
+        folder.remove(folder.names & {INDEX})
+    else:
         weight_map = {key: name for name, piece in pieces.items() for key in piece}
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        texts[INDEX] = json.dumps(index, indent=2, sort_keys=True) + "\n"
-
-    with ExitStack() as stack, files.progress(total, "Writing") as bar:  # the stack publishes in reverse order
-        for name, text in texts.items():
-            staged = stack.enter_context(files.publishing(folder.url_of(name), folder.options))
-            staged.write_text(text, encoding="utf-8")
-        for name, piece in pieces.items():
-            staged = stack.enter_context(files.publishing(folder.url_of(name), folder.options))
-            write_safetensors(piece, metadata, staged, bar)
-        if INDEX in texts and not folder.names.isdisjoint(pieces):
-            folder.remove([INDEX])
-    folder.remove({WEIGHTS, INDEX} - {*pieces, *texts})
-    folder.remove([name for name in folder.names if _PIECE.fullmatch(name) and name not in pieces])
+        folder.write_text(INDEX, json.dumps(index, indent=2, sort_keys=True) + "\n")
+        folder.remove(folder.names & {WEIGHTS})
+    folder.remove(filter(_PIECE.fullmatch, folder.names))

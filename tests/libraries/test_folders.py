@@ -4,14 +4,15 @@ import json
 import warnings
 from functools import partial
 
+import lightning as L
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
-from lightning_shard import WarmStart, cli, consolidate
+from lightning_shard import ShardedEmbeddingStrategy, WarmStart, cli, consolidate
 from tests.legs import error_of
-from tests.libraries.parity import Wrapper, assert_equal, trainer_for
+from tests.libraries.parity import Wrapper, assert_equal, tables_in, trainer_for, trainer_options
 from tests.ranks import rank
 
 VOCABULARY = 67
@@ -23,6 +24,12 @@ def llama(**settings):
     from transformers import LlamaConfig
 
     return LlamaConfig(**SIZES | {"intermediate_size": 24, "tie_word_embeddings": True} | settings)
+
+
+def gpt2():
+    from transformers import GPT2Config
+
+    return GPT2Config(**SIZES, n_positions=12, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
 
 
 def gemma():
@@ -95,7 +102,7 @@ class Late(Wrapper):
         self.model = self.model or build(self.config, seed=1)
 
 
-def fine_tunes(make_config, how, folder):
+def fine_tunes(make_config, how, shard_dense, folder):
     save(build(make_config()).bfloat16(), folder / "old", max_shard_size="4KB")
     plain = wrapped(build(make_config(), seed=1))
     plain.model.load_state_dict(load(folder / "old").state_dict())
@@ -103,7 +110,8 @@ def fine_tunes(make_config, how, folder):
 
     with torch.device("meta" if how == "meta" else "cpu"):
         module = Late(make_config()) if how == "late" else wrapped(build(make_config(), seed=1))
-    trainer = trainer_for("row_wise", callbacks=[WarmStart(folder / "old")])
+    strategy = ShardedEmbeddingStrategy(tables_in("row_wise"), shard_dense=shard_dense)
+    trainer = L.Trainer(strategy=strategy, **trainer_options(callbacks=[WarmStart(folder / "old")]))
     trainer.fit(module)
     assert_equal(trainer.strategy.full_state_dict(), plain.state_dict())
 
@@ -118,10 +126,20 @@ def fine_tunes(make_config, how, folder):
 
 
 @pytest.mark.parametrize(
-    ("make_config", "how"), [(llama, "plainly"), (llama, "late"), (gemma, "meta"), (qwen, "late"), (qwen, "meta")]
+    ("make_config", "how", "shard_dense"),
+    [
+        (llama, "plainly", False),
+        (llama, "late", True),
+        (llama, "meta", True),
+        (gpt2, "meta", True),
+        (gemma, "meta", False),
+        (gemma, "meta", True),
+        (qwen, "late", False),
+        (qwen, "meta", True),
+    ],
 )
-def test_a_folder_is_fine_tuned_as_under_ddp_and_written_back(ranks, make_config, how, tmp_path):
-    ranks(2).run(fine_tunes, make_config, how, tmp_path)
+def test_a_folder_is_fine_tuned_as_under_ddp_and_written_back(ranks, make_config, how, shard_dense, tmp_path):
+    ranks(2).run(fine_tunes, make_config, how, shard_dense, tmp_path)
 
 
 def started(model, *callbacks):
@@ -189,7 +207,26 @@ def test_weights_in_another_form_are_converted_or_refused(ranks, tmp_path):
     ranks(2).run(skips_nothing, tmp_path)
 
 
-def keeps_configs(folder):
+def checks_sizes(folder):
+    old = build(llama(num_key_value_heads=1, tie_word_embeddings=False))
+    save(old, folder)
+    error = error_of(started, build(llama(tie_word_embeddings=False)), WarmStart(folder))
+    assert "k_proj.weight' has shape (16, 16) in the model and (8, 16) in the folder" in error
+
+    deeper = build(llama(num_key_value_heads=1, tie_word_embeddings=False, num_hidden_layers=3))
+    with pytest.warns(UserWarning, match="Nothing in the folder is loaded into 'model.model.layers.2"):
+        started(deeper, WarmStart(folder))
+
+    config = llama(num_key_value_heads=1, tie_word_embeddings=False, vocab_size=VOCABULARY + 3)
+    state = started(build(config, 1), WarmStart(folder))
+    assert_equal({key: value[:VOCABULARY] for key, value in state.items()}, old.state_dict(), 0)
+
+
+def test_only_the_vocabulary_may_be_larger_than_the_folders(ranks, tmp_path):
+    ranks(2).run(checks_sizes, tmp_path)
+
+
+def replaces_configs(folder):
     for name, width in (("narrow", 8), ("wide", 24)):
         module = wrapped(build(llama(intermediate_size=width)))
         module.register_buffer("count", torch.ones(()))
@@ -199,17 +236,11 @@ def keeps_configs(folder):
 
     with pytest.warns(UserWarning, match="gets the module 'model', and not 'count'"):
         consolidate(folder / "narrow", folder / "out", max_shard_size="5GB")
-    write = partial(consolidate, file=folder / "out", max_shard_size="4KB", module="model")
-    with warnings.catch_warnings(action="error"):
-        write(folder / "wide")
-    assert load(folder / "out").config.intermediate_size == 24
-
-    config = folder / "out" / "config.json"
-    config.write_text(edited := config.read_text().replace("{", '{"note": "mine",', 1))
-    with pytest.warns(UserWarning, match="config.json is kept, but differs .* in 'intermediate_size'"):
-        write(folder / "narrow")
-    assert config.read_text() == edited
+    for name, width in (("wide", 24), ("narrow", 8), ("narrow", 8)):
+        with warnings.catch_warnings(action="error"):
+            consolidate(folder / name, folder / "out", max_shard_size="4KB", module="model")
+        assert load(folder / "out").config.intermediate_size == width
 
 
-def test_a_config_is_replaced_unless_it_is_the_users(ranks, tmp_path):
-    ranks(1).run(keeps_configs, tmp_path)
+def test_a_folder_that_is_written_again_gets_the_new_config(ranks, tmp_path):
+    ranks(1).run(replaces_configs, tmp_path)

@@ -25,6 +25,7 @@ from tests.models import everywhere
 from tests.ranks import rank
 
 INDEX = "model.safetensors.index.json"
+BLOCKS = {"shard_dense": True}
 FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 
 
@@ -38,11 +39,9 @@ def write_pieces(state, folder):
 
 
 def read_folder(folder):
-    """As `from_pretrained` chooses its files. None if it would find no weights."""
+    """As `from_pretrained` chooses its files."""
     if (folder / "model.safetensors").exists():
         return load_file(folder / "model.safetensors")
-    if not (folder / INDEX).exists():
-        return None
     weight_map = json.loads((folder / INDEX).read_text())["weight_map"]
     return {key: load_file(folder / piece)[key] for key, piece in weight_map.items()}
 
@@ -62,10 +61,11 @@ def folder(tmp_path):
     return write_pieces(state, tmp_path / "folder")
 
 
-def starts_from(paths, sharding, options=None):
+def starts_from(paths, sharding, options=None, shard_dense=False):
     for path in paths:
         callback = WarmStart(path, storage_options=options)
-        trainer, _ = warm_fit(Shop(TUESDAY, seed=1), [callback], everywhere(sharding))
+        strategy = {"shard_dense": shard_dense}
+        trainer, _ = warm_fit(Shop(TUESDAY, seed=1), [callback], everywhere(sharding), strategy=strategy)
         assert_trains_like(trainer, by_hand(Shop(TUESDAY, seed=1), pretrained(), with_state=False))
 
 
@@ -75,7 +75,7 @@ def test_a_run_starts_from_a_folder_its_index_or_the_links_of_a_cache(ranks, fol
     for number, file in enumerate(list(folder.iterdir())):
         (tmp_path / f"blob{number}").write_bytes(file.read_bytes())
         (snapshot / file.name).symlink_to(f"../blob{number}")
-    ranks(3).run(starts_from, [folder, snapshot / INDEX], sharding)
+    ranks(3).run(starts_from, [folder, snapshot / INDEX], sharding, None, sharding == "row_wise")
 
 
 @pytest.mark.gpu
@@ -86,13 +86,13 @@ def test_a_folder_is_read_onto_the_device(gpus, folder):
 def bytes_read(folder):
     read = safetensors_reader.File.read
     with mock.patch.object(safetensors_reader.File, "read", autospec=True, side_effect=read) as spy:
-        warm_fit(Shop({"user": 3000}), [WarmStart(folder)], everywhere("row_wise"))
+        warm_fit(Shop({"user": 3000}, width=90), [WarmStart(folder)], everywhere("row_wise"), strategy=BLOCKS)
     return sum(call.args[2] for call in spy.call_args_list)
 
 
-def test_each_rank_reads_only_its_rows(ranks, tmp_path):
-    write_pieces(Shop({"user": 3000}).state_dict(), tmp_path)
-    share = 1000 * 9 * 4
+def test_each_rank_reads_only_its_rows_of_tables_and_blocks(ranks, tmp_path):
+    write_pieces(Shop({"user": 3000}, width=90).state_dict(), tmp_path)
+    share = (1000 + 30) * 90 * 4
     assert all(share < size < share + 2000 for size in ranks(3).run(bytes_read, tmp_path))
 
 
@@ -104,8 +104,7 @@ def starts_inside(folder):
     assert torch.equal(state["tower.0.weight"], torch.arange(12.0).view(6, 2))
     assert rank() or any(line.startswith("tower.0 loaded from model.0") for line in lines)
 
-    (callback := WarmStart(folder)).path += "/codes"
-    assert "is quantized" in error_of(warm_fit, Shop({"user": 20}), [callback])
+    assert "is quantized" in error_of(warm_fit, Shop({"user": 20}), [WarmStart(folder / "codes")])
 
 
 def test_the_folders_module_is_found_and_its_tables_parts_are_joined(ranks, tmp_path):
@@ -113,6 +112,18 @@ def test_the_folders_module_is_found_and_its_tables_parts_are_joined(ranks, tmp_
     write_pieces({f"model.0.shard_{number}.weight": part for number, part in enumerate(parts)}, tmp_path)
     write_pieces({"mix.weight": torch.ones(9, 9).to(torch.float8_e4m3fn), "scale": torch.ones(())}, tmp_path / "codes")
     ranks(2).run(starts_inside, tmp_path)
+
+
+def starts_tied(folder):
+    model = Shop(MONDAY, seed=1)
+    model.register_buffer("same_shift", model.shift)
+    warm_fit(model, [WarmStart(folder)])
+    assert torch.equal(model.same_shift, Shop(MONDAY).shift)
+
+
+def test_a_folder_may_have_a_tied_tensor_under_each_name(ranks, tmp_path):
+    write_pieces(Shop(MONDAY).state_dict() | {"same_shift": Shop(MONDAY).shift}, tmp_path)
+    ranks(2).run(starts_tied, tmp_path)
 
 
 def test_any_box_of_joined_parts_is_read(tmp_path):
@@ -141,6 +152,11 @@ def point_to(piece):
     return lambda folder: (folder / INDEX).write_text(json.dumps({"weight_map": {"shift": piece}}))
 
 
+def keep_only_a_pickle(folder):
+    for file in list(folder.iterdir()):
+        file.rename(folder / "pytorch_model.bin")
+
+
 DAMAGE = {
     f"{SECOND} is missing": lambda folder: (folder / SECOND).unlink(),
     f"{SECOND} has .* bytes instead of": lambda folder: os.truncate(
@@ -150,6 +166,8 @@ DAMAGE = {
     "git lfs pull": lambda folder: (folder / FIRST).write_text("version https://git-lfs.github.com/spec/v1"),
     "header of .* is damaged": lambda folder: (folder / FIRST).write_bytes(b"\2\0\0\0\0\0\0\0[]"),
     "disagree on whether": lambda folder: (folder / FIRST).write_bytes((folder / SECOND).read_bytes()),
+    f"but no {INDEX}": lambda folder: (folder / INDEX).unlink(),
+    "without safetensors": keep_only_a_pickle,
     "not valid JSON": lambda folder: os.truncate(folder / INDEX, 30),
     "has no 'weight_map'": point_to(None),
     "'../other.safetensors', which is outside": point_to("../other.safetensors"),
@@ -245,12 +263,24 @@ def test_every_dtype_is_written_as_the_library_reads_it(tmp_path):
     assert_equal(read_folder(tmp_path / "b"), state)
 
 
+def test_a_write_that_fails_leaves_the_folder_as_it_was(folder, tmp_path):
+    consolidate(folder, out := tmp_path / "out", max_shard_size=500)
+    before = {file: file.read_bytes() for file in out.iterdir()}
+    full_disk = [None, None, None, OSError("No space left on device")]
+    with (
+        mock.patch.object(safetensors_writer, "_write_values", side_effect=full_disk),
+        pytest.raises(CheckpointError, match="Cannot write .* No space left"),
+    ):
+        consolidate(folder, out, max_shard_size=500)
+    assert {file: file.read_bytes() for file in out.iterdir()} == before
+
+
 class Killed(BaseException):
     pass
 
 
 @pytest.mark.parametrize(("old_size", "new_size"), [(8, 8), (8, 16), (8, 99), (99, 8)])
-def test_a_write_that_stops_never_leaves_two_models_mixed(tmp_path, old_size, new_size):
+def test_a_write_that_stops_leaves_the_earlier_weights_or_the_new_ones(tmp_path, old_size, new_size):
     states = [{key: torch.full((2,), fill) for key in "abc"} for fill in (1.0, 2.0)]
     old, new = (write_pieces(state, tmp_path / name) for state, name in zip(states, ("old", "new"), strict=True))
 
@@ -273,10 +303,9 @@ def test_a_write_that_stops_never_leaves_two_models_mixed(tmp_path, old_size, ne
                 consolidate(new, out, max_shard_size=new_size)
         except Killed:
             found = read_folder(out)
-            if found is None:
-                assert old_size == new_size
-            else:
-                assert_equal(found, states[int(found["a"][0]) - 1])
+            assert_equal(found, states[int(found["a"][0]) - 1])
+            consolidate(new, out, max_shard_size=99)
+            assert os.listdir(out) == ["model.safetensors"]
         else:
             break
     assert last > 1

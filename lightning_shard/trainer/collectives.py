@@ -1,4 +1,4 @@
-"""The strategy's collectives, and those of torchmetrics.
+"""The collectives of both strategies, and those of torchmetrics.
 
 Each is announced by a header first (see Note [Headers come before collectives]), and one rank runs none.
 """
@@ -20,15 +20,17 @@ from typing_extensions import override
 
 from lightning_shard.comm.link import RankError
 from lightning_shard.nn.patching import replacing
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.scoring.tensor import LAZY_CLASSES, real
 from lightning_shard.trainer import reductions, shapes
 from lightning_shard.trainer.base import StrategyBase
 from lightning_shard.trainer.raw_collectives import RAW_COLLECTIVE
 
-_ALL_GATHER = "an all-gather"
+ALL_GATHER = "an all-gather"
+BROADCAST = "a broadcast"
 _METRIC_SYNC = "a torchmetrics metric to be synchronised"
 _POINTS_THAT_FOLLOW_THE_DATA = (
-    _ALL_GATHER,
+    ALL_GATHER,
     _METRIC_SYNC,
     RAW_COLLECTIVE,
     reductions.REDUCTION,
@@ -47,6 +49,57 @@ def may_come_from_uneven_data(error: BaseException) -> bool:
     return any(f"are waiting for {point}" in str(error) for point in _POINTS_THAT_FOLLOW_THE_DATA)
 
 
+# Each of these takes DDPStrategy's method of that name as `stock`.
+
+
+def broadcast(runtime: Runtime, stock: Callable[[bytes, int], bytes], obj: _T, src: int, rank: int) -> _T:
+    # Pickling reads any table in `obj`, which the other ranks answer only until they are in the broadcast.
+    body = pickle.dumps(obj) if rank == src else b""
+    runtime.exchange_headers(BROADCAST)
+    body = stock(body, src)
+    return obj if rank == src else pickle.loads(body)
+
+
+def all_gather(
+    runtime: Runtime,
+    stock: Callable[..., Tensor],
+    tensor: Tensor,
+    group: ProcessGroup | None,
+    sync_grads: bool,
+    world_size: int,
+) -> Tensor:
+    if world_size == 1:
+        if not sync_grads:
+            tensor = tensor.detach()
+        return tensor.unsqueeze(0)
+    if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
+        tensor = real(tensor)
+    if not shapes.is_default(group):
+        shapes.compare_in_group(group, ALL_GATHER, tensor)
+    elif runtime.is_connected:
+        runtime.flush()
+        shapes.announce(runtime.channel, ALL_GATHER, shapes.describe(tensor))
+    return stock(tensor, group, sync_grads)
+
+
+def reduce(
+    runtime: Runtime,
+    stock: Callable[..., Tensor],
+    tensor: Tensor,
+    group: ProcessGroup | None,
+    op: ReduceOp | str | None,
+    needs_all_ranks: bool,
+) -> Tensor:
+    runtime.flush()
+    values = tensor
+    if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
+        values = real(tensor).clone()
+    reduced = reductions.reduce(runtime.channel, stock, values, group, op, needs_all_ranks)
+    if values is not tensor:
+        tensor.detach().copy_(values.detach())  # Lightning reduces in place
+    return reduced
+
+
 class CollectiveHooks(StrategyBase):
     def _announce(self, point: str) -> None:
         self._notice_failure()
@@ -58,29 +111,13 @@ class CollectiveHooks(StrategyBase):
         if self.world_size == 1:
             return obj
         self._notice_failure()
-        is_source = self.global_rank == src
-        # Pickling reads any table in `obj`, which the other ranks answer only until they are in the broadcast.
-        body = pickle.dumps(obj) if is_source else b""
-        self._announce("a broadcast")
-        body = super().broadcast(body, src)
-        return obj if is_source else pickle.loads(body)
+        return broadcast(self.runtime, super().broadcast, obj, src, self.global_rank)
 
     @override
     @torch.compiler.disable
     def all_gather(self, tensor: Tensor, group: ProcessGroup | None = None, sync_grads: bool = False) -> Tensor:
-        if self.world_size == 1:
-            if not sync_grads:
-                tensor = tensor.detach()
-            return tensor.unsqueeze(0)
-        if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
-            tensor = real(tensor)
-        if not shapes.is_default(group):
-            shapes.compare_in_group(group, _ALL_GATHER, tensor)
-        elif self.runtime.is_connected:
-            self._notice_failure()
-            self.runtime.flush()
-            shapes.announce(self.runtime.channel, _ALL_GATHER, shapes.describe(tensor))
-        return super().all_gather(tensor, group, sync_grads)
+        self._notice_failure()
+        return all_gather(self.runtime, super().all_gather, tensor, group, sync_grads, self.world_size)
 
     @override
     @torch.compiler.disable
@@ -90,16 +127,9 @@ class CollectiveHooks(StrategyBase):
         if self.world_size == 1 or not self.runtime.is_connected or not isinstance(tensor, Tensor):
             return tensor
         self._notice_failure()
-        self.runtime.flush()
-        values = tensor
-        if isinstance(tensor, LAZY_CLASSES):  # now, while the others still answer
-            values = real(tensor).clone()
         trainer = self._attached_trainer()
         is_training = trainer is not None and trainer.training
-        reduced = reductions.reduce(self.runtime.channel, super().reduce, values, group, reduce_op, is_training)
-        if values is not tensor:
-            tensor.detach().copy_(values.detach())  # Lightning reduces in place
-        return reduced
+        return reduce(self.runtime, super().reduce, tensor, group, reduce_op, needs_all_ranks=is_training)
 
     def _announcing_metric_syncs(self) -> AbstractContextManager[None]:
         """A rank that waits in a metric's gather would answer no lookup and hear of no failure.

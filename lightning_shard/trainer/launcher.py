@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
@@ -21,6 +21,7 @@ from lightning_shard.trainer.base import StrategyBase
 from lightning_shard.trainer.packages import Package, package_of
 
 if TYPE_CHECKING:
+    from lightning.fabric.strategies import DDPStrategy as FabricStrategy
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as Base
     from lightning.pytorch.strategies.launchers.multiprocessing import _WorkerOutput
@@ -87,7 +88,7 @@ def is_notebook(strategy: DDPStrategy) -> bool:
     return package_of(strategy).get("trainer.connectors.accelerator_connector._IS_INTERACTIVE")
 
 
-def start_method_in_notebook(strategy: DDPStrategy) -> str:
+def start_method_in_notebook(strategy: DDPStrategy | FabricStrategy) -> Literal["popen", "fork"]:
     """Fork, or "popen" if there is nothing to launch. Lightning would suggest `ddp_notebook`, which does not shard."""
     asked = strategy._start_method
     environment = strategy.cluster_environment

@@ -43,6 +43,18 @@ def for_training(loader: Iterable[object], trainer: Trainer, channel: Channel, l
     return SizedEvenLoader(loader, channel, min(lengths), logged)
 
 
+def all_have_a_batch(channel: Channel, has_batch: bool, logged: set[str]) -> bool:
+    """A collective, before each training batch."""
+    have_batch = channel.all_gather_int("the next training batch", has_batch)
+    if all(have_batch):
+        return True
+    if any(have_batch) and channel.mesh.rank == 0 and _RAN_OUT not in logged:
+        logged.add(_RAN_OUT)
+        longer = [rank for rank, has_more in enumerate(have_batch) if has_more]
+        log.warning(f"The epoch ends because rank {have_batch.index(0)} is out of data. Ranks {longer} had more.")
+    return False
+
+
 class EvenLoader:
     """A training loader that ends on every rank as soon as it ends on one. Other attributes are the loader's own.
 
@@ -82,14 +94,9 @@ class EvenLoader:
                 # Lightning reads an unsized loader one batch ahead, which a checkpoint must not count as seen.
                 self._state_before_read_ahead = copy.deepcopy(self.loader.state_dict())
             batch = next(batches, _END)
-            have_batch = self._channel.all_gather_int("the next training batch", batch is not _END)
-            if not all(have_batch):
-                break
+            if not all_have_a_batch(self._channel, batch is not _END, self._logged):
+                return
             yield batch
-        if any(have_batch) and self._channel.mesh.rank == 0 and _RAN_OUT not in self._logged:
-            self._logged.add(_RAN_OUT)
-            longer = [rank for rank, has_batch in enumerate(have_batch) if has_batch]
-            log.warning(f"The epoch ends because rank {have_batch.index(0)} is out of data. Ranks {longer} had more.")
 
     def _state_dict(self) -> object:
         if self._state_before_read_ahead is not None:

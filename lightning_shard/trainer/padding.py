@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler
 from lightning_shard.trainer import patches
 from lightning_shard.trainer.packages import package_of
 
-_ADVICE = (
+ADVICE = (
     "In evaluation the strategy counts each sample once, so the ranks' batches can differ in size and number. "
     "`ShardedEmbeddingStrategy(pad_evaluation=True)` keeps DistributedSampler's repeated samples, as DDP does."
 )
@@ -40,8 +40,8 @@ class Padding:
         """Name `pad_evaluation` in an error about uneven ranks, if it would have evened them out."""
         batches = trainer.fit_loop.epoch_loop.batch_progress.current
         is_in_training_batch = trainer.training and batches.ready > batches.completed
-        if self._was_dropped and not is_in_training_batch and _ADVICE not in str(error):
-            error.args = (f"{error} {_ADVICE}",)
+        if self._was_dropped and not is_in_training_batch and ADVICE not in str(error):
+            error.args = (f"{error} {ADVICE}",)
 
     def _resolve_sampler(
         self, trainer: Trainer, resolve: Callable[..., object], *args: object, **kwargs: object

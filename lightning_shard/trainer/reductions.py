@@ -31,16 +31,16 @@ def reduce(
     tensor: Tensor,
     group: ProcessGroup | None,
     op: ReduceOp | str | None,
-    is_training: bool,
+    needs_all_ranks: bool,
 ) -> Tensor:
-    """`all_reduce` is DDPStrategy's `reduce`. In training all ranks have batches, which saves a header."""
+    """`all_reduce` is DDPStrategy's `reduce`. `needs_all_ranks`, as in training, saves a header."""
     name = _name_of(op)
     if name == "mean" and not tensor.is_floating_point():
         tensor = tensor.double()  # Lightning averages the ranks' sample counts, and would round the result down
     if not shapes.is_default(group):
         shapes.compare_in_group(group, REDUCTION, tensor)
         return all_reduce(tensor, group, op)
-    if is_training or channel.are_all_at(REDUCTION, (END_OF_LOADER, REQUEUE)):
+    if needs_all_ranks or channel.are_all_at(REDUCTION, (END_OF_LOADER, REQUEUE)):
         shapes.announce(channel, REDUCTION, shapes.describe(tensor))
         return all_reduce(tensor, group, op)
     values = _gather_values(channel, tensor.detach().cpu())

@@ -14,19 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_shard.checkpoint.restore import Restore
-from lightning_shard.plan.options import KERNELS, TableOptions, choice, parse_tables
+from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
-from lightning_shard.plan.sizes import parse_size
 from lightning_shard.reshard.moves import ReshardResult
-from lightning_shard.reshard.settings import Settings
 from lightning_shard.runtime import gathering, shards
-from lightning_shard.runtime.runtime import Options, Runtime
+from lightning_shard.runtime.arguments import refuse_unknown_options, runtime_for
+from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.trainer.checkpoint_patches import find_only_whole_checkpoints
 from lightning_shard.trainer.hooks import StrategyHooks
 from lightning_shard.trainer.packages import PACKAGES, package_of
 from lightning_shard.trainer.padding import Padding
-
-_WIRE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class ShardedEmbeddingMixin(StrategyHooks):
@@ -86,34 +83,14 @@ class ShardedEmbeddingMixin(StrategyHooks):
     ) -> None:
         _check_ddp_options(ddp_options, package_of(self).get("strategies.DDPStrategy"))
         super().__init__(**ddp_options)
-        if not isinstance(batch_size, int) or batch_size < 1:
-            raise ValueError(f"batch_size must be a whole number above 0, not {batch_size!r}.")
-        _require_bools(
-            async_checkpoints=async_checkpoints,
-            incremental_checkpoints=incremental_checkpoints,
-            pad_evaluation=pad_evaluation,
-        )
-        state_dict_type = choice("state_dict_type", state_dict_type, ["sharded", "full"])
-        if state_dict_type == "full" and (async_checkpoints or incremental_checkpoints):
-            raise ValueError(
-                'state_dict_type="full" writes one whole file while training waits, so it cannot be combined with '
-                'async_checkpoints or incremental_checkpoints. Turn those off, or use "sharded".'
-            )
-        if not isinstance(storage_options, Mapping | None):
-            raise TypeError(f"storage_options must be a dict for fsspec, not a {type(storage_options).__name__}.")
-        if plan is not None and not isinstance(plan, ShardingPlan):
-            plan = ShardingPlan.read(plan)
-
-        settings = Settings(
-            tables=parse_tables(tables),
+        self.runtime = runtime_for(
+            tables=tables,
             plan=plan,
-            memory_per_rank=None if memory_per_rank is None else parse_size(memory_per_rank),
-            kernel=choice("kernel", kernel, KERNELS),
+            memory_per_rank=memory_per_rank,
+            kernel=kernel,
             partition_optimizer=partition_optimizer,
+            wire_dtype=wire_dtype,
             batch_size=batch_size,
-        )
-        options = Options(
-            wire_dtype=_parse_wire_dtype(wire_dtype),
             lazy_lookups=lazy_lookups,
             tune_process=tune_process,
             async_checkpoints=async_checkpoints,
@@ -122,7 +99,6 @@ class ShardedEmbeddingMixin(StrategyHooks):
             state_dict_type=state_dict_type,
             pad_evaluation=pad_evaluation,
         )
-        self.runtime = Runtime(settings, options)
         self._storage_dir = storage_dir
         self._log_traffic = log_traffic
         self._restore = Restore()
@@ -197,18 +173,6 @@ class ShardedEmbeddingStrategy(ShardedEmbeddingMixin, DDPStrategy):  # see Note 
     __doc__ = ShardedEmbeddingMixin.__doc__
 
 
-def _require_bools(**flags: object) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {flag!r}.")
-
-
-def _parse_wire_dtype(name: str | None) -> torch.dtype | None:
-    if not name:
-        return None
-    return _WIRE_DTYPES[choice("wire_dtype", name, list(_WIRE_DTYPES))]
-
-
 def _check_ddp_options(options: Mapping[str, object], ddp_strategy: type) -> None:
     """DDPStrategy keeps unknown arguments for DDP, which sees them only once the ranks are running, if at all."""
     kinds = (ShardedEmbeddingMixin, ddp_strategy, DistributedDataParallel)
@@ -216,6 +180,4 @@ def _check_ddp_options(options: Mapping[str, object], ddp_strategy: type) -> Non
     valid = [name for name in valid if name not in ("ddp_options", "kwargs", "module", "device_ids")]
     if options.get("model_averaging_period") is not None:  # LightningCLI passes every default, this one too
         raise ValueError("model_averaging_period is not supported: it would average different ranks' shards.")
-    for name in options:
-        if name not in valid:
-            raise TypeError(f"ShardedEmbeddingStrategy has no option {name!r}. Choose from: {', '.join(valid)}.")
+    refuse_unknown_options(options, valid)

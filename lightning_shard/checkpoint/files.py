@@ -158,6 +158,12 @@ def load_file(
     return loaded
 
 
+def load_torch_file(path: Location, weights_only: bool | None, storage_options: StorageOptions, mesh: Mesh) -> object:
+    """Like `load_file`, for whatever `torch.save` has written."""
+    with naming_errors(f"load {path}"), _downloaded(path, storage_options) as file:
+        return _unpickle(file, path, weights_only, mesh)
+
+
 def _unpickle(file: Path, path: Location, weights_only: bool | None, mesh: Mesh) -> object:
     """`path` is where `file` came from."""
     with file.open("rb") as stream:

@@ -163,7 +163,7 @@ class LookupEngine:
             raise RuntimeError(
                 f"A backward pass that the strategy did not start reached the sharded table '{table}', "
                 "whose gradient would be lost. Use `self.manual_backward(loss)` in a Trainer with "
-                "ShardedEmbeddingStrategy, or call `strategy.unshard()` first."
+                "ShardedEmbeddingStrategy, or `fabric.backward(loss)` with Fabric, or call `strategy.unshard()` first."
             )
         return self.backward_pass
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,9 @@ class Options:
 
 
 class Runtime:
+    # Runs share the process's connections. Each of these ends one that has no end of its own, as Fabric's has not.
+    before_connect: ClassVar[list[Callable[[Mesh], None]]] = []
+
     def __init__(self, settings: planning.Settings, options: Options) -> None:
         self.settings = settings
         self.options = options
@@ -90,6 +93,7 @@ class Runtime:
         if sharded is None or sharded.plan is None:
             raise RuntimeError(
                 "The model is not sharded in this process. Call this on every rank, from `on_fit_start` onwards."
+                " With Fabric, call it after `fabric.setup`."
             )
         return sharded
 
@@ -99,13 +103,15 @@ class Runtime:
         if sharded is not None and sharded.plan is not None:
             return sharded.plan
         if self.last_plan is None:
-            raise AttributeError("There is no plan yet. It is made when the Trainer starts, before `on_fit_start`.")
+            raise AttributeError("There is no plan yet. It is made before `on_fit_start`, or in `fabric.setup`.")
         return self.last_plan
 
     # A run, in the order of its calls
 
     def connect(self, mesh: Mesh) -> None:
         """A collective, once the default process group exists."""
+        for give_way in self.before_connect[::-1]:
+            give_way(mesh)
         self._channel = Channel(mesh, polls=self.options.tune_process)
         self._cleanup.close()  # of a run that was never stopped
         self._cleanup.callback(self.saver.close)

@@ -38,11 +38,11 @@ def across_shards(plugin: Precision, channel: Channel) -> Iterator[None]:
             stack.enter_context(patches.setting(plugin, "clip_grad_by_value", clip_by_value))
         scaler = getattr(plugin, "scaler", None)
         if scaler is not None:
-            stack.enter_context(patches.around(scaler, "_unscale_grads_", partial(_unscale_and_agree, channel)))
+            stack.enter_context(patches.around(scaler, "_unscale_grads_", partial(unscale_and_agree, channel)))
         yield
 
 
-def _unscale_and_agree(
+def unscale_and_agree(
     channel: Channel,
     unscale: Callable[..., _Overflows],
     optimizer: Optimizer,

@@ -44,6 +44,7 @@ METHODS = {
     "alltoall_base": None,
     "all_to_all_single": None,
     "barrier": None,
+    "monitored_barrier": None,
 }
 # A collective that is started under a function of these modules has been announced already. SLURM's save is left
 # alone too, because a rank that has finished its loader makes it from inside a header exchange.
@@ -55,8 +56,8 @@ _ANNOUNCING_MODULES = (
 
 
 @contextmanager
-def announced(runtime: Runtime) -> Iterator[None]:
-    """For the collectives of this thread, on any process group that has all ranks."""
+def announced(runtime: Runtime, meet: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """For the collectives of this thread, on any process group that has all ranks. `meet` comes before each."""
     thread = threading.get_ident()
 
     def announcing(position: int | None, method: Callable[..., object]) -> Callable[..., object]:
@@ -64,6 +65,7 @@ def announced(runtime: Runtime) -> Iterator[None]:
         def call(group: ProcessGroup, *args: object, **kwargs: object) -> object:
             if threading.get_ident() == thread and not _is_announced() and group.size() == runtime.mesh.size:
                 runtime.flush()
+                meet()
                 shapes.announce(runtime.channel, RAW_COLLECTIVE, _describe(args, position))
             return method(group, *args, **kwargs)
 
@@ -77,6 +79,8 @@ def announced(runtime: Runtime) -> Iterator[None]:
 
 
 def _is_announced() -> bool:
+    if compat.in_backward():  # which all ranks have entered together, and in which none answers
+        return True
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith(_ANNOUNCING_MODULES):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_shard.checkpoint.restore import Restore
+from lightning_shard.fsdp.sharding import device_mesh
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.moves import ReshardResult
@@ -56,6 +59,8 @@ class ShardedEmbeddingMixin(StrategyHooks):
             one ordinary file that rank 0 gathers, for tools that open or upload a checkpoint themselves.
         pad_evaluation: Keep the samples that DistributedSampler repeats in validation and testing, so that all ranks
             have equal batches as under DDP, which `self.all_gather` needs. Those samples then count twice.
+        shard_dense: Shard the dense part too, with FSDP2. True takes each member of a list of layers, and each other
+            layer that has a matrix. A list names the blocks by class, by class name, or by a glob for their names.
         **ddp_options: DDPStrategy's own, such as `timeout` and `start_method`.
     """
 
@@ -79,6 +84,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
         storage_options: dict[str, Any] | None = None,
         state_dict_type: str = "sharded",
         pad_evaluation: bool = False,
+        shard_dense: bool | Sequence[str | type[nn.Module]] = False,
         **ddp_options: Any,
     ) -> None:
         _check_ddp_options(ddp_options, package_of(self).get("strategies.DDPStrategy"))
@@ -89,6 +95,7 @@ class ShardedEmbeddingMixin(StrategyHooks):
             memory_per_rank=memory_per_rank,
             kernel=kernel,
             partition_optimizer=partition_optimizer,
+            shard_dense=shard_dense,
             wire_dtype=wire_dtype,
             batch_size=batch_size,
             lazy_lookups=lazy_lookups,
@@ -126,6 +133,11 @@ class ShardedEmbeddingMixin(StrategyHooks):
     def plan(self) -> ShardingPlan:
         """Which rank holds which part of each table."""
         return self.runtime.plan
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """All ranks, for `fully_shard`. In `configure_model` it is also the module's `self.device_mesh`."""
+        return device_mesh(self.runtime.mesh.device)
 
     @property
     def at_step_boundary(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -70,6 +70,7 @@ class ShardedEmbeddingStrategy(DDPStrategy):
         storage_options: dict[str, Any] | None = None,
         state_dict_type: str = "sharded",
         pad_evaluation: bool = False,
+        shard_dense: bool | Sequence[str | type[nn.Module]] = False,
         **ddp_options: Any,
     ) -> None:
         named = [name for kind in (ShardedEmbeddingStrategy, DDPStrategy) for name in _named_arguments(kind)]
@@ -81,6 +82,7 @@ class ShardedEmbeddingStrategy(DDPStrategy):
             memory_per_rank=memory_per_rank,
             kernel=kernel,
             partition_optimizer=partition_optimizer,
+            shard_dense=shard_dense,
             wire_dtype=wire_dtype,
             batch_size=batch_size,
             lazy_lookups=lazy_lookups,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lightning_shard.fsdp.choice import parse_shard_dense
 from lightning_shard.plan.options import KERNELS, TableOptions, choice, parse_tables
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.plan.sizes import parse_size
@@ -24,6 +25,7 @@ def runtime_for(
     memory_per_rank: int | str | None,
     kernel: str,
     partition_optimizer: bool,
+    shard_dense: object,
     wire_dtype: str | None,
     batch_size: int,
     lazy_lookups: bool,
@@ -59,6 +61,7 @@ def runtime_for(
         memory_per_rank=None if memory_per_rank is None else parse_size(memory_per_rank),
         kernel=choice("kernel", kernel, KERNELS),
         partition_optimizer=partition_optimizer,
+        shard_dense=parse_shard_dense(shard_dense),
         batch_size=batch_size,
     )
     options = Options(

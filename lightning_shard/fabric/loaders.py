@@ -12,9 +12,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
@@ -55,6 +57,7 @@ class _Pass:
     bit: int  # its loader's
     backward_passes_before: int
     has_begun: bool = False  # the loop has been given a batch
+    lengths: list[int] | None = None  # of the ranks' loaders, once the pass trains
 
     @property
     def trains(self) -> bool:
@@ -90,7 +93,7 @@ class Loaders:
         if not self._pads_evaluation and not holder.get("drop_last") and _repeats_samples(sampler):
             self.has_uneven_sampler = True
             holder["sampler"] = _PaddedForTraining(holder["sampler"], self._passes, bit)
-        return LoopLoader(loader, lambda: self._run_pass(loader, bit))
+        return LoopLoader(loader, partial(self._run_pass, loader, bit), partial(self._length, loader, bit))
 
     def _run_pass(self, loader: DataLoader, bit: int) -> Iterator[object]:
         current = _Pass(self._loop, bit, self._loop.backward_passes)
@@ -99,7 +102,7 @@ class Loaders:
             batches = iter(loader)
             while True:
                 batch = next(batches, _END)
-                if not self._goes_on(current, batch is not _END):
+                if not self._goes_on(loader, current, batch is not _END):
                     return
                 current.has_begun = True
                 yield batch
@@ -109,9 +112,19 @@ class Loaders:
         finally:
             self._passes.remove(current)
 
-    def _goes_on(self, current: _Pass, has_batch: bool) -> bool:
+    def _length(self, loader: DataLoader, bit: int) -> int:
+        """In a pass that trains, the shortest of the ranks', so that all take the same batch for the last."""
+        for current in self._passes:
+            if current.bit == bit and current.lengths and min(current.lengths) > 0:
+                return min(current.lengths)
+        return len(loader)
+
+    def _goes_on(self, loader: DataLoader, current: _Pass, has_batch: bool) -> bool:
         if current.trains and threading.get_ident() == self._loop.thread:  # and not one that reads ahead
-            return all_have_a_batch(self._loop.open(), has_batch, self._logged)
+            channel = self._loop.open()
+            if current.lengths is None:
+                current.lengths = channel.all_gather_int("the lengths of the training loaders", sized_len(loader) or 0)
+            return all_have_a_batch(channel, has_batch, self._logged)
         if not has_batch:
             self._ended |= current.bit
         return has_batch
@@ -134,16 +147,16 @@ class Loaders:
 class LoopLoader:
     """Other attributes are the loader's own."""
 
-    def __init__(self, loader: DataLoader, run_pass: Callable[[], Iterator[object]]) -> None:
+    def __init__(self, loader: DataLoader, run_pass: Callable[[], Iterator[object]], length: Callable[[], int]) -> None:
         vars(self).update(vars(loader))  # Fabric's wrapper copies these in turn
-        self._loader = loader
         self._start_pass = run_pass
+        self._length = length
         if is_stateful(loader):
             self.state_dict = loader.state_dict
             self.load_state_dict = loader.load_state_dict
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._length()
 
     def __iter__(self) -> Iterator[object]:
         return self._start_pass()

@@ -12,6 +12,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_shard.fabric.run import ONE_MODEL, Run
+from lightning_shard.fsdp.blocks import DenseBlocks
 from lightning_shard.nn.model import ShardedModel
 
 
@@ -25,8 +26,10 @@ class LoopModule(nn.Module):
 
     @torch.compiler.disable(recursive=False)  # the module inside is still compiled
     def forward(self, *args: object, **kwargs: object) -> Any:
-        with _ForwardPass(self.module, self.run):
-            return self.module(*args, **kwargs)
+        with _ForwardPass(self.module, self.run) as blocks:
+            if blocks is None:
+                return self.module(*args, **kwargs)
+            return blocks.run(lambda: self.module(*args, **kwargs))
 
 
 class _ForwardPass:
@@ -39,7 +42,8 @@ class _ForwardPass:
         self._stack = ExitStack()
 
     @torch.compiler.disable
-    def __enter__(self) -> None:
+    def __enter__(self) -> DenseBlocks | None:
+        """Returns the blocks whose root is to run the pass."""
         runtime = self._run.runtime
         sharded = ShardedModel.of(self._module)
         if sharded is not None and sharded is not runtime.attached and torch.is_grad_enabled():
@@ -50,7 +54,15 @@ class _ForwardPass:
             stack.enter_context(self._run.reporting())
             if self._module is runtime.model and runtime.phases.is_running:
                 stack.enter_context(runtime.forward())
+            blocks = sharded.blocks if sharded is not None and sharded.blocks else None
+            if blocks and not torch.is_grad_enabled():
+                stack.callback(blocks.reshard)  # no backward pass will
+                # FSDP2 keeps the buffers of a block's first call, and those of inference mode could not be trained.
+                stack.enter_context(torch.inference_mode(False))
+                stack.enter_context(torch.no_grad())
             self._stack = stack.pop_all()
+        # Under manual optimization the backward pass comes inside the step, which FSDP2's root does not allow.
+        return blocks if getattr(self._module, "automatic_optimization", True) else None
 
     @torch.compiler.disable
     def __exit__(self, *exception: Any) -> None:

@@ -32,9 +32,12 @@ from lightning_shard.deferred import Deferred
 from lightning_shard.fabric import patches
 from lightning_shard.fabric.ddp import LoopDDP
 from lightning_shard.fabric.loaders import Loaders
+from lightning_shard.fsdp.internals import blocks_of
+from lightning_shard.fsdp.sharding import successor_of
 from lightning_shard.kinds import is_table
 from lightning_shard.nn.patching import recording_initializers
 from lightning_shard.optim.wrappers import leaves_of, parameters_of
+from lightning_shard.runtime.dense import DenseBackend
 from lightning_shard.runtime.runtime import Runtime
 from lightning_shard.store.table import table_of
 from lightning_shard.trainer import raw_collectives
@@ -44,12 +47,12 @@ from lightning_shard.trainer.shapes import UnequalTensorsError
 from lightning_shard.weight.showing import LazyOptimizerState
 
 ONE_MODEL = (
-    "Only the module with tables that was set up last can be trained. To train several, put them in one `nn.Module`, "
-    "and set that up. A module that is not trained needs only `fabric.to_device`."
+    "Of the modules with tables or FSDP2 blocks, only the one that was set up last can be trained. To train several, "
+    "put them in one `nn.Module`, and set that up. A module that is not trained needs only `fabric.to_device`."
 )
 
 
-class Run:
+class Run(DenseBackend):
     mesh: Mesh  # both from `launch`
     precision: Precision
 
@@ -75,6 +78,11 @@ class Run:
     def is_in_training_mode(self) -> bool:
         return any(module.training for module in self.dense)
 
+    def before_backward(self, loss: Tensor) -> None:
+        """As the runtime's `DenseBackend`, for all the modules."""
+        for dense in self.dense.values():
+            dense.before_backward(loss)
+
     # Opening
 
     def open(self) -> Channel:
@@ -91,6 +99,7 @@ class Run:
         if not hasattr(self, "mesh"):
             raise RuntimeError("The ranks have not started yet. Call `fabric.launch()` first.")
         self.runtime.connect(self.mesh)
+        self.runtime.keep_until_stop(patches.leaving_tables_to_us())
         self.runtime.saver.begin_training()
         self.thread = threading.get_ident()
         Runtime.before_connect.append(self._give_way)
@@ -115,11 +124,11 @@ class Run:
     # Modules and optimizers
 
     def add_module(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        """A collective. The first module becomes the runtime's model, and so does any later one that has tables."""
+        """A collective. The first module becomes the runtime's model, and so does any later one that is sharded."""
         self.open()
         if module not in self.dense:
-            dense = self._dense_backend(module)
-            if self.runtime.model is None or _has_tables(module):
+            dense = LoopDDP(module, self.runtime, self._ddp_options)
+            if self.runtime.model is None or _is_sharded(module):
                 self._change_model(module, dense, optimizers)
                 return
             with self.reporting():
@@ -127,10 +136,6 @@ class Run:
                 dense.set_up(trains=True)
         if optimizers:
             self.add_optimizers(optimizers)
-
-    def _dense_backend(self, module: nn.Module) -> LoopDDP:
-        """The one place that chooses the back end."""
-        return LoopDDP(module, self.runtime, self._ddp_options)
 
     def _change_model(self, module: nn.Module, dense: LoopDDP, optimizers: Sequence[Optimizer]) -> None:
         self.end()
@@ -142,6 +147,7 @@ class Run:
             self.runtime.settings = replace(self._settings, tables={}, plan=None)
         try:
             with self.reporting():
+                patches.refuse_taken_tables(module)
                 self._take_over()
                 self.dense[module.to(self.mesh.device)] = dense
                 self._set_up_dense()
@@ -152,10 +158,10 @@ class Run:
             raise
 
     def forget_model(self) -> None:
-        """For a run that is not open. A model without tables goes on beside the next one."""
+        """For a run that is not open. A model that DDP alone trains goes on beside the next one."""
         model = self.runtime.model
         self.runtime.model = None
-        if model is None or not _has_tables(model):
+        if model is None or not _is_sharded(model):
             return
         self.dense.pop(model, None)
         own = set(model.parameters())
@@ -195,8 +201,15 @@ class Run:
 
     # A step
 
+    def count_backward(self) -> None:
+        """A collective. DDP would wait for ever for a rank that skips its reduction."""
+        skipping = [number for number, dense in enumerate(self.dense.values()) if not dense.syncs_gradients]
+        if skipping:
+            self.runtime.exchange_headers(f"a backward pass inside `no_backward_sync`, for the modules {skipping}")
+        self.backward_passes += 1
+
     def check_step(self, optimizer: Optimizer) -> None:
-        """Refuse a step that would give the ranks different weights."""
+        """A collective. Refuse a step that would give the ranks different weights."""
         if optimizer not in self.optimizers:
             raise RuntimeError(f"This optimizer's module has been unsharded, or replaced by another. {ONE_MODEL}")
         if self.mesh.size == 1:
@@ -209,6 +222,14 @@ class Run:
             )
         for dense in self.dense.values():
             dense.refuse_unreduced(stepped)
+        # A rate in a tensor is left out, since reading it would wait for the device.
+        rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), float)]
+        self.runtime.flush()
+        if len(set(self.runtime.channel.all_gather_int("an optimizer's step", hash(tuple(rates))))) > 1:
+            raise RuntimeError(
+                f"The ranks have different learning rates, and this one has {rates}. Compute the schedule from values "
+                "that all ranks share, such as `fabric.all_reduce` of a loss or of `len(loader)`."
+            )
 
     def count_step(self) -> None:
         """A collective. A loop does not say where a batch begins, so what is due there is done after each step."""
@@ -235,6 +256,11 @@ class Run:
             return
         if isinstance(error, UnequalTensorsError) and self.loaders.has_uneven_sampler and ADVICE not in str(error):
             error.args = (f"{error} {ADVICE}",)
+        sharded = self.runtime.attached
+        if sharded is not None:
+            sharded.blocks.advise(error)
+            if not self.runtime.phases.activities:  # the error has ended any forward or backward pass
+                sharded.blocks.reset()
         self.runtime.channel.explain_or_report(error)
 
     # The end
@@ -289,14 +315,20 @@ def _has_tables(module: nn.Module) -> bool:
     return any(map(is_table, module.modules()))
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    return _has_tables(module) or bool(blocks_of(module))
+
+
 def _renew_unbuilt_state(optimizer: Optimizer) -> None:
     """Adagrad makes its state in its constructor, when the parameters may have had no values yet."""
     for parameter in parameters_of(optimizer):
         state = optimizer.state.get(parameter, {})
         accumulator = state.get("sum") if isinstance(optimizer, Adagrad) else None
         if accumulator is not None and (accumulator.is_meta or isinstance(accumulator, Deferred)):
+            successor = successor_of(parameter)
+            built = parameter if successor is None else successor
             with LazyOptimizerState():
-                state["sum"] = torch.full_like(parameter, optimizer.defaults["initial_accumulator_value"])
+                state["sum"] = torch.full_like(built, optimizer.defaults["initial_accumulator_value"])
         if any(isinstance(value, Tensor) and value.is_meta for value in state.values()):
             raise ValueError(
                 f"{type(optimizer).__name__} has made its state on the meta device, which keeps no values. Build it "

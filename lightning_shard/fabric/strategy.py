@@ -1,11 +1,11 @@
-"""Fabric's strategy: its arguments, its methods, and the hooks that Fabric calls."""
+"""Fabric's strategy: the hooks that Fabric calls. Its arguments are in `runtime/interface.py`."""
 
 from __future__ import annotations
 
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -17,6 +17,7 @@ from lightning.fabric.plugins import MixedPrecision, Precision, TorchCheckpointI
 from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import override
@@ -28,14 +29,15 @@ from lightning_shard.fabric import checkpoints, ddp
 from lightning_shard.fabric.launchers import launcher_for
 from lightning_shard.fabric.module import LoopModule, SyncControl, unwrapped
 from lightning_shard.fabric.run import Run
+from lightning_shard.fsdp.sharding import device_mesh
 from lightning_shard.kinds import deferring_tables
 from lightning_shard.optim.clipping import clip_grad_norm_, clip_grad_value_
 from lightning_shard.phase import Phase
 from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.moves import ReshardResult
-from lightning_shard.runtime import gathering, shards
-from lightning_shard.runtime.arguments import refuse_unknown_options, runtime_for
+from lightning_shard.runtime import gathering
+from lightning_shard.runtime.interface import StrategyInterface, refuse_unknown_options
 from lightning_shard.trainer import collectives, reductions, shapes
 from lightning_shard.trainer.workers import watch_workers
 
@@ -44,82 +46,30 @@ _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _T = TypeVar("_T")
 
 
-class ShardedEmbeddingStrategy(DDPStrategy):
+class ShardedEmbeddingStrategy(StrategyInterface, DDPStrategy):
     """Shards every `nn.Embedding` and `nn.EmbeddingBag` of the model that is given to `fabric.setup`.
 
-    The arguments are those of `lightning_shard.ShardedEmbeddingStrategy`, except for `log_traffic`. Without
-    `storage_dir`, tables on disk keep their files in the working directory. `ddp_options` are DDPStrategy's own, such
-    as `timeout` and `start_method`, and DDP's `find_unused_parameters`, `bucket_cap_mb`, `gradient_as_bucket_view` and
-    `broadcast_buffers`.
+    It takes the arguments of `lightning_shard.ShardedEmbeddingStrategy`, except for `log_traffic`. Of DDP's own, it
+    takes `find_unused_parameters`, `bucket_cap_mb`, `gradient_as_bucket_view` and `broadcast_buffers`.
     """
 
-    def __init__(
-        self,
-        tables: Mapping[str, Mapping[str, Any] | TableOptions] | None = None,
-        plan: str | os.PathLike | ShardingPlan | None = None,
-        memory_per_rank: int | str | None = None,
-        kernel: str = "auto",
-        partition_optimizer: bool = False,
-        wire_dtype: str | None = None,
-        storage_dir: str | os.PathLike | None = None,
-        batch_size: int = 1024,
-        lazy_lookups: bool = True,
-        tune_process: bool = True,
-        async_checkpoints: bool = False,
-        incremental_checkpoints: bool = False,
-        storage_options: dict[str, Any] | None = None,
-        state_dict_type: str = "sharded",
-        pad_evaluation: bool = False,
-        shard_dense: bool | Sequence[str | type[nn.Module]] = False,
-        **ddp_options: Any,
-    ) -> None:
-        named = [name for kind in (ShardedEmbeddingStrategy, DDPStrategy) for name in _named_arguments(kind)]
+    @override
+    def _finish_init(self, ddp_options: Mapping[str, Any]) -> None:
+        named = [name for kind in (StrategyInterface, DDPStrategy) for name in inspect.signature(kind).parameters]
+        named = [name for name in named if name not in ("log_traffic", "ddp_options", "kwargs")]
         refuse_unknown_options(ddp_options, [*named, *ddp.OPTIONS])
-        super().__init__(**ddp_options)
-        self.runtime = runtime_for(
-            tables=tables,
-            plan=plan,
-            memory_per_rank=memory_per_rank,
-            kernel=kernel,
-            partition_optimizer=partition_optimizer,
-            shard_dense=shard_dense,
-            wire_dtype=wire_dtype,
-            batch_size=batch_size,
-            lazy_lookups=lazy_lookups,
-            tune_process=tune_process,
-            async_checkpoints=async_checkpoints,
-            incremental_checkpoints=incremental_checkpoints,
-            storage_options=storage_options,
-            state_dict_type=state_dict_type,
-            pad_evaluation=pad_evaluation,
-        )
-        directory = local_path(storage_dir or os.getcwd()) or Path(tempfile.gettempdir())
+        if self._log_traffic:
+            raise ValueError("log_traffic needs a Trainer's loggers, so it cannot be used with Fabric.")
+        directory = local_path(self._storage_dir or os.getcwd()) or Path(tempfile.gettempdir())
         for_ddp = {name: value for name, value in ddp_options.items() if name in ddp.OPTIONS}
         self._run = Run(self.runtime, directory, for_ddp)
         self._backward_sync_control = SyncControl()
 
     @property
-    def plan(self) -> ShardingPlan:
-        """Which rank holds which part of each table."""
-        return self.runtime.plan
-
-    @property
-    def at_step_boundary(self) -> bool:
-        """Whether `reshard` would move the tables at once."""
-        return self.runtime.at_step_boundary
-
-    @torch.compiler.disable
-    def full_state_dict(self) -> dict[str, Any]:
-        """A collective. The state dict of the plain module, with whole tables, on CPU, on every rank."""
-        return gathering.full_state_dict(self.runtime)
-
-    def local_shards(self) -> AbstractContextManager[None]:
-        """Inside it, each table's `weight`, `weight.grad`, `state_dict()` entry and optimizer state are shards."""
-        return shards.local_shards(self.runtime.sharded, self.runtime.adapters)
-
-    def wait_for_checkpoints(self) -> None:
-        """A collective. Returns once every background save has been committed, or raises its error on all ranks."""
-        self.runtime.saver.wait(self.runtime.channel)
+    @override
+    def device_mesh(self) -> DeviceMesh:
+        """All ranks, for `fully_shard`, once they have been launched."""
+        return device_mesh(self._run.open().mesh.device)
 
     def unshard(self) -> None:
         """A collective, for after training. Turns the model back into the plain one, with whole tables on CPU."""
@@ -135,11 +85,6 @@ class ShardedEmbeddingStrategy(DDPStrategy):
         """
         with self._together():
             return self.runtime.reshard(tables)
-
-    @override
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        strategy_registry.register("sharded_embedding", cls, description="Sharded embedding tables", override=True)
 
     def _together(self) -> AbstractContextManager[None]:
         """Around a call that all ranks make. An error in it is raised on all of them."""
@@ -208,13 +153,10 @@ class ShardedEmbeddingStrategy(DDPStrategy):
             return
         # Another plugin's `backward` may run autograd several times.
         is_one_pass = type(self.precision).backward in (Precision.backward, MixedPrecision.backward)
-        others = dict(self._run.dense)
-        own = others.pop(runtime.model)
-        with self._together(), runtime.flush_and_enter(Phase.BACKWARD), runtime.backward(tensor, is_one_pass, own):
-            self._run.backward_passes += 1
-            for dense in others.values():
-                dense.before_backward(tensor)
-            super().backward(tensor, module, *args, **kwargs)
+        with self._together():
+            self._run.count_backward()
+            with runtime.flush_and_enter(Phase.BACKWARD), runtime.backward(tensor, is_one_pass, self._run):
+                super().backward(tensor, module, *args, **kwargs)
 
     @override
     @torch.compiler.disable
@@ -342,11 +284,6 @@ class ShardedEmbeddingStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._run.end()
         super().teardown()
-
-
-def _named_arguments(kind: type) -> list[str]:
-    parameters = inspect.signature(kind).parameters.values()
-    return [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
 
 
 def _is_called_by(function: str) -> bool:

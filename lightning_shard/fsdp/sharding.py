@@ -77,7 +77,9 @@ class BlockSharder:
             for shard, whole in self._unbuilt.pop(built, {}).items():
                 self._broadcast([whole])
                 values = from_own_rows(shard, read_own_rows(shard, whole).clone())
-                put(self._places[shard], nn.Parameter(values, shard.requires_grad))
+                successor = nn.Parameter(values, shard.requires_grad)
+                put(self._places[shard], successor)
+                vars(shard)[_SUCCESSOR] = successor  # for an optimizer that has been built already
             if built in self._chosen:
                 self._shard(built)
         self._postponed.clear()

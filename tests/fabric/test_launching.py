@@ -3,21 +3,28 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_shard import read_table
+from lightning_shard import consolidate
+from tests.fabric import script
 from tests.ranks import free_port
 
 slow = pytest.mark.slow
 
 
-def run(folder, ending, start_method):
+def run(folder, ending, launcher, *options):
+    port = free_port()
+    python = [sys.executable]
+    if launcher == "torchrun":
+        python += ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+        launcher = "popen"
     return subprocess.run(
-        [sys.executable, str(Path(__file__).with_name("script.py")), str(folder), ending, start_method],
-        env=os.environ | {"MASTER_PORT": str(free_port()), "PYTHONPATH": str(Path(__file__).parents[2])},
+        [*python, script.__file__, str(folder), ending, launcher, *options],
+        env=os.environ | {"MASTER_PORT": str(port), "PYTHONPATH": str(Path(__file__).parents[2])},
         capture_output=True,
         text=True,
         timeout=120,
@@ -25,26 +32,43 @@ def run(folder, ending, start_method):
 
 
 @pytest.mark.parametrize(
-    ("ending", "start_method"),
+    "arguments",
     [
-        ("save", "popen"),
-        pytest.param("save", "spawn", marks=slow),
-        pytest.param("save", "fork", marks=slow),
-        pytest.param("destroy", "popen", marks=slow),
+        "read popen shard_dense",
+        pytest.param("read popen", marks=slow),
+        pytest.param("read spawn shard_dense", marks=slow),
+        pytest.param("read torchrun shard_dense", marks=slow),
+        pytest.param("read fork", marks=slow),
+        pytest.param("destroy popen", marks=slow),
     ],
 )
-def test_a_program_ends_cleanly_after_one_rank_has_saved_alone(tmp_path, ending, start_method):
-    result = run(tmp_path, ending, start_method)
+def test_a_program_trains_saves_and_ends_cleanly_after_one_rank_has_read_alone(tmp_path, arguments):
+    result = run(tmp_path, *arguments.split())
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr and "terminate called" not in result.stderr, result.stderr
-    expected = torch.full((101, 2), 0.5)
-    assert torch.equal(torch.as_tensor(read_table(tmp_path / "last.ckpt", "0")), expected)
-    if ending == "save":
-        assert torch.equal(torch.load(tmp_path / "model.pt")["0.weight"], expected)
+    reference, optimizer = script.build()
+    for _ in range(script.STEPS):
+        optimizer.zero_grad()
+        ((script.loss_of(reference, 0) + script.loss_of(reference, 1)) / 2).backward()
+        optimizer.step()
+    consolidate(tmp_path / "last.ckpt", tmp_path / "whole.ckpt")
+    torch.testing.assert_close(torch.load(tmp_path / "whole.ckpt")["state_dict"], reference.state_dict())
+    if arguments.startswith("read"):
+        torch.testing.assert_close(torch.load(tmp_path / "loss.pt"), script.loss_of(reference, 0))
 
 
 @slow
-def test_one_ranks_exception_is_raised_on_the_other(tmp_path):
-    result = run(tmp_path, "error", "popen")
-    assert result.returncode != 0 and "RankError: Rank 1 failed with ValueError: on purpose" in result.stderr
-    assert "terminate called" not in result.stderr and not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("error popen shard_dense", "RankError: Rank 1 failed with ValueError: on purpose"),
+        ("error popen", "RankError: Rank 1 failed with ValueError: on purpose"),
+        ("vanish popen", "RankError"),
+    ],
+)
+def test_one_ranks_failure_ends_the_program_long_before_the_timeout(tmp_path, arguments, message):
+    result = run(tmp_path, *arguments.split())
+    assert time.time() - (tmp_path / "failed").stat().st_mtime < 30
+    was_killed_first = "Child process with PID" in result.stderr and arguments.startswith("vanish")  # by Lightning
+    assert result.returncode != 0 and (message in result.stderr or was_killed_first), result.stderr
+    assert "terminate called" not in result.stderr and not (tmp_path / "last.ckpt").exists()

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -42,6 +43,14 @@ def separate_set_up():
     assert fabric.strategy.plan.specs["item"].update.state_per_element == 1
 
 
+def an_optimizer_that_is_never_set_up():
+    fabric = make_fabric(MIXED)
+    model = fabric.setup(Zoo())
+    model.mark_forward_method("loss")
+    train(fabric, model, OPTIMIZERS["adamw"](model.parameters()))
+    assert_same(fabric, train_plainly(Zoo("adamw")))
+
+
 def accumulation_and_clipping():
     fabric = make_fabric(MIXED)
     model, optimizer = set_up(fabric, Zoo("momentum"))
@@ -66,7 +75,7 @@ def accumulation_and_clipping():
 def two_forwards_and_a_combined_optimizer():
     fabric, plain = make_fabric(MIXED), Zoo()
     make = OPTIMIZERS["adagrad"]
-    optimizer = CombinedOptimizer([make(table_parameters(plain)), make(dense_parameters(plain))])
+    optimizer = CombinedOptimizer(make(table_parameters(plain)), make(dense_parameters(plain)))
     model, optimizer = fabric.setup(plain, optimizer)
     for step in (0, 2):
         batches = [zoo_batch(rank(), step), zoo_batch(rank(), step + 1)]
@@ -286,6 +295,7 @@ def runs_take_turns():
 LOOPS = [
     usual_loops,
     separate_set_up,
+    an_optimizer_that_is_never_set_up,
     accumulation_and_clipping,
     two_forwards_and_a_combined_optimizer,
     resharding,
@@ -355,6 +365,12 @@ def mistakes():
     with pytest.raises(RuntimeError, match="inside `no_backward_sync`"):
         optimizer.step()
 
+    with pytest.raises(RankError, match="inside `no_backward_sync`"), fabric.no_backward_sync(model, rank() == 0):
+        fabric.backward(model.loss(batch))
+    fabric.backward(model.loss(batch))
+    with mock.patch.dict(optimizer.param_groups[0], lr=0.1 + rank()), pytest.raises(RuntimeError, match="rates"):
+        optimizer.step()
+
     batch["user"][0] = 37 * rank()
     with pytest.raises(IndexError if rank() else RankError, match="'user' was asked for id 37"):
         fabric.backward(model.loss(batch))
@@ -402,6 +418,8 @@ def test_options_are_checked_as_the_trainers_are():
         ShardedEmbeddingStrategy(kernel="fast")
     with pytest.raises(TypeError, match=r"no option 'static_graph'.*tables.*timeout.*find_unused_parameters"):
         ShardedEmbeddingStrategy(static_graph=True)
+    with pytest.raises(ValueError, match="log_traffic needs a Trainer"):
+        ShardedEmbeddingStrategy(log_traffic=True)
 
 
 @pytest.mark.gpu

@@ -40,15 +40,35 @@ def test_training_stops_with_the_shortest_rank_and_evaluation_does_not(ranks):
     ranks(2).run(ending, stops_together)
 
 
+def accumulates_to_the_last_batch():
+    fabric = make_fabric(ROWS)
+    model, optimizer = set_up(fabric, Zoo())
+    batches = DataLoader([zoo_batch(rank(), step) for step in range(3 + rank())], batch_size=None)
+    loader = fabric.setup_dataloaders(batches, use_distributed_sampler=False)
+    for count, batch in enumerate(loader, 1):
+        steps = count % 2 == 0 or count == len(loader)
+        with fabric.no_backward_sync(model, enabled=not steps):
+            fabric.backward(model.loss(batch) / 2)
+        if steps:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(fabric, train_plainly(Zoo(), 3, accumulate=2))
+
+
+def test_in_training_all_ranks_take_the_same_batch_for_the_last(ranks):
+    ranks(2).run(ending, accumulates_to_the_last_batch)
+
+
 def counts_samples():
     fabric = make_fabric(ROWS, {"find_unused_parameters": True})
     model, _ = set_up(fabric, Zoo())
     weight = Zoo().user.weight.detach()
     for samples, batch_size, workers in [(9, 2, 0), (11, 4, 0), (1, 2, 0), (13, 1, 1)]:
-        loader = fabric.setup_dataloaders(DataLoader(range(samples), batch_size, num_workers=workers))
+        options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        loader = fabric.setup_dataloaders(DataLoader(range(samples), batch_size, **options))
         assert len(loader.dataset) == samples and loader.batch_size == batch_size
         total, metric = torch.zeros(()), SumMetric()
-        model.train(samples > 1)
+        model.train(samples in (9, 13))  # a pass of several batches is told from training even without `eval()`
         for ids in loader:
             with torch.no_grad():
                 total += model.user(ids).sum()

@@ -122,6 +122,4 @@ def run():
             print(f"{f'{name}, {size} ranks':28} {seconds:9.2f} {sent:9.1f} {peak:9.0f}")
         own = results.pop("ours")
         seconds, sent, peak = np.min(list(results.values()), axis=0) / own
-        print(
-            f"Against the best of each: {seconds:.1f}x the speed, 1/{sent:.0f} the bytes, 1/{peak:.1f} the memory"
-        )
+        print(f"Against the best of each: {seconds:.1f}x the speed, 1/{sent:.0f} the bytes, 1/{peak:.1f} the memory")

@@ -194,7 +194,7 @@ def move_step_hooks_inside(before: RemovableHandle, after: RemovableHandle) -> N
             hooks.move_to_end(handle.id, is_last)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
+def after_backward(callback: Callable[[], object]) -> None:
     """Run `callback` when the running backward pass ends, ahead of callbacks that are queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

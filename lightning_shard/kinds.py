@@ -15,7 +15,7 @@ from lightning_shard.store.table import Table
 
 KINDS = (KeyedKind(), TableKind())
 
-_BY_TABLE_CLASS = {kind.table_class: kind for kind in KINDS}
+_BY_TABLE_CLASS: dict[type, TableKind] = {kind.table_class: kind for kind in KINDS}
 
 
 def is_table(module: nn.Module) -> bool:

@@ -23,7 +23,7 @@ def refuse_folder_of_checkpoints(path: str | os.PathLike[str], storage_options: 
         return
     if any(fnmatchcase(name, "model*-of-*.safetensors") for name in names):
         raise CheckpointError(
-            f"{path} has pieces of a Hugging Face model, but no model.safetensors.index.json. Download or write it again."
+            f"{path} has pieces of a Hugging Face model, but no model.safetensors.index.json. Download it again."
         ) from None
     if any(name.startswith("pytorch_model.bin") for name in names):
         raise CheckpointError(

@@ -15,8 +15,8 @@ def old_keys_for(
 
     `inferred` has the new names of keys that `rename` does not single out.
     """
-    for old_name, new_name in rename.items():
-        _check_exists(old_name, saved_keys, "checkpoint")
+    for source, new_name in rename.items():
+        _check_exists(source, saved_keys, "checkpoint")
         if new_name is not None:
             _check_exists(new_name, model_keys, "model")
 

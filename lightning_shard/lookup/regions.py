@@ -166,7 +166,7 @@ def _running_functions() -> Iterator[FunctionCtx]:
         # Torch's private functions are those of compiled graphs and custom operators.
         if may_have_context and not frame.f_globals.get("__name__", "").startswith("torch._"):
             context: Any = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(context, FunctionCtx) and getattr(context, "next_functions", ()):  # it is in a graph
+            if isinstance(context, FunctionCtx) and getattr(context, "next_functions", None):  # it is in a graph
                 yield context
         frame = frame.f_back
 

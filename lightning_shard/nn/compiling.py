@@ -225,7 +225,7 @@ def _delay_unused_results(context: ComptimeContext) -> None:
     """Move the finishes that only views have used, and those views, behind the newest start."""
     nodes = reversed(context.graph().nodes)
     newest = next(nodes)
-    ticket = newest.args[2][0]  # type: ignore[index]
+    ticket = newest.args[2][0]
     unused: list[fx.Node] = []  # the last first
     for node in nodes:
         if "example_value" not in node.meta and node.op != "placeholder":  # such as a change of the gradient mode

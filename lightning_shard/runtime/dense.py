@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 from torch import Tensor
 
 
-class DenseBackend(Protocol):
-    """For one run. Every rank makes the same calls, which come in this order.
+class DenseBackend:
+    """For one run. Every rank makes the same calls, which come in this order. By default each does nothing.
 
     A back end must leave the tables' parameters alone, and must announce each of its collectives with
     `Runtime.exchange_headers`, because a rank that waits in one answers no lookup. The reduction of gradients in the

@@ -130,7 +130,8 @@ class Scores(Wrapper):
         if name in operations.METADATA:
             return call.func(*call.args, **call.kwargs)
         if name == "register_hook" and _is_fsdps(call.argument(1, "hook")):
-            return self._hook_operands(call.argument(1, "hook"))
+            self._hook_operands(call.argument(1, "hook"))
+            return None
         is_first = bool(call.args) and call.args[0] is self
         is_model_for_a_cast = name in ("to", "type_as") and not is_first
         if name in NEW_FACTORIES or name == "new_tensor" or is_model_for_a_cast:

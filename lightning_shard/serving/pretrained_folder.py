@@ -3,7 +3,7 @@
 Note [A folder always has one whole set of weights]
 A reader opens `model.safetensors` if there is one, and otherwise the pieces that the index lists. New pieces get names
 that the folder does not have yet. The index, or the single file, then replaces the earlier one in one step, and only
-after that are the earlier weights removed. So wherever a write stops, a reader gets the earlier weights or the new ones.
+after that are the earlier weights removed. So wherever a write stops, a reader gets one set or the other.
 """
 
 from __future__ import annotations

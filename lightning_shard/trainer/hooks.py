@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.fabric.utilities.seed import reset_seed
@@ -55,6 +55,7 @@ class StrategyHooks(StepHooks, CollectiveHooks, CheckpointHooks):
     @override
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
+        method: Literal["popen", "spawn", "fork", "forkserver"]
         if is_notebook(self):
             method = start_method_in_notebook(self)
             is_external = False

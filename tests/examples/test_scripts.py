@@ -118,3 +118,13 @@ def test_rebalancing_parts_the_busy_tables(ranks, tmp_path):
     )
     assert before == ["0", "0"]
     assert sorted(after) == ["0", "1"]
+
+
+def test_the_fabric_loop_trains_and_resumes_on_another_world_size(tmp_path):
+    script = ROOT / "examples/fabric_loop.py"
+    first = launch(tmp_path, script, "--checkpoint=run.ckpt", "--epochs=1")
+    assert re.search(r"^film +9,066 x 16 .* row_wise +0,1 ", first, re.MULTILINE)
+    second = launch(tmp_path, script, "--checkpoint=run.ckpt", "--epochs=2", "--devices=1")
+    assert "Epoch 1" not in second
+    assert float(re.search(r"Epoch 2: validation AUROC (\S+)\n$", second)[1]) >= 0.77
+    assert not re.search("Warning|site-packages", first + second)

@@ -269,7 +269,7 @@ def test_a_write_that_fails_leaves_the_folder_as_it_was(folder, tmp_path):
     full_disk = [None, None, None, OSError("No space left on device")]
     with (
         mock.patch.object(safetensors_writer, "_write_values", side_effect=full_disk),
-        pytest.raises(CheckpointError, match="Cannot write .* No space left"),
+        pytest.raises(CheckpointError, match=r"Cannot write .* No space left"),
     ):
         consolidate(folder, out, max_shard_size=500)
     assert {file: file.read_bytes() for file in out.iterdir()} == before

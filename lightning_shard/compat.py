@@ -196,7 +196,7 @@ def move_step_hooks_inside(before: RemovableHandle, after: RemovableHandle) -> N
 
 def after_backward(callback: Callable[[], object]) -> None:
     """Run `callback` when the running backward pass ends, ahead of callbacks that are queued later."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
 _ONE = torch.ones((), device="cpu")

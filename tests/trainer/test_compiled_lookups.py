@@ -104,7 +104,6 @@ def count_operators(build):
         trainer = fit(model, everywhere("row_wise"), 4, sequences, callbacks=[counter.callback()])
     assert_same(trainer, train_plainly(build(), 4, sequences))
     assert len(set(counter.graphs_by_step)) == 1
-    print("COUNTS", counter.operators, under_ddp.operators, counter.graphs)
     assert under_ddp.operators >= counter.operators >= 0.9 * under_ddp.operators > 15
     return trainer.strategy.runtime.sharded.engine.counts["rounds"] / 4
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from unittest.mock import patch
 
 from lightning.fabric.plugins import Precision
 from lightning.fabric.wrappers import _FabricModule, _FabricOptimizer
@@ -30,7 +29,9 @@ def installed(precision: Precision, channel: Channel) -> Iterator[None]:
         stack.enter_context(torch_patches.hiding_from_compiler())
         stack.enter_context(torch_patches.passing_whole_tables())
         stack.enter_context(replacing(_FabricModule, "_register_backward_hook", _skipping_lazy_tensors))
-        stack.enter_context(patch.object(_FabricOptimizer, "zero_grad", _zero_grad, create=True))
+        if "zero_grad" not in vars(_FabricOptimizer):
+            _FabricOptimizer.zero_grad = _zero_grad  # type: ignore[attr-defined]
+            stack.callback(delattr, _FabricOptimizer, "zero_grad")
         scaler = getattr(precision, "scaler", None)
         if scaler is not None:
             stack.enter_context(patches.around(scaler, "_unscale_grads_", partial(unscale_and_agree, channel)))

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from lightning.fabric.plugins import MixedPrecision, Precision, TorchCheckpointIO
@@ -64,6 +64,10 @@ class ShardedEmbeddingStrategy(StrategyInterface, DDPStrategy):
         for_ddp = {name: value for name, value in ddp_options.items() if name in ddp.OPTIONS}
         self._run = Run(self.runtime, directory, for_ddp)
         self._backward_sync_control = SyncControl()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Fabric's wrapper refers to the strategy, so a copy of a model that has been set up would copy it."""
+        return self
 
     @property
     @override

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakSet
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -16,13 +15,12 @@ from torch.distributed.tensor import DTensor
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
 from lightning_shard.fsdp import hooks
-from lightning_shard.fsdp.collectives import BlockCollectives
+from lightning_shard.fsdp.collectives import BlockCollectives, gather_whole
 from lightning_shard.fsdp.internals import Block, blocks_of, leaving_out, read_numbers_with
 from lightning_shard.fsdp.sharding import places_of_parameters, put
 from lightning_shard.lookup.engine import LookupEngine
 from lightning_shard.tensors.dtensors import local_values
 
-_GATHERING = "the dense parameters to be gathered"
 _TO_READ_A_NUMBER = "It comes from parameters under FSDP2: call `.full_tensor()` on every rank, or `unshard()` first."
 _DTENSOR_PACKAGE = "torch.distributed.tensor."
 T = TypeVar("T")
@@ -185,14 +183,6 @@ class _Root(nn.Module):
 
     def forward(self, step: Callable[[], None]) -> None:
         step()
-
-
-@torch.no_grad()
-def gather_whole(channel: Channel, tensor: DTensor, point: str = _GATHERING) -> Tensor:
-    """A collective. On CPU."""
-    channel.exchange_headers(point)
-    with channel.waiting_for(point):
-        return tensor.full_tensor().cpu()
 
 
 def with_whole_values(channel: Channel, state: dict[str, Any]) -> dict[str, Any]:

@@ -17,10 +17,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_shard import compat
 from lightning_shard.comm import wire
+from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.turns import GATHERING
 from lightning_shard.fsdp.internals import Block
 from lightning_shard.lookup.call_sites import call_site
@@ -161,6 +163,14 @@ class _AllGather:
         self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
     ) -> dist.Work | None:
         return self._ask(self._number, output_tensor.view(torch.uint8), input_tensor.view(torch.uint8), async_op)
+
+
+@torch.no_grad()
+def gather_whole(channel: Channel, tensor: DTensor, point: str = "the dense parameters to be gathered") -> Tensor:
+    """A collective. On CPU."""
+    channel.exchange_headers(point)
+    with channel.waiting_for(point):
+        return tensor.full_tensor().cpu()
 
 
 def _on_default_stream(device: torch.device) -> AbstractContextManager[object]:

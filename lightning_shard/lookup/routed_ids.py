@@ -307,8 +307,8 @@ class RoutedIds:
 
 def _flatten(ids: list[Tensor]) -> Tensor:
     """All the ids end to end, as int64."""
-    are_alike = ids[0].ndim > 1 and len({tensor.shape for tensor in ids}) == 1
-    if are_alike:  # as is usual, and then no tensor needs a view of its own
+    if len({tensor.shape[1:] for tensor in ids}) == 1 and all([tensor.ndim for tensor in ids]):
+        # As is usual, they can be joined as they are, and no tensor needs a view of its own.
         return torch.cat(ids).flatten().long()
     return torch.cat([tensor.flatten() for tensor in ids]).long()
 

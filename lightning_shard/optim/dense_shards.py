@@ -45,6 +45,8 @@ def stepping_shards(optimizer: Optimizer, in_blocks: Sequence[DTensor]) -> Itera
     Torch's foreach and fused kernels refuse a mix of the two, and a DTensor costs more for each operator.
     """
     DenseBlocks.of(in_blocks[0]).prepare_update()
+    for parameter in in_blocks:  # `load_state_dict` leaves whole arrays as they are
+        cut_state(optimizer, parameter, optimizer.state.get(parameter, {}))
     if not known.is_known(optimizer):
         with implicit_replication():  # the ordinary tensors that it has are the same on all ranks
             yield

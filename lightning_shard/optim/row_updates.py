@@ -95,7 +95,7 @@ def _begin_step(
         entries = _make_state(optimizer, state, tables, group, rule)
         if rule.counts_steps:
             _count_step(entries)
-        steps = list(map(_read_step, entries)) if rule.reads_step(group) else [1] * len(tables)
+        steps = _read_steps(entries) if rule.reads_step(group) else [1] * len(tables)
         for table, step in zip(tables, steps, strict=True):
             needs_row_norms = rule.needs_whole_rows and len(table.bands) > 1
             if needs_row_norms:
@@ -151,6 +151,8 @@ def _count_step(entries_by_table: list[Entries]) -> None:
         compat.increment(counters)
 
 
-def _read_step(entries: Entries) -> int:
-    step = entries["step"]
-    return int(step.numpy()) if isinstance(step, Tensor) else step
+def _read_steps(entries_by_table: list[Entries]) -> list[int]:
+    steps = [entries["step"] for entries in entries_by_table]
+    if all([isinstance(step, Tensor) for step in steps]):
+        steps = list(torch.stack(steps).numpy())
+    return list(map(int, steps))

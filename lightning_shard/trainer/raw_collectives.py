@@ -50,7 +50,8 @@ METHODS = {
 # alone too, because a rank that has finished its loader makes it from inside a header exchange.
 _ANNOUNCING_MODULES = (
     "lightning_shard.comm.",
-    "lightning_shard.fsdp.",
+    "lightning_shard.fsdp.collectives",
+    "lightning_shard.fsdp.sharding",
     "lightning_shard.trainer.collectives",
     "lightning_shard.trainer.signals",
 )

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import wraps
 from types import MethodType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -49,8 +48,21 @@ def hiding_from_compiler() -> Iterator[None]:
             return ConstantVariable.create(True)
         return stock_is_tensor(function, tracer, arg)
 
-    with patch.dict(builders, {Pending: build_pending}), patch.dict(handlers, {torch.is_tensor: is_tensor}):
+    with _with_entry(builders, Pending, build_pending), _with_entry(handlers, torch.is_tensor, is_tensor):
         yield
+
+
+@contextmanager
+def _with_entry(table: dict[Any, Any], key: object, value: object) -> Iterator[None]:
+    earlier = table.get(key)
+    table[key] = value
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del table[key]
+        else:
+            table[key] = earlier
 
 
 @contextmanager

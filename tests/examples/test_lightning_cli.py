@@ -175,7 +175,7 @@ def test_help_describes_each_option(key, kind, tmp_path):
     text = help_for(tmp_path, key, kind)
     for name in signature(kind).parameters.keys() - {"ddp_options"}:
         opening = " ".join(re.search(rf"\n +{name}: (.*)", kind.__doc__)[1].split()[:4])
-        assert re.search(rf"--trainer\.{key}\.{name} \S+ {re.escape(opening)}", text), name
+        assert re.search(rf"--trainer\.{key}\.{name}\+? \S+ {re.escape(opening)}", text), name
 
 
 def test_help_names_each_table_option(tmp_path):

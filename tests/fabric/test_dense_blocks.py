@@ -66,14 +66,14 @@ def by_hand():
 
 def from_meta():
     for options in (BLOCKS, {}):
-        fabric = make_fabric(ROW_WISE, options)
+        fabric = make_fabric(ROW_WISE, options, precision="64-true")
         with torch.device("meta"):
-            plain = Language("adagrad")
+            plain = Language("adagrad").double()
         model, optimizer = set_up(fabric, plain if options else shard_by_hand(fabric, plain, root=False))
-        reference = Language("adagrad")
+        reference = Language("adagrad").double()
         reference.load_state_dict(fabric.strategy.full_state_dict())
         train(fabric, model, optimizer, 3, text)
-        assert_same(fabric, plainly(reference))
+        assert_same(fabric, plainly(reference), 1e-9)
 
 
 def accumulation_and_clipping():

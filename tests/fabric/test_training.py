@@ -384,8 +384,9 @@ def mistakes():
         model(batch)
     with pytest.raises(RuntimeError, match="replaced by another"):
         optimizer.step()
+    reference = train_plainly(Zoo())
     with torch.no_grad():  # it can still teach
-        torch.testing.assert_close(model(zoo_batch(rank(), 0)), train_plainly(Zoo())(zoo_batch(rank(), 0)))
+        torch.testing.assert_close(model(zoo_batch(rank(), 0)), reference(zoo_batch(rank(), 0)))
     train(fabric, *later)
     assert_same(fabric, train_plainly(Zoo()))
 

@@ -15,6 +15,7 @@ from tests.fsdp.models import ROW_WISE, WIDTH, Language, fit_sharded, text
 from tests.lookup.test_recomputation import STYLES, reentrant, usual
 from tests.models import Batches, assert_same, loader, make_trainer, train_plainly
 from tests.ranks import rank
+from tests.trainer.test_compiled_lookups import Counter
 from tests.whole import gathering, named
 
 
@@ -168,6 +169,20 @@ def uneven(shard_dense, style):
 @pytest.mark.parametrize("shard_dense", [False, True])
 def test_ranks_with_regions_may_have_unequal_numbers_of_batches(ranks, shard_dense, style):
     ranks(2).run(uneven, shard_dense, style)
+
+
+def compiled_blocks(name):
+    counter, model = Counter(), Program(**REGIONS.get(name, {}))
+    for layer in model.layers:
+        layer.compile(backend=counter)
+    trainer = fit_sharded(model, 3, callbacks=[counter.callback()])
+    assert_same(trainer, train_plainly(Language(), 3, text))
+    assert counter.operators >= 20 and len(set(counter.graphs_by_step)) == 1
+
+
+@pytest.mark.parametrize("name", ["no region", "round each block", "reentrant, round each block"])
+def test_blocks_may_be_compiled_one_by_one(ranks, name):
+    ranks(2).run(compiled_blocks, name)
 
 
 @pytest.mark.gpu

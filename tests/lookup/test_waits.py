@@ -105,17 +105,17 @@ def counting_waits():
 
 HOST = {"storage": "host", "cache_load_factor": 0.9}
 CASES = {
-    "table-wise": (everywhere("table_wise"), {}, 2),
-    "row-wise, under autocast": (everywhere("row_wise"), {"precision": "bf16-mixed"}, 2),
-    "column-wise": (everywhere("column_wise"), {}, 2),
-    "replicated": (everywhere("data_parallel"), {}, 2),
-    "mixed": ({"*[02468]": {"sharding": "data_parallel"}, "*": {"sharding": "row_wise"}}, {}, 2),
-    "dense updates": (everywhere("row_wise"), {"optimizer": "adamw"}, 2),
-    "cached": ({"*[013]": {"sharding": "row_wise", **HOST}, "*": {"sharding": "row_wise"}}, {}, 4),
+    "table-wise": (everywhere("table_wise"), {}, 1),
+    "row-wise, under autocast": (everywhere("row_wise"), {"precision": "bf16-mixed"}, 1),
+    "column-wise": (everywhere("column_wise"), {}, 1),
+    "replicated": (everywhere("data_parallel"), {}, 1),
+    "mixed": ({"*[02468]": {"sharding": "data_parallel"}, "*": {"sharding": "row_wise"}}, {}, 1),
+    "dense updates": (everywhere("row_wise"), {"optimizer": "adamw"}, 1),
+    "cached": ({"*[013]": {"sharding": "row_wise", **HOST}, "*": {"sharding": "row_wise"}}, {}, 2),
 }
 
 
-def test_a_steady_step_waits_twice_for_the_device_and_twice_more_for_caches(ranks):
+def test_a_steady_step_waits_once_for_the_device_and_once_more_for_caches(ranks):
     ranks(2, SIMULATED).run(run_waits)
 
 

@@ -72,7 +72,7 @@ def trains_with_all_packed(folder):
         assert all(isinstance(table.shards, PackedShards) for table in plan.tables.values())
         trainer.save_checkpoint(folder / "saved.ckpt")
         plan.save(folder / f"{rank()}.json")
-    assert ShardingPlan.load(folder / f"{rank()}.json").tables == plan.tables
+    assert ShardingPlan.read(folder / f"{rank()}.json").tables == plan.tables
 
 
 def test_real_ranks_train_move_and_save_with_them(ranks, tmp_path):

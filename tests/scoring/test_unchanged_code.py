@@ -179,7 +179,8 @@ def capped_as_gemma(model, batch):
 def capped_ranks(model, batch):
     logits = capped(scores(model, batch) / 3)
     best, worst = logits.topk(3), (-logits).min(1)
-    return (best.values * best.indices).mean() / 99 + worst.values.mean() + logits.log_softmax(1)[:, 2].mean()
+    likelihood = logits.log_softmax(1).gather(1, best.indices).mean()
+    return (best.values * best.indices).mean() / 99 + worst.values.mean() + likelihood
 
 
 def capped_slope(model, batch):

@@ -43,6 +43,10 @@ def lightning(module, path=None):
     return imported(f"lightning.pytorch.{module}", path)
 
 
+def fabric(module, path=None):
+    return imported(f"lightning.fabric.{module}", path)
+
+
 def logged_result():
     meta = results._Metadata("validation_step", "loss")
     meta.sync = results._Sync(fn=None, _should=True)
@@ -121,6 +125,9 @@ PATCHES = [
     # Lightning, for FSDP2
     Patch(lambda: L.LightningModule, "device_mesh", None, "on one rank, a mesh starts a group that few models need"),
     Patch(in_trainer("validate_loop"), "inference_mode", None, "FSDP2 keeps the buffers of a block's first call"),
+    # Fabric, during a run
+    Patch(fabric("wrappers", "_FabricModule"), "_register_backward_hook", "self tensor",
+          "its hook on each output would build lazy scores"),
     # torchmetrics
     Patch(lambda: Metric, "_sync_dist", "self dist_sync_fn", "a rank that waits in its gather answers no lookup"),
     # Lightning, for good
@@ -255,6 +262,19 @@ PRIVATE = [
             "what that launcher's subclass overrides"),
     Private(lightning("core.optimizer"), "_init_optimizers_and_lr_schedulers", "to plan without a Trainer"),
     Private(SIGNALS, "received_sigterm", "the replaced handler sets it"),
+    # Fabric
+    Private(fabric("wrappers"), "_FabricModule _FabricOptimizer", "the second gains a `zero_grad` during a run"),
+    Private(fabric("strategies.launchers"), "_SubprocessScriptLauncher", "a run ends with the launched function"),
+    Private(fabric("strategies.launchers.launcher"), "_Launcher", "the base of launchers"),
+    Private(fabric("strategies.strategy"), "_BackwardSyncControl _validate_keys_for_strict_loading",
+            "what a strategy uses"),
+    Private(fabric("strategies", "DDPStrategy"), "_convert_stateful_objects_in_state _set_world_ranks",
+            "what a subclass uses"),
+    Private(lambda: L.Fabric, "_move_model_to_device", "its move would take whole tables to the device"),
+    Private(imported("threading"), "_register_atexit", "`atexit` comes after thread pools have shut down"),
+    Private(imported("os"), "_exit", "an error at exit would leave the status 0"),
+    Private(lambda: torch.autograd, "_unsafe_preserve_version_counter", "rank 0's buffers come after a forward pass"),
+    Private(lambda: DistributedDataParallel, "_check_reducer_finalized", "to report an unused parameter at once"),
     # Lightning: callbacks and checkpoints
     Private(L.Callback, "_generate_state_key", "the form of Lightning's own keys"),
     Private(ModelCheckpoint, "_last_checkpoint_saved _last_global_step_saved _ModelCheckpoint__resolve_ckpt_dir",

@@ -93,7 +93,7 @@ class Looping(SASRec):
         return self.top(hidden).square().mean() / 9
 
 
-def count_operators(build):
+def count_operators(build, left_out):
     under_ddp = Counter()
     classes = (L.Trainer, lambda _, **options: L.pytorch.strategies.DDPStrategy(**options))
     make_trainer(classes=classes).fit(torch.compile(build(), backend=under_ddp), loader(1, sequences))
@@ -104,17 +104,18 @@ def count_operators(build):
         trainer = fit(model, everywhere("row_wise"), 4, sequences, callbacks=[counter.callback()])
     assert_same(trainer, train_plainly(build(), 4, sequences))
     assert len(set(counter.graphs_by_step)) == 1
-    assert under_ddp.operators >= counter.operators >= 0.9 * under_ddp.operators > 15
+    assert counter.operators == under_ddp.operators - left_out > 15
     return trainer.strategy.runtime.sharded.engine.counts["rounds"] / 4
 
 
+# A tied head's product, its loss and their three views run in tiles, outside the graph.
 @pytest.mark.parametrize(
-    ("build", "rounds"),
-    [(SASRec, 2), (partial(SASRec, is_tied=True), 1), (Looping, 2)],
+    ("build", "left_out", "rounds"),
+    [(SASRec, 0, 2), (partial(SASRec, is_tied=True), 5, 1), (Looping, 0, 2)],
     ids=["sampled", "tied head", "loops"],
 )
-def test_nine_tenths_of_ddps_operators_are_compiled_and_only_once(ranks, build, rounds):
-    assert ranks(2).run(count_operators, build) == [rounds] * 2
+def test_ddps_operators_are_compiled_and_only_once(ranks, build, left_out, rounds):
+    assert ranks(2).run(count_operators, build, left_out) == [rounds] * 2
 
 
 class Block(nn.Module):

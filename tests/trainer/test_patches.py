@@ -12,8 +12,8 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, model_checkpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.connectors import checkpoint_connector
-from torch._dynamo import config
 from torch._dynamo.variables import TorchInGraphFunctionVariable
+from torch._dynamo.variables.builder import VariableBuilder
 from torchmetrics import Metric
 
 import lightning_shard
@@ -55,7 +55,7 @@ def patched_things(trainer, model):
         vars(torch.autograd.Function)["apply"],
         (vars(torch.jit.ScriptFunction)["__call__"], vars(torch.ScriptMethod)["__call__"]),
         Metric._sync_dist,
-        set(config.nontraceable_tensor_subclasses),
+        set(VariableBuilder._type_dispatch()),
         TorchInGraphFunctionVariable._get_handlers()[torch.is_tensor],
         (torch.nn.Embedding.__init__, torch.nn.EmbeddingBag.__init__, torch.nn.init._no_grad_trunc_normal_),
         [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],

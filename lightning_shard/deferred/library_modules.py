@@ -52,7 +52,6 @@ def _drawing_apart(module: nn.Module) -> Iterator[None]:
         yield
         return
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(
-            int(torch.randint(2**62, (), device="cpu")) + shard.device_mesh.get_local_rank()
-        )
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        torch.default_generator.manual_seed(seed + shard.device_mesh.get_local_rank())
         yield

@@ -154,3 +154,4 @@ def fails_on_rank_1():
 
 def test_an_exception_in_a_launched_function_is_raised_on_all_ranks(ranks):
     ranks(2).run(ending, fails_on_rank_1)
+    ranks(2).close()  # after an exception, Fabric leaves its patch of DataLoader in place

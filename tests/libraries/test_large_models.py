@@ -102,7 +102,7 @@ def fit_large(module, is_reentrant=False, **options):
     tables = tables_of(module)
     layers = module.model.model.layers
     calls = []
-    layers[0].register_forward_pre_hook(lambda *_: calls.append(None))
+    layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
     with gathering(is_allowed=False):
         trainer = fit(module, tables_in("row_wise"), STEPS, tokens, {"shard_dense": True}, **options)
     assert_sharded(trainer.strategy.plan, tables, "row_wise")

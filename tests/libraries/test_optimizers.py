@@ -62,11 +62,10 @@ def compare(make, layout, steps, expected=None):
     return trainer
 
 
-def sweep(part):
-    """The names of the optimizers that were compared."""
+def comparable(part):
+    """Each optimizer's name and class, and the model that one process trains with it."""
     import pytorch_optimizer
 
-    compared, failures = [], []
     for name in pytorch_optimizer.get_supported_optimizers()[part::PARTS]:
         make = pytorch_optimizer.load_optimizer(name)
         warnings.simplefilter("ignore")
@@ -75,13 +74,39 @@ def sweep(part):
         except Exception:  # it needs other arguments, or a loop of its own
             continue
         pairs = zip(expected.parameters(), in_one_process(make, 6, nudge=1e-14).parameters(), strict=True)
-        if not all(torch.allclose(first, second, rtol=0, atol=1e-6) for first, second in pairs):
-            continue  # one process does not repeat its own result after a rounding error, or ends in NaN
+        # Otherwise one process does not repeat its own result after a rounding error, or ends in NaN.
+        if all(torch.allclose(first, second, rtol=0, atol=1e-6) for first, second in pairs):
+            yield name, make, expected
+
+
+def sweep(part):
+    """The names of the optimizers that were compared."""
+    compared, failures = [], []
+    for name, make, expected in comparable(part):
         for layout in ("row_wise", "column_wise"):
             try:
                 compare(make, layout, 6, expected)
             except Exception as error:
                 failures.append(f"{name}, {layout}: {error!r}")
+        compared.append(name)
+    assert not failures, "\n".join(failures)
+    return compared
+
+
+def sweep_with_blocks(part):
+    """The names of the optimizers that were not refused."""
+    compared, failures = [], []
+    for name, make, expected in comparable(part):
+        try:
+            trainer = fit(Seeded(make), {"*": LAYOUTS["row_wise"]}, 6, batch_of, {"shard_dense": True})
+        except Exception as error:
+            if "FSDP2" not in str([error, getattr(error, "__notes__", "")]):
+                failures.append(f"{name}: {error!r}")
+            continue
+        try:
+            assert_same(trainer, expected, 1e-6)
+        except AssertionError as error:
+            failures.append(f"{name}: {error!r}")
         compared.append(name)
     assert not failures, "\n".join(failures)
     return compared
@@ -97,6 +122,11 @@ def new_ranks_afterwards(ranks):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_pytorch_optimizers_classes_equal_one_process(ranks, part):
     assert len(ranks(2).run(sweep, part, seconds=280)[0]) >= 15
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_under_fsdp2_they_equal_one_process_or_are_refused(ranks, part):
+    assert len(ranks(2).run(sweep_with_blocks, part, seconds=280)[0]) >= 8
 
 
 def optimizer_named(name):

@@ -147,7 +147,10 @@ def _plan_model(args: argparse.Namespace, cluster: Cluster) -> ShardingPlan:
     if args.optimizer is not None:
         specs = [replace(spec, update=_UPDATES[args.optimizer]) for spec in specs]
     options = {name: table.options for name, table in sharded.tables.items()}
-    cluster = planning.with_dense_model(cluster, model, adapters, _blocks(model, sharded, args, cluster))
+    blocks = _blocks(model, sharded, args, cluster)
+    cluster = planning.with_dense_model(cluster, model, adapters, blocks)
+    if blocks:
+        options = planning.spreading_large_tables(specs, options)
     return make_plan(specs, cluster, options, unsharded=sharded.unsharded)
 
 

@@ -37,6 +37,7 @@ _USABLE = 0.9  # of a device's memory; the rest is for activations and the runti
 # first one's gradient and the buffer in which that is reduced.
 _BLOCKS_IN_EVALUATION = 2
 _BLOCKS_IN_TRAINING = 4
+_LARGE_TABLE = 1 << 24  # values, from which a table beside blocks is spread over the ranks
 
 
 def assign_options(sharded: ShardedModel, settings: Settings) -> None:
@@ -168,7 +169,19 @@ def choose_plan(
     if settings.plan is not None:
         return adopt_plan(settings.plan, specs, cluster, options, unsharded=sharded.unsharded), fingerprint
     previous = sharded.plan.tables if sharded.plan else {}
+    if sharded.blocks:
+        options = spreading_large_tables(specs, options)
     return make_plan(specs, cluster, options, unsharded=sharded.unsharded, previous=previous), fingerprint
+
+
+def spreading_large_tables(specs: Sequence[TableSpec], options: Mapping[str, TableOptions]) -> dict[str, TableOptions]:
+    """For a model with blocks. Its activations, which no plan counts, need the same room on every rank."""
+    spread = dict(options)
+    for spec in specs:
+        given = options[spec.name]
+        if given.sharding == "auto" and spec.rows * spec.cols >= _LARGE_TABLE and spec.rows >= spec.cols:
+            spread[spec.name] = replace(given, sharding="row_wise")
+    return spread
 
 
 def _without_hints(specs: Iterable[TableSpec]) -> list[TableSpec]:

@@ -10,7 +10,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
-from lightning_shard import CombinedOptimizer, Reshard, dense_parameters, table_parameters
+from lightning_shard import CombinedOptimizer, Reshard, ShardingPlan, dense_parameters, table_parameters
+from lightning_shard.cli import main
 from tests.fsdp.models import ROW_WISE, Block, ByHand, Language, Normalized, fit_sharded, is_sharded, text
 from tests.models import OPTIMIZERS, Zoo, assert_same, everywhere, fit, train_plainly
 from tests.ranks import Ranks, hardware, rank
@@ -297,6 +298,32 @@ def test_the_planner_counts_a_ranks_share_of_the_blocks(ranks):
     head, layer = 4 * (91 * 5 + 5 + 5 + 1), 4 * 100 * 100
     weights = head + 5 * layer
     assert ranks(2).run(dense_memory, ["extra.*"]) == [(weights, 2 * weights, weights + head + 4 * layer)] * 2
+
+
+class WithMemory(Language):
+    def __init__(self, rows=1 << 22):
+        super().__init__("sgd")
+        self.layers[1].memory = nn.Embedding(rows, 6, device="meta")
+
+
+def rows_of_memory():
+    table = fit(WithMemory(), None, 1, text, {"shard_dense": True}).strategy.plan.tables["layers.1.memory"]
+    return [len(shard.rows) for shard in table.shards]
+
+
+def test_a_large_table_beside_blocks_is_split_evenly(ranks):
+    assert ranks(2).run(rows_of_memory) == [[1 << 21] * 2] * 2
+
+
+def test_the_plan_command_counts_the_blocks_as_a_fit_does(tmp_path, capsys):
+    plans = []
+    for flags in ([], ["--shard-dense"], ["--shard-dense", "layers.*"]):
+        model = "--model=tests.fsdp.test_training.WithMemory"
+        main(["plan", model, "--ranks=2", f"--json={tmp_path}/plan.json", *flags])
+        plans.append(ShardingPlan.read(tmp_path / "plan.json"))
+    whole, default, layers = (plan.cluster.dense_weights for plan in plans)
+    assert whole > layers > default > whole / 2
+    assert plans[1].tables["layers.1.memory"].sharding == "row_wise"
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.workloads import Workload
 from lightning_shard.optim.rules import RULES
+from lightning_shard.reshard.kernels import kernel_problem
 from lightning_shard.store.kernels import KERNELS
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.memory import allocate
@@ -25,11 +26,17 @@ def work(kernel, name, arrays, ids, gradients):
     return lambda: kernel.sum_and_update(RULE_NAMED[name](lr=0.1, eps=1e-8), arrays, 0, arrived, 0.5)
 
 
-def run():
+def usable_on(device):
+    """The kernels' names."""
+    wanted = [name for name in KERNELS if name != "numba" or device.type == "cpu"]
+    return [name for name in wanted if kernel_problem(name, device) is None]
+
+
+def run(devices=None):
     torch.set_num_threads(1)
     batches = Workload((ROWS,), BAGS, LENGTH).batches(9)
-    for device in map(torch.device, ["cpu", "cuda"][: 1 + torch.cuda.is_available()]):
-        kernels = {key: kind() for key, kind in KERNELS.items() if key != "numba" or device.type == "cpu"}
+    for device in map(torch.device, devices or ["cpu", "cuda"][: 1 + torch.cuda.is_available()]):
+        kernels = {name: KERNELS[name]() for name in usable_on(device)}
         print(f"{f'ms on {device}':20}", *(f"{key:>7}" for key in kernels))
         gradients = torch.randn(BAGS, WIDTH, device=device)
         shapes = [(ROWS, WIDTH), (ROWS, WIDTH), (ROWS,)]
@@ -51,4 +58,4 @@ def run():
                     call()
                     weights[0, 0].item()  # waits for the device
                     times[key].append((time.perf_counter() - start) * 1e3)
-            print(f"{name:20}", *(f"{np.median(own):7.1f}" for own in times.values()))
+            print(f"{name:20}", *(f"{np.median(own):7.2f}" for own in times.values()))

@@ -1,6 +1,6 @@
-"""`python -m tests.gpu`: run the gpu tests, time a step beside plain Lightning, and print a report to paste in a bug.
+"""`python -m tests.gpu`: run the gpu tests, time each kernel beside plain Lightning, and print a report for a bug.
 
-It needs pytest and the package's own dependencies, but no install and no network. It ends within eight minutes.
+It needs pytest and the package's own dependencies, but no install and no network. It ends within ten minutes.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,15 +20,15 @@ from xml.etree import ElementTree
 import numpy as np
 import torch
 
-from benchmarks import contenders
+from benchmarks import contenders, kernels
 from benchmarks.workloads import WORKLOADS
 from tests.conftest import GPU_SETUPS
 from tests.ranks import NCCL, SIMULATED, Ranks
 
 ROOT = Path(__file__).parents[1]
-TEST_SECONDS, ALL_SECONDS = 320, 450
+TEST_SECONDS, ALL_SECONDS = 390, 560
 STEPS = WORKLOADS
-PACKAGES = ("torch", "lightning", "torchmetrics", "numpy", "fbgemm-gpu", "fbgemm-gpu-cpu")
+PACKAGES = ("torch", "lightning", "torchmetrics", "numpy", "triton", "fbgemm-gpu", "fbgemm-gpu-cpu")
 
 
 def describe_machine(device):
@@ -87,22 +88,31 @@ def report_tests(setup, status, folder):
 
 
 def time_steps(device, names, deadline):
-    """On one rank, the two alternate over three rounds. Returns whether all could be timed."""
-    print(f"{'ms a step':10} {'this':>8} {'plain':>8} {'speed':>7}")
+    """On one rank, the contenders alternate over three rounds. Returns whether all could be timed."""
     with Ranks(1, NCCL if device == "cuda" else SIMULATED) as rank:
-        for name in names:
-            try:
-                times = [
-                    rank.run(contender, STEPS[name], seconds=deadline - time.monotonic())[0]
+        try:
+            (usable,) = rank.run(kernels.usable_on, torch.device(device), seconds=deadline - time.monotonic())
+            field = {"plain": contenders.plain_lightning}
+            field |= {kernel: partial(contenders.ours, kernel=kernel) for kernel in usable}
+            print(f"{'ms a step':10}", *(f"{contender:>15}" for contender in field))
+            for name in names:
+                rounds = [
+                    [rank.run(run, STEPS[name], seconds=deadline - time.monotonic())[0] for run in field.values()]
                     for _ in range(3)
-                    for contender in (contenders.ours, contenders.plain_lightning)
                 ]
-            except AssertionError as error:
-                print(f"{name:10} {str(error).strip().splitlines()[-1]}")
-                return False
-            ours, plain = np.median(times[::2]), np.median(times[1::2])
-            print(f"{name:10} {ours:8.2f} {plain:8.2f} {plain / ours:6.2f}x")
+                times = np.median(rounds, axis=0)
+                print(f"{name:10}", *(f"{own:8.2f} {times[0] / own:5.2f}x" for own in times))
+            print("\nThe kernels alone")
+            rank.run(time_kernels, device, seconds=deadline - time.monotonic())
+        except AssertionError as error:
+            print(str(error).strip().splitlines()[-1])
+            return False
     return True
+
+
+def time_kernels(device):
+    kernels.run([device])
+    sys.stdout.flush()
 
 
 def main():
@@ -120,7 +130,7 @@ def main():
     describe_machine(args.device)
     print("\nTests, by back end and ranks")
     passed = run_tests(args.device, args.k, folder)
-    print("\nOne rank beside plain Lightning, which has sparse gradients and the same Adagrad")
+    print("\nEach kernel on one rank, beside plain Lightning, which has sparse gradients and the same Adagrad")
     timed = time_steps(args.device, args.steps, start + ALL_SECONDS)
     print(f"\n{'PASSED' if passed and timed else 'FAILED'} in {time.monotonic() - start:.0f} s. Logs: {folder}")
     return 0 if passed and timed else 1

@@ -16,5 +16,5 @@ def test_the_report_runs_on_cpu_without_the_optional_packages(tmp_path):
     arguments = ["--device=cpu", "-k", "offloaded or checkpoint", "--steps", "small"]
     output = launch(ROOT, "-m", "tests.gpu", *arguments, path=[tmp_path])
     assert re.search(r"^nccl-1: \d+ passed.*\ngloo-2: \d+ passed", output, re.MULTILINE), output
-    assert re.search(r"^small +[\d.]+ +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
+    assert re.search(r"^small +[\d.]+ +1.00x +[\d.]+ +[\d.]+x$", output, re.MULTILINE)
     assert "PASSED in" in output

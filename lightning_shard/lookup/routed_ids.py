@@ -177,11 +177,12 @@ class RoutedIds:
             keys = store.kernel.shift_ids(ids, spans)
             if keys is None:
                 raise BadValues
-        else:
-            keys, faults = store.kernel.make_keys(ids, spans)
-            if not self.kind.by_key:  # whose rows are always in range
-                self._faults = faults if self._faults is None else torch.cat([self._faults, faults])
-        return store.layout.keys(keys) if has_row_shards else keys
+            return store.layout.keys(keys) if has_row_shards else keys
+
+        keys, faults = store.kernel.make_keys(ids, spans, store.layout.shard_map if has_row_shards else None)
+        if not self.kind.by_key:  # whose rows are always in range
+            self._faults = faults if self._faults is None else torch.cat([self._faults, faults])
+        return keys
 
     def _keep_only(self, keys: Tensor, is_wanted: Tensor, places: Tensor) -> Tensor:
         """Take the unwanted ids out of their bags, and the keys at `places` with all that belongs to them."""

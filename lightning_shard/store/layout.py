@@ -98,6 +98,11 @@ class KeyLayout:
         self._edges = torch.as_tensor(edges[1:], device=device)
         self._shifts = torch.as_tensor(shifts, device=device)
 
+    @property
+    def shard_map(self) -> tuple[Tensor, Tensor]:
+        """For a kernel that does the work of `keys` itself."""
+        return self._edges, self._shifts
+
     def keys(self, positions: Tensor) -> Tensor:
         """The keys of rows given as `band.base + id`."""
         shard_numbers = torch.bucketize(positions, self._edges, right=True)

@@ -15,7 +15,7 @@ from lightning_shard.store.codec import BFLOAT16, EXACT
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.kernels.noise import StoreNoise
 from tests.half import stochastically
-from tests.ranks import device_of, rank
+from tests.ranks import device_of, hardware, rank
 
 pytest_plugins = ["tests.interpreter"]
 
@@ -177,3 +177,14 @@ def falls_to_torch():
 
 def test_other_dtypes_fall_to_the_torch_kernel(interpreted):
     interpreted(1).run(falls_to_torch)
+
+
+@pytest.mark.gpu
+def test_the_compiled_programs_agree_with_torch_on_a_gpu(gpus):
+    if gpus.size > 1 or gpus.run(hardware)[0].simulated:
+        pytest.skip("one real GPU shows all")
+    gpus.run(routes_agree, [0, 1, 2, 512, 513, 100_000])
+    gpus.run(rows_agree, [(*case, 64, 5000) for case in product(range(2), range(5))], seconds=200)
+    gpus.run(rows_agree, [(0, 2, 1, 300), (1, 4, 37, 150), (0, 2, 1030, 70)], seconds=100)
+    gpus.run(rounds_like_the_oracle)
+    gpus.run(reaches_far_rows)

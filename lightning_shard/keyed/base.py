@@ -20,8 +20,10 @@ from lightning_shard.keyed.entries import (
     read_history,
     read_settings,
 )
+from lightning_shard.keyed.hashing import first_slots, initial_rows
 from lightning_shard.keyed.index import KeyIndex, Member
 from lightning_shard.keyed.initial_rows import Init, draw_pool
+from lightning_shard.keyed.placing import BEFORE_THE_STEP, find_room, occupy
 from lightning_shard.keyed.policy import MOST_COUNT, History, Policy
 from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.settings import Settings, describe_init
@@ -143,8 +145,70 @@ class KeyedModule(nn.Module):
         is_held = self.last_used >= self.policy.oldest(self.history.clock)
         return self.slot_keys[is_held].cpu(), self.weight[is_held].cpu()
 
+    @torch.no_grad()
+    def set_items(self, keys: Tensor, rows: Tensor) -> int:
+        """Give these keys these rows, in one call or in chunks. It evicts no key, and ignores `min_count`.
+
+        Args:
+            keys: [keys]. One that is given several times gets its last row.
+            rows: [keys, embedding_dim].
+
+        Returns:
+            The count of keys that found no room in their buckets. There is also a warning if it is not 0.
+        """
+        keys = as_keys(keys)
+        if not isinstance(rows, Tensor) or keys.dim() != 1 or rows.shape != (len(keys), self.embedding_dim):
+            found = tuple(rows.shape) if isinstance(rows, Tensor) else type(rows).__name__
+            raise ValueError(
+                f"set_items needs keys of shape (n,) and a tensor of rows of shape (n, {self.embedding_dim}), not "
+                f"{tuple(keys.shape)} and {found}."
+            )
+        rows = rows.detach().to(keys.device, self.weight.dtype)
+        if self.padding_key is not None:
+            is_padding = keys == self.padding_key
+            if rows[is_padding].any():
+                raise ValueError(f"Key {self.padding_key} is the `padding_key`, which reads as zeros. Leave it out.")
+            keys = keys[~is_padding]
+            rows = rows[~is_padding]
+        rejected = self._set_items(keys, rows)
+        if rejected:
+            warnings.warn(
+                f"{rejected:,} of these {len(keys):,} keys found no room in a keyed table, and read as their initial "
+                f"rows. Raise its `capacity` from {self.capacity:,}: twice the count of keys holds nearly all.",
+                stacklevel=3,
+            )
+        return rejected
+
+    def _set_items(self, keys: Tensor, rows: Tensor) -> int:
+        self.check_has_memory()
+        if self._training.awaits_step:
+            raise RuntimeError(BEFORE_THE_STEP)
+        index = self.index()
+        keys = keys.to(index.device)
+        placement = find_room(index, self.history, first_slots(keys, self.history.bucket_counts), keys)
+        self.weight[placement.slots] = rows.to(index.device)[placement.sources]  # first, since a quantized one refuses
+        self.history.note_edit()
+        occupy(index, self.history, placement)
+        self._training.note_placed(placement.slots[placement.is_new])
+        return placement.rejected
+
+    def check_has_memory(self) -> None:
+        if self.weight.is_meta:
+            raise RuntimeError(
+                "This keyed table is on the meta device. Under ShardedEmbeddingStrategy it has memory from "
+                "`on_fit_start` onwards. Otherwise give it some with `to_empty(device=...)`."
+            )
+
+    def embed(self, keys: Tensor) -> Tensor:
+        """[*keys.shape, embedding_dim], also for a module that pools."""
+        places, rows, padding = self._distinct_rows(keys)
+        return nn.functional.embedding(places, rows, padding)
+
     def _distinct_rows(self, keys: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """Each key's place in a matrix of rows; that matrix; and the place of `padding_key`."""
+        if torch.compiler.is_exporting():
+            return self._rows_for_export(keys)
+        self.check_has_memory()
         distinct, places, counts = keys.unique(return_inverse=True, return_counts=True)
         if self.padding_key is None:
             return places, self._training.look_up(distinct, counts), None
@@ -154,6 +218,22 @@ class KeyedModule(nn.Module):
         rows = nn.functional.pad(rows, (0, 0, 0, 1))
         place_of_distinct = torch.where(is_kept, is_kept.cumsum(0) - 1, padding_place)
         return place_of_distinct[places], rows, padding_place
+
+    def _rows_for_export(self, keys: Tensor) -> tuple[Tensor, Tensor, int]:
+        """`_distinct_rows` with a row for each key, since a graph's shapes cannot depend on the keys' values."""
+        flat = keys.flatten()
+        bucket_starts = first_slots(flat, self.history.bucket_counts)
+        slots = bucket_starts[:, None] + torch.arange(BUCKET, device=flat.device)  # [keys, BUCKET]
+        is_held = self.last_used[slots] >= self.policy.oldest(self.history.clock)
+        is_match = is_held & (self.slot_keys[slots] == flat[:, None])
+        held = nn.functional.embedding((slots * is_match).sum(1), self.weight)
+        initial = initial_rows(self.drawn_pool.to(flat.device), flat, self.seed, self.embedding_dim)
+        rows = torch.where(is_match.any(1, keepdim=True), held, initial.to(held.dtype))
+
+        places = torch.arange(1, flat.shape[0] + 1, device=flat.device).view(keys.shape)  # padding comes first
+        if self.padding_key is not None:
+            places = places.masked_fill(keys == self.padding_key, 0)
+        return places, nn.functional.pad(rows, (0, 0, 1, 0)), 0
 
     def extra_repr(self) -> str:
         text = f"{self.capacity}, {self.embedding_dim}, min_count={self.min_count}, eviction={self.eviction!r}"

@@ -77,7 +77,7 @@ def initial_rows(pool: Tensor, keys: Tensor, seeds: Tensor | int, width: int) ->
     pool_rows = (hashes[:, None] >> segments * 16).bitwise_and_(len(pool) - 1)  # [keys, SEGMENTS]
     picks = pool_rows.mul_(SEGMENTS).add_(segments)
     rows = pool.flatten(0, 1).index_select(0, picks.flatten())
-    return rows.view(len(keys), SEGMENTS * pool.shape[2])[:, :width]
+    return rows.view(keys.shape[0], SEGMENTS * pool.shape[2])[:, :width]
 
 
 class SortedPairs(SortedKeys):

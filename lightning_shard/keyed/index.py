@@ -174,7 +174,7 @@ class KeyIndex:
         )
 
         if self.policy.max_idle_steps is not None:
-            self._clear_forgotten(admitted.bucket_starts)
+            self.clear_forgotten(admitted.bucket_starts)
         self.arrays["slot_keys"].index_copy_(0, admitted.slots, admitted.keys)
         self._mark_used(held.slots, held.counts + self.arrays["uses"].index_select(0, held.slots), clocks)
         self._mark_used(admitted.slots, admitted.counts, clocks)
@@ -183,11 +183,16 @@ class KeyIndex:
             self._remember(waiting)
         return admitted
 
-    def _clear_forgotten(self, bucket_starts: Tensor) -> None:
+    def clear_forgotten(self, bucket_starts: Tensor) -> None:
         """A forgotten key may come back in another slot. Its old one is emptied, so no reader can find it twice."""
         stamps = self._buckets("last_used", bucket_starts)
         stamps.mul_(stamps >= self._oldest(bucket_starts[:, None]))
         self._write_buckets("last_used", bucket_starts, stamps)
+
+    def drop_candidates(self, bucket_starts: Tensor, keys: Tensor) -> None:
+        if self.policy.min_count > 1:
+            places = self._find("candidate_keys", "candidate_counts", bucket_starts, keys)
+            self.arrays["candidate_counts"][places[places >= 0]] = 0
 
     def _mark_used(self, slots: Tensor, uses: Tensor, clocks: Sequence[int]) -> None:
         stamps = self._for_slots(slots, clocks)

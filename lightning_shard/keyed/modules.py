@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from lightning_shard.keyed.base import KeyedModule, as_keys
 from lightning_shard.nn.compiling import only_inlined, trace_lookup
 from lightning_shard.plan.options import choice
+from lightning_shard.tensors.exported_bags import bags_without_first_row
 
 
 class KeyedEmbedding(KeyedModule):
@@ -36,6 +37,8 @@ class KeyedEmbedding(KeyedModule):
 
     @only_inlined
     def forward(self, input: Tensor) -> Tensor:
+        if is_exporting():
+            return self.embed(as_keys(input))
         if is_dynamo_compiling() and (result := trace_lookup(self, input)) is not None:
             return result
         return self.eager_forward(input)
@@ -44,12 +47,8 @@ class KeyedEmbedding(KeyedModule):
     def eager_forward(self, input: Tensor) -> Tensor:
         if getattr(input, "is_nested", False):
             keys, offsets = _unnest(input)
-            return torch.nested.nested_tensor_from_jagged(self._embed(as_keys(keys)).clone(), offsets)
-        return self._embed(as_keys(input))
-
-    def _embed(self, keys: Tensor) -> Tensor:
-        places, rows, padding = self._distinct_rows(keys)
-        return F.embedding(places, rows, padding)
+            return torch.nested.nested_tensor_from_jagged(self.embed(as_keys(keys)).clone(), offsets)
+        return self.embed(as_keys(input))
 
 
 class KeyedEmbeddingBag(KeyedModule):
@@ -81,6 +80,8 @@ class KeyedEmbeddingBag(KeyedModule):
 
     @only_inlined
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        if is_exporting():
+            return self._pool(as_keys(input), offsets, per_sample_weights, self.include_last_offset)
         if is_dynamo_compiling() and (result := trace_lookup(self, input, offsets, per_sample_weights)) is not None:
             return result
         return self.eager_forward(input, offsets, per_sample_weights)
@@ -104,19 +105,22 @@ class KeyedEmbeddingBag(KeyedModule):
 
     def _pool(self, keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool) -> Tensor:
         places, rows, padding = self._distinct_rows(keys)
-        if not len(rows):  # `embedding_bag` needs a row, even for empty bags
+        if not is_exporting() and not len(rows):  # `embedding_bag` needs a row, even for empty bags
             rows = F.pad(rows, (0, 0, 0, 1))
         if offsets is not None:
             offsets = offsets.long()
         if per_sample_weights is not None:
             per_sample_weights = per_sample_weights.to(rows.dtype)
+        has_end = has_end and offsets is not None
+        if is_exporting():
+            return bags_without_first_row(places, rows, offsets, self.mode, per_sample_weights, has_end)
         return F.embedding_bag(
             places,
             rows,
             offsets,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
-            include_last_offset=has_end and offsets is not None,
+            include_last_offset=has_end,
             padding_idx=padding,
         )
 

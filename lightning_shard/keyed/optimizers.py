@@ -55,6 +55,16 @@ class StateResets:
 
     def admitted(self, weight: Tensor, rows: Tensor) -> None:
         self._rows = rows
+        self._reset(weight, rows)
+
+    def placed(self, weight: Tensor, rows: Tensor) -> None:
+        """`admitted`, outside a step. An optimizer that has been loaded and not stepped yet must hear of all."""
+        if self._groups:
+            self._reset(weight, rows)
+        else:
+            self._rows = rows if self._rows is None else torch.cat([self._rows, rows])
+
+    def _reset(self, weight: Tensor, rows: Tensor) -> None:
         for holder, group in self._groups.items():
             reset_state(holder.state.get(weight, {}), group, len(weight), rows)
 

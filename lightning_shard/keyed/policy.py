@@ -58,6 +58,17 @@ class History:
     clock: int = 0  # the optimizer steps that have trained the table
     tally: Counter[str] = field(default_factory=Counter)  # events on this rank, since it was last read
     has_warned: bool = False
+    edits: int = 0  # calls of `set_items`
+
+    @property
+    def version(self) -> int:
+        """It changes whenever keys may have moved."""
+        return self.clock + self.edits
+
+    def note_edit(self) -> None:
+        """Before `set_items` writes. A slot is empty at time 0, so that counts as the first step."""
+        self.edits += 1
+        self.clock = max(self.clock, 1)
 
     @property
     def capacity(self) -> int:

@@ -1,4 +1,4 @@
-"""Requests for what a keyed table holds."""
+"""Requests that read and set what a keyed table holds."""
 
 from __future__ import annotations
 
@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_shard.comm.rectangles import Delivery, deliver
+from lightning_shard.keyed.hashing import first_slots
+from lightning_shard.keyed.placing import find_room, occupy
+from lightning_shard.keyed.store_keys import keys_in
 from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.plan.placement import Shard
 from lightning_shard.tensors.arrays import where_true
 from lightning_shard.weight.remote.arrays import Arrays
+from lightning_shard.weight.remote.nodes import Leaf, TableLeaf
 from lightning_shard.weight.remote.requests import Request
 from lightning_shard.weight.remote.tiles import WHAT
+from lightning_shard.weight.remote.writes import Change
 
 _TURN_BYTES = 16 << 20  # that a rank sends, or receives, at a time
 
@@ -73,3 +78,42 @@ class _SlotRead:
 
     def _write(self, rows: range, cols: range, values: Tensor) -> None:
         self.result[rows.start : rows.stop] = values
+
+
+@dataclass
+class SetItems(Change):
+    """If the ranks give different keys, they go in by rank. Of two rows for one key, the higher rank's stays."""
+
+    keys: Tensor
+    rows: Tensor
+    rejected: int = 0  # on all ranks, once it has run
+
+    def affects(self, leaf: Leaf) -> bool:
+        return isinstance(leaf, TableLeaf) and leaf.table == self.targets[0].table
+
+    @classmethod
+    def run_together(cls, arrays: Arrays, changes: Sequence[SetItems], counts: Sequence[int]) -> None:
+        table = arrays.tables[changes[0].targets[0].table]
+        assert isinstance(table, KeyedTable)
+        for change in changes:
+            table.history.note_edit()
+            change.rejected = sum(arrays.channel.all_gather_int(WHAT, change._put_own(table)))
+
+    def _put_own(self, table: KeyedTable) -> int:
+        """Those that belong in this rank's shard. Returns how many found no room."""
+        store = table.store
+        if store is None or table.shard is None:
+            return 0
+        index = keys_in(store).index
+        own_rows = table.shard.rows
+        keys = self.keys.to(index.device)
+        first_rows = first_slots(keys, table.history.bucket_counts)
+        own = where_true((first_rows >= own_rows.start) & (first_rows < own_rows.stop))
+        placement = find_room(index, table.history, first_rows[own] - own_rows.start + table.start, keys[own])
+
+        weights = store.slots_for_write(placement.slots)
+        rows = self.rows[own[placement.sources].to(self.rows.device)]
+        weights[placement.slots.to(weights.device)] = rows.to(weights)
+        occupy(index, table.history, placement)
+        table.resets.placed(table.local, placement.slots[placement.is_new] - table.start)
+        return placement.rejected

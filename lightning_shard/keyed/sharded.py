@@ -11,7 +11,8 @@ from torch import Tensor
 
 from lightning_shard.keyed.base import KeyedModule
 from lightning_shard.keyed.entries import Entries, last_used_to_load, read_history
-from lightning_shard.keyed.requests import ReadKeyed
+from lightning_shard.keyed.placing import BEFORE_THE_STEP
+from lightning_shard.keyed.requests import ReadKeyed, SetItems
 from lightning_shard.keyed.resizing import Restored
 from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.lookup.arguments import Lookup, bag_lookup, embedding_lookup
@@ -20,8 +21,8 @@ from lightning_shard.nn.modules import ComputingWithWeight, load_weight
 from lightning_shard.phase import Phase
 from lightning_shard.store.source import as_tensor
 from lightning_shard.weight import replay
-from lightning_shard.weight.lazy import on_cpu
-from lightning_shard.weight.remote.nodes import Bookkeeping
+from lightning_shard.weight.lazy import on_cpu, real
+from lightning_shard.weight.remote.nodes import Bookkeeping, Weight
 from lightning_shard.weight.remote.service import engine_of, service_of
 from lightning_shard.weight.tensors import ShardedTensor
 from lightning_shard.weight.tracing import check_before_use
@@ -34,7 +35,7 @@ class ShardedKeyed(ComputingWithWeight):
     padding_key: int | None
     _restored: Callable[[str, Entries], Restored]
 
-    def _embed(self, keys: Tensor) -> Tensor:
+    def embed(self, keys: Tensor) -> Tensor:
         return self._look_up(embedding_lookup(self.sharded_table, keys))
 
     def _pool(self, keys: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None, has_end: bool) -> Tensor:
@@ -46,12 +47,28 @@ class ShardedKeyed(ComputingWithWeight):
         lookup.skip = self.padding_key
         return look_up(engine_of(lookup.table), lookup)
 
-    @torch.compiler.disable
-    def _read(self, names: tuple[str, ...], only_held: bool) -> list[Tensor]:
+    def placed_table(self) -> KeyedTable:
         table = self.sharded_table
         if table.plan is None:
-            raise RuntimeError(f"Table '{table.name}' cannot be read while the strategy is still setting it up.")
+            raise RuntimeError(
+                f"Table '{table.name}' cannot be used while the strategy is still setting it up. Do that in "
+                "`on_fit_start`."
+            )
+        return table
+
+    @torch.compiler.disable
+    def _read(self, names: tuple[str, ...], only_held: bool) -> list[Tensor]:
+        table = self.placed_table()
         return replay.ask(service_of(table), table, ReadKeyed(table.name, names, only_held))
+
+    @torch.compiler.disable
+    def _set_items(self, keys: Tensor, rows: Tensor) -> int:
+        table = self.placed_table()
+        if table.has_pending_keys and table.gradient.awaits_step:
+            raise RuntimeError(BEFORE_THE_STEP)
+        request = SetItems((Weight.of(table),), keys, real(rows))
+        service_of(table).ask(request)
+        return request.rejected
 
     def items(self) -> tuple[Tensor, Tensor]:
         keys, rows = self._read(("slot_keys", "weight"), only_held=True)

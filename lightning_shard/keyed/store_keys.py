@@ -73,7 +73,7 @@ class StoreKeys:
         self.arrived.append((SeenKeys(bucket_starts, keys, counts, slots), gradients))
 
     def _clocks(self) -> list[int]:
-        return [self._modules[table].history.clock for table in self.members]
+        return [self._modules[table].history.version for table in self.members]
 
 
 def keys_in(store: RowStore) -> StoreKeys:

@@ -73,11 +73,6 @@ class Training:
         """The rows of distinct keys, each of which was asked for `counts` times."""
         weight = self.module.weight
         is_training = torch.is_grad_enabled() and weight.requires_grad
-        if weight.is_meta:
-            raise RuntimeError(
-                "This keyed table is on the meta device. Train it with ShardedEmbeddingStrategy, or give it memory "
-                "with `to_empty(device=...)`."
-            )
         if is_training and "weight" not in self.module._parameters:
             raise RuntimeError(
                 "A keyed table cannot train with a parametrized or pruned weight, since it writes new keys' rows "
@@ -103,6 +98,15 @@ class Training:
                 compat.hook_first_and_once(self.module.weight, self._place_for_hooks)
         noted.append((seen, gradient.clone()))
         compat.after_backward(partial(self._place_new_keys, noted))
+
+    @property
+    def awaits_step(self) -> bool:
+        """Whether a gradient has been given slots for its new keys."""
+        return self._pending is not None and not self._is_zeroed()
+
+    def note_placed(self, slots: Tensor) -> None:
+        """`set_items` has given these slots to new keys."""
+        self._resets.placed(self.module.weight, slots)
 
     def _is_zeroed(self) -> bool:
         """See Note [Detecting `zero_grad`]."""
@@ -229,7 +233,7 @@ class _Rows(torch.autograd.Function):
         ctx.training = training
         ctx.module = module  # the graph keeps it alive
         ctx.seen = SeenKeys(bucket_starts, keys, counts, slots)
-        ctx.clock = module.history.clock
+        ctx.version = module.history.version
         rows = weight[slots.clamp(min=0)]
         is_absent = slots < 0
         rows[is_absent] = index.initial_rows(bucket_starts[is_absent], keys[is_absent], weight.shape[1])
@@ -240,7 +244,7 @@ class _Rows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         module = ctx.module
         seen = ctx.seen
-        if module.history.clock != ctx.clock:  # a step has come between, and may have moved keys
+        if module.history.version != ctx.version:  # as when a step has come between
             seen = seen._replace(slots=module.index().find(seen.bucket_starts, seen.keys))
         weight_node = ctx.next_functions[0][0]
         if compat.feeds_leaf(weight_node):  # false under `torch.autograd.grad`

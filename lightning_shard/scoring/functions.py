@@ -15,8 +15,9 @@ from lightning_shard.lookup.pending import plain
 from lightning_shard.lookup.regions import unobserved
 from lightning_shard.scoring import losses, reductions
 from lightning_shard.scoring.handlers import product_of
+from lightning_shard.scoring.keys import top_keys
 from lightning_shard.scoring.product import Product, whole
-from lightning_shard.scoring.tensor import Scores
+from lightning_shard.scoring.tensor import Scores, real
 from lightning_shard.weight.lazy import unwrap
 from lightning_shard.weight.views import View
 
@@ -77,25 +78,35 @@ def top_k(
 
     Args:
         queries: [..., width].
-        table: An `nn.Embedding`, sharded or not, or a matrix such as its weight.
-        k: How many rows to give.
+        table: An `nn.Embedding` or a keyed table, sharded or not, or a matrix such as a weight.
+        k: How many rows to give. A keyed table that holds fewer keys gives them all.
         bias: [rows], added to every query's scores.
         exclude: Ids whose scores become minus infinity: [..., any] padded with negative numbers, a list of ids for
-            each query, or a mask of [..., rows].
+            each query, or a mask of [..., rows]. For a keyed table they are keys, of which none is padding.
 
     Returns:
-        The scores and the ids, each [..., k], best first.
+        The scores and the ids or keys, each [..., k], best first.
     """
+    if isinstance(table, KeyedModule):
+        queries = real(queries).clone()  # ordinary, also if it is the result of a lookup
+        if bias is not None:
+            raise ValueError("A keyed table takes no `bias`, since its keys have no order. Make it one more column.")
+        _check_k(k, table.capacity, "the capacity of this keyed table")
+        _check_shapes(type(table).__name__, queries, table.weight, None)
+        return top_keys(queries, table, k, exclude)
+
     with _product(queries, table, bias) as product:
-        if isinstance(k, bool) or not isinstance(k, int) or not 0 <= k <= product.num_rows:
-            raise ValueError(
-                f"k must be a whole number from 0 to {product.num_rows}, the rows of table '{product.name}', not {k!r}."
-            )
+        _check_k(k, product.num_rows, f"the rows of table '{product.name}'")
         if exclude is not None:
             product = product.mask_per_query(_excluded_ids(product, exclude), -torch.inf)
         scores, ids = reductions.top_scores(product.flat(), k)
     shape = (*product.query_shape, k)
     return scores.view(shape), ids.view(shape)
+
+
+def _check_k(k: object, most: int, what: str) -> None:
+    if isinstance(k, bool) or not isinstance(k, int) or not 0 <= k <= most:
+        raise ValueError(f"k must be a whole number from 0 to {most}, {what}, not {k!r}.")
 
 
 def _check_targets(product: Product, targets: object) -> None:

@@ -71,7 +71,7 @@ class Score(Request):
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> tuple[Tensor, Tensor]:
         channel = arrays.channel
-        by_rank = _all_gather_queries(channel, self.queries.value, self.setting, self.node.width, num_extras=0)
+        by_rank = all_gather_queries(channel, self.queries.value, self.setting, self.node.width, num_extras=0)
         queries = Queries.joined(by_rank)
         scores = TiledScores(queries.vectors, queries.masks)
         running: LogSumExp | TopK
@@ -103,7 +103,7 @@ class BackpropagateScores(Backpropagate):
 
     def run(self, arrays: Arrays, askers: Sequence[int]) -> None:
         channel = arrays.channel
-        by_rank = _all_gather_queries(channel, self.gradient.value, self.setting, self.node.width, num_extras=2)
+        by_rank = all_gather_queries(channel, self.gradient.value, self.setting, self.node.width, num_extras=2)
         queries = Queries.joined(by_rank)
         scores = TiledScores(queries.vectors, queries.masks)
         totals, of_totals = queries.extras.unbind(1)
@@ -132,7 +132,7 @@ def _add_bias_gradient(arrays: Arrays, bias: DenseParameter, own_part: Tensor) -
     parameter.grad.view(-1)[bias.offset : bias.offset + len(total)] += total / arrays.channel.mesh.size
 
 
-def _all_gather_queries(
+def all_gather_queries(
     channel: Channel, own: Queries | None, setting: Setting, width: int, num_extras: int
 ) -> list[Queries]:
     """A collective. Every rank's queries. `own` is None on a rank that has not asked."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_shard.plan.memory import SCORE_TILES
 from lightning_shard.tensors.devices import takes_cpu_path
 
-_NO_ID = torch.iinfo(torch.int64).max
+NO_ID = torch.iinfo(torch.int64).max
 _MOST_STRETCH = 8  # with few queries, a tile has up to this many times the usual rows
 
 _Index = tuple[Tensor | slice, Tensor]  # queries and rows of a tile
@@ -194,7 +194,7 @@ class TopK:
         self._scores = scores
         self._k = k
         self._values = scores.full(-torch.inf, k)
-        self._ids = torch.full_like(self._values, _NO_ID, dtype=torch.int64)
+        self._ids = torch.full_like(self._values, NO_ID, dtype=torch.int64)
 
     def add(self, rows: Tensor, first_id: int) -> None:
         if not self._k:
@@ -202,7 +202,7 @@ class TopK:
         for tile in self._scores.tiles(rows, first_id, is_padded=True):
             values = self._values[tile.queries]
             ids = self._ids[tile.queries]
-            has_k = ids[:, -1] != _NO_ID
+            has_k = ids[:, -1] != NO_ID
             is_unbeaten = has_k & (tile.scores.amax(1) <= values[:, -1])
             beaten = (~is_unbeaten).nonzero().squeeze(1)  # the queries for which this tile may have a winner
             if len(beaten):

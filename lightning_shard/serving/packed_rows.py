@@ -38,10 +38,11 @@ def factors(packed: Tensor, bits: int) -> Tensor:
 
 def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
     """[count, packed_width] bytes -> [count, width] in float32."""
-    if takes_cpu_path(packed):
+    # Torch's operators exist only for CPU, and cannot be exported with dynamic sizes.
+    if takes_cpu_path(packed) and not torch.compiler.is_exporting():
         rows = getattr(torch.ops.quantized, f"{_OPERATORS[bits]}_unpack")(packed.contiguous())
         return rows[:, :width].contiguous()
-    codes = packed[:, : -2 * _FACTORS[bits].itemsize]  # those operators exist only for CPU
+    codes = packed[:, : -2 * _FACTORS[bits].itemsize]
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
     scale, offset = factors(packed, bits).split(1, dim=1)

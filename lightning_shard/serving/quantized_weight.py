@@ -22,6 +22,7 @@ from lightning_shard.plan.sizes import format_size
 from lightning_shard.serving import torchscript
 from lightning_shard.serving.fused_bags import ID_DTYPES, BagOptions, fused_bags
 from lightning_shard.serving.packed_rows import unpack
+from lightning_shard.tensors.exported_bags import bags_without_first_row
 from lightning_shard.tensors.wrappers import PackedWeight
 
 _TILE_VALUES = 1 << 20
@@ -280,6 +281,10 @@ def _embedding_bag(input: Tensor, weight: Tensor, **options: Unpack[BagOptions])
         if bags is not None:
             return bags.to(weight.dtype)
     rows, places, padding = weight.distinct_rows(input, options["padding_idx"])
+    if torch.compiler.is_exporting() and options["max_norm"] is None:
+        offsets = options["offsets"]
+        has_end = options["include_last_offset"] and offsets is not None
+        return bags_without_first_row(places, rows, offsets, options["mode"], options["per_sample_weights"], has_end)
     options["padding_idx"] = padding
     return F.embedding_bag(places, rows, **options)
 

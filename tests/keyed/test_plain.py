@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_shard import KeyedEmbedding, KeyedEmbeddingBag, RowWiseAdagrad, top_k
+from lightning_shard import KeyedEmbedding, KeyedEmbeddingBag, RowWiseAdagrad, cross_entropy
 from lightning_shard.keyed.hashing import GOLDEN, SortedPairs, first_slots
 from tests.keyed.models import SPECIAL, as_dict, hashed
 
@@ -502,7 +502,7 @@ def test_bookkeeping_takes_at_most_24_bytes_a_slot():
         (lambda: trained().load_state_dict({k: v.half() for k, v in trained().state_dict().items()}), "as integers"),
         (lambda: KeyedEmbeddingBag(8, 4)(SPECIAL, torch.tensor([0.5])), "1D Tensor of integers"),
         (lambda: KeyedEmbeddingBag(8, 4, mode="sum")(SPECIAL, SPECIAL[:0], torch.ones(9)), "same shape"),
-        (lambda: top_k(torch.ones(1, 4), trained(), 1), r"items\(\)"),
+        (lambda: cross_entropy(torch.ones(1, 4), trained(), torch.tensor([0])), r"items\(\)"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -16,6 +16,7 @@ NAMES = [
     "planner",
     "checkpoints",
     "warm_start",
+    "changes",
     "resharding",
     "ranks",
     "many_ranks",

@@ -15,6 +15,8 @@ from lightning_shard.plan.options import TableOptions
 from lightning_shard.plan.plan import ShardingPlan
 from lightning_shard.reshard.moves import ReshardResult
 from lightning_shard.scoring.functions import cross_entropy, top_k
+from lightning_shard.serving.applying import apply_changes
+from lightning_shard.serving.changes_file import export_changes
 from lightning_shard.serving.export import consolidate
 from lightning_shard.serving.loading import load_from_checkpoint, load_quantized
 from lightning_shard.serving.tables import read_table
@@ -36,10 +38,12 @@ __all__ = [
     "TableOptions",
     "TableStats",
     "WarmStart",
+    "apply_changes",
     "clip_grad_norm_",
     "consolidate",
     "cross_entropy",
     "dense_parameters",
+    "export_changes",
     "load_from_checkpoint",
     "load_quantized",
     "read_table",

@@ -38,6 +38,7 @@ NAMES = "lightning_shard.names"  # the names of the tables and of each optimizer
 PLAN = "lightning_shard.plan"  # the plan and its fingerprint
 LOADERS_BY_RANK = "lightning_shard.loaders"  # the states of the ranks' stateful loaders
 QUANTIZED = "lightning_shard.quantized"  # the index of a quantized file
+CHANGES = "lightning_shard.changes"  # the index of a file of changes
 
 _ZIP_START = b"PK\x03\x04"  # before 1.6, torch wrote a plain pickle instead
 _BLOCK_BYTES = 128 << 20  # several chunks, since one that straddles two blocks is read twice
@@ -176,14 +177,16 @@ def _from_safetensors(path: Location, entry: str, storage_options: StorageOption
             file = path_in(file, entry)
         open_tensors = safetensors_reader.open_index if is_index else safetensors_reader.open_file
         state, metadata = open_tensors(store, file)
-    _refuse_quantized(path, metadata)
+    _refuse_serving_files(path, metadata)
     is_pretrained = bool(entry) or is_index or metadata.get("format") == "pt"  # as transformers marks its files
     return Saved({"state_dict": state}, is_pretrained=is_pretrained)
 
 
-def _refuse_quantized(path: Location, keys: Container[str]) -> None:
+def _refuse_serving_files(path: Location, keys: Container[str]) -> None:
     if QUANTIZED in keys:
         raise ValueError(f"{path} is quantized, and only `load_quantized` reads it. Use the checkpoint it was made of.")
+    if CHANGES in keys:
+        raise ValueError(f"{path} holds only changes, and only `apply_changes` reads it. Use a whole checkpoint.")
 
 
 def from_reader(reader: Reader, weights_only: bool | None) -> Saved:
@@ -201,7 +204,7 @@ def from_file(
     path: Location, weights_only: bool | None, storage_options: StorageOptions, mesh: Mesh | None = None
 ) -> Saved:
     loaded = load_file(path, weights_only, storage_options, mesh)
-    _refuse_quantized(path, loaded)
+    _refuse_serving_files(path, loaded)
     return Saved(loaded, **loaded.pop(NAMES, {}))
 
 
@@ -216,7 +219,7 @@ def load_file(
         if file.suffix == ".safetensors":
             with safetensors.safe_open(file, "pt") as stream:
                 state = {key: stream.get_tensor(key) for key in stream.keys()}  # noqa: SIM118
-                index = {key: text for key, text in (stream.metadata() or {}).items() if key == QUANTIZED}
+                index = {key: text for key, text in (stream.metadata() or {}).items() if key in (QUANTIZED, CHANGES)}
             return {"state_dict": state} | index
         loaded = _unpickle(file, path, weights_only, mesh or Mesh())
     if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):

@@ -1,4 +1,4 @@
-"""The `.metadata` file of a checkpoint directory. docs/checkpoints.md has the whole format.
+"""The `.metadata` file of a checkpoint directory. docs/files.md has the whole format.
 
 Note [Only the JSON index is read]
 `.metadata` starts with the pickle that torch.distributed.checkpoint reads, and ends with the same index as JSON. Only

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from lightning_shard.serving import export, summary, tables
+from lightning_shard.serving import changes_file, export, summary, tables
 from lightning_shard.serving.packed_rows import BITS
 
 _SOURCE = "a checkpoint directory or file, at a path or an fsspec URL"
@@ -33,14 +33,22 @@ def add_commands(commands: argparse._SubParsersAction) -> None:
     one_table.add_argument("--max-idle-steps", type=int, metavar="N", help="replaces a keyed table's saved one")
     one_table.set_defaults(run=_export)
 
-    for command in (inspect, consolidate, one_table):
+    changes = commands.add_parser("changes", help="write what differs between two checkpoints, for apply_changes")
+    changes.add_argument("before", help=f"the weights that the server has: {_SOURCE}")
+    changes.add_argument("after", help="a later checkpoint")
+    changes.add_argument("file", help="NAME.safetensors")
+    changes.add_argument("--quantize", choices=list(BITS), help="for a module from load_quantized")
+    changes.add_argument("--table", action="append", metavar="NAME", help="a table to quantize (default: all)")
+    changes.set_defaults(run=_changes)
+
+    for command in (inspect, consolidate, one_table, changes):
         command.add_argument(
             "--storage-options",
             type=_json_object,
             metavar="JSON",
             help='for fsspec, such as \'{"profile": "training"}\'',
         )
-    for command in (consolidate, one_table):
+    for command in (consolidate, one_table, changes):
         command.add_argument(
             "--target-options", type=_json_object, metavar="JSON", help="the same for the file, if it needs others"
         )
@@ -69,6 +77,20 @@ def _consolidate(args: argparse.Namespace) -> None:
         tables=args.table,
         max_shard_size=args.max_shard_size,
         module=args.module,
+        weights_only=not args.trust,
+        storage_options=args.storage_options,
+        target_options=args.target_options,
+    )
+    print(f"Wrote {args.file}")
+
+
+def _changes(args: argparse.Namespace) -> None:
+    changes_file.export_changes(
+        args.before,
+        args.after,
+        args.file,
+        args.quantize,
+        tables=args.table,
         weights_only=not args.trust,
         storage_options=args.storage_options,
         target_options=args.target_options,

@@ -57,9 +57,7 @@ def consolidate(
         storage_options: For the URLs' file system.
         target_options: For that of `file`, if it needs others.
     """
-    bits = None if quantize is None else BITS[choice("quantize", quantize, list(BITS))]
-    if tables is not None and (bits is None or isinstance(tables, str)):
-        raise ValueError(f"`tables` is a list of the tables to quantize, and needs `quantize` too. It is {tables!r}.")
+    bits = bits_for(quantize, tables)
     if target_options is None:
         target_options = storage_options
     if max_shard_size is not None:
@@ -70,13 +68,13 @@ def consolidate(
         return
     if module is not None:
         raise ValueError("`module` chooses what a folder gets. To write one, pass max_shard_size='5GB' too.")
-    _check_target(directory, file, target_options)
+    check_file_target(directory, file, target_options)
     is_safetensors = os.fspath(file).endswith(".safetensors")
 
     with files.opened(directory, weights_only, storage_options) as saved:
         bits_by_table = {}
         if bits is not None:
-            bits_by_table = dict.fromkeys(_tables_to_quantize(saved, tables, directory), bits)
+            bits_by_table = dict.fromkeys(tables_to_quantize(saved, tables, directory), bits)
         if is_safetensors:
             check_storable(saved.state)
         if bits is not None or is_safetensors:
@@ -100,7 +98,14 @@ def consolidate(
                 raise CheckpointError(f"Cannot write {file}; check the free space. {error}") from error
 
 
-def _check_target(source: Location, file: Location, target_options: StorageOptions) -> None:
+def bits_for(quantize: str | None, tables: Sequence[str] | None) -> int | None:
+    bits = None if quantize is None else BITS[choice("quantize", quantize, list(BITS))]
+    if tables is not None and (bits is None or isinstance(tables, str)):
+        raise ValueError(f"`tables` is a list of the tables to quantize, and needs `quantize` too. It is {tables!r}.")
+    return bits
+
+
+def check_file_target(source: Location, file: Location, target_options: StorageOptions) -> None:
     if os.fspath(file).endswith(("/", os.sep)) or files.is_directory(file, target_options):
         raise IsADirectoryError(
             f"{file} is a directory. Name a file to write, such as model.ckpt. For a Hugging Face folder, pass "
@@ -127,7 +132,7 @@ def _resolved(path: Location) -> Path | str:
     return os.fspath(path) if local is None else local.resolve()
 
 
-def _tables_to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> Collection[object]:
+def tables_to_quantize(saved: Saved, names: Sequence[str] | None, path: Location) -> Collection[object]:
     """The `identity` of each, so that all the keys of a tied table go together."""
     keys = saved.tables if names is None else [weight_key(saved, name, path) for name in names]
     if not keys:

@@ -22,6 +22,7 @@ from lightning_shard.kinds import deferring_tables, is_table
 from lightning_shard.nn.model import ShardedModel
 from lightning_shard.nn.patching import replacing
 from lightning_shard.serving import quantized_file
+from lightning_shard.serving.fingerprints import remember_all
 from lightning_shard.serving.quantized_module import load_packed
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -89,6 +90,7 @@ def load_module(
             module = build(_as_file(outline))
     if module not in weights.receivers:
         raise TypeError(f"{path} holds a {type(module).__name__}. Pass that class, not {module_class.__name__}.")
+    remember_all(module)
     if map_location is None:
         return module
     # Torch also takes a dict or a function, so ask it where a tensor that was saved on CPU would go.
@@ -202,4 +204,5 @@ def load_quantized(
         with _PATCHING, deferring_tables(draws=False):
             module.configure_model()  # type: ignore[operator]
     load_packed(module, state, file)
+    remember_all(module)
     return module.eval()

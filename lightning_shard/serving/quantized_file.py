@@ -45,19 +45,23 @@ def pack_table(
     row_count, width = table.shape
     packed = allocate(torch.Size((row_count, packed_width(width, bits))), torch.uint8)
     for span in blocks(table, bar):
-        rows = read_rows(table, span)
-        block = pack(rows, bits)
-        # The operator passes over a NaN, and lets a scale overflow.
-        is_finite = rows.amax(1).float().isfinite() & factors(block, bits).isfinite().all(1)
-        if not is_finite.all():
-            row = span.start + int((~is_finite).nonzero()[0])
-            limit = " for a float16 scale" if bits == 4 else ""
-            raise ValueError(
-                f"Row {row} of '{key}' cannot be quantized to int{bits}: it has a value that is NaN, infinite or too "
-                f"large{limit}."
-            )
-        packed[span.start : span.stop] = block
+        packed[span.start : span.stop] = pack_rows(key, read_rows(table, span), bits, span.start)
     return Packed(packed, bits, width)
+
+
+def pack_rows(key: str, rows: Tensor, bits: int, first_row: int) -> Tensor:
+    """A block of the table `key`."""
+    block = pack(rows, bits)
+    # The operator passes over a NaN, and lets a scale overflow.
+    is_finite = rows.amax(1).float().isfinite() & factors(block, bits).isfinite().all(1)
+    if not is_finite.all():
+        row = first_row + int((~is_finite).nonzero()[0])
+        limit = " for a float16 scale" if bits == 4 else ""
+        raise ValueError(
+            f"Row {row} of '{key}' cannot be quantized to int{bits}: it has a value that is NaN, infinite or too "
+            f"large{limit}."
+        )
+    return block
 
 
 def file_contents(state: Mapping[str, object]) -> dict[str, object]:
@@ -70,7 +74,7 @@ def file_contents(state: Mapping[str, object]) -> dict[str, object]:
             stored[f"{key}_int{value.bits}"] = value.rows
         else:
             stored[key] = value
-    index = {"format": _FORMAT, "tables": tables, "checksum": _checksum(stored, tables)}
+    index = {"format": _FORMAT, "tables": tables, "checksum": checksum(stored, tables)}
     return {"state_dict": stored, files.QUANTIZED: json.dumps(index)}
 
 
@@ -87,15 +91,15 @@ def read_file(file: files.Location, weights_only: bool, storage_options: files.S
                 f"{file} has format version {index['format']}, and this lightning-shard reads up to {_FORMAT}. "
                 "Upgrade it."
             )
-        if _checksum(state, index["tables"]) != index["checksum"]:
+        if checksum(state, index["tables"]) != index["checksum"]:
             raise CheckpointError(f"{file} is damaged: its checksum is wrong.")
     for key, table in index["tables"].items():
         state[key] = Packed(state.pop(f"{key}_int{table['bits']}"), table["bits"], table["width"])
     return state
 
 
-def _checksum(state: Mapping[str, object], tables: Mapping[str, object]) -> str:
-    digest = xxhash.xxh3_64(json.dumps(tables).encode())
+def checksum(state: Mapping[str, object], index: Mapping[str, object]) -> str:
+    digest = xxhash.xxh3_64(json.dumps(index).encode())
     for key in sorted(state):
         value = state[key]
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized:

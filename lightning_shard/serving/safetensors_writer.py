@@ -15,7 +15,7 @@ from lightning_shard.checkpoint.reader import StoredTensor
 from lightning_shard.checkpoint.safetensors_reader import DTYPES
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_BLOCK_BYTES = 32 << 20
+BLOCK_BYTES = 32 << 20
 
 Tensors = Mapping[str, Tensor | StoredTensor]
 
@@ -52,11 +52,18 @@ def _write_values(tensor: Tensor | StoredTensor, stream: BinaryIO, bar: files.Ba
         return
     if not tensor.shape:
         tensor = (tensor.load() if isinstance(tensor, StoredTensor) else tensor).reshape(1)
+    for rows in files.blocks(tensor, bar, BLOCK_BYTES):
+        stream.write(bytes_of(read_block(tensor, rows)))
+
+
+def read_block(tensor: Tensor | StoredTensor, rows: range) -> Tensor:
+    """Some of a tensor's first dimension, on CPU. It may share the tensor's memory."""
+    if isinstance(tensor, Tensor):
+        return tensor.detach()[rows.start : rows.stop].cpu().contiguous()
     width = tensor.shape[1:].numel()
-    for rows in files.blocks(tensor, bar, _BLOCK_BYTES):
-        if isinstance(tensor, StoredTensor):
-            block = tensor.load_flat(range(rows.start * width, rows.stop * width))
-        else:
-            block = tensor.detach()[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
-        stream.write(block.view(-1).view(torch.uint8).numpy().data)
-        del block  # before the next one is made
+    return tensor.load_flat(range(rows.start * width, rows.stop * width)).view(len(rows), *tensor.shape[1:])
+
+
+def bytes_of(block: Tensor) -> memoryview:
+    flat = block.resolve_conj().contiguous().as_strided((block.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data

@@ -234,7 +234,7 @@ def test_a_checkpoint_is_cut_into_pieces_and_other_files_stay(ranks, tmp_path):
         (out / name).write_text("mine")
 
     for size in (10**6, 600, 1500, 10**6):
-        with mock.patch.object(safetensors_writer, "_BLOCK_BYTES", 100):
+        with mock.patch.object(safetensors_writer, "BLOCK_BYTES", 100):
             cli.main(["consolidate", str(run), str(out), f"--max-shard-size={size}"])
         assert_equal(read_folder(out), expected)
         pieces = [load_file(file) for file in out.glob("model*.safetensors")]

@@ -30,10 +30,12 @@ def run_page(page, directory):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(ranks, tmp_path, page):
-    ranks(2 if page.name == "README.md" else 1).run(run_page, page, tmp_path)
+    ranks(2 if page.name in ("README.md", "tutorial.md") else 1).run(run_page, page, tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples/README.md"], ids=lambda page: page.name
+)
 def test_links_lead_to_a_file_and_a_heading(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page

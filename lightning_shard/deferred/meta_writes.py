@@ -29,6 +29,7 @@ from torch.autograd.graph import increment_version
 from torch.nn.modules import module as torch_module
 
 from lightning_shard import compat
+from lightning_shard.tensors.wrappers import DataProperty
 
 _LAST_RESET = "_last_meta_reset"  # an attribute of the table's module
 _PLAIN_CLASSES = (Tensor, nn.Parameter)
@@ -179,10 +180,6 @@ def _count_calls_in_place(initializer: Any) -> None:
     _patches.add(initializer)
 
 
-class _DataProperty(property):
-    __name__ = "data"  # by which `__torch_function__` knows it
-
-
 @cache
 def _count_writes_through_data() -> None:
     stock = inspect.getattr_static(Tensor, "data")
@@ -205,7 +202,7 @@ def _count_writes_through_data() -> None:
         if not _is_inside("_apply", "forward") and not _is_unsharing():
             increment_version([tensor, value])  # `value` too, which later writes to `tensor` would reach uncounted
 
-    Tensor.data = _DataProperty(get, assign)  # type: ignore[assignment]
+    Tensor.data = DataProperty(get, assign)  # type: ignore[assignment]
 
 
 def _is_unsharing() -> bool:

@@ -9,22 +9,28 @@ all ranks have met, and rank 0's buffers are sent after each optimizer step.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch.overrides.distributed import _sync_module_states, prepare_for_backward
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_shard import compat
+from lightning_shard.phase import Phase
 from lightning_shard.runtime.dense import DenseBackend
 from lightning_shard.runtime.runtime import Runtime
 
 # Those of DDP's options that do not rely on its forward.
 OPTIONS = ("find_unused_parameters", "bucket_cap_mb", "gradient_as_bucket_view", "broadcast_buffers")
+OWN_GRADIENTS = (
+    "These gradients are each rank's own, since they did not come from `fabric.backward(loss)`. Call that instead of "
+    "`loss.backward()`."
+)
 
 
 class LoopDDP(DenseBackend):
@@ -33,6 +39,8 @@ class LoopDDP(DenseBackend):
     def __init__(self, module: nn.Module, runtime: Runtime, options: Mapping[str, Any]) -> None:
         self.syncs_gradients = True  # false inside `no_backward_sync`
         self._has_skipped_sync = False  # in the latest backward pass
+        self._own_gradients: set[int] = set()  # the positions of parameters that another backward pass reached last
+        self._hooks = ExitStack()
         self._module = module
         self._runtime = runtime
         self._options = options
@@ -54,6 +62,14 @@ class LoopDDP(DenseBackend):
                 self._wrapper = DistributedDataParallel(self._module, **self._options)
             else:
                 _sync_module_states(self._module)
+        for position, parameter in enumerate(self._parameters):
+            if parameter.requires_grad:
+                accumulator = get_gradient_edge(parameter).node  # which DDP keeps alive
+                self._hooks.enter_context(accumulator.register_hook(partial(self._note_gradient, position)))
+
+    def _note_gradient(self, position: int, *_: object) -> None:
+        if Phase.BACKWARD not in self._runtime.phases:
+            self._own_gradients.add(position)
 
     @override
     def before_batch(self, global_step: int) -> None:
@@ -72,6 +88,7 @@ class LoopDDP(DenseBackend):
         if wrapper is None:
             return
         self._has_skipped_sync = not self.syncs_gradients
+        self._own_gradients.clear()  # DDP averages what has accumulated so far too
         wrapper.require_backward_grad_sync = self.syncs_gradients
         prepare_for_backward(wrapper, loss)
         if loss.requires_grad:
@@ -79,12 +96,17 @@ class LoopDDP(DenseBackend):
 
     @override
     def release(self) -> None:
+        self._hooks.close()
+        self._own_gradients.clear()
         if self._wrapper is not None:
             compat.release_ddp(self._wrapper)
             self._wrapper = None
 
     def refuse_unreduced(self, stepped: Collection[Tensor]) -> None:
         """Before an optimizer steps these parameters."""
+        reached = (self._parameters[position] for position in self._own_gradients)
+        if any(own in stepped and own.grad is not None and own.grad.any() for own in reached):
+            raise RuntimeError(OWN_GRADIENTS)
         if self._has_skipped_sync and any(own in stepped and own.grad is not None for own in self._parameters):
             raise RuntimeError(
                 "The last `fabric.backward` before this step was inside `no_backward_sync`, so each rank would step "

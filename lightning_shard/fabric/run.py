@@ -30,7 +30,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.comm.mesh import Mesh
 from lightning_shard.deferred import Deferred
 from lightning_shard.fabric import patches
-from lightning_shard.fabric.ddp import LoopDDP
+from lightning_shard.fabric.ddp import OWN_GRADIENTS, LoopDDP
 from lightning_shard.fabric.loaders import Loaders
 from lightning_shard.fsdp.internals import blocks_of
 from lightning_shard.fsdp.sharding import successor_of
@@ -216,10 +216,7 @@ class Run(DenseBackend):
             return
         stepped = set(parameters_of(optimizer))
         if not self.backward_passes and any(parameter.grad is not None for parameter in stepped):
-            raise RuntimeError(
-                "These gradients are each rank's own, since they did not come from `fabric.backward(loss)`. Call that "
-                "instead of `loss.backward()`."
-            )
+            raise RuntimeError(OWN_GRADIENTS)
         for dense in self.dense.values():
             dense.refuse_unreduced(stepped)
         # A rate in a tensor is left out, since reading it would wait for the device.

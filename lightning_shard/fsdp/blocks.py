@@ -14,14 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
-from lightning_shard.fsdp import hooks
+from lightning_shard.fsdp import guards, hooks
+from lightning_shard.fsdp.calls import BlockCalls
 from lightning_shard.fsdp.collectives import BlockCollectives, gather_whole
-from lightning_shard.fsdp.internals import Block, blocks_of, leaving_out, read_numbers_with
+from lightning_shard.fsdp.internals import Block, blocks_of, leaving_out
 from lightning_shard.fsdp.sharding import places_of_parameters, put
 from lightning_shard.lookup.engine import LookupEngine
-from lightning_shard.tensors.dtensors import local_values
 
-_TO_READ_A_NUMBER = "It comes from parameters under FSDP2: call `.full_tensor()` on every rank, or `unshard()` first."
 _DTENSOR_PACKAGE = "torch.distributed.tensor."
 T = TypeVar("T")
 
@@ -42,8 +41,9 @@ class DenseBlocks:
         if with_parameters and engine.channel.mesh.size > 1:
             self.collectives = BlockCollectives(with_parameters, engine)
         hooks.register(self._blocks, engine, self._hooks)
+        self._calls = BlockCalls(with_parameters, self._hooks)
         if self.collectives is not None:
-            read_numbers_with(self._read_number)
+            guards.install(self._channels)
         self._live.add(self)
 
     def __bool__(self) -> bool:
@@ -64,15 +64,8 @@ class DenseBlocks:
         raise ValueError("This DTensor is no parameter of a model that ShardedEmbeddingStrategy has set up.")
 
     @classmethod
-    def _read_number(cls, tensor: DTensor) -> object:
-        """For `weight.norm().item()` and the like, torch would return this rank's part of the sum."""
-        channels = [blocks.channel for blocks in cls._live if blocks.collectives is not None]
-        if not channels or all(placement.is_replicate() for placement in tensor.placements):
-            return local_values(tensor).item()
-        running = [channel for channel in channels if not channel.is_standby]
-        if not running:
-            raise RuntimeError(f"Each rank has only a part of this number. {_TO_READ_A_NUMBER}")
-        return gather_whole(running[0], tensor, "a number that was computed from parameters under FSDP2").item()
+    def _channels(cls) -> list[Channel]:
+        return [blocks.channel for blocks in cls._live if blocks.collectives is not None]
 
     @property
     def channel(self) -> Channel:
@@ -119,6 +112,8 @@ class DenseBlocks:
                     f"'{name}' has a hook from `register_hook`, which FSDP2 never calls. Use "
                     "`register_post_accumulate_grad_hook`, or change the gradient in `on_after_backward`."
                 )
+        if self:
+            self._calls.gather_in_time(loss)
         if self.collectives is not None:
             self.collectives.begin_backward(loss)
 

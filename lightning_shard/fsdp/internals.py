@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.distributed import _composable_state
 from torch.distributed._composable import contract as _contract
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, _redistribute
 
 
 @contextmanager
@@ -39,6 +40,43 @@ def read_numbers_with(read: Callable[[DTensor], object]) -> None:
     handlers[torch.ops.aten._local_scalar_dense.default] = lambda operator, args, kwargs: read(args[0])
 
 
+def call_before_redistributing(callback: Callable[[bool], None]) -> None:
+    """From now on, before a DTensor's parts are exchanged. It is told whether an operator wants a view of its rows."""
+    dispatcher: Any = DTensor._op_dispatcher
+    for_operator = dispatcher.redistribute_local_args
+    for_user = _redistribute.redistribute_local_tensor
+
+    def redistribute_local_args(op_info: Any, suggested_input_schema: Any, *args: object) -> None:
+        present = [spec for spec in op_info.flat_args_schema if hasattr(spec, "placements")]
+        pairs = zip(present, suggested_input_schema.args_spec, strict=False)
+        leaving = [placement for spec, wanted in pairs for placement in _leaving(spec, wanted)]
+        if leaving:
+            callback(suggested_input_schema.op.is_view and leaving[0].is_shard())
+        for_operator(op_info, suggested_input_schema, *args)
+
+    def redistribute_local_tensor(local_tensor: Tensor, current_spec: Any, target_spec: Any, **options: Any) -> Tensor:
+        if _leaving(current_spec, target_spec):
+            callback(False)
+        return for_user(local_tensor, current_spec, target_spec, **options)
+
+    dispatcher.redistribute_local_args = redistribute_local_args
+    _redistribute.redistribute_local_tensor = redistribute_local_tensor
+
+
+def _leaving(spec: Any, wanted: Any) -> list[Any]:
+    """The placements that it takes a collective to change."""
+    pairs = zip(spec.placements, wanted.placements, strict=True)
+    return [placement for placement, other in pairs if placement != other and not placement.is_replicate()]
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
 class Block:
     """One call of `fully_shard`. If that was for a list of modules, this is about all of them."""
 
@@ -57,6 +95,11 @@ class Block:
     def parameters(self) -> list[DTensor]:
         """The sharded ones, also while the modules show gathered ones."""
         return [entry.sharded_param for entry in self._entries]
+
+    @property
+    def gathered_parameters(self) -> list[Tensor]:
+        """What the modules show during a call. FSDP2 makes them for the first one, and frees only their memory."""
+        return [entry._unsharded_param for entry in self._entries if hasattr(entry, "_unsharded_param")]
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
@@ -86,6 +129,10 @@ class Block:
         return torch.cat(parts)
 
     # The gradients
+
+    def gather_for_backward(self, *_: object) -> None:
+        """As FSDP2's hook on the block's output does. A second call does nothing."""
+        self._state._pre_backward(None)
 
     def call_before_reducing(self, callback: Callable[[], None]) -> None:
         """Before each reduce-scatter, and also where there is no gradient for one. It replaces an earlier callback."""
@@ -128,9 +175,8 @@ class Block:
             self._group._training_state = TrainingState.IDLE
             self._group._all_gather_result = None
             self._group.reshard()
-        for entry in self._entries:
-            if hasattr(entry, "_unsharded_param"):
-                entry._unsharded_param.grad = None
+        for gathered in self.gathered_parameters:
+            gathered.grad = None
 
     def remove(self) -> None:
         """Undo `fully_shard`, apart from the parameters."""

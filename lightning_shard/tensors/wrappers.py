@@ -33,7 +33,7 @@ class PackedWeight(Tensor):
     """The base class of weights that are packed for serving in one process, which discovery must refuse."""
 
 
-class _DataProperty(property):
+class DataProperty(property):
     __name__ = "data"  # by which `__torch_function__` knows it
 
 
@@ -54,7 +54,7 @@ def guard_data_assignment() -> None:
         plain_kwargs = {name: _with_memory(value) for name, value in kwargs.items()}
         return stock_set(tensor, *map(_with_memory, args), **plain_kwargs)
 
-    Tensor.data = _DataProperty(stock_data.__get__, assign)  # type: ignore[assignment, attr-defined]
+    Tensor.data = DataProperty(stock_data.__get__, assign)  # type: ignore[assignment, attr-defined]
     Tensor.set_ = set_  # type: ignore[method-assign, assignment]
 
 

@@ -107,6 +107,11 @@ PATCHES = [
     # torch, for good from the first block under FSDP2 on
     Patch(imported("torch.distributed.tensor", "DTensor._op_dispatcher"), "_custom_op_handlers", None,
           "`weight.norm().item()` would give one rank's part of the sum"),
+    Patch(imported("torch.distributed.tensor", "DTensor._op_dispatcher"), "redistribute_local_args",
+          "op_info suggested_input_schema", "`weight[0].zero_()` would write to a copy, and one rank alone would hang"),
+    Patch(imported("torch.distributed.tensor._redistribute"), "redistribute_local_tensor",
+          "local_tensor current_spec target_spec", "`full_tensor()` on one rank would hang"),
+    Patch(imported("torch.distributed.tensor", "DTensor"), "__reduce_ex__", None, "it would save one rank's rows"),
     Patch(fsdp_group, "post_backward", "", "ranks must agree on the gradients that they reduce, or mix them up"),
     # torch, during a run
     Patch(lambda: torch.autograd.Function, "apply", None, "it bypasses `__torch_function__`"),
@@ -321,6 +326,10 @@ UNSET = [
     Unset(fsdp_source("_fsdp_state"),
           "_fsdp_param_group _modules _mp_policy _is_root _lazy_init _training_state _state_ctx "
           "_pre_forward_hook_handle _post_forward_hook_handle", "to choose the root, and to reset or undo a block"),
+    Unset(fsdp_source("_fsdp_state"), "_pre_backward", "to gather a block for a loss that is not its output"),
+    Unset(imported("torch.autograd"), "_get_sequence_nr", "to know which nodes a block's call has made"),
+    Unset(imported("torch.autograd.graph"), "_sequence_nr", "and to find them in a graph"),
+    Unset(imported("torch.distributed.tensor._api"), "_redistribute", "the module of a patch"),
     Unset(fsdp_source("_fsdp_param_group"),
           "_all_gather_result _module_to_pre_save_state_dict_hook_handle _module_to_pre_load_state_dict_hook_handle",
           "to reset a block and remove its hooks"),

@@ -1,4 +1,4 @@
-"""What FSDP2 assumes of a block's call: that it only reads its parameters, and that the loss uses only its output."""
+"""Calls of blocks that do more than FSDP2 expects: they change their parameters, or leave a loss aside."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from lightning_shard import compat
-from lightning_shard.fsdp import guards
 from lightning_shard.fsdp.internals import Block, next_node_number, node_number
+from lightning_shard.tensors.dtensors import local_values, read_own_rows
 
+UNWRITTEN_VERSION = "_unwritten_version"  # an attribute of a gathered parameter: its version at the start of a call
 _MOST_CALLS = 1 << 14  # that are remembered, which is far more than one graph has
 
 
@@ -30,19 +31,32 @@ class BlockCalls:
         """`stack` removes its hooks."""
         self._first_nodes: dict[nn.Module, int] = {}
         self._calls: deque[_Call] = deque(maxlen=_MOST_CALLS)
+        self._last_written: Block | None = None
         for block in blocks:
             for module in block.modules:
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, block)))
+                stack.enter_context(module.register_forward_hook(partial(self._keep_writes, block), prepend=True))
                 stack.enter_context(module.register_forward_hook(partial(self._leave, block)))
 
     @torch.compiler.disable
     def _enter(self, block: Block, module: nn.Module, args: object) -> None:
-        guards.watch_gathered(block)
+        for _, gathered in block.gathered_parameters:
+            setattr(gathered, UNWRITTEN_VERSION, _version(gathered))
         self._first_nodes[module] = next_node_number()
 
     @torch.compiler.disable
+    @torch.no_grad()
+    def _keep_writes(self, block: Block, *_: object) -> None:
+        """Before FSDP2 frees the gathered parameters. Gemma 3n, for one, clamps some of them in each call."""
+        for shard, gathered in block.gathered_parameters:
+            if getattr(gathered, UNWRITTEN_VERSION) != _version(gathered):
+                own = local_values(shard)
+                rows = read_own_rows(shard, gathered).to(own.device)
+                own.copy_(torch.where(rows == own.to(rows.dtype), own, rows))  # `rows` may have fewer bits
+                self._last_written = block
+
+    @torch.compiler.disable
     def _leave(self, block: Block, module: nn.Module, args: object, output: object) -> None:
-        guards.refuse_writes(block)
         if torch.is_grad_enabled() and not compat.in_backward():
             self._calls.append(_Call(block, range(self._first_nodes[module], next_node_number())))
 
@@ -52,6 +66,9 @@ class BlockCalls:
         FSDP2 does so at the block's output. A loss that the block has left aside, such as one that balances experts,
         can come sooner, and would read freed memory.
         """
+        if self._last_written is not None:
+            self._last_written.await_writes()
+            self._last_written = None
         nodes = _nodes_under(loss)
         numbers = sorted(nodes)
         for call in reversed(self._calls):  # in which a block comes before those inside it
@@ -60,6 +77,10 @@ class BlockCalls:
                 break
             if numbers[earlier - 1] in call.nodes:
                 nodes[numbers[earlier - 1]].register_prehook(call.block.gather_for_backward)
+
+
+def _version(gathered: Tensor) -> int:
+    return 0 if gathered.is_inference() else compat.version(gathered)
 
 
 def _nodes_under(loss: Tensor) -> dict[int, Node]:

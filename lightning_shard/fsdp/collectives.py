@@ -112,6 +112,11 @@ class BlockCollectives:
     def _agree_on_gradients(self, number: int) -> None:
         """FSDP2 sends the gradients that exist, end to end, so ranks that lack one would mix up the others."""
         block = self._blocks[number]
+        if torch.is_grad_enabled():  # a second backward pass would read the block's parameters once they are freed
+            raise RuntimeError(
+                f"FSDP2 does not support `create_graph=True`, as in a gradient penalty, and block '{block.name}' is "
+                "under it. Use `partition_optimizer=True` instead of `shard_dense`."
+            )
         own = block.with_gradients()
         if self._earlier_collectives is None:
             if own:

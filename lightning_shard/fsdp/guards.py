@@ -14,24 +14,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
+from lightning_shard.fsdp.calls import UNWRITTEN_VERSION
 from lightning_shard.fsdp.collectives import gather_whole
-from lightning_shard.fsdp.internals import Block, call_before_redistributing, read_numbers_with
+from lightning_shard.fsdp.internals import call_before_redistributing, replace_operators
 from lightning_shard.tensors.dtensors import local_values
 from lightning_shard.tensors.wrappers import DataProperty
 
 Channels = Callable[[], list[Channel]]  # of the models that have blocks on several ranks
 
-_WATCHED = "_gathered_version"  # an attribute of a gathered parameter: its version when it was last checked
+_BY_ROWS = (Shard(0),)
 _LEAVE_OUT = "list the blocks in `shard_dense=[...]` and leave its module out"
 
 
 @cache
 def install(channels: Channels) -> None:
-    read_numbers_with(partial(_read_number, channels))
+    replace_operators(partial(_read_number, channels), _are_equal)
     call_before_redistributing(partial(_announce, channels))
     _guard_pickling(channels)
     _guard_data(channels)
@@ -52,6 +53,16 @@ def _read_number(channels: Channels, tensor: DTensor) -> object:
             "every rank, or `unshard()` first."
         )
     return gather_whole(channel, tensor, "a number that was computed from parameters under FSDP2").item()
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """Torch's refuses an ordinary tensor. Lightning's `BaseFinetuning` compares all pairs of parameters."""
+    if first.shape != second.shape:
+        return False
+    if isinstance(first, DTensor) and isinstance(second, DTensor) and first.placements == second.placements == _BY_ROWS:
+        differs = (local_values(first) != local_values(second)).any().float()
+        return not DTensor.from_local(differs, first.device_mesh, [Partial()]).full_tensor()
+    return torch.equal(*(side.full_tensor() if isinstance(side, DTensor) else side for side in (first, second)))
 
 
 def _announce(channels: Channels, is_for_view: bool) -> None:
@@ -87,38 +98,19 @@ def _guard_data(channels: Channels) -> None:
     # Compiled, each would become a use of `data`, and so call itself.
     @torch.compiler.disable
     def get(tensor: Tensor) -> Tensor:
-        if hasattr(tensor, _WATCHED):
-            return tensor.detach()  # unlike `data`, it shares the tensor's version
+        if hasattr(tensor, UNWRITTEN_VERSION):
+            setattr(tensor, UNWRITTEN_VERSION, None)  # a write through `data` leaves the version as it is
         return stock.__get__(tensor)
 
     @torch.compiler.disable
     def assign(tensor: Tensor, value: Tensor) -> None:
-        is_guarded = hasattr(tensor, _WATCHED) or (isinstance(tensor, DTensor) and channels())
+        is_guarded = hasattr(tensor, UNWRITTEN_VERSION) or (isinstance(tensor, DTensor) and channels())
         # `tensor.data += x` assigns too.
         if is_guarded and local_values(tensor).data_ptr() != local_values(value).data_ptr():
             raise RuntimeError(
                 "Under FSDP2, assigning to `.data` would not change this tensor. Write in place, as with "
-                f"`.data.copy_(...)`, outside its block's call. Or {_LEAVE_OUT}."
+                f"`.data.copy_(...)`, or {_LEAVE_OUT}."
             )
         stock.__set__(tensor, value)
 
     Tensor.data = DataProperty(get, assign)  # type: ignore[assignment]
-
-
-def watch_gathered(block: Block) -> None:
-    for gathered in block.gathered_parameters:
-        if not gathered.is_inference():  # which counts no writes
-            vars(gathered).setdefault(_WATCHED, compat.version(gathered))
-
-
-def refuse_writes(block: Block) -> None:
-    """Since `watch_gathered`, or since the last check."""
-    watched = [gathered for gathered in block.gathered_parameters if _WATCHED in vars(gathered)]
-    written = [gathered for gathered in watched if vars(gathered)[_WATCHED] != compat.version(gathered)]
-    for gathered in written:
-        del vars(gathered)[_WATCHED]
-    if written:
-        raise RuntimeError(
-            f"Block '{block.name}' has changed one of its parameters, of which FSDP2 gives each call a copy, so the "
-            f"change would be lost. Make it after the optimizer's step, or {_LEAVE_OUT}."
-        )

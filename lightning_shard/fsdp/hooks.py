@@ -32,8 +32,9 @@ def register(blocks: Sequence[Block], engine: LookupEngine, stack: ExitStack) ->
     for block in blocks:
         for module in block.modules:
             stack.enter_context(module.register_forward_hook(_copy_views, prepend=True))
-            stack.enter_context(module.register_load_state_dict_pre_hook(partial(_load_own_rows, engine)))
             dtypes.update(dict.fromkeys(module.modules(), block.compute_dtype))
+        for owner in block.owners:  # each for itself, since a wrapper between it and the block may rename its keys
+            stack.enter_context(owner.register_load_state_dict_pre_hook(partial(_load_own_rows, engine, block)))
 
     weights = set(engine.weights)
     for module, dtype in dtypes.items():
@@ -71,11 +72,13 @@ def _cast(value: object, dtype: torch.dtype) -> object:
 
 
 @torch.no_grad()
-def _load_own_rows(engine: LookupEngine, block: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
+def _load_own_rows(
+    engine: LookupEngine, block: Block, owner: Any, state: dict[str, Any], prefix: str, *_: object
+) -> None:
     """A collective. Lets `load_state_dict` take whole tensors, and those that are still in a file."""
-    block.reshard()
+    block.module.reshard()
     wholes: dict[str, DTensor] = {}  # the parameters that get such values, by key
-    for key, parameter in block.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+    for key, parameter in owner.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
         value = state.get(key)
         is_whole = isinstance(value, Tensor | StoredValues) and not isinstance(value, DTensor)
         if not isinstance(parameter, DTensor) or not is_whole:
@@ -88,7 +91,7 @@ def _load_own_rows(engine: LookupEngine, block: Any, state: dict[str, Any], pref
         return
 
     channel = engine.channel
-    what = f"`load_state_dict` of block '{prefix.removesuffix('.')}'"
+    what = f"`load_state_dict` of module '{prefix.removesuffix('.')}'"
     with channel.session(JointWrite(len(wholes), what)):
         channel.exchange_headers(what)  # a slower rank may still be gathering the earlier values
         for key, parameter in wholes.items():

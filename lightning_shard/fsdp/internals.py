@@ -34,10 +34,11 @@ def leaving_out(choose: Callable[[list[nn.Module]], tuple[Collection[nn.Module],
         _fsdp_init._get_managed_states = stock
 
 
-def read_numbers_with(read: Callable[[DTensor], object]) -> None:
-    """From now on, `read` gives the number in a DTensor: for `item()`, `float()`, or an argument such as `alpha`."""
+def replace_operators(read_number: Callable[[DTensor], object], are_equal: Callable[[Tensor, Tensor], bool]) -> None:
+    """For DTensors, from now on. `read_number` serves `item()`, `float()`, and an argument such as `alpha`."""
     handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-    handlers[torch.ops.aten._local_scalar_dense.default] = lambda operator, args, kwargs: read(args[0])
+    handlers[torch.ops.aten._local_scalar_dense.default] = lambda operator, args, kwargs: read_number(*args)
+    handlers[torch.ops.aten.equal.default] = lambda operator, args, kwargs: are_equal(*args)
 
 
 def call_before_redistributing(callback: Callable[[bool], None]) -> None:
@@ -92,14 +93,21 @@ class Block:
         return self._state._modules
 
     @property
+    def owners(self) -> list[nn.Module]:
+        """The modules that have its parameters."""
+        infos = [entry._module_info for entry in self._entries]
+        return list(dict.fromkeys(module for info in infos for module in (info.module, *info.shared_modules)))
+
+    @property
     def parameters(self) -> list[DTensor]:
         """The sharded ones, also while the modules show gathered ones."""
         return [entry.sharded_param for entry in self._entries]
 
     @property
-    def gathered_parameters(self) -> list[Tensor]:
-        """What the modules show during a call. FSDP2 makes them for the first one, and frees only their memory."""
-        return [entry._unsharded_param for entry in self._entries if hasattr(entry, "_unsharded_param")]
+    def gathered_parameters(self) -> list[tuple[DTensor, Tensor]]:
+        """Each sharded one, with what its module shows during a call. There are none before the first call."""
+        made = [entry for entry in self._entries if hasattr(entry, "_unsharded_param")]
+        return [(entry.sharded_param, entry._unsharded_param) for entry in made]
 
     @property
     def compute_dtype(self) -> torch.dtype | None:
@@ -127,6 +135,10 @@ class Block:
                 )
             parts.append(shard.to(device, entry.param_dtype or shard.dtype).view(torch.uint8))
         return torch.cat(parts)
+
+    def await_writes(self) -> None:
+        """Later all-gathers of all blocks, which have a stream of their own, wait for what this stream has written."""
+        self._state._comm_ctx.all_gather_copy_in_stream.wait_stream(self._state._device_handle.current_stream())
 
     # The gradients
 
@@ -175,7 +187,7 @@ class Block:
             self._group._training_state = TrainingState.IDLE
             self._group._all_gather_result = None
             self._group.reshard()
-        for gathered in self.gathered_parameters:
+        for _, gathered in self.gathered_parameters:
             gathered.grad = None
 
     def remove(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,11 +16,13 @@ from torch.distributed.tensor import DTensor
 
 from lightning_shard import compat
 from lightning_shard.comm.channel import Channel
+from lightning_shard.deferred.library_modules import initializers_of
 from lightning_shard.fsdp.choice import ShardDense, choose_blocks
 from lightning_shard.fsdp.internals import Block, blocks_of, leaving_out
 from lightning_shard.tensors.dtensors import from_own_rows, read_own_rows
 
 _SUCCESSOR = "_sharded_successor"  # an attribute of a parameter that a DTensor has replaced
+_NAME = "_retired_name"  # and another
 _FIRST_VALUES = "rank 0's values of a dense block"
 
 Place = tuple[nn.Module, str]  # of a parameter: its module, and its name there
@@ -67,10 +69,14 @@ class BlockSharder:
         parents = [module for module in model.modules() if _has_meta_tensors(module)]
         self._waiting = {part for parent in parents for child in parent.children() for part in child.modules()}
         self._postponed: list[nn.Module] = []
+        self._layers_of = _layers_by_parent(model) if initializers_of(model) else {}
+        self._layers = {layer for layers in self._layers_of.values() for layer in layers}
 
     def on_built(self, module: nn.Module) -> None:
         """A collective. Call it for every module, and for its children first."""
-        self._postponed.append(module)
+        if module in self._layers:
+            return
+        self._postponed += [*self._layers_of.get(module, ()), module]
         if module in self._waiting:
             return
         for built in self._postponed:
@@ -148,6 +154,17 @@ def _count_uses(model: nn.Module) -> Counter[Tensor]:
     return Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
 
 
+def _layers_by_parent(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
+    """The meta layers that a library's initialiser may write to when it is called for their parent."""
+    layers: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+    for name, module in model.named_modules():
+        parent = model.get_submodule(name.rpartition(".")[0])
+        is_layer = module is not model and not list(module.children()) and _has_meta_tensors(module)
+        if is_layer and not isinstance(parent, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+            layers[parent].append(module)
+    return layers
+
+
 def _has_meta_tensors(module: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
 
@@ -166,21 +183,29 @@ def _show_whole_if_meta(block: Block, places: Mapping[Tensor, list[Place]]) -> d
     return wholes
 
 
-def _retire(parameter: Tensor, successor: Tensor, name: str) -> None:
+class _Retired(nn.Parameter):
     """FSDP2 makes new parameters. Code that has kept an old one must not go on using it in silence."""
 
-    def refuse(_: Tensor) -> NoReturn:
+    def refuse(self, user: str) -> NoReturn:
         raise RuntimeError(
-            f"The loss uses a reference to '{name}' from before `shard_dense` replaced that parameter, which would not "
-            "be trained by it. List the blocks in `shard_dense=[...]`, and leave this module out."
+            f"{user} a reference to '{vars(self)[_NAME]}' from before `shard_dense` replaced that parameter. Pass "
+            "optimizers to `fabric.setup`, and call `parameters()` where you need them. Or list the blocks in "
+            "`shard_dense=[...]`, and leave this module out."
         )
 
+    @property
+    def grad(self) -> Any:  # type: ignore[override]
+        self.refuse("An optimizer, or other code that reads gradients, has")
+
+
+def _retire(parameter: Any, successor: Tensor, name: str) -> None:
     vars(successor).update(vars(parameter))  # such as a mark that it takes no weight decay
-    vars(parameter)[_SUCCESSOR] = successor
+    vars(parameter).update({_SUCCESSOR: successor, _NAME: name})
     parameter.grad = None
     parameter.data = parameter.new_empty(0)
+    parameter.__class__ = _Retired
     if parameter.requires_grad:
-        parameter.register_hook(torch.utils.hooks.unserializable_hook(refuse))
+        parameter.register_hook(torch.utils.hooks.unserializable_hook(lambda _: parameter.refuse("The loss uses")))
 
 
 def successor_of(parameter: Tensor) -> DTensor | None:

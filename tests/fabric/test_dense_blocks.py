@@ -110,7 +110,9 @@ def precisions():
 
     fabric = make_fabric(ROW_WISE, BLOCKS, precision="bf16-mixed")
     train(fabric, *set_up(fabric, Language("sgd")), 3, text)
-    assert_same(fabric, plainly(Language("sgd")), 0.02)
+    reference = Language("sgd")
+    reference.loss = torch.autocast("cpu", torch.bfloat16)(reference.loss)
+    assert_same(fabric, plainly(reference), 0.02)
 
     scaler = torch.amp.GradScaler(hardware().device, init_scale=2.0**30, backoff_factor=2.0**-25)
     fabric = make_fabric(ROW_WISE, BLOCKS, plugins=MixedPrecision("16-mixed", hardware().device, scaler))

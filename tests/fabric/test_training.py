@@ -368,6 +368,10 @@ def mistakes():
     with pytest.raises(RankError, match="inside `no_backward_sync`"), fabric.no_backward_sync(model, rank() == 0):
         fabric.backward(model.loss(batch))
     fabric.backward(model.loss(batch))
+    model.head(torch.full((91,), 1.0 + rank())).sum().backward()
+    with pytest.raises(RuntimeError, match="each rank's own"):
+        optimizer.step()
+    fabric.backward(model.loss(batch))
     with mock.patch.dict(optimizer.param_groups[0], lr=0.1 + rank()), pytest.raises(RuntimeError, match="rates"):
         optimizer.step()
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from tests.fabric.loops import ending, make_fabric
 from tests.libraries.parity import assert_sharded, drawer, seeded, tables_in, tables_of
 from tests.models import assert_same, fit, train_plainly
 from tests.whole import calling, gathering
@@ -149,3 +150,24 @@ def from_meta(build):
 @pytest.mark.parametrize("build", [llama, gemma, qwen])
 def test_a_model_on_the_meta_device_is_initialised_as_the_library_would(ranks, build):
     ranks(2).run(from_meta, build)
+
+
+def first_values_of_modernbert(shard_dense):
+    from transformers import ModernBertConfig, ModernBertForMaskedLM
+
+    special = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 24}
+    with torch.device("meta"):
+        model = ModernBertForMaskedLM(ModernBertConfig(vocab_size=VOCABULARY, **sizes, **special))
+    fabric = make_fabric(strategy={"shard_dense": shard_dense})
+    torch.manual_seed(0)
+    fabric.setup(model)
+    return fabric.strategy.full_state_dict()
+
+
+def initialises_children():
+    torch.testing.assert_close(first_values_of_modernbert(True), first_values_of_modernbert(False), atol=0, rtol=0)
+
+
+def test_a_layer_that_its_parent_initialises_gets_the_values_that_it_has_without_blocks(ranks):
+    ranks(2).run(ending, initialises_children)

@@ -68,7 +68,7 @@ class KeyedModule(nn.Module):
         if max_idle_steps is not None:
             max_idle_steps = _whole_number("max_idle_steps", max_idle_steps, 1)
         self.policy = Policy(min_count, eviction, max_idle_steps)
-        self.padding_key = None if padding_key is None else _signed_padding_key(padding_key)
+        self.padding_key = None if padding_key is None else signed_key("padding_key", padding_key)
         self.seed = _whole_number("seed", seed, _INT64_MIN)
         self.sparse = sparse
         self.history = History((buckets,))
@@ -111,6 +111,8 @@ class KeyedModule(nn.Module):
             result = fn(tensor)
             if id(tensor) not in bookkeeping:
                 return result
+            if result.is_cpu and result.is_shared():
+                self.history.clock_tensor.share_memory_()
             if tensor.is_meta:  # or `to_empty` would fill the table with whatever keys that memory held
                 return torch.zeros_like(result, dtype=tensor.dtype)
             if result.dtype != tensor.dtype:  # `Module.type` casts integers too
@@ -221,19 +223,23 @@ class KeyedModule(nn.Module):
 
     def _rows_for_export(self, keys: Tensor) -> tuple[Tensor, Tensor, int]:
         """`_distinct_rows` with a row for each key, since a graph's shapes cannot depend on the keys' values."""
-        flat = keys.flatten()
+        # A graph may get narrower keys than its example had. A cast would be traced away, and this promotion stays.
+        flat = keys.flatten() + torch.zeros(1, dtype=torch.int64, device=keys.device)
         bucket_starts = first_slots(flat, self.history.bucket_counts)
         slots = bucket_starts[:, None] + torch.arange(BUCKET, device=flat.device)  # [keys, BUCKET]
-        is_held = self.last_used[slots] >= self.policy.oldest(self.history.clock)
+        last_used = self.last_used[slots]
+        is_held = last_used > 0
+        if self.max_idle_steps is not None:  # as `Policy.oldest`, by a clock that stays the module's
+            is_held = is_held & (self.history.clock_tensor - last_used.long() <= self.max_idle_steps)
         is_match = is_held & (self.slot_keys[slots] == flat[:, None])
         held = nn.functional.embedding((slots * is_match).sum(1), self.weight)
         initial = initial_rows(self.drawn_pool.to(flat.device), flat, self.seed, self.embedding_dim)
         rows = torch.where(is_match.any(1, keepdim=True), held, initial.to(held.dtype))
 
-        places = torch.arange(1, flat.shape[0] + 1, device=flat.device).view(keys.shape)  # padding comes first
+        places = torch.arange(1, flat.shape[0] + 1, device=flat.device)  # padding comes first
         if self.padding_key is not None:
-            places = places.masked_fill(keys == self.padding_key, 0)
-        return places, nn.functional.pad(rows, (0, 0, 1, 0)), 0
+            places = places.masked_fill(flat == self.padding_key, 0)
+        return places.view(keys.shape), nn.functional.pad(rows, (0, 0, 1, 0)), 0
 
     def extra_repr(self) -> str:
         text = f"{self.capacity}, {self.embedding_dim}, min_count={self.min_count}, eviction={self.eviction!r}"
@@ -319,6 +325,8 @@ class KeyedModule(nn.Module):
     def _restore(self, label: str, entries: Entries, assign: bool) -> None:
         if self.weight.is_meta and not (assign or getattr(entries["weight"], "is_meta", False)):
             warnings.warn(f"{label} is on the meta device, so it loads nothing. Pass `assign=True`.", stacklevel=2)
+        if assign:
+            self.history.unshare_clock()
         restored = self._restored(label, entries)
         for name, source in restored.arrays.items():
             values = as_tensor(source)
@@ -357,8 +365,9 @@ def as_keys(keys: Tensor) -> Tensor:
     return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys.long()
 
 
-def _signed_padding_key(padding_key: object) -> int:
-    key = _whole_number("padding_key", padding_key, _INT64_MIN, (1 << 64) - 1)
+def signed_key(name: str, value: object) -> int:
+    """One key, as `as_keys` would give it. `name` is for the error."""
+    key = _whole_number(name, value, _INT64_MIN, (1 << 64) - 1)
     return key - (1 << 64) if key > _INT64_MAX else key
 
 

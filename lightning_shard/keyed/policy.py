@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,15 +52,43 @@ def oldest_held(clock: int, max_idle_steps: int | None) -> int:
     return 1 if max_idle_steps is None else max(1, clock - max_idle_steps)
 
 
-@dataclass
 class History:
     """What has happened to a table. Pickled modules hold this class and `Policy`, so their names must stay."""
 
-    bucket_counts: tuple[int, ...]  # see Note [Buckets]
-    clock: int = 0  # the optimizer steps that have trained the table
-    tally: Counter[str] = field(default_factory=Counter)  # events on this rank, since it was last read
-    has_warned: bool = False
-    edits: int = 0  # calls of `set_items`
+    def __init__(self, bucket_counts: tuple[int, ...], clock: int = 0) -> None:
+        self.bucket_counts = bucket_counts  # see Note [Buckets]
+        # The clock says which slots hold keys. So an exported graph or a process that shares the slots must share it
+        # too, and it is a tensor, always on CPU, that is written in place.
+        self.clock_tensor = torch.from_numpy(np.array(clock, np.int64))
+        self.tally: Counter[str] = Counter()  # events on this rank, since it was last read
+        self.has_warned = False
+        self.edits = 0  # calls of `set_items`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`torch.multiprocessing` shares every tensor that it pickles, and spawned ranks must each count alone."""
+        state = vars(self) | {"clock": self.clock}
+        if not self.clock_tensor.is_shared():
+            del state["clock_tensor"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "clock_tensor" in state and not state["clock_tensor"].is_cpu:  # `map_location` has moved it
+            del state["clock_tensor"]
+        defaults = History(state["bucket_counts"], state.pop("clock"))  # release 0.2.0 pickled no `edits`
+        vars(self).update(vars(defaults) | state)
+
+    def unshare_clock(self) -> None:
+        """For a table that gets other slots. Whoever shares the earlier ones keeps their clock."""
+        self.clock_tensor = self.clock_tensor.clone()
+
+    @property
+    def clock(self) -> int:
+        """The optimizer steps that have trained the table."""
+        return int(self.clock_tensor.numpy())
+
+    @clock.setter
+    def clock(self, value: int) -> None:
+        self.clock_tensor.numpy()[()] = value  # unlike `fill_`, also if it was made in inference mode
 
     @property
     def version(self) -> int:

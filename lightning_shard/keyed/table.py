@@ -5,9 +5,10 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from copy import deepcopy
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -40,9 +41,9 @@ class KeyedTable(Table):
         self.policy: Policy = self.module.policy
         bookkeeping = {name: getattr(self.module, name) for name in self.policy.layout}
         self._unplaced: dict[str, SavedArray] = dict(bookkeeping)  # the whole arrays, until the table has a place
-        # What the module gets back if it never has one. Rows that were loaded meanwhile are dropped, so keys are too.
-        self._as_found: _ModuleState | None = _ModuleState(bookkeeping, replace(self.history))
         self.history.tally.clear()  # or the ranks would each report the plain module's training
+        # What the module gets back if it never has one. Rows that were loaded meanwhile are dropped, so keys are too.
+        self._as_found: _ModuleState | None = _ModuleState(bookkeeping, deepcopy(self.history))
         self.restored: Restored | None = None  # the latest load, while optimizer state may still follow it
         self.has_pending_keys = False  # a backward pass has looked it up since its last step, on some rank
         self.resets = StateResets()
@@ -77,6 +78,7 @@ class KeyedTable(Table):
 
     def mark(self) -> None:
         super().mark()
+        self.history.unshare_clock()
         self.module._buffers.update(dict.fromkeys(self.policy.layout))  # so that DDP and `to` leave them alone
         self.resets = StateResets()  # or a new run's optimizers would reset the state of those keys again
 
@@ -129,6 +131,29 @@ class KeyedTable(Table):
         if not history.clock:  # a table that was never stepped has no keys
             return {}
         return {name: as_tensor(array) for name, array in unplaced.items()}
+
+    def check_initial_bookkeeping(self, channel: Channel) -> None:
+        """Rank 0's table wins, which would drop the keys that `set_items` gave only to other ranks."""
+        point = f"the keys that were set in table '{self.name}'"
+        if not any(channel.all_gather_int(point, self.history.edits)[1:]):
+            return
+        own = self._unplaced_keys()
+        rank_zeros = channel.broadcast_object(point, own if channel.mesh.rank == 0 else own[:0])
+        lost = 0
+        if self.history.edits and not np.array_equal(own, rank_zeros):
+            lost = int(np.isin(own, rank_zeros, invert=True).sum())
+        for rank, count in enumerate(channel.all_gather_int(point, lost)):
+            if count:
+                raise RuntimeError(
+                    f"Keyed table '{self.name}' is sharded from rank 0's copy, which lacks {count:,} keys of rank "
+                    f"{rank}'s. To give each rank's own keys to `set_items`, call it in `on_fit_start`."
+                )
+
+    def _unplaced_keys(self) -> np.ndarray:
+        if not self.history.clock or getattr(self._unplaced["last_used"], "is_meta", False):
+            return np.empty(0, np.int64)
+        is_held = as_tensor(self._unplaced["last_used"]) >= self.policy.oldest(self.history.clock)
+        return as_tensor(self._unplaced["slot_keys"])[is_held].cpu().numpy()
 
     def check_shape(self, saved: torch.Size) -> None:
         if tuple(saved[1:]) != (self.cols,):

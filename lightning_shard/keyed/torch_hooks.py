@@ -36,6 +36,11 @@ def watch(module: PlainModule) -> None:
         _register_hooks()
 
 
+def is_keyed_weight(tensor: torch.Tensor) -> bool:
+    with _lock:
+        return any(module._parameters.get("weight") is tensor for module in _modules)
+
+
 @cache
 def _register_hooks() -> None:
     register_optimizer_step_pre_hook(_before_any_step)

@@ -75,6 +75,8 @@ def _place_first(
     unloaded = [table for table in targets if table.source is None]
     with channel.raising_on_all("the tables' initial values"):
         sharded.prepare_placing()
+    for table in unloaded:
+        table.check_initial_bookkeeping(channel)
     recipes = rank_zeros_recipes(sharded, unloaded)
     with channel.raising_on_all("the tables to be allocated"):
         stores = build_stores(targets, channel.mesh, directory, find_steppings(targets, plan, adapters))

@@ -292,6 +292,9 @@ class Table:
     def fill_bookkeeping(self) -> None:
         """Fill those arrays from the values that were loaded before the table had a place."""
 
+    def check_initial_bookkeeping(self, channel: Channel) -> None:
+        """A collective, if nothing was loaded. It may raise on all ranks, while the module is still as it was."""
+
     def take_initial_bookkeeping(self, channel: Channel) -> Mapping[str, Tensor]:
         """A collective, if nothing was loaded. The whole arrays, of which rank 0's are to be spread over the shards."""
         return {}

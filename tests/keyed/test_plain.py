@@ -10,6 +10,7 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import lightning as L
 import pytest
@@ -508,3 +509,10 @@ def test_bookkeeping_takes_at_most_24_bytes_a_slot():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()
+
+
+def test_a_copy_or_a_spawned_rank_has_a_clock_of_its_own():
+    table = KeyedEmbedding(32, 2)
+    copies = [pickle.loads(ForkingPickler.dumps(table.history)), copy.deepcopy(table.share_memory()).history]
+    table.set_items(torch.tensor([1]), torch.ones(1, 2))
+    assert [history.clock for history in (table.history, *copies)] == [1, 0, 0]

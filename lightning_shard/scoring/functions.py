@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Set as AbstractSet
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +13,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lightning_shard import compat
 from lightning_shard.keyed.base import KeyedModule
+from lightning_shard.keyed.torch_hooks import is_keyed_weight
 from lightning_shard.lookup.pending import plain
 from lightning_shard.lookup.regions import unobserved
 from lightning_shard.scoring import losses, reductions
 from lightning_shard.scoring.handlers import product_of
-from lightning_shard.scoring.keys import top_keys
+from lightning_shard.scoring.keys import Excluded, top_keys
 from lightning_shard.scoring.product import Product, whole
 from lightning_shard.scoring.tensor import Scores, real
 from lightning_shard.weight.lazy import unwrap
@@ -53,6 +56,7 @@ def cross_entropy(
         raise ValueError(f"reduction must be one of {', '.join(losses.REDUCTIONS)}, not {reduction!r}.")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing!r}.")
+    _check_queries(queries)
     with _product(queries, table, bias) as product:
         _check_targets(product, targets)
         loss = losses.cross_entropy(
@@ -72,7 +76,7 @@ def top_k(
     k: int,
     *,
     bias: Tensor | None = None,
-    exclude: Tensor | Sequence[Sequence[int] | Tensor] | None = None,
+    exclude: Tensor | Collection[Collection[int] | Tensor] | Collection[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The `k` best rows for each query, by `queries @ table.weight.T + bias`. Ties go to the lower id.
 
@@ -81,27 +85,51 @@ def top_k(
         table: An `nn.Embedding` or a keyed table, sharded or not, or a matrix such as a weight.
         k: How many rows to give. A keyed table that holds fewer keys gives them all.
         bias: [rows], added to every query's scores.
-        exclude: Ids whose scores become minus infinity: [..., any] padded with negative numbers, a list of ids for
-            each query, or a mask of [..., rows]. For a keyed table they are keys, of which none is padding.
+        exclude: Ids whose scores become minus infinity: [..., any] padded with negative numbers, a list or set of ids
+            for each query, or a mask of [..., rows]. For a keyed table they are keys, of which none is padding.
 
     Returns:
         The scores and the ids or keys, each [..., k], best first.
     """
+    if torch.compiler.is_exporting():
+        raise RuntimeError(
+            "`top_k` cannot be exported. Export the module that makes the queries, and call it on those."
+        )
+    _check_queries(queries)
+    excluded = None if exclude is None else _by_query(exclude, queries)
     if isinstance(table, KeyedModule):
         queries = real(queries).clone()  # ordinary, also if it is the result of a lookup
         if bias is not None:
             raise ValueError("A keyed table takes no `bias`, since its keys have no order. Make it one more column.")
         _check_k(k, table.capacity, "the capacity of this keyed table")
         _check_shapes(type(table).__name__, queries, table.weight, None)
-        return top_keys(queries, table, k, exclude)
+        return top_keys(queries, table, k, excluded)
 
     with _product(queries, table, bias) as product:
         _check_k(k, product.num_rows, f"the rows of table '{product.name}'")
-        if exclude is not None:
-            product = product.mask_per_query(_excluded_ids(product, exclude), -torch.inf)
+        if excluded is not None:
+            product = product.mask_per_query(_excluded_ids(product, excluded), -torch.inf)
         scores, ids = reductions.top_scores(product.flat(), k)
     shape = (*product.query_shape, k)
     return scores.view(shape), ids.view(shape)
+
+
+def _check_queries(queries: object) -> None:
+    if not isinstance(queries, Tensor):
+        raise TypeError(f"queries must be a tensor, not {type(queries).__name__}. Convert them with `torch.as_tensor`.")
+
+
+def _by_query(exclude: Tensor | Collection[Any], queries: Tensor) -> Excluded:
+    """`exclude` as a tensor, or as a sequence of ids for each query."""
+    if isinstance(exclude, Tensor):
+        return exclude
+    items = list(exclude)
+    is_id = [isinstance(item, int) or getattr(item, "ndim", None) == 0 for item in items]
+    if queries.dim() == 1 and all(is_id):
+        return [items]
+    if any(is_id):
+        raise ValueError(f"exclude needs a list for each of the {tuple(queries.shape[:-1])} queries, not a flat one.")
+    return [list(ids) if isinstance(ids, AbstractSet) else ids for ids in items]
 
 
 def _check_k(k: object, most: int, what: str) -> None:
@@ -121,7 +149,7 @@ def _check_targets(product: Product, targets: object) -> None:
     )
 
 
-def _excluded_ids(product: Product, exclude: Tensor | Sequence[Sequence[int] | Tensor]) -> Tensor:
+def _excluded_ids(product: Product, exclude: Excluded) -> Tensor:
     """Any form of `top_k`'s `exclude`, as ids of shape [..., any] that are padded with -1."""
     query_shape = product.query_shape
     device = product.queries.device
@@ -183,6 +211,11 @@ def _weight_of(table: nn.Module | Tensor, bias: Tensor | None) -> Tensor:
     weight = getattr(table, "weight", table)
     if not isinstance(weight, Tensor) or weight.dim() != 2:
         raise TypeError(f"table must be an nn.Embedding or a matrix, not {type(table).__name__}.")
+    if is_keyed_weight(weight):
+        raise TypeError(
+            "A keyed table's `weight` has a row for each slot, not for each key. Pass the module itself to `top_k`, "
+            "or score the rows that `items()` gives."
+        )
     if bias is None and isinstance(table, nn.Linear) and table.bias is not None:
         raise ValueError("This Linear's bias would be left out. Pass it as `bias`, or pass the `weight` as the table.")
     return weight

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_shard import compat
 from lightning_shard.comm import wire
-from lightning_shard.keyed.base import KeyedModule, as_keys
+from lightning_shard.keyed.base import KeyedModule, as_keys, signed_key
 from lightning_shard.keyed.sharded import ShardedKeyed
 from lightning_shard.keyed.table import KeyedTable
 from lightning_shard.lookup import regions
@@ -74,7 +74,7 @@ def _masks(exclude: Excluded | None, query_shape: torch.Size, device: torch.devi
         keys = as_keys(plain(exclude)).to(device).flatten()
         lengths = nothing.new_full((count,), exclude.shape[-1])
     elif not isinstance(exclude, Tensor) and len(exclude) == count:
-        by_query = [as_keys(torch.as_tensor(own, device=device)).flatten() if len(own) else nothing for own in exclude]
+        by_query = [_keys_of(own, device) if len(own) else nothing for own in exclude]
         keys = torch.cat([nothing, *by_query])
         lengths = nothing.new_tensor([len(own) for own in by_query])
     else:
@@ -82,6 +82,13 @@ def _masks(exclude: Excluded | None, query_shape: torch.Size, device: torch.devi
     queries = torch.repeat_interleave(lengths, output_size=len(keys))
     values = torch.full_like(keys, -torch.inf, dtype=torch.float64)
     return TileMasks(nothing, values[:0], keys, queries, values)
+
+
+def _keys_of(own: Sequence[int] | Tensor, device: torch.device) -> Tensor:
+    """One query's excluded keys."""
+    if isinstance(own, list | tuple):  # torch takes no number from 2**63 on
+        own = [signed_key("An excluded key", key) if isinstance(key, int) else key for key in own]
+    return as_keys(torch.as_tensor(own, device=device)).flatten()
 
 
 def _score_here(module: KeyedModule, queries: Queries, k: int) -> tuple[Tensor, Tensor]:

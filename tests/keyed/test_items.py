@@ -173,6 +173,29 @@ def test_also_in_configure_model_and_after_the_run(ranks):
     ranks(2).run(sets_items_elsewhere)
 
 
+def sets_items_before_sharding():
+    def fit_with(keys):
+        def set_keys(module):
+            module.user.set_items(keys, torch.ones(len(keys), 6))
+
+        model = Keyed(capacity=1024)
+        fit(model, PLANS["row_wise"], 1, keyed_batch, callbacks=[calling(setup=set_keys)])
+        return as_dict(model.user).keys()
+
+    keys = torch.arange(9000, 9010)
+    for given_to_rank_1 in (keys[:0], keys.flip(0)[:4]):
+        assert fit_with(given_to_rank_1 if rank() else keys) >= set(keys.tolist())
+    model = Keyed(capacity=1024)
+    model.user.set_items(keys[rank() :: 2], torch.ones(5, 6))
+    with pytest.raises(RuntimeError, match=r"lacks 5 keys of rank 1's.*`on_fit_start`"):
+        fit(model, PLANS["row_wise"], 1, keyed_batch)
+    assert as_dict(model.user).keys() == set(keys[rank() :: 2].tolist())
+
+
+def test_keys_that_rank_0_lacks_at_sharding_are_an_error_on_every_rank(ranks):
+    ranks(2).run(sets_items_before_sharding)
+
+
 # top_k
 
 
@@ -215,6 +238,36 @@ def test_no_empty_or_forgotten_slot_is_returned():
             top_k(torch.ones(2, 2), table, **options)
 
 
+@pytest.mark.parametrize("is_keyed", [True, False])
+def test_exclude_takes_sets_and_a_flat_list_for_one_query(is_keyed):
+    table = rows = torch.arange(4.0)[:, None]
+    if is_keyed:
+        table = KeyedEmbedding(32, 1)
+        table.set_items(torch.arange(4), rows)
+    assert top_k(torch.ones(2, 1), table, 1, exclude=[{3, 2}, set()])[1].tolist() == [[1], [3]]
+    for exclude, best in [([3], 2), ([3, 2], 1), ({3, 2}, 1), ([[3]], 2), ([], 3), ([torch.tensor(3)], 2)]:
+        assert top_k(torch.ones(1), table, 1, exclude=exclude)[1].tolist() == [best]
+    with pytest.raises(ValueError, match=r"each of the \(2,\) queries"):
+        top_k(torch.ones(2, 1), table, 1, exclude=[3, 2])
+    with pytest.raises(TypeError, match="queries must be a tensor, not ndarray"):
+        top_k(torch.ones(2, 1).numpy(), table, 1)
+
+
+def test_an_unsigned_key_can_be_excluded():
+    table = KeyedEmbedding(32, 1)
+    table.set_items(torch.tensor([2**63 + 5, 1], dtype=torch.uint64), torch.tensor([[2.0], [1.0]]))
+    assert top_k(torch.ones(1, 1), table, 1, exclude=[[2**63 + 5, -3]])[1].tolist() == [[1]]
+
+
+def refuses_slots(table):
+    with pytest.raises(TypeError, match="Pass the module itself"):
+        top_k(torch.ones(1, 6), table.weight, 1)
+
+
+def test_a_keyed_weight_is_refused_since_its_rows_are_slots():
+    refuses_slots(KeyedEmbedding(32, 6))
+
+
 def retrieval_loss(model, batch):
     scores, _ = top_k(model.user(batch["user"]), model.item, 3, exclude=batch["item"])
     return scores.sum() / 50
@@ -226,6 +279,7 @@ def retrieves(names):
             make = partial(Keyed, extra=retrieval_loss, max_idle_steps=2)
             model, reference = make(), train_plainly(make(), 5, keyed_batch)
             assert_same(fit(model, PLANS[name], 5, keyed_batch), reference)
+            refuses_slots(model.item)
             queries = torch.randn(3 * rank(), 6)
             exclude = [reference.item.items()[0][:50]] * len(queries)
             with torch.no_grad():
@@ -304,3 +358,19 @@ def test_an_exported_module_gives_the_same_scores_for_any_batch(tmp_path, quanti
         for size in (1, 2, 40):
             inputs = request(size, 3)
             assert_close(graph(*inputs), model(*inputs), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("make", [KeyedEmbedding, KeyedEmbeddingBag])
+def test_a_graph_takes_narrower_keys_than_its_example(make):
+    table, keys = make(4096, 4, padding_key=2**32 + 1), torch.arange(-50, 50).view(50, 2)
+    table.set_items(keys[:40].flatten(), torch.randn(80, 4))
+    assert_close(torch.export.export(table, (keys,)).module()(keys.int()), table(keys))
+
+
+def test_top_k_says_that_it_cannot_be_exported():
+    class Retriever(Served):
+        def forward(self, queries):
+            return top_k(queries, self.user, 1)
+
+    with pytest.raises(RuntimeError, match="`top_k` cannot be exported"):
+        torch.export.export(Retriever(), (torch.ones(2, 6),), strict=False)

@@ -320,3 +320,13 @@ def test_a_module_that_was_traced_or_exported_still_predicts_and_is_cast(tied, h
     torch.testing.assert_close(graph.cpu()(ids), expected)
     torch.testing.assert_close(tied.double()(ids), expected.double(), atol=1e-4, rtol=0)
     assert type(tied.item.weight) is QuantizedWeight and tied.out.weight is tied.item.weight
+
+
+def test_a_quantized_bag_with_max_norm_and_padding_exports_for_any_batch(tmp_path):
+    model = nn.Sequential(nn.EmbeddingBag(20, 8, max_norm=1.0, padding_idx=3))
+    torch.save({"state_dict": model.state_dict()}, tmp_path / "a.ckpt")
+    consolidate(tmp_path / "a.ckpt", tmp_path / "a.safetensors", "int8", tables=["0"])
+    load_quantized(model, tmp_path / "a.safetensors")
+    ids = torch.arange(90).view(30, 3) % 20
+    program = torch.export.export(model, (ids[:4],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    torch.testing.assert_close(program.module()(ids), model(ids))

@@ -12,7 +12,7 @@ _SOURCE = "a checkpoint directory or file, at a path or an fsspec URL"
 
 
 def add_commands(commands: argparse._SubParsersAction) -> None:
-    inspect = commands.add_parser("inspect", help="show a checkpoint's tables, plan, step and size")
+    inspect = commands.add_parser("inspect", help="show a checkpoint's tables, plan, step and size, or changed rows")
     inspect.add_argument("directory", help="a path or an fsspec URL")
     inspect.add_argument("--verify", action="store_true", help="read all the data and check its checksums")
     inspect.set_defaults(run=_inspect)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,15 +11,13 @@ from torch import Tensor, nn
 
 from lightning_shard.checkpoint import files
 from lightning_shard.checkpoint.files import Location, StorageOptions
-from lightning_shard.checkpoint.format import CheckpointError
 from lightning_shard.checkpoint.mismatches import listed
 from lightning_shard.keyed.base import KeyedModule
-from lightning_shard.keyed.entries import HISTORY, SETTINGS, read_history
+from lightning_shard.keyed.entries import SETTINGS
 from lightning_shard.keyed.settings import Settings
 from lightning_shard.nn.model import ShardedModel
-from lightning_shard.serving.changes_file import FORMAT, IDS, ROWS, settings_keys
+from lightning_shard.serving.changes_file import IDS, ROWS, read_changes, settings_keys
 from lightning_shard.serving.fingerprints import fingerprint, form_of, remember, values_of
-from lightning_shard.serving.quantized_file import checksum
 from lightning_shard.serving.quantized_weight import QuantizedWeight
 from lightning_shard.store.kernels.stock import write_rows
 
@@ -38,46 +36,38 @@ def apply_changes(module: nn.Module, file: Location, *, storage_options: Storage
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"apply_changes needs a module that has been built, not {module!r}.")
-    if ShardedModel.of(module) is not None:
+    if any(ShardedModel.of(part) is not None for part in module.modules()):
         raise ValueError("This module's tables are sharded. Apply changes to a module that was loaded for serving.")
-    index, stored = _read(file, storage_options)
-    entries = index["tensors"]
+    index, stored = read_changes(file, storage_options)
+    entries = {_uncompiled(key): entry for key, entry in index["tensors"].items()}
+    settings = {_uncompiled(key): entry for key, entry in index["settings"].items()}
     state = module.state_dict(keep_vars=True)
     left_out = set(settings_keys(state))
-    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and key not in left_out}
-    keyed = {
-        name: table for name, table in module.named_modules(remove_duplicate=False) if isinstance(table, KeyedModule)
+    tensors = {
+        _uncompiled(key): value for key, value in state.items() if isinstance(value, Tensor) and key not in left_out
     }
 
+    for name, table in module.named_modules(remove_duplicate=False):
+        if isinstance(table, KeyedModule):
+            prefix = _uncompiled(f"{name}.") if name else ""
+            _check_slots(table, prefix, entries, file)
+            _check_settings(table, prefix, settings, file)
     _check_fit(tensors, entries, f"{file} does not fit this {type(module).__name__}")
-    _check_settings(keyed, index["settings"], file)
-    _check_order(tensors, entries, file)
+    _check_order(module, tensors, entries, file)
 
-    changed = {key: tensors[key] for key, entry in entries.items() if entry["stored_as"] is not None}
     with torch.inference_mode():  # in which any tensor can be written, also one that was made in that mode
-        for key, tensor in changed.items():
-            _write(values_of(tensor), stored, entries[key]["stored_as"])
-    for key, tensor in changed.items():
+        for key, tensor in tensors.items():
+            if entries[key]["stored_as"] is not None:
+                _write(values_of(tensor), stored, entries[key]["stored_as"])
+    _load_own_state(module, state)
+    for key, tensor in tensors.items():
         values = values_of(tensor)
         remember(values, entries[key]["after"][form_of(values)])
-    _hand_over_copies(module, keyed, changed, tensors)
 
 
-def _read(file: Location, storage_options: StorageOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The index and the tensors, checked against their checksum."""
-    loaded = {} if files.is_directory(file, storage_options) else files.load_file(file, True, storage_options)
-    if files.CHANGES not in loaded:
-        raise ValueError(f"{file} holds no changes. Make a file that does with `export_changes`.")
-    with files.naming_errors(f"read the index of {file}"):
-        index = json.loads(loaded[files.CHANGES])
-        if index["format"] > FORMAT:
-            raise CheckpointError(
-                f"{file} has format version {index['format']}, and this lightning-shard reads up to {FORMAT}. "
-                "Upgrade it."
-            )
-        if index.pop("checksum") != checksum(loaded["state_dict"], index):
-            raise CheckpointError(f"{file} is damaged: its checksum is wrong.")
-    return index, loaded["state_dict"]
+def _uncompiled(key: str) -> str:
+    """Without the level that `torch.compile` adds."""
+    return key.replace("_orig_mod.", "")
 
 
 def _check_fit(tensors: Mapping[str, Tensor], entries: _Entries, heading: str) -> None:
@@ -95,6 +85,8 @@ def _check_fit(tensors: Mapping[str, Tensor], entries: _Entries, heading: str) -
             problem = "is on the meta device. Load the module in full first"
         elif form_of(values_of(tensor)) not in entry["before"]:
             problem = f"is {tensor.dtype} in the module, and of another kind in the file"
+        elif entry["stored_as"] is not None and _is_expanded(values_of(tensor)):
+            problem = "is expanded, so its elements share memory and cannot be written. Give the module a `clone()`"
         else:
             continue
         raise ValueError(f"{heading}: '{key}' {problem}.")
@@ -104,21 +96,40 @@ def _kind(bits: int | None) -> str:
     return "floats" if bits is None else f"int{bits} rows"
 
 
-def _check_settings(keyed: Mapping[str, KeyedModule], settings: Mapping[str, list[int]], file: Location) -> None:
-    for name, table in keyed.items():
-        key = f"{name}.{SETTINGS}" if name else SETTINGS
-        if key not in settings:  # release 0.2.0 saved none
-            continue
-        saved = Settings.from_entry(torch.tensor(settings[key], device="cpu"))
-        table.saved_settings().check_initial_rows(saved, f"Table '{name}'", key)
-        if saved.max_idle_steps != table.max_idle_steps:
-            raise ValueError(
-                f"Table '{name}' has max_idle_steps={table.max_idle_steps} and {file} has {saved.max_idle_steps}, so "
-                "they would hold other keys. Build the module with that value."
-            )
+def _is_expanded(values: Tensor) -> bool:
+    return any(size > 1 and stride == 0 for size, stride in zip(values.shape, values.stride(), strict=True))
 
 
-def _check_order(tensors: Mapping[str, Tensor], entries: _Entries, file: Location) -> None:
+def _check_slots(table: KeyedModule, prefix: str, entries: _Entries, file: Location) -> None:
+    """A full load adapts to another `capacity` or `min_count`. Changes are by slot, and cannot."""
+    if prefix + "slot_keys" not in entries:  # `_check_fit` reports that
+        return
+    (capacity,) = entries[prefix + "slot_keys"]["shape"]
+    has_candidates = prefix + "candidate_keys" in entries
+    if capacity != table.capacity:
+        problem = f"capacity={table.capacity} and {file} has {capacity}"
+    elif has_candidates != (table.min_count > 1):
+        problem = f"min_count={table.min_count} and {file} has {'more' if has_candidates else 1}"
+    else:
+        return
+    raise ValueError(f"Table '{prefix[:-1]}' has {problem}. To apply changes, build the module as it was trained.")
+
+
+def _check_settings(table: KeyedModule, prefix: str, settings: Mapping[str, list[int]], file: Location) -> None:
+    key = prefix + SETTINGS
+    if key not in settings:  # release 0.2.0 saved none
+        return
+    label = f"Table '{prefix[:-1]}'"
+    saved = Settings.from_entry(torch.tensor(settings[key], device="cpu"))
+    table.saved_settings().check_initial_rows(saved, label, key)
+    if saved.max_idle_steps != table.max_idle_steps:
+        raise ValueError(
+            f"{label} has max_idle_steps={table.max_idle_steps} and {file} has {saved.max_idle_steps}, so they would "
+            "hold other keys. Build the module with that value."
+        )
+
+
+def _check_order(module: nn.Module, tensors: Mapping[str, Tensor], entries: _Entries, file: Location) -> None:
     present = {key: (form_of(values_of(tensor)), fingerprint(values_of(tensor))) for key, tensor in tensors.items()}
 
     def differing_from(end: str) -> list[str]:
@@ -129,10 +140,23 @@ def _check_order(tensors: Mapping[str, Tensor], entries: _Entries, file: Locatio
         return
     if not differing_from("after"):
         raise ValueError(f"{file} has been applied already: the module has the weights that it leads to.")
+    renormalised = _renormalised_weights(module)
+    if all(id(tensors[key]) in renormalised for key in differing):
+        raise ValueError(
+            f"{file} starts from other values of {listed(differing)} than the module has. It is out of order, or "
+            "lookups have rewritten rows, as they do under `max_norm`. Serve such a table quantized, or load in full."
+        )
     raise ValueError(
         f"{file} is out of order, or for another run: it starts from other values of {listed(differing)} than the "
         "module has. Apply the earlier files first, or load the module in full."
     )
+
+
+def _renormalised_weights(module: nn.Module) -> set[int]:
+    """The ids of those that a lookup writes to."""
+    tables = [table for table in module.modules() if isinstance(table, nn.Embedding | nn.EmbeddingBag)]
+    weights = [table.weight for table in tables if table.max_norm is not None]
+    return {id(weight) for weight in weights if not isinstance(weight, QuantizedWeight)}
 
 
 def _write(values: Tensor, stored: Mapping[str, Tensor], name: str) -> None:
@@ -152,18 +176,11 @@ def _write(values: Tensor, stored: Mapping[str, Tensor], name: str) -> None:
     torch.autograd.graph.increment_version(values)
 
 
-def _hand_over_copies(
-    module: nn.Module, keyed: Mapping[str, KeyedModule], changed: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
-) -> None:
-    """Some entries of a state dict are not the module's own memory, such as a keyed table's clock and extra state."""
-    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
-    copies = {key: tensor for key, tensor in changed.items() if id(tensor) not in own}
-    for name, table in keyed.items():
-        keys = {entry: f"{name}.{entry}" if name else entry for entry in HISTORY}
-        history = read_history({entry: tensors[key] for entry, key in keys.items()})
-        table.history.clock = history.clock
-        table.history.bucket_counts = history.bucket_counts
-        for key in keys.values():
-            copies.pop(key, None)
-    if copies:
-        module.load_state_dict(copies, strict=False)
+def _load_own_state(module: nn.Module, state: Mapping[str, object]) -> None:
+    """Run the load hooks, and hand over the entries that are copies, such as a keyed table's clock and extra state.
+
+    The others cost nothing, since torch skips a copy of a tensor to itself.
+    """
+    has_inference_tensors = any(values_of(own).is_inference() for own in (*module.parameters(), *module.buffers()))
+    with torch.inference_mode() if has_inference_tensors else nullcontext():
+        module.load_state_dict(state, strict=False)

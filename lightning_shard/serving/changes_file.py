@@ -1,4 +1,4 @@
-"""Writing what differs between two checkpoints. docs/files.md describes the file, which is stored data."""
+"""Writing and reading what differs between two checkpoints. docs/files.md describes the file, which is stored data."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from lightning_shard.serving.safetensors_writer import (
     BLOCK_BYTES,
     bytes_of,
     check_storable,
+    flat_bytes,
     read_block,
     write_safetensors,
 )
@@ -88,6 +89,23 @@ def export_changes(
             write_safetensors(stored, {files.CHANGES: json.dumps(index)}, staged)
         except OSError as error:
             raise CheckpointError(f"Cannot write {file}; check the free space. {error}") from error
+
+
+def read_changes(file: Location, storage_options: StorageOptions) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The index and the tensors, checked against their checksum."""
+    loaded = {} if files.is_directory(file, storage_options) else files.load_file(file, True, storage_options)
+    if files.CHANGES not in loaded:
+        raise ValueError(f"{file} holds no changes. Make a file that does with `export_changes`.")
+    with files.naming_errors(f"read the index of {file}"):
+        index = json.loads(loaded[files.CHANGES])
+        if index["format"] > FORMAT:
+            raise CheckpointError(
+                f"{file} has format version {index['format']}, and this lightning-shard reads up to {FORMAT}. "
+                "Upgrade it."
+            )
+        if index.pop("checksum") != checksum(loaded["state_dict"], index):
+            raise CheckpointError(f"{file} is damaged: its checksum is wrong.")
+    return index, loaded["state_dict"]
 
 
 def settings_keys(state: Mapping[str, object]) -> list[str]:
@@ -193,8 +211,8 @@ class _Changes:
 def _differing_rows(old: Tensor, new: Tensor) -> Tensor:
     """By their bits, so that a NaN equals itself and the sign of a zero counts."""
     dtype = torch.promote_types(old.dtype, new.dtype) if old.dtype != new.dtype else new.dtype
-    width = new.shape[1:].numel()
-    first, second = (block.to(dtype).reshape(len(block), width).view(torch.uint8) for block in (old, new))
+    shape = (len(new), new.shape[1:].numel() * dtype.itemsize)
+    first, second = (flat_bytes(block.to(dtype)).view(shape) for block in (old, new))
     return (first != second).any(1).nonzero().squeeze(1)
 
 

@@ -1,13 +1,18 @@
 """Hashes that show which state a serving module is in.
 
-Hashing a table reads all of it. So a large tensor's hash is remembered for as long as torch counts no write to it.
+Hashing a table reads all of it. So a large tensor's hash is remembered for as long as torch counts no write to it,
+and no optimizer steps it.
 """
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_shard import compat
@@ -65,7 +70,23 @@ def fingerprint(values: Tensor) -> str:
 
 def remember(values: Tensor, known: str) -> None:
     if _is_worth_remembering(values):
+        _watch_optimizers()
         _remembered[values] = _identity(values), known
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_forget_stepped)
+
+
+@torch.compiler.disable
+def _forget_stepped(optimizer: Optimizer, *_: object) -> None:
+    """Torch does not count the writes of a fused optimizer."""
+    if not _remembered:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            _remembered.pop(parameter, None)
 
 
 def remember_all(module: nn.Module) -> None:

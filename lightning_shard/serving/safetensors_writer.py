@@ -64,6 +64,11 @@ def read_block(tensor: Tensor | StoredTensor, rows: range) -> Tensor:
     return tensor.load_flat(range(rows.start * width, rows.stop * width)).view(len(rows), *tensor.shape[1:])
 
 
-def bytes_of(block: Tensor) -> memoryview:
+def flat_bytes(block: Tensor) -> Tensor:
+    """A contiguous tensor may have any stride in a dimension of size 1, which `view` would refuse."""
     flat = block.resolve_conj().contiguous().as_strided((block.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    return flat.view(torch.uint8)
+
+
+def bytes_of(block: Tensor) -> memoryview:
+    return flat_bytes(block).numpy().data

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import random
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +26,7 @@ from lightning_shard import (
 )
 from lightning_shard.serving import changes_file, fingerprints
 from lightning_shard.serving.fingerprints import values_of
+from lightning_shard.serving.safetensors_writer import flat_bytes
 from tests.keyed.models import as_dict, crowded
 from tests.legs import leg
 from tests.models import everywhere
@@ -59,7 +61,7 @@ def loaded(checkpoint, quantize=None):
 
 def bits_of(module):
     tensors = {key: value for key, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
-    return {key: values_of(value).reshape(-1).view(torch.uint8).tolist() for key, value in tensors.items()}
+    return {key: flat_bytes(values_of(value)).tolist() for key, value in tensors.items()}
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
@@ -239,6 +241,101 @@ def test_checkpoints_that_changes_cannot_bridge_are_refused_and_the_earlier_file
         export_changes(first, first, tmp_path / "c.ckpt")
     assert file.read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.ckpt", "b.ckpt", "c.safetensors"]
+
+
+def changes_between(before, after, folder, **options):
+    files = saved_as(before, folder / "a.ckpt"), saved_as(after, folder / "b.ckpt")
+    export_changes(*files, folder / "c.safetensors", **options)
+    return folder / "c.safetensors"
+
+
+def forgetful(steps, capacity=64, **options):
+    """Its later steps forget keys, which stay in their slots."""
+    model = nn.Sequential(KeyedEmbedding(capacity, 2, max_idle_steps=2, **options))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    for key in range(steps):
+        optimizer.zero_grad()
+        model(torch.tensor([key if key < 4 else 9])).sum().backward()
+        optimizer.step()
+    return model.eval()
+
+
+@pytest.mark.parametrize(("quantize", "strict"), [(None, False), (None, True), ("int8", False)])
+def test_an_exported_graph_follows_the_changes_and_that_of_a_copy_does_not(tmp_path, quantize, strict):
+    server, later, keys = forgetful(4), forgetful(6), torch.arange(10)
+    options = {"quantize": quantize, "tables": quantize and ["0"]}
+    file = changes_between(server, later, tmp_path, **options)
+    if quantize:
+        for name, module in (("a", server), ("b", later)):
+            consolidate(tmp_path / f"{name}.ckpt", tmp_path / f"{name}.safetensors", **options)
+            load_quantized(module, tmp_path / f"{name}.safetensors")
+    earlier = server(keys)
+    graph, snapshot = (torch.export.export(own, (keys,), strict=strict) for own in (server, copy.deepcopy(server)))
+    apply_changes(server, file)
+    assert torch.equal(graph.module()(keys), later(keys))
+    assert torch.equal(snapshot.module()(keys), earlier)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_shares_the_memory_sees_the_changes(tmp_path):
+    server, later = forgetful(4).share_memory(), forgetful(6)
+    file = changes_between(server, later, tmp_path)
+    worker = multiprocessing.get_context("fork").Process(target=apply_changes, args=(server, file), daemon=True)
+    worker.start()
+    worker.join(60)
+    assert bits_of(server) == bits_of(later)
+
+
+def test_a_compiled_module_takes_changes(tmp_path):
+    server, later = forgetful(4), forgetful(6)
+    apply_changes(torch.compile(server, backend="eager"), changes_between(server, later, tmp_path))
+    assert bits_of(server) == bits_of(later)
+
+
+def test_the_setting_that_keeps_changes_out_is_named(tmp_path):
+    file = changes_between(forgetful(4), forgetful(6), tmp_path)
+    refused(forgetful(0, capacity=128), file, ValueError, "capacity=128 and .* has 64")
+    refused(forgetful(0, min_count=2), file, ValueError, "min_count=2 and .* has 1")
+    server = nn.Embedding(10, 4, max_norm=0.01)
+    file = changes_between(server, nn.Embedding(10, 4), tmp_path)
+    server(torch.arange(4))
+    refused(server, file, ValueError, "`max_norm`")
+
+
+def test_a_step_of_a_fused_optimizer_is_noticed(tmp_path):
+    server = nn.Embedding(1 << 15, 8)
+    file = changes_between(server, nn.Embedding(1 << 15, 8), tmp_path)
+    fingerprints.remember_all(server)
+    server(torch.tensor([77])).sum().backward()
+    torch.optim.SGD(server.parameters(), lr=0.1, fused=True).step()
+    with pytest.raises(ValueError, match="out of order"):
+        apply_changes(server, file)
+
+
+def test_load_hooks_derive_their_values_again(tmp_path):
+    server, later = nn.Linear(2, 2), nn.Linear(2, 2)
+    server.register_load_state_dict_post_hook(lambda module, _: setattr(module, "doubled", module.weight.detach() * 2))
+    apply_changes(server, changes_between(server, later, tmp_path))
+    assert torch.equal(server.doubled, later.weight * 2) and not server.doubled.is_inference()
+
+
+def test_a_transposed_column_is_patched_and_an_expanded_buffer_is_refused(tmp_path):
+    server, later = nn.Linear(2, 2), nn.Linear(2, 2)
+    for module in (server, later):
+        module.register_buffer("column", torch.randn(1, 6).T)
+        module.register_buffer("constant", torch.ones(1, 3).expand(4, 3))
+    apply_changes(server, changes_between(server, later, tmp_path))
+    assert torch.equal(server.column, later.column)
+
+    later.reset_parameters()
+    later.constant = torch.zeros(4, 3)
+    refused(server, changes_between(server, later, tmp_path), ValueError, "'constant' is expanded")
+
+
+def test_inspect_counts_the_changed_rows(capsys):
+    cli.main(["inspect", str(FIXTURE)])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"item.weight 1 of 6 rows torch.float32", "user.weight 2 of 64 rows torch.float32"} <= set(lines)
 
 
 def fixture_model(day):

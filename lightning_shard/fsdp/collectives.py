@@ -175,7 +175,7 @@ def gather_whole(channel: Channel, tensor: DTensor, point: str = "the dense para
     """A collective. On CPU."""
     channel.exchange_headers(point)
     with channel.waiting_for(point):
-        return tensor.full_tensor().cpu()
+        return tensor.detach().full_tensor().cpu()
 
 
 def _on_default_stream(device: torch.device) -> AbstractContextManager[object]:

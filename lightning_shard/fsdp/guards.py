@@ -62,7 +62,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     if isinstance(first, DTensor) and isinstance(second, DTensor) and first.placements == second.placements == _BY_ROWS:
         differs = (local_values(first) != local_values(second)).any().float()
         return not DTensor.from_local(differs, first.device_mesh, [Partial()]).full_tensor()
-    return torch.equal(*(side.full_tensor() if isinstance(side, DTensor) else side for side in (first, second)))
+    wholes = (side.detach().full_tensor() if isinstance(side, DTensor) else side for side in (first, second))
+    return torch.equal(*wholes)
 
 
 def _announce(channels: Channels, is_for_view: bool) -> None:

@@ -223,7 +223,7 @@ def _bind_anchor(context: ComptimeContext) -> None:
 
 def _delay_unused_results(context: ComptimeContext) -> None:
     """Move the finishes that only views have used, and those views, behind the newest start."""
-    nodes = reversed(context.graph().nodes)
+    nodes = iter(reversed(context.graph().nodes))  # under torch 2.11, `reversed` gives a list of nodes
     newest = next(nodes)
     ticket = newest.args[2][0]
     unused: list[fx.Node] = []  # the last first

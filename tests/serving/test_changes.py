@@ -356,5 +356,6 @@ def test_a_file_of_format_1_still_applies(tmp_path):
 
     with safetensors.safe_open(FIXTURE, "pt") as stream:
         index = json.loads(stream.metadata()["lightning_shard.changes"]) | {"format": 2}
-    safetensors.torch.save_file({}, tmp_path / "new.safetensors", {"lightning_shard.changes": json.dumps(index)})
+    metadata = {"lightning_shard.changes": json.dumps(index)}
+    safetensors.torch.save_file(safetensors.torch.load_file(FIXTURE), tmp_path / "new.safetensors", metadata)
     refused(server, tmp_path / "new.safetensors", CheckpointError, "Upgrade it")

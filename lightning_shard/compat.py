@@ -129,6 +129,12 @@ def plainly() -> Iterator[None]:
         yield
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced by torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` as well."""
+    return torch.compiler.is_exporting()
+
+
 def has_saved_tensor_hooks() -> bool:
     """As inside a region of activation checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

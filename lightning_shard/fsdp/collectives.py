@@ -27,6 +27,7 @@ from lightning_shard.comm.turns import GATHERING
 from lightning_shard.fsdp.internals import Block
 from lightning_shard.lookup.call_sites import call_site
 from lightning_shard.lookup.engine import LookupEngine
+from lightning_shard.tensors.dtensors import whole_values
 
 _REDUCING = "the gradients of a block under FSDP2"
 _END_OF_BACKWARD = -1  # in the place of a block's number
@@ -175,7 +176,7 @@ def gather_whole(channel: Channel, tensor: DTensor, point: str = "the dense para
     """A collective. On CPU."""
     channel.exchange_headers(point)
     with channel.waiting_for(point):
-        return tensor.detach().full_tensor().cpu()
+        return whole_values(tensor).cpu()
 
 
 def _on_default_stream(device: torch.device) -> AbstractContextManager[object]:

@@ -21,7 +21,7 @@ from lightning_shard.comm.channel import Channel
 from lightning_shard.fsdp.calls import UNWRITTEN_VERSION
 from lightning_shard.fsdp.collectives import gather_whole
 from lightning_shard.fsdp.internals import call_before_redistributing, replace_operators
-from lightning_shard.tensors.dtensors import local_values
+from lightning_shard.tensors.dtensors import local_values, whole_values
 from lightning_shard.tensors.wrappers import DataProperty
 
 Channels = Callable[[], list[Channel]]  # of the models that have blocks on several ranks
@@ -62,8 +62,7 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
     if isinstance(first, DTensor) and isinstance(second, DTensor) and first.placements == second.placements == _BY_ROWS:
         differs = (local_values(first) != local_values(second)).any().float()
         return not DTensor.from_local(differs, first.device_mesh, [Partial()]).full_tensor()
-    wholes = (side.detach().full_tensor() if isinstance(side, DTensor) else side for side in (first, second))
-    return torch.equal(*wholes)
+    return torch.equal(whole_values(first), whole_values(second))
 
 
 def _announce(channels: Channels, is_for_view: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Self, SupportsIndex
 import torch
 from torch import Tensor, nn
 
+from lightning_shard import compat
 from lightning_shard.keyed import torch_hooks
 from lightning_shard.keyed.entries import (
     NAMES,
@@ -208,7 +209,7 @@ class KeyedModule(nn.Module):
 
     def _distinct_rows(self, keys: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """Each key's place in a matrix of rows; that matrix; and the place of `padding_key`."""
-        if torch.compiler.is_exporting():
+        if compat.is_exporting():
             return self._rows_for_export(keys)
         self.check_has_memory()
         distinct, places, counts = keys.unique(return_inverse=True, return_counts=True)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
+from lightning_shard.compat import is_exporting
 from lightning_shard.keyed.base import KeyedModule, as_keys
 from lightning_shard.nn.compiling import only_inlined, trace_lookup
 from lightning_shard.plan.options import choice

@@ -91,7 +91,7 @@ def top_k(
     Returns:
         The scores and the ids or keys, each [..., k], best first.
     """
-    if torch.compiler.is_exporting():
+    if compat.is_exporting():
         raise RuntimeError(
             "`top_k` cannot be exported. Export the module that makes the queries, and call it on those."
         )

@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+from lightning_shard import compat
 from lightning_shard.tensors.devices import takes_cpu_path
 
 BITS = {"int8": 8, "int4": 4}
@@ -39,7 +40,7 @@ def factors(packed: Tensor, bits: int) -> Tensor:
 def unpack(packed: Tensor, bits: int, width: int) -> Tensor:
     """[count, packed_width] bytes -> [count, width] in float32."""
     # Torch's operators exist only for CPU, and cannot be exported with dynamic sizes.
-    if takes_cpu_path(packed) and not torch.compiler.is_exporting():
+    if takes_cpu_path(packed) and not compat.is_exporting():
         rows = getattr(torch.ops.quantized, f"{_OPERATORS[bits]}_unpack")(packed.contiguous())
         return rows[:, :width].contiguous()
     codes = packed[:, : -2 * _FACTORS[bits].itemsize]

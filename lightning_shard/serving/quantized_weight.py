@@ -281,7 +281,7 @@ def _embedding_bag(input: Tensor, weight: Tensor, **options: Unpack[BagOptions])
         if bags is not None:
             return bags.to(weight.dtype)
     rows, places, padding = weight.distinct_rows(input, options["padding_idx"])
-    if torch.compiler.is_exporting():
+    if compat.is_exporting():
         if options["max_norm"] is not None:
             rows = rows.renorm(options["norm_type"], 0, options["max_norm"])
         offsets = options["offsets"]

@@ -47,6 +47,12 @@ def local_values(tensor: Tensor) -> Tensor:
         return tensor.to_local()
 
 
+def whole_values(tensor: Tensor) -> Tensor:
+    """For a DTensor, a collective. It is outside autograd."""
+    detached = tensor.detach()
+    return detached.full_tensor() if isinstance(detached, DTensor) else detached
+
+
 def local_parameter(parameter: Tensor) -> Tensor:
     """`local_values`, with this rank's part of the gradient as its `.grad`."""
     if not isinstance(parameter, DTensor):

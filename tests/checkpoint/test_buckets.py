@@ -164,6 +164,8 @@ def killed_while_uploading(s3, path, is_file):
 
 @pytest.mark.parametrize("is_file", [False, True])
 def test_the_next_save_aborts_the_upload_of_a_killed_save_and_no_other(s3, is_file):
+    if is_file and not hasattr(pytest.importorskip("s3fs.core"), "calculate_chunksize"):
+        pytest.skip("this s3fs has no function through which to make a small file's upload take several parts")
     folder = s3.new_folder()
     bucket = folder.split("/")[2]
     running = destination_for(f"{folder}/killed-not", s3.options)

@@ -64,7 +64,8 @@ def test_top_k_best_and_last_work_although_file_names_differ_by_rank(ranks, tmp_
 
 def is_requeued_after_the_last_checkpoint(root):
     def trainer(run, *callbacks, **options):
-        saver = ModelCheckpoint(f"{root}/{run}", save_last=True, every_n_train_steps=2)
+        # The job outlives its signal here, and Lightning 2.5 would then save a newer "last" at the epoch's end.
+        saver = ModelCheckpoint(f"{root}/{run}", save_last=True, every_n_train_steps=2, save_on_train_epoch_end=False)
         options |= {"default_root_dir": root, "plugins": [SLURMEnvironment()], "callbacks": [saver, *callbacks]}
         return make_trainer(everywhere("row_wise"), **options)
 

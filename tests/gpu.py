@@ -4,6 +4,7 @@ It needs pytest and the package's own dependencies, but no install and no networ
 """
 
 import argparse
+import gc
 import os
 import platform
 import signal
@@ -97,7 +98,7 @@ def time_steps(device, names, deadline):
             print(f"{'ms a step':10}", *(f"{contender:>15}" for contender in field))
             for name in names:
                 rounds = [
-                    [rank.run(run, STEPS[name], seconds=deadline - time.monotonic())[0] for run in field.values()]
+                    [rank.run(alone, run, name, seconds=deadline - time.monotonic())[0] for run in field.values()]
                     for _ in range(3)
                 ]
                 times = np.median(rounds, axis=0)
@@ -108,6 +109,11 @@ def time_steps(device, names, deadline):
             print(str(error).strip().splitlines()[-1])
             return False
     return True
+
+
+def alone(run, name):
+    gc.collect()  # a Trainer and its model refer to each other, so earlier runs' tables would pile up
+    return run(STEPS[name])
 
 
 def time_kernels(device):

@@ -11,6 +11,7 @@ from lightning_shard.reshard.kernels import kernel_problem
 from lightning_shard.store.kernels import KERNELS
 from lightning_shard.store.kernels.gradients import RowGradients
 from lightning_shard.store.memory import allocate
+from lightning_shard.tensors.devices import takes_cpu_path
 
 ROWS, WIDTH, BAGS, LENGTH = 2_000_000, 64, 8192, 20
 RULE_NAMED = {rule.name: rule for rule in RULES}
@@ -28,7 +29,7 @@ def work(kernel, name, arrays, ids, gradients):
 
 def usable_on(device):
     """The kernels' names."""
-    wanted = [name for name in KERNELS if name != "numba" or device.type == "cpu"]
+    wanted = [name for name in KERNELS if name != "numba" or takes_cpu_path(device)]
     return [name for name in wanted if kernel_problem(name, device) is None]
 
 

@@ -1,9 +1,11 @@
 """A Fabric on the test's ranks, and the usual loop."""
 
 import lightning as L
+import torch
+from torch import nn
 
 from lightning_shard.fabric import ShardedEmbeddingStrategy
-from tests.models import zoo_batch
+from tests.models import assert_same, train_plainly, zoo_batch
 from tests.ranks import device_of, hardware, rank, world
 
 
@@ -38,3 +40,23 @@ def ending(function, *args):
     """Leaves the ranks without an open run, for the tests that follow."""
     function(*args)
     make_fabric().strategy.teardown()
+
+
+def accumulates_and_clips(fabric, make, make_batch):
+    model, optimizer = set_up(fabric, make())
+    norms, expected = [], []
+    for step in range(4):
+        with fabric.no_backward_sync(model, enabled=step % 2 == 0):
+            fabric.backward(model.loss(make_batch(rank(), step)) / 2)
+        if step % 2:
+            norms.append(fabric.clip_gradients(model, optimizer, max_norm=0.3))
+            fabric.clip_gradients(model, optimizer, clip_val=0.02)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def clip(plain, _):
+        expected.append(nn.utils.clip_grad_norm_(plain.parameters(), 0.3))
+        nn.utils.clip_grad_value_(plain.parameters(), 0.02)
+
+    assert_same(fabric, train_plainly(make(), 4, make_batch, accumulate=2, before_step=clip))
+    torch.testing.assert_close(norms, expected)

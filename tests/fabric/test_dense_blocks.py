@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from lightning_shard import RankError
-from tests.fabric.loops import ending, make_fabric, set_up, train
+from tests.fabric.loops import accumulates_and_clips, ending, make_fabric, set_up, train
 from tests.fsdp.models import ROW_WISE, WORDS, Language, fit_sharded, is_sharded, text
 from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.models import OPTIMIZERS, assert_same, everywhere, loader, make_trainer, train_plainly
@@ -77,24 +77,7 @@ def from_meta():
 
 
 def accumulation_and_clipping():
-    fabric = make_fabric(ROW_WISE, BLOCKS)
-    model, optimizer = set_up(fabric, Language("sgd"))
-    norms, expected = [], []
-    for step in range(4):
-        with fabric.no_backward_sync(model, enabled=step % 2 == 0):
-            fabric.backward(model.loss(text(rank(), step)) / 2)
-        if step % 2:
-            norms.append(fabric.clip_gradients(model, optimizer, max_norm=0.3))
-            fabric.clip_gradients(model, optimizer, clip_val=0.02)
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def clip(plain, _):
-        expected.append(nn.utils.clip_grad_norm_(plain.parameters(), 0.3))
-        nn.utils.clip_grad_value_(plain.parameters(), 0.02)
-
-    assert_same(fabric, plainly(Language("sgd"), 4, accumulate=2, before_step=clip))
-    torch.testing.assert_close(norms, expected)
+    accumulates_and_clips(make_fabric(ROW_WISE, BLOCKS), lambda: Language("sgd"), text)
 
     fabric = make_fabric(ROW_WISE, BLOCKS)  # the same by two forward passes and one backward pass
     model, optimizer = set_up(fabric, Language("sgd"))

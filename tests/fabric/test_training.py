@@ -15,7 +15,7 @@ from lightning_shard.deferred import Deferred
 from lightning_shard.fabric import ShardedEmbeddingStrategy
 from lightning_shard.scoring.tensor import Scores
 from lightning_shard.weight.tensors import ShardedTensor
-from tests.fabric.loops import ending, make_fabric, set_up, train
+from tests.fabric.loops import accumulates_and_clips, ending, make_fabric, set_up, train
 from tests.keyed.models import Keyed, crowded, keyed_batch
 from tests.models import OPTIMIZERS, Zoo, assert_same, everywhere, fit, train_plainly, zoo_batch
 from tests.ranks import rank, world
@@ -52,24 +52,7 @@ def an_optimizer_that_is_never_set_up():
 
 
 def accumulation_and_clipping():
-    fabric = make_fabric(MIXED)
-    model, optimizer = set_up(fabric, Zoo("momentum"))
-    norms, expected = [], []
-    for step in range(4):
-        with fabric.no_backward_sync(model, enabled=step % 2 == 0):
-            fabric.backward(model.loss(zoo_batch(rank(), step)) / 2)
-        if step % 2:
-            norms.append(fabric.clip_gradients(model, optimizer, max_norm=0.3))
-            fabric.clip_gradients(model, optimizer, clip_val=0.02)
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def clip(plain, _):
-        expected.append(nn.utils.clip_grad_norm_(plain.parameters(), 0.3))
-        nn.utils.clip_grad_value_(plain.parameters(), 0.02)
-
-    assert_same(fabric, train_plainly(Zoo("momentum"), accumulate=2, before_step=clip))
-    torch.testing.assert_close(norms, expected)
+    accumulates_and_clips(make_fabric(MIXED), lambda: Zoo("momentum"), zoo_batch)
 
 
 def two_forwards_and_a_combined_optimizer():
